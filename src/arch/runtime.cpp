@@ -1,0 +1,118 @@
+#include "arch/runtime.h"
+
+#include <cuda_runtime_api.h>
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "arch/cuda_status.h"
+#include "arch/launch.cuh"
+#include "foveal/tensor.h"
+
+namespace foveal::arch {
+namespace {
+
+int attribute(cudaDeviceAttr which, int index) {
+  int value = 0;
+  throw_if_failed(cudaDeviceGetAttribute(&value, which, index), "query the device");
+  return value;
+}
+
+int current_device() {
+  int index = 0;
+  throw_if_failed(cudaGetDevice(&index), "find the current device");
+  return index;
+}
+
+void allow_all_shared_memory(const void* kernel, std::atomic<std::uint64_t>& prepared_devices) {
+  const int device = current_device();
+  const std::uint64_t bit = device < 64 ? std::uint64_t{1} << device : 0;
+  if ((prepared_devices.load(std::memory_order_acquire) & bit) != 0) return;
+  throw_if_failed(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                       attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)),
+                  "reserve shared memory");
+  prepared_devices.fetch_or(bit, std::memory_order_release);
+}
+
+}  // namespace
+
+bool addressable(Device device) { return device.kind == DeviceKind::cuda; }
+
+int device_count() {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
+  cudaGetLastError();
+  return 0;
+}
+
+const DeviceInfo& device_info(int index) {
+  static std::mutex mutex;
+  static std::map<int, DeviceInfo> known;
+  const std::scoped_lock lock(mutex);
+  if (const auto found = known.find(index); found != known.end()) return found->second;
+  cudaDeviceProp properties{};
+  throw_if_failed(cudaGetDeviceProperties(&properties, index), "query the device");
+  return known[index] = {.name = static_cast<const char*>(properties.name),
+                         .capability = properties.major * 10 + properties.minor,
+                         .multiprocessors = properties.multiProcessorCount,
+                         .l2_bytes = static_cast<std::size_t>(properties.l2CacheSize)};
+}
+
+DeviceGuard::DeviceGuard(int index) {
+  const int current = current_device();
+  // A new thread has no context until it selects a device, and tensor maps need one.
+  thread_local bool has_context = false;
+  if (current == index && has_context) return;
+  throw_if_failed(cudaSetDevice(index), "select the device");
+  has_context = current == index;
+  if (current != index) previous_ = current;
+}
+
+DeviceGuard::~DeviceGuard() {
+  if (previous_ >= 0) cudaSetDevice(previous_);
+}
+
+void copy_to_host(void* destination, const void* source, std::size_t bytes, void* stream) {
+  auto* const cuda_stream = static_cast<cudaStream_t>(stream);
+  throw_if_failed(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDeviceToHost, cuda_stream),
+                  "copy to the host");
+  throw_if_failed(cudaStreamSynchronize(cuda_stream), "wait for the stream");
+}
+
+void launch_untyped(const void* kernel, const LaunchShape& shape, void* stream, const void* params,
+                    std::atomic<std::uint64_t>& prepared_devices) {
+  constexpr int kSharedBytesWithoutAsking = 48 * 1024;
+  if (shape.shared_bytes > kSharedBytesWithoutAsking) {
+    allow_all_shared_memory(kernel, prepared_devices);
+  }
+
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned attribute_count = 0;
+  if (shape.cluster_blocks > 1) {
+    cudaLaunchAttribute& cluster = attributes[attribute_count++];
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {.x = static_cast<unsigned>(shape.cluster_blocks), .y = 1, .z = 1};
+  }
+  if (shape.overlap_previous) {
+    cudaLaunchAttribute& overlap = attributes[attribute_count++];
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+  }
+
+  const cudaLaunchConfig_t config{.gridDim = dim3(shape.blocks),
+                                  .blockDim = dim3(shape.threads),
+                                  .dynamicSmemBytes = static_cast<std::size_t>(shape.shared_bytes),
+                                  .stream = static_cast<cudaStream_t>(stream),
+                                  .attrs = attributes.data(),
+                                  .numAttrs = attribute_count};
+  // CUDA only reads the argument.
+  void* argument = const_cast<void*>(params);  // NOLINT(cppcoreguidelines-pro-type-const-cast)
+  throw_if_failed(cudaLaunchKernelExC(&config, kernel, &argument), "launch a kernel");
+}
+
+}  // namespace foveal::arch

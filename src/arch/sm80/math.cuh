@@ -1,0 +1,79 @@
+// Number formats, and the special-function unit's approximations.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "arch/sm80/thread.cuh"
+#include "core/half.h"
+
+namespace foveal::arch {
+
+// These three flush subnormal numbers to zero.
+FOVEAL_DEVICE float exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+FOVEAL_DEVICE float log2(float x) {
+  float y;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+FOVEAL_DEVICE float reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// Its relative error is at most 2^-11.
+FOVEAL_DEVICE float tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+FOVEAL_DEVICE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+
+// A product that the compiler will not fuse into a later addition.
+FOVEAL_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+
+// If one argument is NaN, the other.
+FOVEAL_DEVICE float max(float a, float b) { return fmaxf(a, b); }
+
+FOVEAL_DEVICE std::uint32_t float_bits(float x) { return __float_as_uint(x); }
+FOVEAL_DEVICE float float_from_bits(std::uint32_t bits) { return __uint_as_float(bits); }
+
+// Rounds two numbers to the nearest Half or BFloat16. `low` is first in memory.
+template <class T>
+FOVEAL_DEVICE std::uint32_t pack(float low, float high) {
+  std::uint32_t pair;
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+FOVEAL_DEVICE float to_float(float x) { return x; }
+FOVEAL_DEVICE float to_float(BFloat16 x) { return __uint_as_float(std::uint32_t{x.bits} << 16); }
+
+FOVEAL_DEVICE float to_float(Half x) {
+  float y;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));
+  return y;
+}
+
+// The index of the lowest bit that is set. `bits` is not 0.
+FOVEAL_DEVICE int lowest_bit(std::uint32_t bits) { return __ffs(static_cast<int>(bits)) - 1; }
+
+// The low word of (high:low) >> shift, for a shift of 0 to 32. Larger shifts count as 32.
+FOVEAL_DEVICE std::uint32_t funnel_shift_right(std::uint32_t low, std::uint32_t high,
+                                               std::uint32_t shift) {
+  return __funnelshift_rc(low, high, shift);
+}
+
+}  // namespace foveal::arch

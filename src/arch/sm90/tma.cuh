@@ -1,0 +1,51 @@
+// Copies by the copy engine. One thread issues each. The whole box counts at the barrier, zeros
+// included. A destination is aligned to 128 bytes, and its address decides the swizzle's phase.
+#pragma once
+
+#include <cstdint>
+
+#include "arch/sm80/thread.cuh"
+#include "arch/sm90/barrier.cuh"
+#include "arch/sm90/tensor_map.h"
+
+namespace foveal::arch {
+
+// A box's first element, axis 0 first. It may lie outside the tensor, on either side.
+struct BoxOrigin {
+  int at[kTensorMapRank];
+};
+
+FOVEAL_DEVICE void prefetch_tensor_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+FOVEAL_DEVICE void prefetch_box_to_l2(const TensorMap& map, const BoxOrigin& origin) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+               "r"(origin.at[0]), "r"(origin.at[1]), "r"(origin.at[2]), "r"(origin.at[3]),
+               "r"(origin.at[4])
+               : "memory");
+}
+
+FOVEAL_DEVICE void load_box(void* destination, const TensorMap& map, const BoxOrigin& origin,
+                            Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(destination)),
+      "l"(&map), "r"(shared_address(&barrier)), "r"(origin.at[0]), "r"(origin.at[1]),
+      "r"(origin.at[2]), "r"(origin.at[3]), "r"(origin.at[4])
+      : "memory");
+}
+
+// Writes the same place, and signals the same barrier, in each block of the cluster in `rank_mask`.
+FOVEAL_DEVICE void multicast_box(void* destination, const TensorMap& map, const BoxOrigin& origin,
+                                 Barrier& barrier, std::uint16_t rank_mask) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(
+          shared_address(destination)),
+      "l"(&map), "r"(shared_address(&barrier)), "r"(origin.at[0]), "r"(origin.at[1]),
+      "r"(origin.at[2]), "r"(origin.at[3]), "r"(origin.at[4]), "h"(rank_mask)
+      : "memory");
+}
+
+}  // namespace foveal::arch

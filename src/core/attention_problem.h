@@ -1,0 +1,105 @@
+// A call of `attention` or `attention_state`, after validation.
+#pragma once
+
+#include <cstdint>
+
+#include "core/views.h"
+#include "foveal/tensor.h"
+
+namespace foveal {
+
+// Token counts stay below this, so that a position plus a tile never overflows an int.
+inline constexpr int kMaxTokens = 1 << 30;
+
+// An open side of a window. Validation keeps windows within it, and q_offset within half of it.
+inline constexpr std::int64_t kUnbounded = std::int64_t{1} << 60;
+
+// [batch, query, head, key]: boolean (true is visible), or fp32, fp16 or bf16 added to the scores.
+// An axis that broadcasts has stride 0. Null data means absent. Never used with packed tensors.
+struct ElementMask {
+  const void* data = nullptr;
+  DType dtype = DType::boolean;
+  Strides strides{};
+  std::int64_t key_stride = 0;
+};
+
+// One sequence's tokens along a tensor's token axis.
+struct TokenRange {
+  int first = 0;
+  int count = 0;
+};
+
+struct Sequence {
+  int q_batch = 0;  // the batch entry of q, the mask and the outputs
+  int kv_batch = 0;
+  TokenRange rows{};     // the output rows that it owns
+  int live_queries = 0;  // rows past these see no key
+  TokenRange keys{};
+  std::int64_t q_offset = 0;  // the first query's position among the keys
+};
+
+struct AttentionProblem {
+  Device device{};
+  int batch = 0;     // the number of sequences
+  int q_tokens = 0;  // the extent of the token axis: per batch entry, or in all when packed
+  int kv_tokens = 0;
+  int heads = 0;
+  int kv_heads = 0;
+  int head_dim = 0;
+  int value_dim = 0;
+
+  Rows q{};
+  Rows k{};
+  Rows v{};
+  SoftmaxOutputs outputs{};
+
+  float scale = 1;
+  float softcap = 0;
+  std::int64_t window_left = kUnbounded;
+  std::int64_t window_right = kUnbounded;  // 0 when causal
+  bool has_q_offset = false;
+  std::int64_t q_offset = 0;
+  ElementMask mask{};
+  FloatVector sinks{};
+
+  IndexVector cu_seqlens_q{};
+  IndexVector cu_seqlens_k{};
+  IndexVector q_lens{};
+  IndexVector kv_lens{};
+
+  // Packed rows before the first offset and after the last belong to no sequence. They count as two
+  // more sequences, without keys, so that every output row is written.
+  [[nodiscard]] constexpr int sequence_count() const {
+    return cu_seqlens_q.present() ? batch + 2 : batch;
+  }
+
+  // Offsets and lengths are clamped, so the ranges lie inside the tensors whatever they hold.
+  [[nodiscard]] constexpr TokenRange rows_of(int index) const {
+    if (index < batch) return range_of(cu_seqlens_q, index, q_tokens);
+    if (index == batch) return {0, cu_seqlens_q.clamped(0, 0, q_tokens)};
+    const int end = cu_seqlens_q.clamped(batch, 0, q_tokens);
+    return {end, q_tokens - end};
+  }
+
+  [[nodiscard]] constexpr Sequence sequence(int index) const {
+    Sequence result{.rows = rows_of(index)};
+    if (index >= batch) return result;
+    result.q_batch = cu_seqlens_q.present() ? 0 : index;
+    result.kv_batch = cu_seqlens_k.present() ? 0 : index;
+    result.live_queries =
+        q_lens.present() ? q_lens.clamped(index, 0, result.rows.count) : result.rows.count;
+    result.keys = range_of(cu_seqlens_k, index, kv_tokens);
+    if (kv_lens.present()) result.keys.count = kv_lens.clamped(index, 0, result.keys.count);
+    result.q_offset = has_q_offset ? q_offset : result.keys.count - result.live_queries;
+    return result;
+  }
+
+ private:
+  static constexpr TokenRange range_of(const IndexVector& offsets, int index, int tokens) {
+    if (!offsets.present()) return {0, tokens};
+    const int first = offsets.clamped(index, 0, tokens);
+    return {first, offsets.clamped(index + 1, first, tokens) - first};
+  }
+};
+
+}  // namespace foveal

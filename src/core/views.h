@@ -1,0 +1,73 @@
+// Validated views, in the form that both back ends read. Strides count elements.
+// Their functions are constexpr so that kernels can call them too.
+#pragma once
+
+#include <cstdint>
+
+#include "foveal/tensor.h"
+
+namespace foveal {
+
+// [batch, token, head, ...]. A packed tensor is a single batch entry.
+struct Strides {
+  std::int64_t batch = 0;
+  std::int64_t token = 0;
+  std::int64_t head = 0;
+
+  [[nodiscard]] constexpr std::int64_t offset(std::int64_t batch_idx, std::int64_t token_idx,
+                                              std::int64_t head_idx) const {
+    return batch_idx * batch + token_idx * token + head_idx * head;
+  }
+};
+
+// A vector of adjacent elements for each (batch, token, head). Null data means absent.
+struct Rows {
+  void* data = nullptr;
+  DType dtype = DType::float32;
+  Strides strides{};
+};
+
+// One fp32 number for each (batch, token, head). Null data means absent.
+struct RowScalars {
+  float* data = nullptr;
+  Strides strides{};
+};
+
+// A vector of fp32, fp16 or bf16 numbers. Null data means absent.
+struct FloatVector {
+  const void* data = nullptr;
+  DType dtype = DType::float32;
+  std::int64_t stride = 0;
+};
+
+// A vector of int32 or int64 numbers that the user supplied: trust none of them.
+struct IndexVector {
+  const std::int32_t* narrow = nullptr;
+  const std::int64_t* wide = nullptr;
+  std::int64_t stride = 0;
+
+  [[nodiscard]] constexpr bool present() const { return narrow != nullptr || wide != nullptr; }
+
+  [[nodiscard]] constexpr std::int64_t operator[](std::int64_t index) const {
+    return narrow != nullptr ? narrow[index * stride] : wide[index * stride];
+  }
+
+  [[nodiscard]] constexpr int clamped(std::int64_t index, int low, int high) const {
+    const std::int64_t value = (*this)[index];
+    if (value < low) return low;
+    return value > high ? high : static_cast<int>(value);
+  }
+};
+
+// Where softmax attention leaves its results. Every member that is present is written.
+struct SoftmaxOutputs {
+  Rows out{};
+  RowScalars lse{};
+  RowScalars row_max{};
+  RowScalars row_sum{};
+
+  // With row statistics, `out` is not divided by the row sum.
+  [[nodiscard]] constexpr bool normalized() const { return row_sum.data == nullptr; }
+};
+
+}  // namespace foveal

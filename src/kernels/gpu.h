@@ -1,0 +1,31 @@
+// The GPU back end, as dispatch sees it. A build without CUDA links `absent.cpp` in its place.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "core/attention_problem.h"
+#include "core/merge_problem.h"
+#include "foveal/context.h"
+#include "foveal/tensor.h"
+
+namespace foveal::gpu {
+
+// Whether this back end serves tensors on `device`.
+bool serves(Device device);
+
+// Copies index values back for checking. It waits for the stream.
+std::vector<std::int64_t> read_indices(const IndexVector& indices, int count, Device device,
+                                       const Context& context);
+
+// Each throws, before any write, if the device has no kernel for the problem.
+// Inputs are 16-bit, head sizes are multiples of 8 up to 256, and there is at least one output row.
+void attention(const AttentionProblem& problem, const Context& context);
+void merge(const MergeProblem& problem, const Context& context);
+
+// For bug reports: the compiled kernels, and a line for each GPU (none without a driver).
+std::vector<std::string> kernel_names();
+std::vector<std::string> describe_devices();
+
+}  // namespace foveal::gpu
