@@ -1,0 +1,116 @@
+"""How foveal and each peer compute a dense problem.
+
+Each function prepares the arguments, outside the timing, and returns the call to time.
+"""
+
+import contextlib
+import importlib
+import importlib.util
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import foveal
+from foveal.bench.case import OURS, Call, Workload
+from foveal.bench.dense_problem import TOLERANCES, Problem, Shape
+
+FA3_MODULES = ("flash_attn_interface", "fa3_fwd_interface")
+
+Contender = Callable[[Problem], Call]
+
+
+def refuse(reason: str) -> Call:
+    def call() -> torch.Tensor:
+        raise NotImplementedError(reason)
+
+    return call
+
+
+def ours(problem: Problem) -> Call:
+    shape, q, k, v = problem.shape, problem.q, problem.k, problem.v
+    options: dict[str, Any] = {"causal": shape.causal}
+    if shape.window:
+        options["window"] = (shape.window - 1, 0)
+    if shape.softcap:
+        options["softcap"] = shape.softcap
+    if shape.bias:
+        options["mask"] = problem.bias
+    if shape.layout == "packed":
+        options |= {"cu_seqlens_q": problem.offsets, "cu_seqlens_k": problem.offsets}
+        return lambda: foveal.attention(q[0], k[0], v[0], **options)[None]
+    if shape.layout == "kv_lens":
+        options["kv_lens"] = problem.lengths
+    elif shape.layout != "equal":
+        options["mask"] = problem.padding_mask
+    return partial(foveal.attention, q, k, v, **options)
+
+
+def flash_attention_3(module_name: str, problem: Problem) -> Call:
+    shape, q, k, v = problem.shape, problem.q, problem.k, problem.v
+    if shape.bias or shape.layout in ("left mask", "right mask"):
+        return refuse("it takes no mask")
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as error:  # built for another PyTorch, as a rule
+        return refuse(f"importing {module_name} failed: {error}")
+
+    options: dict[str, Any] = {"causal": shape.causal, "softcap": shape.softcap or 0.0}
+    if shape.window:
+        options["window_size"] = (shape.window - 1, 0)
+    if shape.q_tokens < shape.tokens:
+        options["num_splits"] = 0  # its own choice; the default never splits the keys
+    varlen = partial(module.flash_attn_varlen_func, **options)
+    if shape.layout == "packed":
+        offsets, longest = problem.offsets, max(shape.lengths)
+        return lambda: varlen(q[0], k[0], v[0], offsets, offsets, longest, longest)[None]
+    if shape.layout == "kv_lens":
+        longest_sequences = (shape.q_tokens, shape.tokens)
+        return partial(varlen, q, k, v, None, None, *longest_sequences, seqused_k=problem.lengths)
+    return partial(module.flash_attn_func, q, k, v, **options)
+
+
+def sdpa(backend: SDPBackend | None, problem: Problem) -> Call:
+    """PyTorch's attention, on one back end or on its own choice."""
+    shape = problem.shape
+    if shape.softcap:
+        return refuse("it has no softcap")
+    unaligned = shape.layout != "equal" or shape.q_tokens != shape.tokens
+    if shape.window or shape.layout == "packed" or (shape.causal and (unaligned or shape.bias)):
+        return refuse("it would need a mask of every score")
+
+    q, k, v = (each.transpose(1, 2) for each in (problem.q, problem.k, problem.v))
+    mask = problem.bias if shape.layout == "equal" else problem.padding_mask
+    choice = contextlib.nullcontext if backend is None else partial(sdpa_kernel, backend)
+
+    def call() -> torch.Tensor:
+        with choice():
+            return torch.nn.functional.scaled_dot_product_attention(
+                q, k, v, mask, is_causal=shape.causal, enable_gqa=shape.group > 1
+            ).transpose(1, 2)
+
+    return call
+
+
+def contenders(device: str, each_backend: bool) -> dict[str, Contender]:
+    found: dict[str, Contender] = {OURS: ours}
+    fa3 = next(filter(importlib.util.find_spec, FA3_MODULES), None)
+    if device == "cuda" and fa3:
+        found["FlashAttention-3"] = partial(flash_attention_3, fa3)
+    if device == "cuda" and each_backend:
+        found["PyTorch cuDNN"] = partial(sdpa, SDPBackend.CUDNN_ATTENTION)
+        found["PyTorch flash"] = partial(sdpa, SDPBackend.FLASH_ATTENTION)
+    else:
+        found["PyTorch"] = partial(sdpa, None)
+    return found
+
+
+def workload(shape: Shape, device: str, *, each_backend: bool = True) -> Workload:
+    """Choosing a PyTorch back end takes host time, so latencies set `each_backend` to false."""
+    problem = Problem(shape, device)
+    calls = {name: prepare(problem) for name, prepare in contenders(device, each_backend).items()}
+    return Workload(
+        calls, problem.error_of, TOLERANCES[shape.dtype], shape.flops, shape.bytes_moved
+    )

@@ -1,0 +1,75 @@
+"""Checks and times the contenders of a workload."""
+
+import math
+import time
+import warnings
+
+import torch
+
+from foveal.bench.case import OURS, Call, Measurement, Result, Workload
+from foveal.bench.timing import Clock, CpuClock, GpuClock, interleave, synchronize
+
+
+def first_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__
+
+
+def check(name: str, workload: Workload, device: str) -> Measurement:
+    """Calls a contender once. The time is that call's wall time, set-up included."""
+    synchronize(device)
+    held_bytes = 0
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        held_bytes = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # PyTorch warns about each back end that it passes over
+            start = time.perf_counter()
+            out = workload.contenders[name]()
+            synchronize(device)
+            seconds = time.perf_counter() - start
+    except Exception as error:  # each library refuses in its own way
+        return Measurement(name, "cannot run", note=first_line(error))
+
+    measurement = Measurement(name, seconds=seconds)
+    if device == "cuda":
+        peak_bytes = torch.cuda.memory_stats()["requested_bytes.all.peak"]
+        measurement.scratch_bytes = max(peak_bytes - held_bytes - out.nbytes, 0)
+    relative_error = workload.error_of(out)
+    measurement.error = relative_error if math.isfinite(relative_error) else None
+    if not relative_error <= workload.tolerance:
+        measurement.status = "wrong"
+        measurement.note = f"error {relative_error:.1e}, accepted up to {workload.tolerance:.0e}"
+    out.fill_(math.nan)  # the next contender may be handed this memory
+    return measurement
+
+
+def compare(
+    workload: Workload, device: str, clock: Clock, rounds: int, baseline: Workload | None = None
+) -> Result:
+    """Checks every contender, then interleaves those that ran, and us on `baseline`."""
+    result = Result([check(name, workload, device) for name in workload.contenders])
+    running = [each for each in result.measurements if each.status != "cannot run"]
+    calls: list[Call] = [workload.contenders[each.contender] for each in running]
+    if baseline and result.ours.status == "ok" and check(OURS, baseline, device).status == "ok":
+        calls.append(baseline.contenders[OURS])
+    if not calls:
+        return result
+
+    timings = interleave(calls, clock, rounds)
+    for measurement, timing in zip(running, timings, strict=False):
+        measurement.seconds, measurement.spread = timing.median, timing.spread
+    if baseline and len(calls) > len(running) and result.ours.seconds:
+        baseline_rate = baseline.flops / timings[-1].median
+        result.share_of_baseline = workload.flops / result.ours.seconds / baseline_rate
+    return result
+
+
+def throughput(
+    workload: Workload, device: str, rounds: int, baseline: Workload | None = None
+) -> Result:
+    clock = GpuClock() if device == "cuda" else CpuClock()
+    result = compare(workload, device, clock, rounds, baseline)
+    result.flops, result.bytes_moved = workload.flops, workload.bytes_moved
+    return result

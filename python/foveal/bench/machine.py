@@ -1,0 +1,48 @@
+"""The machine under test, and its ceilings where they are known."""
+
+from dataclasses import dataclass
+
+import torch
+
+import foveal
+from foveal.bench.harness import first_line
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    flops_per_second: float
+    bytes_per_second: float
+
+    def limit_seconds(self, flops: int, bytes_moved: int) -> float:
+        return max(flops / self.flops_per_second, bytes_moved / self.bytes_per_second)
+
+
+# Measured on random data: 16-bit wgmma, and bulk reads of 2 GB. Other H100 boards differ.
+CEILINGS = {"NVIDIA H100 80GB HBM3": Ceilings(880e12, 3.2e12)}
+
+
+@dataclass(frozen=True)
+class Machine:
+    torch_version: str
+    cpu_threads: int
+    gpu: str | None = None
+    ceilings: Ceilings | None = None
+    why_no_gpu: str | None = None
+
+    def has(self, device: str) -> bool:
+        return device == "cpu" or self.why_no_gpu is None
+
+
+def prepare() -> Machine:
+    """Gives PyTorch as many CPU threads as foveal has, and sees whether foveal has a GPU."""
+    version, threads = str(torch.__version__), foveal.info().cpu_threads
+    torch.set_num_threads(threads)
+    if not torch.cuda.is_available():
+        return Machine(version, threads, why_no_gpu="PyTorch sees no GPU")
+    gpu = torch.cuda.get_device_name()
+    probe = torch.ones(1, 1, 1, 128, dtype=torch.bfloat16, device="cuda")
+    try:
+        foveal.attention(probe, probe, probe)
+    except (ValueError, NotImplementedError) as error:
+        return Machine(version, threads, gpu, why_no_gpu=first_line(error))
+    return Machine(version, threads, gpu, CEILINGS.get(gpu))

@@ -1,0 +1,96 @@
+"""Results as records, which are the JSON output, and records as a table."""
+
+from dataclasses import asdict
+from typing import Any
+
+from foveal.bench.case import Case, Measurement, Result
+from foveal.bench.machine import Ceilings, Machine
+
+Record = dict[str, Any]
+
+# Heading, key, factor and format.
+COLUMNS = (
+    ("time us", "seconds", 1e6, ".1f"),
+    ("spread", "spread", 1, ".1%"),
+    ("TFLOP/s", "flops_per_second", 1e-12, ".4g"),
+    ("TB/s", "bytes_per_second", 1e-12, ".3f"),
+    ("of limit", "share_of_limit", 1, ".1%"),
+    ("error", "error", 1, ".1e"),
+    ("scratch MB", "scratch_bytes", 1e-6, ".1f"),
+)
+NAME_WIDTH = 18
+COLUMN_WIDTH = 11
+
+
+def case_record(case: Case, result: Result, ceilings: Ceilings | None) -> Record:
+    limit_seconds = None
+    if ceilings and case.device == "cuda" and result.flops and result.bytes_moved:
+        limit_seconds = ceilings.limit_seconds(result.flops, result.bytes_moved)
+
+    def contender_record(measurement: Measurement) -> Record:
+        def over_time(amount: float | None) -> float | None:
+            return amount / measurement.seconds if amount and measurement.seconds else None
+
+        return asdict(measurement) | {
+            "flops_per_second": over_time(result.flops),
+            "bytes_per_second": over_time(result.bytes_moved),
+            "share_of_limit": over_time(limit_seconds),
+        }
+
+    return {
+        "name": case.name,
+        "device": case.device,
+        "description": case.description,
+        "limit_seconds": limit_seconds,
+        "best_peer": result.best_peer.contender if result.best_peer else None,
+        "speedup": result.speedup,
+        "baseline": case.baseline,
+        "share_of_baseline": result.share_of_baseline,
+        "contenders": [contender_record(each) for each in result.measurements],
+    }
+
+
+def heading(machine: Machine, rounds: int) -> str:
+    lines = [
+        f"PyTorch {machine.torch_version}, {machine.cpu_threads} CPU threads each,"
+        f" medians of {rounds} rounds"
+    ]
+    if machine.why_no_gpu:
+        lines.append(f"Only the CPU cases run: {machine.why_no_gpu}")
+    elif machine.ceilings:
+        lines.append(
+            f"{machine.gpu}: the limit is the time at"
+            f" {machine.ceilings.flops_per_second * 1e-12:g} TFLOP/s or"
+            f" {machine.ceilings.bytes_per_second * 1e-12:g} TB/s, whichever is longer"
+        )
+    else:
+        lines.append(f"{machine.gpu}: no limit is shown, since its ceilings were not measured")
+    headings = "".join(name.rjust(COLUMN_WIDTH) for name, *_ in COLUMNS)
+    return "\n".join([*lines, "", " " * NAME_WIDTH + headings])
+
+
+def contender_line(contender: Record) -> str:
+    line = f"  {contender['contender']}".ljust(NAME_WIDTH)
+    if contender["status"] == "cannot run":
+        return f"{line}  cannot run: {contender['note']}"
+    for _, key, factor, spec in COLUMNS:
+        value = contender[key]
+        line += ("-" if value is None else format(value * factor, spec)).rjust(COLUMN_WIDTH)
+    return f"{line}  WRONG: {contender['note']}" if contender["status"] == "wrong" else line
+
+
+def verdict(record: Record) -> str:
+    parts = []
+    if record["speedup"]:
+        parts.append(f"{record['speedup']:.3f}x {record['best_peer']}")
+    if record["share_of_baseline"]:
+        parts.append(f"{record['share_of_baseline']:.3f}x {record['baseline']} per visible score")
+    return "; ".join(parts)
+
+
+def case_text(record: Record) -> str:
+    lines = [f"{record['name']} ({record['description']})"]
+    lines += map(contender_line, record["contenders"])
+    if summary := verdict(record):
+        lines.append(f"  speed: {summary}")
+    return "\n".join(lines)

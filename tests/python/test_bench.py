@@ -1,0 +1,167 @@
+"""The benchmark's harness: what it counts, checks and reports. Nothing here asserts a speed."""
+
+import itertools
+import json
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from foveal import bench  # noqa: E402
+from foveal.bench import cli, dense, harness, machine, report, timing  # noqa: E402
+from foveal.bench.case import OURS, Workload  # noqa: E402
+from foveal.bench.dense_contenders import refuse, workload  # noqa: E402
+from foveal.bench.dense_problem import Shape  # noqa: E402
+
+SMALL = Shape(batch=2, tokens=40, heads=4, group=2, head_dim=16)
+PADDED = replace(SMALL, lengths=(40, 13))
+# Each shape, and the scores that one head sees, counted by hand.
+SHAPES = {
+    "plain": (SMALL, 3200),
+    "causal": (replace(SMALL, causal=True), 1640),
+    "fp16": (replace(SMALL, dtype=torch.float16), 3200),
+    "narrow values": (replace(SMALL, value_dim=8), 3200),
+    "decode": (replace(SMALL, queries=1), 80),
+    "causal decode": (replace(SMALL, queries=3, causal=True), 2 * (38 + 39 + 40)),
+    "window": (replace(SMALL, causal=True, window=4), 2 * (6 + 37 * 4)),
+    "softcap": (replace(SMALL, softcap=5.0), 3200),
+    "bias": (replace(SMALL, bias=True), 3200),
+    "packed": (replace(SMALL, batch=1, causal=True, layout="packed", lengths=(9, 1, 30)), 511),
+    "kv_lens": (replace(PADDED, layout="kv_lens"), 40 * 53),
+    "right mask": (replace(PADDED, layout="right mask"), 40 * 53),
+    "left mask": (replace(PADDED, layout="left mask", causal=True), 820 + 91),
+}
+
+
+class ScriptedClock:
+    """Reads a call's time from the tensor that it returns."""
+
+    def time(self, call):
+        seconds = float(call()[0])
+        return lambda: seconds
+
+
+def scripted(flops=12, **contenders):
+    """Each contender is (seconds, error), or the reason that it cannot run."""
+    calls = {
+        name: refuse(script) if isinstance(script, str) else lambda s=script: torch.tensor(s)
+        for name, script in contenders.items()
+    }
+    return Workload(calls, lambda out: float(out[1]), 0.5, flops, bytes_moved=60)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_work_counts_visible_scores(name):
+    shape, scores = SHAPES[name]
+    assert shape.flops == 2 * scores * 4 * (16 + shape.out_dim)
+
+
+def test_bytes_leave_out_padding():
+    assert replace(PADDED, layout="kv_lens").bytes_moved == 2 * (2 * 80 * 4 + 2 * 53 * 2) * 16
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", SHAPES)
+def test_foveal_agrees_with_the_sampled_answer(name, device):
+    if device == "cuda" and not machine.prepare().has(device):
+        pytest.skip("needs a GPU that foveal supports")
+    measurement = harness.check(OURS, workload(SHAPES[name][0], device), device)
+    assert (measurement.status, measurement.note) == ("ok", None)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_pytorch_is_right_or_says_why_not(name):
+    lacking = {"causal decode", "window", "softcap", "packed", "left mask"}
+    measurement = harness.check("PyTorch", workload(SHAPES[name][0], "cpu"), "cpu")
+    assert measurement.status == ("cannot run" if name in lacking else "ok")
+
+
+@pytest.mark.parametrize("damage", [0.0, 1.02, float("nan")])
+def test_a_wrong_output_is_caught(damage):
+    right = workload(SMALL, "cpu")
+    wrong = replace(right, contenders={OURS: lambda: right.contenders[OURS]() * damage})
+    assert harness.check(OURS, wrong, "cpu").status == "wrong"
+
+
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_every_contender_has_every_place_equally_often(count):
+    orders = list(timing.turns(count, cli.DEFAULT_ROUNDS))
+    assert all(sorted(order) == list(range(count)) for order in orders)
+    places = Counter(itertools.chain.from_iterable(map(enumerate, orders)))
+    assert set(places.values()) == {cli.DEFAULT_ROUNDS // count}
+
+
+def test_the_median_leaves_out_the_warm_up():
+    seconds = iter([100.0] * timing.WARM_UP_ROUNDS + [1.0, 9.0, 2.0])
+    (measured,) = timing.interleave([lambda: torch.tensor([next(seconds)])], ScriptedClock(), 3)
+    assert measured.median == 2
+
+
+def test_the_best_peer_is_the_fastest_that_is_right():
+    work = scripted(
+        foveal=(2.0, 0), slow=(8.0, 0), fast=(3.0, 0), broken=(1.0, 1), absent="no such kernel"
+    )
+    baseline = scripted(foveal=(4.0, 0), flops=48)
+    result = harness.compare(work, "cpu", ScriptedClock(), 2, baseline)
+    result.flops, result.bytes_moved = work.flops, work.bytes_moved
+    case = dense.variant("scripted", SMALL)
+    record = report.case_record(case, result, machine.Ceilings(24, 40))
+
+    assert (record["best_peer"], record["speedup"]) == ("fast", 1.5)
+    assert record["share_of_baseline"] == 0.5
+    ours = record["contenders"][0]
+    assert (ours["flops_per_second"], ours["share_of_limit"]) == (6, 0.75)
+    text = report.case_text(record)
+    assert "cannot run: no such kernel" in text
+    assert text.count("WRONG") == 1
+
+
+@pytest.mark.parametrize("ours", [(1.0, 1), "no such kernel"])
+def test_our_failure_claims_no_speed_and_fails_the_run(ours, capsys):
+    result = harness.compare(scripted(foveal=ours, peer=(2.0, 0)), "cpu", ScriptedClock(), 1)
+    assert result.speedup is None
+    case = replace(dense.case("scripted", SMALL, "cpu"), run=lambda rounds: result)
+    assert cli.run([case], machine.Machine("2", 1), rounds=1, as_json=False) == 1
+    assert "foveal failed scripted" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("pattern", "names"),
+    [
+        ("dense-d128", ["dense-d128"]),
+        ("decode-1*", ["decode-1", "decode-16"]),
+        ("*-mask", ["padded-mask"]),
+        ("d64|d256", ["dense-d64", "dense-d256"]),
+        ("window", ["window-4096", "window-1024"]),
+        ("(", []),
+    ],
+)
+def test_patterns(pattern, names):
+    assert [case.name for case in cli.select(cli.CASES, pattern)] == names
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+@pytest.mark.usefixtures("no_gpu")
+@pytest.mark.parametrize(("pattern", "reason"), [("nothing", "no case"), ("dense", "needs a GPU")])
+def test_nothing_to_run_is_an_error(pattern, reason, capsys):
+    assert bench.main([pattern]) == 2
+    assert reason in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("no_gpu")
+def test_without_a_gpu_the_cpu_cases_run(capsys):
+    assert bench.main(["--json", "--rounds", "1"]) == 0
+    printed = capsys.readouterr()
+    assert "Only the CPU cases run" in printed.err
+    cases = json.loads(printed.out)["cases"]
+    assert [case["name"] for case in cases] == [c.name for c in cli.CASES if c.device == "cpu"]
+    for case in cases:
+        statuses = {each["contender"]: each["status"] for each in case["contenders"]}
+        assert statuses == {OURS: "ok", "PyTorch": "ok"}
+        assert case["limit_seconds"] is None
