@@ -1,0 +1,1 @@
+"""Adapters for other libraries. Import the one that you need: each imports its own library."""

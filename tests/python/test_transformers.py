@@ -1,0 +1,320 @@
+"""Small random models of several classes, through foveal and through eager attention."""
+
+import copy
+
+import pytest
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+from transformers import masking_utils  # noqa: E402
+
+import foveal  # noqa: E402
+from foveal.integrations.transformers import attention_forward  # noqa: E402
+
+TOKENS = 23
+WINDOW = 6
+SIZES = {
+    "vocab_size": 64,
+    "hidden_size": 64,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "initializer_range": 0.2,  # sharp scores, so that a wrong mask or cap shows
+}
+GROUPED = SIZES | {"num_key_value_heads": 2, "head_dim": 16}
+DECODERS = {
+    "llama": GROUPED,
+    "gpt2": SIZES | {"scale_attn_by_inverse_layer_idx": True},
+    "mistral": GROUPED | {"sliding_window": WINDOW},
+    "gemma2": GROUPED
+    | {"sliding_window": WINDOW, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
+    "gpt_oss": GROUPED  # sinks
+    | {"sliding_window": WINDOW, "num_local_experts": 2, "num_experts_per_tok": 2},
+    "llama4_text": GROUPED  # chunks, which have no form but a full mask
+    | {"attention_chunk_size": WINDOW, "num_local_experts": 1, "intermediate_size_mlp": 32},
+}
+BANDED_DECODERS = [name for name in DECODERS if name != "llama4_text"]
+ENCODERS = {
+    "bert": SIZES,
+    "modernbert": SIZES | {"local_attention": WINDOW, "cls_token_id": 1, "sep_token_id": 2},
+}
+
+
+@pytest.fixture(autouse=True)
+def seeded_inference():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The keywords of each call that reaches foveal."""
+    seen = []
+    attention = foveal.attention
+
+    def recording(*tensors, **keywords):
+        seen.append(keywords)
+        return attention(*tensors, **keywords)
+
+    monkeypatch.setattr(foveal, "attention", recording)
+    return seen
+
+
+def pair(kind, sizes, auto=transformers.AutoModelForCausalLM):
+    """One random model twice: with foveal, and with eager attention."""
+    config = transformers.AutoConfig.for_model(kind, **sizes)
+    ours, stock = (
+        auto.from_config(copy.deepcopy(config), attn_implementation=name).eval()
+        for name in ("foveal", "eager")
+    )
+    ours.load_state_dict(stock.state_dict())
+    return ours, stock
+
+
+def decoder(kind):
+    return pair(kind, DECODERS[kind])
+
+
+def batch(padding):
+    inputs = {"input_ids": torch.randint(1, 64, (3, TOKENS))}
+    if padding == "none":
+        return inputs
+    keep = torch.arange(TOKENS) < torch.tensor([[TOKENS], [9], [1]])
+    return inputs | {"attention_mask": (keep.flip(1) if padding == "left" else keep).long()}
+
+
+def assert_close(got, expected, keep=None, tolerance=2e-5):
+    if keep is not None:
+        assert got.isfinite().all()
+        got, expected = got[keep.bool()], expected[keep.bool()]
+    assert (got - expected).norm() / expected.norm() < tolerance
+
+
+def assert_same_output(models, **inputs):
+    got, expected = (model(**inputs)[0] for model in models)
+    keep = inputs.get("attention_mask")
+    assert_close(got, expected, keep if keep is not None and keep.ndim == 2 else None)
+
+
+def assert_no_full_mask(calls):
+    assert calls
+    assert all(call.get("mask") is None or call["mask"].shape[1:3] == (1, 1) for call in calls)
+
+
+@pytest.mark.parametrize("padding", ["none", "left", "right"])
+@pytest.mark.parametrize("kind", DECODERS)
+def test_decoder(kind, padding, calls):
+    assert_same_output(decoder(kind), **batch(padding))
+    assert len(calls) == SIZES["num_hidden_layers"]
+    if kind in BANDED_DECODERS:
+        assert_no_full_mask(calls)
+
+
+@pytest.mark.parametrize("padding", ["none", "left", "right"])
+@pytest.mark.parametrize("kind", ENCODERS)
+def test_encoder(kind, padding, calls):
+    assert_same_output(pair(kind, ENCODERS[kind], transformers.AutoModel), **batch(padding))
+    assert_no_full_mask(calls)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_decoder_made_bidirectional(kind):
+    assert_same_output(pair(kind, DECODERS[kind] | {"is_causal": False}), **batch("right"))
+
+
+def assert_same_generation(models, **arguments):
+    got, expected = (
+        model.generate(
+            **arguments, max_new_tokens=8, output_logits=True, return_dict_in_generate=True
+        )
+        for model in models
+    )
+    assert torch.equal(got.sequences, expected.sequences)
+    assert_close(torch.stack(got.logits), torch.stack(expected.logits))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("kind", DECODERS)
+def test_generation(kind, cache, calls):
+    assert_same_generation(decoder(kind), **batch("left"), cache_implementation=cache)
+    if kind in BANDED_DECODERS:
+        assert_no_full_mask(calls)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        ("t5", {"d_kv": 16, "d_ff": 32, "num_decoder_layers": 2}),  # a position bias
+        ("bart", {"decoder_layers": 2, "decoder_attention_heads": 4, "forced_eos_token_id": None}),
+    ],
+)
+def test_encoder_decoder_generation(kind, sizes, cache, calls):
+    sizes = SIZES | sizes | {"decoder_start_token_id": 1}
+    models = pair(kind, sizes, transformers.AutoModelForSeq2SeqLM)
+    assert_same_generation(models, **batch("right"), cache_implementation=cache)
+    assert calls
+
+
+@pytest.mark.parametrize("padding", ["none", "left"])
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("kind", DECODERS)
+def test_prefill_in_pieces(kind, static, padding):
+    """The pieces start below a sliding window's width, cross it, and go on past it."""
+    ours, stock = decoder(kind)
+    inputs = batch(padding)
+    keep = inputs.get("attention_mask")
+    if static:
+        cache = transformers.StaticCache(ours.config, max_cache_len=TOKENS + 9)
+    else:
+        cache = transformers.DynamicCache(config=ours.config)
+    pieces = [
+        ours(
+            inputs["input_ids"][:, start:end],
+            attention_mask=None if keep is None else keep[:, :end],
+            past_key_values=cache,
+        ).logits
+        for start, end in [(0, 2), (2, 3), (3, 5), (5, 16), (16, 17), (17, TOKENS)]
+    ]
+    assert_close(torch.cat(pieces, 1), stock(**inputs).logits, keep)
+
+
+def packed(lengths):
+    return torch.cat([torch.arange(length) for length in lengths])
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2"])
+def test_packed_by_position_ids(kind, calls):
+    positions = torch.stack([packed([9, 1, 13]), packed([TOKENS]), packed([2, 21])])
+    assert_same_output(decoder(kind), **batch("none"), position_ids=positions, use_cache=False)
+    assert [call["cu_seqlens_q"].tolist() for call in calls] == [[0, 9, 10, 23, 46, 48, 69]] * 2
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gpt_oss"])
+def test_packed_by_the_flattening_collator(kind, use_cache):
+    ours, stock = decoder(kind)
+    texts = [torch.randint(1, 64, (length,)) for length in (9, 1, 13)]
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    inputs = collate([{"input_ids": text.tolist()} for text in texts])
+    separately = torch.cat([stock(text[None]).logits for text in texts], 1)
+    assert_close(ours(**inputs, use_cache=use_cache).logits, separately)
+
+
+@pytest.mark.parametrize("additive", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_a_callers_mask_replaces_the_models_pattern(kind, additive):
+    ours, stock = decoder(kind)
+    visible = (torch.rand(3, 1, TOKENS, TOKENS) < 0.5) | torch.eye(TOKENS, dtype=torch.bool)
+    bias = torch.where(visible, additive * torch.randn(visible.shape), torch.finfo().min)
+    inputs = batch("none")
+    got = ours(**inputs, attention_mask=bias if additive else visible).logits
+    assert_close(got, stock(**inputs, attention_mask=bias).logits)
+
+
+OVERLAYS = {
+    "prefix": {"or_mask_function": lambda batch, head, q, kv: kv < 7},
+    "stride": {"and_mask_function": lambda batch, head, q, kv: (q - kv) % 3 == 0},
+    "two windows": {"and_mask_function": masking_utils.sliding_window_overlay(3)},
+    "blocks": {"block_sequence_ids": (torch.arange(TOKENS) // 5 - 1).expand(3, -1)},
+    "interleaved sequences": {
+        "and_mask_function": masking_utils.packed_sequence_mask_function(
+            (torch.arange(TOKENS) % 2).expand(3, -1)
+        )
+    },
+}
+
+
+@pytest.mark.parametrize("padding", ["none", "right"])
+@pytest.mark.parametrize("overlay", OVERLAYS)
+def test_mask_function_overlay(overlay, padding):
+    inputs = batch(padding)
+    keep = inputs.get("attention_mask")
+    logits = []
+    for model in decoder("mistral"):
+        mask = masking_utils.create_sliding_window_causal_mask(
+            model.config, torch.empty(3, TOKENS, 0), keep, None, **OVERLAYS[overlay]
+        )
+        logits.append(model(inputs["input_ids"], attention_mask=mask).logits)
+    assert_close(*logits, keep)
+
+
+def test_vision_model_without_a_mask(calls):
+    models = pair("vit", SIZES | {"image_size": 16, "patch_size": 4}, transformers.AutoModel)
+    assert_same_output(models, pixel_values=torch.randn(2, 3, 16, 16))
+    assert calls
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_without_a_mask_the_layers_flags_count(causal):
+    layer = torch.nn.Module()
+    layer.is_causal = causal
+    q, k, v = torch.randn(3, 1, 2, TOKENS, 16)
+    distance = torch.arange(TOKENS)[:, None] - torch.arange(TOKENS)
+    visible = (distance.abs() < WINDOW) & (distance >= 0 if causal else True)
+    weights = (q.double() @ k.double().mT / 4).masked_fill(~visible, -torch.inf).softmax(-1)
+    got, _ = attention_forward(layer, q, k, v, None, sliding_window=WINDOW)
+    assert_close(got, (weights @ v.double()).transpose(1, 2))
+
+
+def test_autocast():
+    ours, stock = pair("llama", GROUPED | {"initializer_range": 0.05})
+    inputs = batch("none")
+    with torch.autocast("cpu", torch.bfloat16):
+        got = ours(**inputs).logits
+    assert_close(got, stock(**inputs).logits, tolerance=2e-2)
+
+
+def test_compiled_generation(calls):
+    """`generate` compiles the model by itself when it has a static cache on a GPU."""
+    ours, stock = decoder("llama")
+    ours.forward = torch.compile(ours.forward, backend="eager")
+    assert_same_generation((ours, stock), **batch("left"), cache_implementation="static")
+    assert_no_full_mask(calls)
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"block_indices": torch.zeros(3, 1, TOKENS, 1)},
+        {"indices": torch.zeros(3, TOKENS, 1)},
+        {"output_attentions": True},
+        {"cu_seq_lens_q": torch.tensor([0, 69]), "cu_seq_lens_k": torch.tensor([0, 69])},
+    ],
+    ids=lambda keywords: next(iter(keywords)),
+)
+def test_refused_keywords(keywords):
+    ours, _ = decoder("llama")
+    with pytest.raises(NotImplementedError, match=next(iter(keywords))):
+        ours(**batch("left"), **keywords)
+
+
+def test_dropout_is_refused():
+    ours, _ = pair("llama", GROUPED | {"attention_dropout": 0.1})
+    with pytest.raises(NotImplementedError, match=r"dropout.*0\.1"):
+        ours.train()(**batch("none"))
+
+
+def test_gradients_are_refused():
+    ours, _ = decoder("llama")
+    with torch.enable_grad(), pytest.raises(NotImplementedError, match="gradient"):
+        ours(**batch("none"))
+
+
+@pytest.mark.parametrize("kind", ["bloom", "mpt", "doge"])
+def test_a_model_that_computes_with_its_mask_is_refused(kind):
+    ours, _ = pair(kind, SIZES)
+    with pytest.raises((NotImplementedError, AttributeError), match="mask itself"):
+        ours(**batch("left"))
+
+
+def test_a_mask_made_for_other_lengths_is_refused():
+    ours, _ = decoder("llama")
+    mask = masking_utils.create_causal_mask(ours.config, torch.empty(3, 5, 0), None, None)
+    with pytest.raises(ValueError, match="made for 5 queries"):
+        ours(**batch("none"), attention_mask=mask)
