@@ -1,0 +1,169 @@
+"""Dense attention. These functions allocate results; C++ validates and does the rest."""
+
+from typing import Any, TypeAlias
+
+from foveal import _library
+from foveal._frameworks import (
+    Array,
+    DType,
+    Framework,
+    dtype_name,
+    float_type_name,
+    framework_of,
+)
+from foveal._state import State
+
+Window: TypeAlias = tuple[int | None, int | None]
+
+_INPUTS = ("q", "k", "v", "mask", "sinks", "cu_seqlens_q", "cu_seqlens_k", "q_lens", "kv_lens")
+_ARRAYS = (*_INPUTS, "out", "lse", "row_max", "row_sum")
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    causal: bool = False,
+    window: Window | None = None,
+    q_offset: int | None = None,
+    mask: Array | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    cu_seqlens_q: Array | None = None,
+    cu_seqlens_k: Array | None = None,
+    q_lens: Array | None = None,
+    kv_lens: Array | None = None,
+    return_lse: bool = False,
+    out: Array | None = None,
+    out_dtype: DType | None = None,
+) -> Any:
+    """softmax(scale * q k^T) v over the visible keys. A row that sees none gives 0, and LSE -inf.
+
+    Args:
+        q: [B, Lq, H, D], or packed [Tq, H, D] with `cu_seqlens_q`.
+        k: [B, Lk, Hkv, D], or packed [Tk, Hkv, D] with `cu_seqlens_k`. Hkv divides H.
+        v: as k, with Dv for D.
+        causal: the query at position p sees keys up to p.
+        window: (left, right): it sees keys p - left to p + right. -1 or None leaves a side open.
+        q_offset: the first query's position among the keys. The default is Lk - Lq.
+        mask: four axes that broadcast to [B, H, Lq, Lk]; boolean (true is visible) or additive.
+        scale: the default is D ** -0.5.
+        softcap: c turns a score x into c * tanh(x / c), before any mask.
+        sinks: [H] logits that join each row's softmax with a zero value.
+        cu_seqlens_q: [B + 1] offsets of the packed queries.
+        cu_seqlens_k: [B + 1] offsets of the packed keys.
+        q_lens: [B] lengths; a sequence's later queries see no key.
+        kv_lens: [B] lengths; a sequence's later keys do not exist.
+        return_lse: also return the fp32 natural-log LSE, shaped like out without its last axis.
+        out: a buffer for the output, shaped like q with Dv for D.
+        out_dtype: bfloat16, float16 or float32. The default is the type of `out`, or else of q.
+
+    Returns:
+        out, or (out, lse).
+    """
+    framework = framework_of("q", q)
+    if out is None and out_dtype is None:
+        buffer = framework.empty_output(q, v, None)
+    else:
+        buffer = _output_buffer(framework, q, v, out, "out_dtype", out_dtype)
+    lse = framework.empty(q, q.shape[:-1], "float32") if return_lse else None
+    inputs = (q, k, v, mask, sinks, cu_seqlens_q, cu_seqlens_k, q_lens, kv_lens)
+    _run(framework, (*inputs, buffer, lse, None, None), causal, window, q_offset, scale, softcap)
+    if out is None:
+        out = framework.result(q, buffer)
+    return (out, framework.result(q, lse)) if return_lse else out
+
+
+def attention_state(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    causal: bool = False,
+    window: Window | None = None,
+    q_offset: int | None = None,
+    mask: Array | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    cu_seqlens_q: Array | None = None,
+    cu_seqlens_k: Array | None = None,
+    q_lens: Array | None = None,
+    kv_lens: Array | None = None,
+    acc_dtype: DType = "float32",
+    out: Array | None = None,
+) -> State:
+    """As `attention`, but the output is left un-normalised, against each row's exact maximum.
+
+    It takes no sinks: they enter once, in the last `merge`.
+
+    Args:
+        acc_dtype: the type of a newly allocated `acc`. float16 can overflow over many keys.
+        out: a buffer for `acc`, of any of the three float types.
+    """
+    framework = framework_of("q", q)
+    if out is not None and acc_dtype == "float32":
+        acc_dtype = None  # the default gives way to the buffer's own type
+    acc = _output_buffer(framework, q, v, out, "acc_dtype", acc_dtype)
+    row_max = framework.empty(q, q.shape[:-1], "float32")
+    row_sum = framework.empty(q, q.shape[:-1], "float32")
+    inputs = (q, k, v, mask, None, cu_seqlens_q, cu_seqlens_k, q_lens, kv_lens)
+    outputs = (acc, None, row_max, row_sum)
+    _run(framework, inputs + outputs, causal, window, q_offset, scale, softcap)
+    if out is None:
+        out = framework.result(q, acc)
+    return State(out, framework.result(q, row_max), framework.result(q, row_sum))
+
+
+def attention_into(
+    *,
+    causal: bool = False,
+    window: Window | None = None,
+    q_offset: int | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    **arrays: Array,
+) -> None:
+    """The C++ call, which allocates nothing: `arrays` has the inputs, `out`, and optionally `lse`.
+
+    With `row_max` and `row_sum` too, `out` is not normalised.
+    """
+    ordered = tuple(arrays.pop(name, None) for name in _ARRAYS)
+    if arrays:
+        raise TypeError(f"unexpected arguments: {', '.join(arrays)}")
+    _run(framework_of("q", ordered[0]), ordered, causal, window, q_offset, scale, softcap)
+
+
+def _output_buffer(
+    framework: Framework, q: Array, v: Array, out: Array | None, argument: str, dtype: DType | None
+) -> Array:
+    name = None if dtype is None else float_type_name(argument, dtype)
+    if out is None:
+        return framework.empty_output(q, v, name)
+    framework.require("out", out)
+    if name is not None and name != dtype_name(out.dtype):
+        raise TypeError(f"{argument} must match out's type {dtype_name(out.dtype)}, got {name}")
+    return out
+
+
+def _run(
+    framework: Framework,
+    arrays: tuple[Array | None, ...],
+    causal: bool,
+    window: Window | None,
+    q_offset: int | None,
+    scale: float | None,
+    softcap: float | None,
+) -> None:
+    left = right = None
+    if window is not None:
+        try:
+            left, right = window
+        except (TypeError, ValueError):
+            raise TypeError(f"window must be a pair (left, right), got {window!r}") from None
+    stream, allocate = framework.context(arrays[0])
+    lent = framework.lend(_ARRAYS, arrays, 4)
+    _library.current.attention(
+        *lent, stream, allocate, causal, left, right, q_offset, scale, softcap
+    )

@@ -1,0 +1,281 @@
+"""What differs between array libraries: lending arrays to C++, allocating, and the stream."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from foveal import _library
+
+Array: TypeAlias = Any
+DType: TypeAlias = Any
+Shape: TypeAlias = Sequence[int]
+# A stream's address, and a function from a byte count to scratch. None lets tvm-ffi supply either.
+Context: TypeAlias = tuple[int | None, Callable[[int], Array] | None]
+
+FLOAT_TYPES = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, "float32": np.float32}
+_DLPACK_CPU = 1
+_DLPACK_CUDA = 2
+
+
+def dtype_name(dtype: DType) -> str:
+    """The name of a torch, NumPy or array-API element type. A name stands for itself."""
+    return dtype.__name__ if isinstance(dtype, type) else str(dtype).rpartition(".")[2]
+
+
+def float_type_name(argument: str, dtype: DType) -> str:
+    name = dtype_name(dtype)
+    if name not in FLOAT_TYPES:
+        raise TypeError(f"{argument} must be bfloat16, float16 or float32, got {dtype!r}")
+    return name
+
+
+def _type_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.")
+
+
+class Framework(ABC):
+    """One kind of array. All the arrays of a call are of one kind."""
+
+    array_type: type
+
+    @abstractmethod
+    def lend(self, names: Sequence[str], arrays: Sequence[Array], written: int) -> Sequence[Any]:
+        """The arrays as tvm-ffi takes them, with None passed through.
+
+        The call will write to the last `written` of them.
+        """
+
+    @abstractmethod
+    def empty(self, like: Array, shape: Shape, dtype: str | None) -> Array:
+        """A row-major buffer on the device of `like`, and of its type if `dtype` is None."""
+
+    def empty_output(self, q: Array, v: Array, dtype: str | None) -> Array:
+        self.require("v", v)
+        return self.empty(q, (*q.shape[:-1], *v.shape[-1:]), dtype)
+
+    @abstractmethod
+    def context(self, like: Array) -> Context:
+        """Where work on the device of `like` is queued, and gets its scratch."""
+
+    def result(self, like: Array, buffer: Array) -> Array:
+        """A buffer from `empty`, once written, as the kind of array that the caller passed."""
+        return buffer
+
+    def require(self, name: str, array: object) -> None:
+        if not isinstance(array, self.array_type):
+            raise TypeError(
+                f"{name} must be a {_type_name(self.array_type)} like the other arrays, "
+                f"got {_type_name(type(array))}"
+            )
+
+
+class Torch(Framework):
+    """tvm-ffi reads tensors, the current stream and the allocator straight from torch's C side."""
+
+    def __init__(self) -> None:
+        import torch
+
+        self.array_type = torch.Tensor
+        self._torch = torch
+        self._dtypes = {None: None, **{name: getattr(torch, name) for name in FLOAT_TYPES}}
+
+    def lend(self, names: Sequence[str], arrays: Sequence[Array], written: int) -> Sequence[Any]:
+        tensor = self._torch.Tensor
+        for array in arrays:
+            if array is not None and (type(array) is not tensor or array.requires_grad):
+                self._inspect(names, arrays)
+                break
+        return arrays
+
+    def _inspect(self, names: Sequence[str], arrays: Sequence[Array]) -> None:
+        for name, array in zip(names, arrays, strict=True):
+            if array is None:
+                continue
+            self.require(name, array)
+            if array.requires_grad and self._torch.is_grad_enabled():
+                raise NotImplementedError(
+                    f"{name} requires a gradient, and foveal has no backward pass. "
+                    f"Call it under torch.no_grad(), or pass {name}.detach()."
+                )
+
+    def empty(self, like: Array, shape: Shape, dtype: str | None) -> Array:
+        return like.new_empty(shape, dtype=self._dtypes[dtype])
+
+    def empty_output(self, q: Array, v: Array, dtype: str | None) -> Array:
+        self.require("v", v)
+        # empty_like takes about half the time of any call that is given a shape.
+        if dtype is None and q.is_contiguous() and q.shape[-1:] == v.shape[-1:]:
+            return self._torch.empty_like(q)
+        return super().empty_output(q, v, dtype)
+
+    def context(self, like: Array) -> Context:
+        return None, None
+
+
+class NumPy(Framework):
+    array_type: type = np.ndarray
+
+    def __init__(self) -> None:
+        import tvm_ffi
+
+        self._from_dlpack = tvm_ffi.from_dlpack
+
+    def lend(self, names: Sequence[str], arrays: Sequence[Array], written: int) -> Sequence[Any]:
+        first_written = len(arrays) - written
+        return [
+            None if array is None else self._lend_one(name, array, index >= first_written)
+            for index, (name, array) in enumerate(zip(names, arrays, strict=True))
+        ]
+
+    def _lend_one(self, name: str, array: Array, written: bool) -> Any:
+        self.require(name, array)
+        if written and not getattr(array.flags, "writeable", True):
+            raise ValueError(f"{name} must be writeable, got a read-only array")
+        try:
+            return self.export(array)
+        except BufferError as error:
+            raise TypeError(f"{name}, of type {array.dtype}, has no DLPack form: {error}") from None
+
+    def export(self, array: Array) -> Any:
+        if array.dtype != ml_dtypes.bfloat16:
+            return self._from_dlpack(self._capsule(array))
+        tensor = self._from_dlpack(self._capsule(array.view(np.uint16)))
+        _library.current.relabel_as_bfloat16(tensor)
+        return tensor
+
+    def _capsule(self, array: Array) -> object:
+        return array.__dlpack__(max_version=(1, 0))  # older versions exclude read-only arrays
+
+    def empty(self, like: Array, shape: Shape, dtype: str | None) -> Array:
+        return np.empty(shape, like.dtype if dtype is None else FLOAT_TYPES[dtype])
+
+    def context(self, like: Array) -> Context:
+        return None, self.scratch
+
+    def scratch(self, size: int) -> Array:
+        return np.empty(size, np.uint8)
+
+
+class CuPy(NumPy):
+    def __init__(self) -> None:
+        import cupy
+
+        super().__init__()
+        self.array_type = cupy.ndarray
+        self._cupy = cupy
+
+    def _capsule(self, array: Array) -> object:
+        return array.__dlpack__(stream=-1)  # no ordering is needed: we run on CuPy's own stream
+
+    def empty(self, like: Array, shape: Shape, dtype: str | None) -> Array:
+        with like.device:
+            return self._cupy.empty(shape, like.dtype if dtype is None else FLOAT_TYPES[dtype])
+
+    def context(self, like: Array) -> Context:
+        def scratch(size: int) -> Any:
+            with like.device:
+                return self.export(self._cupy.empty(size, np.uint8))
+
+        with like.device:
+            return self._cupy.cuda.get_current_stream().ptr, scratch
+
+
+class Foreign(Framework):
+    """Any other DLPack array. It may be immutable, and DLPack names no allocator or current stream.
+
+    So results are computed in NumPy's buffers or, on a GPU, in CuPy's and on CuPy's stream, and are
+    handed over with the library's `from_dlpack`, which orders the two streams.
+    """
+
+    def __init__(self, array_type: type) -> None:
+        import tvm_ffi
+
+        self.array_type = array_type
+        self._from_dlpack = tvm_ffi.from_dlpack
+
+    @staticmethod
+    def _stand_in(like: Array) -> tuple[Framework, Array]:
+        """The framework that allocates for `like`, and an empty array of it on the same device."""
+        device_type, index = like.__dlpack_device__()
+        if device_type == _DLPACK_CPU:
+            array = np.empty(0)
+        elif device_type == _DLPACK_CUDA:
+            try:
+                import cupy
+            except ImportError:
+                raise NotImplementedError(
+                    f"a {_type_name(type(like))} on a GPU needs CuPy, for a stream and an "
+                    "allocator. Install it, or pass torch tensors."
+                ) from None
+            with cupy.cuda.Device(index):
+                array = cupy.empty(0)
+        else:
+            raise NotImplementedError(
+                f"arrays must be on the CPU or a CUDA device, got DLPack device type {device_type}"
+            )
+        return framework_of("array", array), array
+
+    def lend(self, names: Sequence[str], arrays: Sequence[Array], written: int) -> Sequence[Any]:
+        stream, _ = self.context(arrays[0])
+        ordering = {} if stream is None else {"stream": stream or 1}  # DLPack's default stream is 1
+        lent = []
+        for index, (name, array) in enumerate(zip(names, arrays, strict=True)):
+            is_written = index >= len(arrays) - written
+            if array is None:
+                lent.append(None)
+            elif not isinstance(array, self.array_type) and is_written:
+                lent.extend(framework_of(name, array).lend([name], [array], 1))
+            elif is_written and stream is not None:
+                raise NotImplementedError(
+                    f"{name} must be a torch or CuPy array on a GPU, got {_type_name(type(array))}"
+                )
+            else:
+                self.require(name, array)
+                lent.append(self._from_dlpack(array.__dlpack__(**ordering)))
+        return lent
+
+    def empty(self, like: Array, shape: Shape, dtype: str | None) -> Array:
+        framework, array = self._stand_in(like)
+        return framework.empty(array, shape, dtype or float_type_name("the inputs", like.dtype))
+
+    def context(self, like: Array) -> Context:
+        framework, array = self._stand_in(like)
+        return framework.context(array)
+
+    def result(self, like: Array, buffer: Array) -> Array:
+        if hasattr(like, "__array_namespace__"):
+            library = like.__array_namespace__()
+        else:
+            library = sys.modules[type(like).__module__.partition(".")[0]]
+        if isinstance(buffer, np.ndarray) and buffer.dtype == ml_dtypes.bfloat16:
+            (buffer,) = framework_of("out", buffer).lend(["out"], [buffer], 1)
+        return library.from_dlpack(buffer)
+
+
+_by_type: dict[type, Framework] = {}
+
+
+def framework_of(name: str, array: object) -> Framework:
+    try:
+        return _by_type[type(array)]
+    except KeyError:
+        framework = _by_type[type(array)] = _identify(name, array)
+        return framework
+
+
+def _identify(name: str, array: object) -> Framework:
+    if isinstance(array, np.ndarray):
+        return NumPy()
+    for module, class_name, framework in (("torch", "Tensor", Torch), ("cupy", "ndarray", CuPy)):
+        if isinstance(array, getattr(sys.modules.get(module), class_name, ())):
+            return framework()
+    if hasattr(array, "__dlpack__"):
+        return Foreign(type(array))
+    raise TypeError(
+        f"{name} must be a torch tensor, a NumPy array or another array with DLPack, "
+        f"got {_type_name(type(array))}"
+    )

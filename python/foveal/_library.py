@@ -1,0 +1,52 @@
+"""The compiled library. It loads on first use, because importing tvm-ffi imports torch."""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+
+class Library:
+    """The functions of src/binding/exports.cpp, as attributes."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).absolute()
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        function: Callable[..., Any] = getattr(_load(self.path), name)
+        setattr(self, name, function)
+        return function
+
+
+@functools.cache
+def _load(path: Path) -> Any:
+    if not path.is_file():
+        raise ImportError(
+            f"foveal's compiled library is not at {path}. Install the package (pip install .), "
+            "or set FOVEAL_LIBRARY to the libfoveal_ffi.so of a CMake build."
+        )
+    import tvm_ffi
+
+    tvm_ffi.register_error("NotImplementedError", NotImplementedError)
+    return tvm_ffi.load_module(str(path))
+
+
+current = Library(os.environ.get("FOVEAL_LIBRARY") or Path(__file__).with_name("libfoveal_ffi.so"))
+
+# With torch already loaded there is nothing to avoid, so spare the first call this import.
+if sys.modules.get("torch") is not None:
+    import tvm_ffi  # noqa: F401
+
+
+@contextlib.contextmanager
+def using(library: Library) -> Iterator[None]:
+    """Sends every thread's calls to another build, such as the emulated one."""
+    global current
+    previous, current = current, library
+    try:
+        yield
+    finally:
+        current = previous

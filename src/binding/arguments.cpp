@@ -1,0 +1,169 @@
+#include "binding/arguments.h"
+
+#include <cstddef>
+#include <string>
+
+#include "foveal/error.h"
+
+namespace foveal::binding {
+namespace {
+
+[[noreturn]] void reject(ErrorKind kind, std::string_view name, std::string_view accepted,
+                         const std::string& received) {
+  throw Error(kind, std::string(name) + " must be " + std::string(accepted) + ", got " + received);
+}
+
+std::string describe(const TVMFFIAny& value) {
+  switch (value.type_index) {
+    case kTVMFFINone:
+      return "None";
+    case kTVMFFIBool:
+      return value.v_int64 != 0 ? "True" : "False";
+    case kTVMFFIInt:
+      return std::to_string(value.v_int64);
+    case kTVMFFIFloat:
+      return std::to_string(value.v_float64);
+    case kTVMFFITensor:
+      return "an array";
+    case kTVMFFIRawStr:
+    case kTVMFFISmallStr:
+    case kTVMFFIStr:
+      return "a string";
+    case kTVMFFIArray:
+      return "a sequence";
+    default:
+      return "an object of another type";
+  }
+}
+
+std::string describe(DLDataType type) {
+  TVMFFIAny text{};
+  if (TVMFFIDataTypeToString(&type, &text) != 0) return "an unknown type";
+  if (text.type_index == kTVMFFISmallStr) {
+    const TVMFFIByteArray bytes = TVMFFISmallBytesGetContentByteArray(&text);
+    return {bytes.data, bytes.size};
+  }
+  const TVMFFIByteArray* bytes = TVMFFIBytesGetByteArrayPtr(text.v_obj);
+  std::string result(bytes->data, bytes->size);
+  TVMFFIObjectDecRef(text.v_obj);
+  return result;
+}
+
+DType dtype_of(DLDataType type, std::string_view name) {
+  if (type.lanes == 1) {
+    if (type.code == kDLBfloat && type.bits == 16) return DType::bfloat16;
+    if (type.code == kDLFloat && type.bits == 16) return DType::float16;
+    if (type.code == kDLFloat && type.bits == 32) return DType::float32;
+    if (type.code == kDLInt && type.bits == 32) return DType::int32;
+    if (type.code == kDLInt && type.bits == 64) return DType::int64;
+    if (type.code == kDLBool && type.bits == 8) return DType::boolean;
+  }
+  reject(ErrorKind::type, name,
+         "bfloat16, float16 or float32 (int32 or int64 for indices, or bool for a mask)",
+         describe(type));
+}
+
+Device device_of(DLDevice device, std::string_view name) {
+  switch (device.device_type) {
+    case kDLCPU:
+    case kDLCUDAHost:
+      return {};
+    case kDLCUDA:
+    case kDLCUDAManaged:
+      return {DeviceKind::cuda, device.device_id};
+    default:
+      reject(ErrorKind::not_implemented, name, "on the CPU or a CUDA device",
+             "DLPack device type " + std::to_string(device.device_type));
+  }
+}
+
+}  // namespace
+
+void* first_element(const DLTensor& tensor) {
+  return static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
+}
+
+const TVMFFIAny& Arguments::next(std::string_view name) {
+  if (values_.empty()) reject(ErrorKind::type, name, "given", "too few arguments");
+  const TVMFFIAny& value = values_.front();
+  values_ = values_.subspan(1);
+  return value;
+}
+
+bool Arguments::skip_none() {
+  if (values_.empty() || values_.front().type_index != kTVMFFINone) return false;
+  values_ = values_.subspan(1);
+  return true;
+}
+
+DLTensor& Arguments::dlpack_tensor(std::string_view name) {
+  const TVMFFIAny& value = next(name);
+  if (value.type_index != kTVMFFITensor) reject(ErrorKind::type, name, "an array", describe(value));
+  return *TVMFFITensorGetDLTensorPtr(value.v_obj);
+}
+
+Tensor Arguments::tensor(std::string_view name) {
+  const DLTensor& source = dlpack_tensor(name);
+  if (source.ndim > Tensor::kMaxRank) {
+    reject(ErrorKind::value, name, "of rank " + std::to_string(Tensor::kMaxRank) + " at most",
+           "rank " + std::to_string(source.ndim));
+  }
+  Tensor result{.data = first_element(source),
+                .dtype = dtype_of(source.dtype, name),
+                .device = device_of(source.device, name),
+                .rank = source.ndim};
+  std::int64_t dense_stride = 1;
+  for (int axis = source.ndim - 1; axis >= 0; --axis) {
+    result.shape[axis] = source.shape[axis];
+    result.strides[axis] = source.strides != nullptr ? source.strides[axis] : dense_stride;
+    dense_stride *= source.shape[axis];
+  }
+  return result;
+}
+
+bool Arguments::flag(std::string_view name) {
+  const TVMFFIAny& value = next(name);
+  if (value.type_index != kTVMFFIBool && value.type_index != kTVMFFIInt) {
+    reject(ErrorKind::type, name, "True or False", describe(value));
+  }
+  return value.v_int64 != 0;
+}
+
+std::int64_t Arguments::integer(std::string_view name) {
+  const TVMFFIAny& value = next(name);
+  if (value.type_index != kTVMFFIInt) {
+    reject(ErrorKind::type, name, "a 64-bit integer", describe(value));
+  }
+  return value.v_int64;
+}
+
+std::optional<Tensor> Arguments::optional_tensor(std::string_view name) {
+  if (skip_none()) return std::nullopt;
+  return tensor(name);
+}
+
+std::optional<std::int64_t> Arguments::optional_integer(std::string_view name) {
+  if (skip_none()) return std::nullopt;
+  return integer(name);
+}
+
+std::optional<float> Arguments::optional_number(std::string_view name) {
+  if (skip_none()) return std::nullopt;
+  const TVMFFIAny& value = next(name);
+  if (value.type_index == kTVMFFIInt) return static_cast<float>(value.v_int64);
+  if (value.type_index != kTVMFFIFloat) {
+    reject(ErrorKind::type, name, "a number or None", describe(value));
+  }
+  return static_cast<float>(value.v_float64);
+}
+
+TVMFFIObjectHandle Arguments::optional_function(std::string_view name) {
+  if (skip_none()) return nullptr;
+  const TVMFFIAny& value = next(name);
+  if (value.type_index != kTVMFFIFunction) {
+    reject(ErrorKind::type, name, "a function or None", describe(value));
+  }
+  return value.v_obj;
+}
+
+}  // namespace foveal::binding

@@ -1,0 +1,57 @@
+#include "binding/caller_context.h"
+
+#include <tvm/ffi/extra/c_env_api.h>
+
+#include <bit>
+#include <cstdint>
+
+#include "binding/errors.h"
+#include "foveal/error.h"
+
+namespace foveal::binding {
+
+CallerContext::CallerContext(Arguments& arguments, Device device)
+    : device_{device.kind == DeviceKind::cuda ? kDLCUDA : kDLCPU, device.index} {
+  if (const auto address = arguments.optional_integer("stream")) {
+    stream_ = std::bit_cast<void*>(*address);
+  } else if (device.kind == DeviceKind::cuda) {
+    stream_ = TVMFFIEnvGetStream(device_.device_type, device_.device_id);
+  }
+  allocator_ = arguments.optional_function("allocate");
+}
+
+Context CallerContext::context() {
+  return {.stream = stream_, .allocate = [this](std::size_t bytes) { return allocate(bytes); }};
+}
+
+void* CallerContext::allocate(std::size_t bytes) {
+  constexpr std::size_t kAlignment = 256;
+  std::size_t space = bytes + kAlignment;
+  const auto& array = scratch_.emplace_back(new_byte_array(static_cast<std::int64_t>(space)));
+  void* start = first_element(*TVMFFITensorGetDLTensorPtr(array.get()));
+  return std::align(kAlignment, bytes, start, space);
+}
+
+TVMFFIObjectHandle CallerContext::new_byte_array(std::int64_t bytes) const {
+  if (allocator_ == nullptr) {
+    DLTensor prototype{};
+    prototype.device = device_;
+    prototype.ndim = 1;
+    prototype.dtype = {kDLUInt, 8, 1};
+    prototype.shape = &bytes;
+    TVMFFIObjectHandle array = nullptr;
+    check(TVMFFIEnvTensorAlloc(&prototype, &array));
+    return array;
+  }
+  TVMFFIAny request{};
+  request.type_index = kTVMFFIInt;
+  request.v_int64 = bytes;
+  TVMFFIAny reply{};
+  check(TVMFFIFunctionCall(allocator_, &request, 1, &reply));
+  if (reply.type_index != kTVMFFITensor) {
+    throw Error(ErrorKind::runtime, "the scratch allocator did not return an array");
+  }
+  return reply.v_obj;
+}
+
+}  // namespace foveal::binding

@@ -1,0 +1,126 @@
+// The functions that python/foveal calls. Arguments are positional, in the order they are read.
+#include <tvm/ffi/c_api.h>
+
+#include <algorithm>
+#include <climits>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "binding/arguments.h"
+#include "binding/caller_context.h"
+#include "binding/errors.h"
+#include "foveal/attention.h"
+#include "foveal/error.h"
+#include "foveal/info.h"
+
+namespace foveal::binding {
+namespace {
+
+std::optional<RowStatistics> read_statistics(Arguments& arguments) {
+  const auto row_max = arguments.optional_tensor("row_max");
+  const auto row_sum = arguments.optional_tensor("row_sum");
+  if (row_max && row_sum) return RowStatistics{*row_max, *row_sum};
+  if (row_max || row_sum) throw Error(ErrorKind::value, "row_max and row_sum go together");
+  return std::nullopt;
+}
+
+void attention(Arguments& arguments, TVMFFIAny& /*result*/) {
+  AttentionArgs args;
+  args.q = arguments.tensor("q");
+  args.k = arguments.tensor("k");
+  args.v = arguments.tensor("v");
+  args.mask = arguments.optional_tensor("mask");
+  args.sinks = arguments.optional_tensor("sinks");
+  args.cu_seqlens_q = arguments.optional_tensor("cu_seqlens_q");
+  args.cu_seqlens_k = arguments.optional_tensor("cu_seqlens_k");
+  args.q_lens = arguments.optional_tensor("q_lens");
+  args.kv_lens = arguments.optional_tensor("kv_lens");
+  args.out = arguments.tensor("out");
+  args.lse = arguments.optional_tensor("lse");
+  const auto statistics = read_statistics(arguments);
+  CallerContext caller(arguments, args.q.device);
+  args.causal = arguments.flag("causal");
+  args.window.left = arguments.optional_integer("window's left side").value_or(-1);
+  args.window.right = arguments.optional_integer("window's right side").value_or(-1);
+  args.q_offset = arguments.optional_integer("q_offset");
+  args.scale = arguments.optional_number("scale");
+  args.softcap = arguments.optional_number("softcap").value_or(0);
+  if (statistics) {
+    foveal::attention_state(args, *statistics, caller.context());
+  } else {
+    foveal::attention(args, caller.context());
+  }
+}
+
+void merge(Arguments& arguments, TVMFFIAny& /*result*/) {
+  std::vector<State> states;
+  for (auto count = arguments.integer("count"); count > 0; --count) {
+    states.push_back({.acc = arguments.tensor("acc"),
+                      .row_max = arguments.tensor("row_max"),
+                      .row_sum = arguments.optional_tensor("row_sum")});
+  }
+  MergeArgs args{.states = states};
+  args.sinks = arguments.optional_tensor("sinks");
+  args.out = arguments.optional_tensor("out");
+  args.lse = arguments.optional_tensor("lse");
+  args.statistics = read_statistics(arguments);
+  CallerContext caller(arguments, states.empty() ? Device{} : states.front().acc.device);
+  foveal::merge(args, caller.context());
+}
+
+// One "field=value" line for each value.
+void info(Arguments& /*arguments*/, TVMFFIAny& result) {
+  const Info facts = foveal::info();
+  std::string text = "version=" + facts.version;
+  text += facts.cuda ? "\ncuda=1" : "\ncuda=0";
+  text += "\ncpu_instruction_set=" + facts.cpu_instruction_set;
+  text += "\ncpu_threads=" + std::to_string(facts.cpu_threads);
+  for (const auto& kernel : facts.kernels) text += "\nkernels=" + kernel;
+  for (const auto& device : facts.devices) text += "\ndevices=" + device;
+  const TVMFFIByteArray bytes{text.data(), text.size()};
+  check(TVMFFIStringFromByteArray(&bytes, &result));
+}
+
+void set_cpu_threads(Arguments& arguments, TVMFFIAny& /*result*/) {
+  const std::int64_t count = arguments.integer("count");
+  foveal::set_cpu_threads(static_cast<int>(std::clamp<std::int64_t>(count, INT_MIN, INT_MAX)));
+}
+
+// NumPy cannot export bfloat16, so Python exports the bits as uint16 and has them relabelled.
+void relabel_as_bfloat16(Arguments& arguments, TVMFFIAny& /*result*/) {
+  DLDataType& type = arguments.dlpack_tensor("bits").dtype;
+  if (type.bits != 16) throw Error(ErrorKind::type, "bits must have 16-bit elements");
+  type.code = kDLBfloat;
+}
+
+using Export = void(Arguments&, TVMFFIAny&);
+
+int call(Export& function, const TVMFFIAny* values, std::int32_t count, TVMFFIAny* result) {
+  try {
+    Arguments arguments({values, static_cast<std::size_t>(count)});
+    function(arguments, *result);
+    return 0;
+  } catch (...) {
+    return raise_current_exception();
+  }
+}
+
+}  // namespace
+
+// tvm-ffi finds a module's function by this prefix.
+#define FOVEAL_EXPORT(name)                                                                   \
+  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void* /*self*/, const TVMFFIAny* values, \
+                                                     std::int32_t count, TVMFFIAny* result) { \
+    return call(name, values, count, result);                                                 \
+  }
+
+FOVEAL_EXPORT(attention)
+FOVEAL_EXPORT(merge)
+FOVEAL_EXPORT(info)
+FOVEAL_EXPORT(set_cpu_threads)
+FOVEAL_EXPORT(relabel_as_bfloat16)
+
+}  // namespace foveal::binding
