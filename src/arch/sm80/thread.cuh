@@ -10,7 +10,15 @@
 
 namespace foveal::arch {
 
-FOVEAL_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+// Volatile, or the compiler hoists the address arithmetic of rare paths out of the main loop and
+// spills registers to hold the results.
+FOVEAL_DEVICE int thread_index() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < 1024);
+  return static_cast<int>(index);
+}
+
 FOVEAL_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
 FOVEAL_DEVICE int block_count() { return static_cast<int>(gridDim.x); }
 

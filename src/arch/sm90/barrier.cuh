@@ -57,10 +57,11 @@ FOVEAL_DEVICE void arrive_in_block(Barrier& barrier, int rank) {
 // Writes `word` in block `rank` asynchronously, and counts 4 bytes at that block's `barrier`.
 FOVEAL_DEVICE void send_to_block(std::uint32_t& word, std::uint32_t value, Barrier& barrier,
                                  int rank) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::
-                   "r"(detail::address_in_block(&word, rank)),
-               "r"(value), "r"(detail::address_in_block(&barrier, rank))
-               : "memory");
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+          detail::address_in_block(&word, rank)),
+      "r"(value), "r"(detail::address_in_block(&barrier, rank))
+      : "memory");
 }
 
 // Returns once the phase of this parity has completed. A new barrier is in phase 0, and treats

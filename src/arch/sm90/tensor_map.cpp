@@ -69,11 +69,10 @@ TensorMap make_tensor_map(const TensorMapSpec& spec) {
   CUtensorMap encoded{};
   // The driver's signature lacks the const, but it only records the address.
   void* const data = const_cast<void*>(spec.data);  // NOLINT(cppcoreguidelines-pro-type-const-cast)
-  const CUresult status =
-      encode(&encoded, data_type(spec.element_bytes), kTensorMapRank, data, extents.data(),
-             strides.data(), box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-             swizzle(spec.swizzle_bytes), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode(
+      &encoded, data_type(spec.element_bytes), kTensorMapRank, data, extents.data(), strides.data(),
+      box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle(spec.swizzle_bytes),
+      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw Error(ErrorKind::runtime, "the CUDA driver refused a tensor map (error " +
                                         std::to_string(status) + "): " + describe(spec));

@@ -11,8 +11,8 @@ inline constexpr int kTensorMapRank = 5;
 // Axis 0 is contiguous. A box lands in shared memory with axis 0 fastest; elements outside
 // `extents` are not read, and land as zeros.
 struct TensorMapSpec {
-  const void* data = nullptr;  // aligned to 16 bytes
-  int element_bytes = 2;       // 1, 2 or 4
+  const void* data = nullptr;                                   // aligned to 16 bytes
+  int element_bytes = 2;                                        // 1, 2 or 4
   std::array<std::int64_t, kTensorMapRank> extents{};           // each 1 to 2^32
   std::array<std::int64_t, kTensorMapRank - 1> stride_bytes{};  // axes 1 to 4; multiples of 16
   std::array<int, kTensorMapRank> box{};                        // each 1 to 256

@@ -1,4 +1,5 @@
-// Hopper's additions to a thread's life: elections, register budgets, clusters, overlapped launches.
+// Hopper's additions to a thread's life: elections, register budgets, clusters, overlapped
+// launches.
 #pragma once
 
 #include <cstdint>
@@ -33,9 +34,10 @@ FOVEAL_DEVICE int cluster_rank() {
   return rank;
 }
 
-// Every thread of the cluster that has not exited calls it.
+// Every thread of the cluster that has not exited calls it. Between blocks it orders only barriers
+// that were published: ordering all memory would cost a fence across the whole GPU.
 FOVEAL_DEVICE void sync_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
 // See `LaunchShape::overlap_previous`. Without it, both do nothing.

@@ -1,5 +1,6 @@
 // Warpgroup matrix products: D (64 x N, fp32) = A (64 x 16) * B (16 x N), plus D if `accumulate`.
-// T is Half or BFloat16. Operands in shared memory are named by the PTX manual's matrix descriptors.
+// T is Half or BFloat16. Operands in shared memory are named by the PTX manual's matrix
+// descriptors.
 #pragma once
 
 #include <cstdint>

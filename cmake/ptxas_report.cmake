@@ -1,0 +1,42 @@
+# A compiler launcher: cmake -P ptxas_report.cmake -- <nvcc command with -Xptxas -v>
+#
+# ptxas exits 0 after it serialises wgmma, ignores setmaxnreg or spills registers, each of which can
+# halve a kernel's speed. This turns them into build errors, and hides the rest of its report.
+
+# Enough for the producer warps, which have few registers and time to spare.
+set(spill_allowance_bytes 256)
+
+set(command "")
+set(in_command FALSE)
+math(EXPR last "${CMAKE_ARGC} - 1")
+foreach(index RANGE ${last})
+  if(in_command)
+    list(APPEND command "${CMAKE_ARGV${index}}")
+  elseif(CMAKE_ARGV${index} STREQUAL "--")
+    set(in_command TRUE)
+  endif()
+endforeach()
+
+execute_process(COMMAND ${command} RESULT_VARIABLE status ERROR_VARIABLE report)
+if(NOT status EQUAL 0)
+  message(NOTICE "${report}")
+  message(FATAL_ERROR "the compiler failed")
+endif()
+
+if(report MATCHES "[^\n]*\\(C75[0-9][0-9]\\)[^\n]*")
+  message(FATAL_ERROR "ptxas slowed a kernel down:\n${CMAKE_MATCH_0}")
+endif()
+
+string(REGEX MATCHALL "properties for [^\n]*\n *[0-9]+ bytes stack frame" frames "${report}")
+foreach(frame IN LISTS frames)
+  string(REGEX MATCH "properties for ([^\n]*)\n *([0-9]+)" unused "${frame}")
+  if(CMAKE_MATCH_2 GREATER spill_allowance_bytes)
+    message(FATAL_ERROR "${CMAKE_MATCH_1} keeps ${CMAKE_MATCH_2} bytes in local memory; "
+                        "${spill_allowance_bytes} are allowed")
+  endif()
+endforeach()
+
+string(REGEX REPLACE "(ptxas info| *[0-9]+ bytes stack frame)[^\n]*\n" "" warnings "${report}")
+if(warnings)
+  message(NOTICE "${warnings}")
+endif()

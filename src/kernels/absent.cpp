@@ -1,0 +1,37 @@
+// The GPU back end of a build without CUDA: it serves no device.
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "core/attention_problem.h"
+#include "core/merge_problem.h"
+#include "core/views.h"
+#include "foveal/context.h"
+#include "foveal/error.h"
+#include "foveal/tensor.h"
+#include "kernels/gpu.h"
+
+namespace foveal::gpu {
+namespace {
+
+[[noreturn]] void refuse() {
+  throw Error(ErrorKind::not_implemented,
+              "this build of foveal has no GPU back end; rebuild it with nvcc on the PATH");
+}
+
+}  // namespace
+
+bool serves(Device /*device*/) { return false; }
+
+std::vector<std::int64_t> read_indices(const IndexVector& /*indices*/, int /*count*/,
+                                       Device /*device*/, const Context& /*context*/) {
+  refuse();
+}
+
+void attention(const AttentionProblem& /*problem*/, const Context& /*context*/) { refuse(); }
+void merge(const MergeProblem& /*problem*/, const Context& /*context*/) { refuse(); }
+
+std::vector<std::string> kernel_names() { return {}; }
+std::vector<std::string> describe_devices() { return {}; }
+
+}  // namespace foveal::gpu

@@ -1,0 +1,16 @@
+#pragma once
+
+namespace foveal::gpu::dense {
+
+// What changes the inner loop. Everything else is decided at run time.
+struct Config {
+  int head_dim = 0;  // smaller heads are padded with zeros by the copy engine
+  int value_dim = 0;
+  int warpgroups = 0;  // consumers, of 64 rows each
+  int tile_keys = 0;
+  int slots = 0;  // tiles of K or V in shared memory
+  bool q_in_registers = false;
+  int polynomial_period = 0;  // see OnlineSoftmax::try_weigh
+};
+
+}  // namespace foveal::gpu::dense

@@ -1,0 +1,75 @@
+// Dense attention for Hopper: O = softmax(scale * Q K^T) V, by persistent blocks.
+//
+//   warp 0            planner    draws work items and loads their Q        planner.cuh
+//   warp 1            loader     loads K and V, with a note for each tile  loader.cuh
+//   warpgroups 1...   consumers  64 rows each: products, softmax, output   consumer.cuh
+//
+//   barrier            arrivals                    waiters            protects
+//   work_ring.full     planner                     loader, consumers  work[slot]
+//   work_ring.empty    loader, consumer warps      planner
+//   q_ring.full        planner and its bytes       consumers          q
+//   q_ring.empty       consumer warps              planner
+//   kv_ring.full       loader and its bytes        consumers          slots[slot], notes[slot]
+//   kv_ring.empty      the cluster's consumers     loader
+//   holed_tile_landed  loader and its bytes        loader             a V tile that needs clearing
+//   work_wanted        the cluster's loaders       the first planner  the time to draw a ticket
+//   ticket_sent        a planner and its 4 bytes   the same planner   ticket
+//   named 1...         the warpgroup before        a warpgroup        its turn on the tensor cores
+#pragma once
+
+#include "arch/sm80/thread.cuh"
+#include "arch/sm90/barrier.cuh"
+#include "arch/sm90/thread.cuh"
+#include "arch/sm90/tma.cuh"
+#include "kernels/dense/consumer.cuh"
+#include "kernels/dense/loader.cuh"
+#include "kernels/dense/params.h"
+#include "kernels/dense/planner.cuh"
+#include "kernels/dense/storage.cuh"
+#include "tile/warp.cuh"
+
+namespace foveal::gpu::dense {
+
+template <class Shared>
+FOVEAL_DEVICE void init_barriers(Shared& shared, int cluster_blocks) {
+  shared.work_ring.init(Shared::kConsumerWarps + 1);
+  shared.q_ring.init(Shared::kConsumerWarps);
+  shared.kv_ring.init(Shared::kConsumerWarps * cluster_blocks);
+  arch::init_barrier(shared.holed_tile_landed, 1);
+  arch::init_barrier(shared.work_wanted, cluster_blocks);
+  arch::init_barrier(shared.ticket_sent, 1);
+  arch::publish_barriers();
+}
+
+template <class Shared>
+FOVEAL_KERNEL(Shared::kThreads, 1)
+void attention_kernel(const FOVEAL_GRID_CONSTANT Params params) {
+  constexpr int kProducerRegisters = Shared::kWarpgroups == 2 ? 40 : 32;
+  constexpr int kConsumerRegisters = Shared::kWarpgroups == 2 ? 232 : 160;
+
+  auto& shared = arch::shared_storage<Shared>();
+  const int warp = tile::warp_index();
+  if (warp == 0 && arch::elect_one()) init_barriers(shared, params.plan.cluster_blocks);
+  if (warp == 1 && arch::elect_one()) {
+    arch::prefetch_tensor_map(params.q_map);
+    arch::prefetch_tensor_map(params.k_map);
+    arch::prefetch_tensor_map(params.v_map);
+  }
+  if (params.plan.cluster_blocks > 1) {
+    arch::sync_cluster();
+  } else {
+    arch::sync_block();
+  }
+  arch::allow_next_kernel();
+
+  if (warp < tile::kWarpgroupWarps) {
+    arch::shrink_registers<kProducerRegisters>();
+    if (warp == 0) run_planner(params, shared);
+    if (warp == 1) Loader<Shared>(params, shared).run();
+  } else {
+    arch::grow_registers<kConsumerRegisters>();
+    Consumer<Shared>(params, shared, warp - tile::kWarpgroupWarps).run();
+  }
+}
+
+}  // namespace foveal::gpu::dense

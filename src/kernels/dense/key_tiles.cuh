@@ -1,0 +1,102 @@
+// The tiles of keys that a work item visits, from its last key back to its first.
+//
+// Tiles are aligned to the item's last key, so a causal diagonal costs one masked tile at any
+// offset, and only the final tile can be partial. With an element mask, empty tiles are skipped.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "arch/sm80/math.cuh"
+#include "arch/sm80/thread.cuh"
+#include "kernels/dense/params.h"
+#include "kernels/dense/storage.cuh"
+#include "tile/key_bits.h"
+#include "tile/masks.cuh"
+#include "tile/warp.cuh"
+
+namespace foveal::gpu::dense {
+
+// A whole warp runs it. An item with nothing to see gets one tile that lies before its keys.
+template <int TileKeys>
+class KeyTiles {
+ public:
+  FOVEAL_DEVICE KeyTiles(const Params& params, const Work& work)
+      : params_(params), work_(work), upcoming_(work.key_end), classified_from_(work.key_end) {
+    if (!advance()) upcoming_ = work.key_begin - TileKeys;
+  }
+
+  // Call it until a note says kLast.
+  FOVEAL_DEVICE TileNote next() {
+    TileNote note{.first_key = upcoming_, .flags = upcoming_flags_};
+    const bool edge =
+        note.first_key < std::max(work_.key_begin, work_.window_begin + work_.tokens - 1) ||
+        note.first_key + TileKeys > work_.window_end || work_.live_tokens < work_.tokens;
+    if (edge) note.flags |= TileNote::kEdge;
+    if (!advance()) note.flags |= TileNote::kLast;
+    return note;
+  }
+
+  // Bit i says whether some row sees key first + 8 * i.
+  [[nodiscard]] FOVEAL_DEVICE std::uint32_t seen_keys(int first) const {
+    return tile::every_eighth_bit(summary_row(params_.mask_summary.seen), first);
+  }
+
+ private:
+  [[nodiscard]] FOVEAL_DEVICE const std::uint32_t* summary_row(const tile::KeyBits& bits) const {
+    return bits.row(
+        work_.q_batch,
+        static_cast<int>(static_cast<unsigned>(work_.first_token) / params_.plan.block_tokens),
+        static_cast<int>(static_cast<unsigned>(work_.first_head) / params_.plan.packed_heads));
+  }
+
+  FOVEAL_DEVICE bool advance() {
+    if (params_.problem.mask.data == nullptr) {
+      upcoming_ -= TileKeys;
+      return upcoming_ + TileKeys > work_.key_begin;
+    }
+    while (unvisited_ == 0) {
+      if (classified_from_ <= work_.key_begin) return false;
+      classify_next_tiles();
+    }
+    const int lane = arch::lowest_bit(unvisited_);
+    unvisited_ &= unvisited_ - 1;
+    upcoming_ = classified_from_ + (tile::kWarpThreads - 1 - lane) * TileKeys;
+    upcoming_flags_ = arch::shuffle(lane_flags_, lane);
+    return true;
+  }
+
+  // Each lane looks at one tile.
+  FOVEAL_DEVICE void classify_next_tiles() {
+    const int first_key = classified_from_ - (tile::lane_index() + 1) * TileKeys;
+    classified_from_ -= tile::kWarpThreads * TileKeys;
+    std::uint32_t seen = 0;
+    std::uint32_t unseen = 0;
+    std::uint32_t changed = 0;
+    if (first_key + TileKeys > work_.key_begin) {
+      const std::uint32_t* const seen_row = summary_row(params_.mask_summary.seen);
+      const std::uint32_t* const unchanged_row = summary_row(params_.mask_summary.unchanged);
+#pragma unroll 2
+      for (int first = first_key; first < first_key + tile::kSpanWords; ++first) {
+        const std::uint32_t loaded =
+            (~0U >> (32 - TileKeys / 8)) & ~tile::every_eighth_below(first, work_.key_begin);
+        const std::uint32_t bits = tile::every_eighth_bit(seen_row, first);
+        seen |= loaded & bits;
+        unseen |= loaded & ~bits;
+        changed |= loaded & ~tile::every_eighth_bit(unchanged_row, first);
+      }
+    }
+    unvisited_ = arch::ballot(seen != 0);
+    lane_flags_ = (changed != 0 ? TileNote::kMasked : 0) | (unseen != 0 ? TileNote::kHoles : 0);
+  }
+
+  const Params& params_;
+  const Work& work_;
+  int upcoming_;  // the first key of the tile that `next` returns
+  int upcoming_flags_ = 0;
+  int classified_from_;
+  std::uint32_t unvisited_ = 0;  // a bit for each lane whose tile is still to come
+  int lane_flags_ = 0;
+};
+
+}  // namespace foveal::gpu::dense

@@ -1,0 +1,140 @@
+#include "kernels/dense/launch.h"
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+
+#include "arch/sm90/tensor_map.h"
+#include "core/arithmetic.h"
+#include "core/attention_problem.h"
+#include "core/merge_problem.h"
+#include "core/views.h"
+#include "foveal/context.h"
+#include "kernels/dense/instances.h"
+#include "kernels/dense/params.h"
+#include "kernels/mask/summarize.h"
+#include "kernels/merge/merge.h"
+#include "kernels/support/alignment.h"
+#include "kernels/support/counter.h"
+#include "kernels/support/scratch.h"
+
+namespace foveal::gpu::dense {
+namespace {
+
+constexpr int kElementBytes = 2;
+constexpr int kPanelColumns = 64;
+
+template <std::size_t... Indices>
+constexpr auto make_launchers(std::index_sequence<Indices...> /*indices*/) {
+  return std::array{&launch_instance<Indices>...};
+}
+
+constexpr auto kLaunchers = make_launchers(std::make_index_sequence<kConfigs.size()>{});
+
+arch::TensorMap query_map(const Rows& q, const RowsShape& shape, const Plan& plan) {
+  return arch::make_tensor_map(
+      {.data = q.data,
+       .element_bytes = kElementBytes,
+       .extents = {shape.width, shape.heads, shape.tokens, shape.batch, 1},
+       .stride_bytes = {q.strides.head * kElementBytes, q.strides.token * kElementBytes,
+                        q.strides.batch * kElementBytes, 0},
+       .box = {kPanelColumns, plan.packed_heads, plan.warpgroup_tokens, 1, 1}});
+}
+
+arch::TensorMap key_map(const Rows& rows, const RowsShape& shape, const Plan& plan) {
+  const Strides& strides = rows.strides;
+  const int box_keys = kConfigs.at(plan.config_idx).tile_keys / plan.cluster_blocks;
+  return arch::make_tensor_map(
+      {.data = rows.data,
+       .element_bytes = kElementBytes,
+       .extents = {shape.width, shape.tokens, shape.tokens, shape.heads, shape.batch},
+       .stride_bytes = {strides.token * kElementBytes, strides.token * kElementBytes,
+                        strides.head * kElementBytes, strides.batch * kElementBytes},
+       .box = {kPanelColumns, box_keys, 1, 1, 1}});
+}
+
+RowsShape query_shape(const AttentionProblem& problem, int width) {
+  return {problem.cu_seqlens_q.present() ? 1 : problem.batch, problem.q_tokens, problem.heads,
+          width};
+}
+
+void map_inputs(Params& params, const Context& context) {
+  const AttentionProblem& problem = params.problem;
+  const RowsShape q_shape = query_shape(problem, problem.head_dim);
+  const Rows q = mappable(problem.q, q_shape, context);
+  params.q_map = query_map(q, q_shape, params.plan);
+
+  const auto map_keys = [&](const Rows& rows, int width) {
+    const RowsShape shape{problem.cu_seqlens_k.present() ? 1 : problem.batch, problem.kv_tokens,
+                          problem.kv_heads, width};
+    // A map cannot be empty. Without keys every load is out of bounds, so any address serves.
+    if (shape.rows() == 0) return key_map({q.data, q.dtype, {}}, {1, 1, 1, width}, params.plan);
+    return key_map(mappable(rows, shape, context), shape, params.plan);
+  };
+  params.k_map = map_keys(problem.k, problem.head_dim);
+  params.v_map = map_keys(problem.v, problem.value_dim);
+}
+
+// The kernel sees a batch entry's splits as neighbouring batch entries.
+StateStack as_stack(const SoftmaxOutputs& partials, int splits) {
+  StateStack stack{.acc = partials.out,
+                   .row_max = partials.row_max,
+                   .row_sum = partials.row_sum,
+                   .count = splits,
+                   .acc_stride = partials.out.strides.batch,
+                   .row_max_stride = partials.row_max.strides.batch,
+                   .row_sum_stride = partials.row_sum.strides.batch};
+  stack.acc.strides.batch *= splits;
+  stack.row_max.strides.batch *= splits;
+  stack.row_sum.strides.batch *= splits;
+  return stack;
+}
+
+}  // namespace
+
+void launch(const AttentionProblem& problem, const Plan& plan, const Context& context) {
+  const bool capped = problem.softcap > 0;
+  Params params{.q_map = {},
+                .k_map = {},
+                .v_map = {},
+                .problem = problem,
+                .plan = plan,
+                .group_heads = problem.heads / problem.kv_heads,
+                .head_groups = problem.heads / plan.packed_heads,
+                .packed_heads_reciprocal = ceil_div(1 << 16, plan.packed_heads),
+                .score_scale = capped ? problem.softcap : problem.scale,
+                .tanh_scale = capped ? problem.scale / problem.softcap : 0,
+                .exact_maximum = !problem.outputs.normalized()};
+
+  // The merge kernel also writes the outputs that the attention kernel's wide stores cannot.
+  const RowsShape out_shape = query_shape(problem, problem.value_dim);
+  const bool merged = plan.splits > 1 || !is_aligned(problem.outputs.out, out_shape);
+  SoftmaxOutputs& outputs = params.problem.outputs;
+  if (merged) {
+    RowsShape partials_shape = out_shape;
+    partials_shape.batch *= plan.splits;
+    outputs = scratch_state(context, partials_shape);
+    params.problem.sinks = {};
+  }
+  params.has_row_outputs = outputs.lse.data != nullptr || !outputs.normalized();
+
+  map_inputs(params, context);
+  if (problem.mask.data != nullptr) {
+    params.mask_summary = summarize_mask(problem, plan.block_tokens, plan.packed_heads, context);
+  }
+  if (plan.uneven) params.tickets_drawn = zeroed_counter(context);
+  kLaunchers.at(plan.config_idx)(params, context.stream);
+
+  if (merged) {
+    const StateStack stack = as_stack(outputs, plan.splits);
+    launch_merge({.device = problem.device,
+                  .shape = out_shape,
+                  .stacks = {&stack, 1},
+                  .sinks = problem.sinks,
+                  .outputs = problem.outputs},
+                 context);
+  }
+}
+
+}  // namespace foveal::gpu::dense

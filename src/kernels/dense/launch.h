@@ -1,0 +1,12 @@
+#pragma once
+
+#include "core/attention_problem.h"
+#include "foveal/context.h"
+#include "kernels/dense/params.h"
+
+namespace foveal::gpu::dense {
+
+// Queues the attention kernel on the current device, with the small kernels before and after it.
+void launch(const AttentionProblem& problem, const Plan& plan, const Context& context);
+
+}  // namespace foveal::gpu::dense

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "arch/launch.cuh"
+#include "core/half.h"
+#include "foveal/tensor.h"
+#include "kernels/dense/kernel.cuh"
+#include "kernels/dense/params.h"
+#include "kernels/dense/storage.cuh"
+
+namespace foveal::gpu::dense {
+
+template <class Shared>
+void launch_kernel(const Params& params, void* stream) {
+  static_assert(sizeof(Shared) <= 227 * 1024, "more shared memory than a Hopper block may have");
+  arch::launch<attention_kernel<Shared>>(
+      {.blocks = params.plan.clusters * params.plan.cluster_blocks,
+       .threads = Shared::kThreads,
+       .shared_bytes = sizeof(Shared),
+       .cluster_blocks = params.plan.cluster_blocks,
+       .overlap_previous = params.tickets_drawn != nullptr},
+      stream, params);
+}
+
+template <int ConfigIdx>
+void launch_instance(const Params& params, void* stream) {
+  if (params.problem.q.dtype == DType::float16) {
+    launch_kernel<Storage<Half, ConfigIdx>>(params, stream);
+  } else {
+    launch_kernel<Storage<BFloat16, ConfigIdx>>(params, stream);
+  }
+}
+
+}  // namespace foveal::gpu::dense

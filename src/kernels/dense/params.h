@@ -1,0 +1,50 @@
+// What the host hands to the dense kernel.
+#pragma once
+
+#include <cstdint>
+
+#include "arch/runtime.h"
+#include "arch/sm90/tensor_map.h"
+#include "core/attention_problem.h"
+#include "tile/key_bits.h"
+
+namespace foveal::gpu::dense {
+
+// How a call is cut into work items. A warpgroup's row r is token r / packed_heads and head
+// r % packed_heads, so query heads that share a KV head also share its tiles.
+struct Plan {
+  int config_idx = 0;
+  int packed_heads = 1;
+  int warpgroup_tokens = 0;
+  int block_tokens = 0;
+  int cluster_blocks = 1;  // blocks with neighbouring tokens, which share each load of K and V
+  int splits = 1;          // parts of the key range, merged by a second kernel
+  int clusters = 1;        // in the grid
+  bool uneven = false;     // items differ in cost, so blocks draw them from a counter
+};
+
+struct Params {
+  arch::TensorMap q_map;  // [channel, head, token, batch]
+  // [channel, key, origin, head, batch]. Key and origin both step through tokens; the copy engine
+  // bounds only each on its own, so keys before an item's origin arrive as zeros and are not read.
+  arch::TensorMap k_map;
+  arch::TensorMap v_map;
+
+  AttentionProblem problem;  // with splits, its outputs are the partial states
+  Plan plan;
+  int group_heads = 0;              // heads / kv_heads
+  int head_groups = 0;              // heads / packed_heads
+  int packed_heads_reciprocal = 0;  // ceil(2^16 / packed_heads)
+  float score_scale = 1;            // turns a score, after the cap's tanh if any, into a logit
+  float tanh_scale = 0;             // 0 without a cap
+  bool exact_maximum = false;
+  bool has_row_outputs = false;  // the LSE or the statistics
+  tile::MaskSummary mask_summary{};
+  std::uint32_t* tickets_drawn = nullptr;  // null if items are dealt out in rotation
+};
+
+// Defined in launch_instance.cuh, and compiled once for each entry of kConfigs.
+template <int ConfigIdx>
+void launch_instance(const Params& params, void* stream);
+
+}  // namespace foveal::gpu::dense

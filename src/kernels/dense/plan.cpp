@@ -1,0 +1,147 @@
+#include "kernels/dense/plan.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+#include <string>
+
+#include "core/arithmetic.h"
+#include "core/attention_problem.h"
+#include "foveal/error.h"
+#include "kernels/dense/config.h"
+#include "kernels/dense/instances.h"
+#include "kernels/dense/params.h"
+
+namespace foveal::gpu::dense {
+namespace {
+
+using Count = std::int64_t;
+
+constexpr int kWarpgroupRows = 64;
+constexpr int kMaxSplits = 128;
+constexpr int kMaxSplitWaves = 4;  // with more work than this, the last wave matters little
+
+// Costs, in the time that a block takes over one tile of keys.
+constexpr double kItemCost = 0.7;
+constexpr double kMergeLaunchCost = 2.5;
+constexpr double kPartialBytesPerTile = 3e6;
+
+// A typical sequence: exact for a plain batch, the mean for a packed one.
+struct Lengths {
+  Count queries;
+  Count keys;  // that one tile of queries can see, at most
+};
+
+Lengths typical_lengths(const AttentionProblem& problem) {
+  const Count sequences = std::max(problem.batch, 1);
+  const auto typical = [&](const IndexVector& offsets, Count tokens) {
+    return offsets.present() ? ceil_div(tokens, sequences) : tokens;
+  };
+  const Count queries = typical(problem.cu_seqlens_q, problem.q_tokens);
+  const Count window = problem.window_left + problem.window_right + std::min<Count>(queries, 128);
+  return {queries, std::min(typical(problem.cu_seqlens_k, problem.kv_tokens), window)};
+}
+
+// The divisor of the group that needs the fewest tiles; the largest of equals.
+int choose_packed_heads(int group_heads, Count queries, int warpgroups) {
+  int best = 1;
+  Count fewest = std::numeric_limits<Count>::max();
+  for (int packed = 1; packed <= std::min(group_heads, kWarpgroupRows); ++packed) {
+    if (group_heads % packed != 0) continue;
+    const Count tiles =
+        group_heads / packed * ceil_div(queries, Count{warpgroups} * (kWarpgroupRows / packed));
+    if (tiles <= fewest) {
+      best = packed;
+      fewest = tiles;
+    }
+  }
+  return best;
+}
+
+int choose_splits(const AttentionProblem& problem, Count items, Count key_tiles, int blocks) {
+  const Count batch = problem.cu_seqlens_q.present() ? 1 : problem.batch;
+  const auto state_bytes =
+      static_cast<double>(batch * problem.q_tokens * problem.heads) * problem.value_dim * 4;
+  const Count kv_batch = problem.cu_seqlens_k.present() ? 1 : problem.batch;
+  const auto kv_bytes = static_cast<double>(kv_batch * problem.kv_tokens * problem.kv_heads) *
+                        (problem.head_dim + problem.value_dim) * 2;
+  // The partial states take no more memory than the keys and values.
+  const Count most =
+      std::min({key_tiles, Count{kMaxSplits}, static_cast<Count>(kv_bytes / state_bytes)});
+
+  // Lengths that only the device knows may be far from equal, and then small items balance better.
+  if (problem.kv_lens.present() || problem.cu_seqlens_k.present()) {
+    const Count splits = std::min({kMaxSplitWaves * blocks / items, key_tiles / 8, most});
+    if (splits > 1 && splits * items >= blocks) return static_cast<int>(splits);
+  }
+
+  const auto cost = [&](Count splits) {
+    const double merge = splits == 1
+                             ? 0
+                             : kMergeLaunchCost + 2 * state_bytes * static_cast<double>(splits) /
+                                                      kPartialBytesPerTile;
+    return merge + static_cast<double>(ceil_div<Count>(items * splits, blocks)) *
+                       (static_cast<double>(ceil_div(key_tiles, splits)) + kItemCost);
+  };
+  Count best = 1;
+  for (Count waves = 1; waves <= kMaxSplitWaves; ++waves) {
+    const Count splits = std::min(waves * blocks / items, most);
+    if (splits > best && cost(splits) < cost(best)) best = splits;
+  }
+  return static_cast<int>(best);
+}
+
+bool has_uneven_items(const AttentionProblem& problem) {
+  return problem.window_left < kUnbounded || problem.window_right < kUnbounded ||
+         problem.mask.data != nullptr || problem.cu_seqlens_q.present() ||
+         problem.cu_seqlens_k.present() || problem.q_lens.present() || problem.kv_lens.present();
+}
+
+}  // namespace
+
+int choose_config(const AttentionProblem& problem) {
+  const auto* const found = std::ranges::find_if(kConfigs, [&](const Config& config) {
+    return problem.head_dim <= config.head_dim && problem.value_dim <= config.value_dim;
+  });
+  return static_cast<int>(found - kConfigs.begin());
+}
+
+Plan make_plan(const AttentionProblem& problem, int config_idx, int multiprocessors) {
+  const Config& config = kConfigs.at(config_idx);
+  const Lengths lengths = typical_lengths(problem);
+  Plan plan{.config_idx = config_idx, .uneven = has_uneven_items(problem)};
+  plan.packed_heads =
+      choose_packed_heads(problem.heads / problem.kv_heads, lengths.queries, config.warpgroups);
+  plan.warpgroup_tokens = kWarpgroupRows / plan.packed_heads;
+  plan.block_tokens = plan.warpgroup_tokens * config.warpgroups;
+
+  const Count head_groups = problem.heads / plan.packed_heads;
+  const Count query_tiles = ceil_div<Count>(lengths.queries, plan.block_tokens);
+  const Count items = std::max<Count>(problem.batch * head_groups * query_tiles, 1);
+  if (items < Count{kMaxSplitWaves} * multiprocessors) {
+    plan.splits = choose_splits(problem, items, ceil_div<Count>(lengths.keys, config.tile_keys),
+                                multiprocessors);
+  } else if (!plan.uneven && query_tiles % 2 == 0) {
+    plan.cluster_blocks = 2;
+  }
+
+  // Each packed sequence may end in a partial tile.
+  const Count cluster_tokens = Count{plan.block_tokens} * plan.cluster_blocks;
+  const Count most_tiles =
+      problem.cu_seqlens_q.present()
+          ? problem.q_tokens / cluster_tokens + std::min(problem.sequence_count(), problem.q_tokens)
+          : problem.batch * ceil_div<Count>(problem.q_tokens, cluster_tokens);
+  const Count most_items = most_tiles * head_groups * plan.splits;
+  if (most_items > std::numeric_limits<int>::max()) {
+    throw Error(ErrorKind::not_implemented,
+                "q has " + std::to_string(most_items) +
+                    " tiles; the GPU takes fewer than 2^31 in one call");
+  }
+  plan.clusters =
+      static_cast<int>(std::min<Count>(most_items, multiprocessors / plan.cluster_blocks));
+  // A single wave needs no counter.
+  if (most_items <= plan.clusters) plan.uneven = false;
+  return plan;
+}
+
+}  // namespace foveal::gpu::dense

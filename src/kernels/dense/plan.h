@@ -1,0 +1,14 @@
+// Chooses how to cut a call into work items, from its shapes alone: lengths stay on the device.
+#pragma once
+
+#include "core/attention_problem.h"
+#include "kernels/dense/params.h"
+
+namespace foveal::gpu::dense {
+
+// The first entry of kConfigs that fits the problem's heads.
+int choose_config(const AttentionProblem& problem);
+
+Plan make_plan(const AttentionProblem& problem, int config_idx, int multiprocessors);
+
+}  // namespace foveal::gpu::dense

@@ -1,0 +1,100 @@
+// The planner warp: draws work items, publishes them, and loads their queries.
+#pragma once
+
+#include <cstdint>
+
+#include "arch/sm80/thread.cuh"
+#include "arch/sm90/barrier.cuh"
+#include "arch/sm90/thread.cuh"
+#include "arch/sm90/tma.cuh"
+#include "kernels/dense/params.h"
+#include "kernels/dense/scheduler.cuh"
+#include "kernels/dense/storage.cuh"
+#include "tile/ring.cuh"
+#include "tile/shared_tile.cuh"
+#include "tile/warp.cuh"
+
+namespace foveal::gpu::dense {
+
+template <class Shared>
+FOVEAL_DEVICE void load_queries(const Params& params, Shared& shared, const Work& work,
+                                tile::RingCursor<1> at) {
+  using QTile = typename Shared::QTile;
+  const auto for_each_box = [&](const auto& action) {
+#pragma unroll 1
+    for (int warpgroup = 0; warpgroup < Shared::kWarpgroups; ++warpgroup) {
+      const int token = work.first_token + warpgroup * params.plan.warpgroup_tokens;
+#pragma unroll
+      for (int panel = 0; panel < QTile::kPanels; ++panel) {
+        action(shared.q[warpgroup].panel_row(panel, 0),
+               arch::BoxOrigin{
+                   {panel * QTile::kPanelColumns, work.first_head, token, work.q_batch, 0}});
+      }
+    }
+  };
+
+  // Without registers for Q, its buffer is free only just before the next item needs it.
+  if (!Shared::kQInRegisters && arch::elect_one()) {
+    for_each_box([&](void*, const arch::BoxOrigin& origin) {
+      arch::prefetch_box_to_l2(params.q_map, origin);
+    });
+  }
+  shared.q_ring.wait_empty(at);
+  if (arch::elect_one()) {
+    arch::Barrier& landed = shared.q_ring.full[at.slot];
+    const int rows = params.plan.block_tokens * params.plan.packed_heads;
+    arch::arrive_expecting(landed, rows * QTile::kPanels * tile::kPanelBytes);
+    for_each_box([&](void* destination, const arch::BoxOrigin& origin) {
+      arch::load_box(destination, params.q_map, origin, landed);
+    });
+  }
+}
+
+// The cluster's first block draws for all. It waits until the loaders near the end of the item
+// before: a ticket drawn early would be denied to a block that falls idle sooner.
+template <class Shared>
+FOVEAL_DEVICE std::uint32_t draw_ticket(const Params& params, Shared& shared, int rank,
+                                        std::uint32_t previous, int parity) {
+  const bool first_lane = tile::lane_index() == 0;
+  if (rank != 0) {
+    if (first_lane) arch::arrive_expecting(shared.ticket_sent, sizeof(shared.ticket));
+    arch::wait(shared.ticket_sent, parity);
+    return shared.ticket;
+  }
+  arch::wait(shared.work_wanted, parity);
+  std::uint32_t ticket = previous;
+  if (params.tickets_drawn != nullptr) {
+    arch::wait_for_previous_kernel();  // which zeroes the counter
+    if (first_lane) ticket = arch::atomic_add(params.tickets_drawn, 1);
+    ticket = arch::shuffle(ticket, 0);
+  }
+  ticket += params.plan.clusters;
+  if (!first_lane && tile::lane_index() < params.plan.cluster_blocks) {
+    arch::send_to_block(shared.ticket, ticket, shared.ticket_sent, tile::lane_index());
+  }
+  return ticket;
+}
+
+template <class Shared>
+FOVEAL_DEVICE void run_planner(const Params& params, Shared& shared) {
+  const int rank = arch::cluster_rank();
+  Scheduler<Shared::kTileKeys> scheduler(params, rank);
+  tile::RingCursor<Shared::kWorkSlots> work_cursor;
+  tile::RingCursor<1> q_cursor;
+  auto ticket = static_cast<std::uint32_t>(arch::block_index()) / params.plan.cluster_blocks;
+  while (true) {
+    const auto work_at = work_cursor.take();
+    Work& work = shared.work[work_at.slot];
+    shared.work_ring.wait_empty(work_at);
+    const bool exists = scheduler.describe(ticket, work);
+    arch::sync_warp();
+    if (tile::lane_index() == 0) arch::arrive(shared.work_ring.full[work_at.slot]);
+    if (!exists) return;
+
+    const auto q_at = q_cursor.take();
+    load_queries(params, shared, work, q_at);
+    ticket = draw_ticket(params, shared, rank, ticket, q_at.lap_parity);
+  }
+}
+
+}  // namespace foveal::gpu::dense

@@ -1,0 +1,92 @@
+// The dense kernel's shared memory, and the messages that its warps leave there.
+#pragma once
+
+#include <cstdint>
+
+#include "arch/sm90/barrier.cuh"
+#include "kernels/dense/config.h"
+#include "kernels/dense/instances.h"
+#include "tile/ring.cuh"
+#include "tile/shared_tile.cuh"
+#include "tile/store.cuh"
+#include "tile/warp.cuh"
+
+namespace foveal::gpu::dense {
+
+// One block's share of a work item. Keys count from the sequence's first, and tokens from the
+// item's.
+struct alignas(16) Work {
+  int first_token;  // in q and the outputs
+  int tokens;       // to write; negative when there is no more work
+  int live_tokens;  // the rest see no key
+  int first_head;
+
+  int key_begin;  // the cluster loads these keys and no others
+  int key_end;
+  int window_begin;  // token t sees keys from window_begin + t up to window_end + t
+  int window_end;
+
+  int q_batch;
+  int out_batch;
+  int kv_batch;
+  int kv_head;
+  int kv_origin;  // key_begin's token in k and v
+
+  [[nodiscard]] constexpr bool exists() const { return tokens >= 0; }
+};
+
+// Travels with each tile of K.
+struct alignas(8) TileNote {
+  enum Flag : std::uint8_t {
+    kLast = 1,    // of its work item
+    kEdge = 2,    // some row's range of keys starts or ends inside it
+    kMasked = 4,  // the element mask changes some score
+    kHoles = 8,   // the element mask hides some key from every row
+  };
+
+  int first_key;
+  int flags;
+};
+
+template <class T, int ConfigIdx>
+struct Storage {
+  static constexpr Config kConfig = kConfigs[ConfigIdx];
+  static constexpr int kHeadDim = kConfig.head_dim;
+  static constexpr int kValueDim = kConfig.value_dim;
+  static constexpr int kWarpgroups = kConfig.warpgroups;
+  static constexpr int kTileKeys = kConfig.tile_keys;
+  static constexpr int kSlots = kConfig.slots;
+  static constexpr bool kQInRegisters = kConfig.q_in_registers;
+  static constexpr int kPolynomialPeriod = kConfig.polynomial_period;
+  static constexpr int kConsumerWarps = kWarpgroups * tile::kWarpgroupWarps;
+  static constexpr int kThreads = (kWarpgroups + 1) * tile::kWarpgroupThreads;
+  // Consumers hold two items while they pass from one to the next; the loader may be further on.
+  static constexpr int kWorkSlots = 4;
+
+  using Element = T;
+  using QTile = tile::SharedTile<T, tile::kWarpgroupRows, kHeadDim>;
+  using KTile = tile::SharedTile<T, kTileKeys, kHeadDim>;
+  using VTile = tile::SharedTile<T, kTileKeys, kValueDim>;
+
+  // Tiles of K and V alternate in one ring.
+  union Slot {
+    KTile k;
+    VTile v;
+  };
+
+  Slot slots[kSlots];
+  QTile q[kWarpgroups];
+  tile::StoreStaging staging[kConsumerWarps];
+  Work work[kWorkSlots];
+  TileNote notes[kSlots];
+
+  tile::Ring<kSlots> kv_ring;
+  tile::Ring<1> q_ring;
+  tile::Ring<kWorkSlots> work_ring;
+  arch::Barrier work_wanted;
+  arch::Barrier ticket_sent;
+  arch::Barrier holed_tile_landed;
+  std::uint32_t ticket;
+};
+
+}  // namespace foveal::gpu::dense

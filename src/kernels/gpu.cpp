@@ -1,0 +1,103 @@
+#include "kernels/gpu.h"
+
+#include <cstdint>
+#include <cstdlib>
+#include <string>
+#include <vector>
+
+#include "arch/runtime.h"
+#include "core/attention_problem.h"
+#include "core/merge_problem.h"
+#include "core/views.h"
+#include "foveal/context.h"
+#include "foveal/error.h"
+#include "foveal/tensor.h"
+#include "kernels/dense/config.h"
+#include "kernels/dense/instances.h"
+#include "kernels/dense/launch.h"
+#include "kernels/dense/plan.h"
+#include "kernels/merge/merge.h"
+
+namespace foveal::gpu {
+namespace {
+
+constexpr int kHopper = 90;
+
+std::string describe(int index, const arch::DeviceInfo& info) {
+  return "cuda:" + std::to_string(index) + " (" + info.name + ", compute capability " +
+         std::to_string(info.capability / 10) + "." + std::to_string(info.capability % 10) + ")";
+}
+
+const arch::DeviceInfo& supported_device(Device device, const char* argument) {
+  const arch::DeviceInfo& info = arch::device_info(device.index);
+  if (info.capability != kHopper) {
+    throw Error(ErrorKind::not_implemented,
+                std::string(argument) + " is on " + describe(device.index, info) +
+                    "; the GPU kernels need compute capability 9.0 (H100, H200). Use such a GPU, "
+                    "or move the tensors to the CPU");
+  }
+  return info;
+}
+
+template <class Index>
+std::vector<std::int64_t> read_strided(const Index* data, std::int64_t stride, int count,
+                                       void* stream) {
+  if (count == 0) return {};
+  const std::int64_t reach = stride * (count - 1);
+  const std::int64_t lowest = reach < 0 ? reach : 0;
+  std::vector<Index> span(std::abs(reach) + 1);
+  arch::copy_to_host(span.data(), data + lowest, span.size() * sizeof(Index), stream);
+  std::vector<std::int64_t> values(count);
+  for (int i = 0; i < count; ++i) values[i] = span[i * stride - lowest];
+  return values;
+}
+
+}  // namespace
+
+bool serves(Device device) { return arch::addressable(device); }
+
+std::vector<std::int64_t> read_indices(const IndexVector& indices, int count, Device device,
+                                       const Context& context) {
+  const arch::DeviceGuard guard(device.index);
+  return indices.narrow != nullptr
+             ? read_strided(indices.narrow, indices.stride, count, context.stream)
+             : read_strided(indices.wide, indices.stride, count, context.stream);
+}
+
+void attention(const AttentionProblem& problem, const Context& context) {
+  const arch::DeviceInfo& info = supported_device(problem.device, "q");
+  const arch::DeviceGuard guard(problem.device.index);
+  dense::launch(problem,
+                dense::make_plan(problem, dense::choose_config(problem), info.multiprocessors),
+                context);
+}
+
+void merge(const MergeProblem& problem, const Context& context) {
+  supported_device(problem.device, "states");
+  const arch::DeviceGuard guard(problem.device.index);
+  launch_merge(problem, context);
+}
+
+std::vector<std::string> kernel_names() {
+  std::vector<std::string> names;
+  for (const dense::Config& config : dense::kConfigs) {
+    names.push_back("sm_90a dense attention, bf16 and fp16, heads up to " +
+                    std::to_string(config.head_dim) + "/" + std::to_string(config.value_dim) +
+                    ", tiles of " + std::to_string(64 * config.warpgroups) + " x " +
+                    std::to_string(config.tile_keys));
+  }
+  names.emplace_back("sm_90a merge");
+  return names;
+}
+
+std::vector<std::string> describe_devices() {
+  std::vector<std::string> lines;
+  for (int index = 0; index < arch::device_count(); ++index) {
+    const arch::DeviceInfo& info = arch::device_info(index);
+    lines.push_back(describe(index, info) +
+                    (info.capability == kHopper ? ": supported" : ": not supported"));
+  }
+  return lines;
+}
+
+}  // namespace foveal::gpu

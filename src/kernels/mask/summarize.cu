@@ -1,0 +1,167 @@
+// A block takes one span of keys for one tile of rows; its warps share out the rows.
+#include "kernels/mask/summarize.h"
+
+#include <algorithm>
+#include <cstdint>
+
+#include "arch/launch.cuh"
+#include "arch/sm80/math.cuh"
+#include "arch/sm80/thread.cuh"
+#include "core/arithmetic.h"
+#include "core/attention_problem.h"
+#include "core/merge_problem.h"
+#include "foveal/context.h"
+#include "foveal/tensor.h"
+#include "kernels/support/alignment.h"
+#include "kernels/support/scratch.h"
+#include "tile/elements.cuh"
+#include "tile/key_bits.h"
+#include "tile/warp.cuh"
+
+namespace foveal::gpu {
+namespace {
+
+using tile::kSpanWords;
+
+constexpr int kWarps = 8;
+
+struct SummaryParams {
+  ElementMask mask;
+  RowsShape shape;  // of the mask, with 1 along each axis that broadcasts
+  RowsShape tiles;  // their counts, and the spans of a row
+  int tile_tokens;
+  int tile_heads;
+  tile::MaskSummary summary;
+};
+
+struct WarpFindings {
+  std::uint32_t seen[kWarps][kSpanWords];
+  std::uint32_t unchanged[kWarps][kSpanWords];
+};
+
+// A lane's 8 keys of one row, a bit each.
+struct LaneBits {
+  std::uint32_t visible = 0;
+  std::uint32_t unchanged = 0;
+};
+
+FOVEAL_DEVICE LaneBits read_keys(const SummaryParams& params, std::int64_t row_offset, int first) {
+  const ElementMask& mask = params.mask;
+  LaneBits bits;
+  if (first < 0 || first >= params.shape.width) return bits;
+  // Keys past the end repeat the last; nothing reads their bits.
+  const auto offset = [&](int i) {
+    return row_offset + std::min(first + i, params.shape.width - 1) * mask.key_stride;
+  };
+  if (mask.dtype == DType::boolean) {
+#pragma unroll
+    for (int i = 0; i < kSpanWords; ++i) {
+      if (static_cast<const std::uint8_t*>(mask.data)[offset(i)] != 0) bits.visible |= 1U << i;
+    }
+    return {bits.visible, bits.visible};
+  }
+  tile::with_elements(mask.data, mask.dtype, [&](const auto* biases) {
+#pragma unroll
+    for (int i = 0; i < kSpanWords; ++i) {
+      const float bias = arch::to_float(biases[offset(i)]);
+      if (bias != -kInfinity) bits.visible |= 1U << i;
+      if (bias == 0) bits.unchanged |= 1U << i;
+    }
+  });
+  return bits;
+}
+
+// Gives lane p (and p + 8, ...) the span's word p.
+FOVEAL_DEVICE std::uint32_t to_span_word(std::uint32_t lane_bits) {
+  std::uint32_t own = 0;
+#pragma unroll
+  for (int i = 0; i < kSpanWords; ++i) {
+    const std::uint32_t word = arch::ballot((lane_bits >> i & 1) != 0);
+    if (tile::lane_index() % kSpanWords == i) own = word;
+  }
+  return own;
+}
+
+FOVEAL_KERNEL(kWarps* tile::kWarpThreads, 1)
+void summarize_mask_kernel(const FOVEAL_GRID_CONSTANT SummaryParams params) {
+  const RowsShape& tiles = params.tiles;
+  const int span = arch::block_index() % tiles.width;
+  const int tile_idx = arch::block_index() / tiles.width;
+  const int head_tile = tile_idx % tiles.heads;
+  const int token_tile = tile_idx / tiles.heads % tiles.tokens;
+  const int batch = tile_idx / tiles.heads / tiles.tokens;
+  const int first_token = token_tile * params.tile_tokens;
+  const int tokens = std::min(params.tile_tokens, params.shape.tokens - first_token);
+  const int heads = std::min(params.tile_heads, params.shape.heads);
+
+  const int lane = tile::lane_index();
+  const int warp = tile::warp_index();
+  const int word_idx = span * kSpanWords + lane;
+  const int first_key = (span - 1) * tile::kSpanKeys + lane * kSpanWords;
+  LaneBits all_rows{.visible = 0, .unchanged = ~0U};
+#pragma unroll 2
+  for (int row = warp; row < tokens * heads; row += kWarps) {
+    const int token = first_token + row / heads;
+    const int head = head_tile * heads + row % heads;
+    const LaneBits bits =
+        read_keys(params, params.mask.strides.offset(batch, token, head), first_key);
+    all_rows.visible |= bits.visible;
+    all_rows.unchanged &= bits.unchanged;
+    if (params.summary.visible.words != nullptr) {
+      const std::uint32_t word = to_span_word(bits.visible);
+      if (lane < kSpanWords) params.summary.visible.row(batch, token, head)[word_idx] = word;
+    }
+  }
+
+  auto& findings = arch::shared_storage<WarpFindings>();
+  std::uint32_t seen = to_span_word(all_rows.visible);
+  std::uint32_t unchanged = to_span_word(all_rows.unchanged);
+  if (lane < kSpanWords) {
+    findings.seen[warp][lane] = seen;
+    findings.unchanged[warp][lane] = unchanged;
+  }
+  arch::sync_block();
+  if (arch::thread_index() >= kSpanWords) return;
+  for (int other = 1; other < kWarps; ++other) {
+    seen |= findings.seen[other][lane];
+    unchanged &= findings.unchanged[other][lane];
+  }
+  params.summary.seen.row(batch, token_tile, head_tile)[word_idx] = seen;
+  params.summary.unchanged.row(batch, token_tile, head_tile)[word_idx] = unchanged;
+}
+
+}  // namespace
+
+tile::MaskSummary summarize_mask(const AttentionProblem& problem, int tile_tokens, int tile_heads,
+                                 const Context& context) {
+  const Strides& strides = problem.mask.strides;
+  const RowsShape shape{strides.batch == 0 ? 1 : problem.batch,
+                        strides.token == 0 ? 1 : problem.q_tokens,
+                        strides.head == 0 ? 1 : problem.heads, problem.kv_tokens};
+  const int spans = tile::spans_for(problem.kv_tokens);
+  const RowsShape tiles{shape.batch, ceil_div(shape.tokens, tile_tokens),
+                        ceil_div(shape.heads, tile_heads), spans};
+
+  const int row_words = spans * kSpanWords;
+  const bool boolean = problem.mask.dtype == DType::boolean;
+  auto* next_free = scratch<std::uint32_t>(
+      context, (2 * tiles.rows() + (boolean ? shape.rows() : 0)) * row_words);
+  const auto take_bits = [&](RowsShape rows) {
+    rows.width = row_words;
+    const tile::KeyBits bits{next_free, used_strides(rows.contiguous_strides(), rows)};
+    next_free += rows.rows() * row_words;
+    return bits;
+  };
+  const tile::MaskSummary summary{.visible = boolean ? take_bits(shape) : tile::KeyBits{},
+                                  .seen = take_bits(tiles),
+                                  .unchanged = take_bits(tiles)};
+
+  arch::launch<summarize_mask_kernel>(
+      {.blocks = static_cast<int>(tiles.rows() * spans),
+       .threads = kWarps * tile::kWarpThreads,
+       .shared_bytes = sizeof(WarpFindings)},
+      context.stream, SummaryParams{problem.mask, shape, tiles, tile_tokens, tile_heads, summary});
+  return summary;
+}
+
+}  // namespace foveal::gpu

@@ -1,0 +1,22 @@
+# Sets FOVEAL_KERNEL_SOURCES: the GPU back end above src/arch. nvcc builds them for the library,
+# and the host compiler for the emulator.
+set(_kernels "${CMAKE_CURRENT_LIST_DIR}")
+set(FOVEAL_KERNEL_SOURCES
+    "${_kernels}/gpu.cpp"
+    "${_kernels}/dense/launch.cpp"
+    "${_kernels}/dense/plan.cpp"
+    "${_kernels}/mask/summarize.cu"
+    "${_kernels}/merge/merge.cu"
+    "${_kernels}/support/alignment.cu"
+    "${_kernels}/support/counter.cu")
+
+# A file for each instance: they compile in parallel, and a first call loads only its own.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${_kernels}/dense/instances.h")
+file(STRINGS "${_kernels}/dense/instances.h" _configs REGEX "^ *Config{")
+list(LENGTH _configs _count)
+math(EXPR _last "${_count} - 1")
+foreach(FOVEAL_CONFIG_IDX RANGE ${_last})
+  set(_instance "${PROJECT_BINARY_DIR}/instances/dense_${FOVEAL_CONFIG_IDX}.cu")
+  configure_file("${_kernels}/dense/instance.cu.in" "${_instance}" @ONLY)
+  list(APPEND FOVEAL_KERNEL_SOURCES "${_instance}")
+endforeach()

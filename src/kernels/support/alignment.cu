@@ -1,0 +1,49 @@
+#include "kernels/support/alignment.h"
+
+#include <algorithm>
+#include <cstdint>
+
+#include "arch/launch.cuh"
+#include "arch/sm80/thread.cuh"
+#include "core/merge_problem.h"
+#include "core/views.h"
+#include "foveal/context.h"
+#include "kernels/support/row_grid.cuh"
+#include "kernels/support/scratch.h"
+#include "tile/warp.cuh"
+
+namespace foveal::gpu {
+namespace {
+
+struct CopyParams {
+  Rows source;
+  Rows target;
+  RowsShape shape;
+};
+
+FOVEAL_KERNEL(kRowGridThreads, 1) void copy_rows_kernel(const CopyParams params) {
+  const GridRow row(params.shape);
+  if (row.batch >= params.shape.batch) return;
+  const auto* const source =
+      static_cast<const std::uint16_t*>(params.source.data) + row.offset(params.source.strides);
+  auto* const target =
+      static_cast<std::uint16_t*>(params.target.data) + row.offset(params.target.strides);
+  for (int column = tile::lane_index(); column < params.shape.width; column += tile::kWarpThreads) {
+    target[column] = source[column];
+  }
+}
+
+}  // namespace
+
+Rows mappable(const Rows& rows, const RowsShape& shape, const Context& context) {
+  const Strides strides = used_strides(rows.strides, shape);
+  if (is_aligned(rows, shape) && std::min({strides.batch, strides.token, strides.head}) >= 0) {
+    return {rows.data, rows.dtype, strides};
+  }
+  const Rows copy{scratch<std::uint16_t>(context, shape.rows() * shape.width), rows.dtype,
+                  shape.contiguous_strides()};
+  arch::launch<copy_rows_kernel>(row_grid(shape), context.stream, CopyParams{rows, copy, shape});
+  return copy;
+}
+
+}  // namespace foveal::gpu

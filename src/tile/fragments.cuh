@@ -1,0 +1,57 @@
+// A warp's 16 rows of a matrix, in registers, as the tensor cores lay them out.
+// A thread holds two rows, 8 apart, and in each a pair of columns from every 8.
+// Index them only in unrolled loops: a run-time index sends the array to local memory.
+#pragma once
+
+#include <cstdint>
+
+#include "arch/sm80/math.cuh"
+#include "arch/sm80/thread.cuh"
+#include "tile/warp.cuh"
+
+namespace foveal::tile {
+
+inline constexpr int kThreadRows = 2;
+inline constexpr int kRowLanes = 4;  // neighbouring lanes that share a row
+
+// The warp's row for this thread's row 0 or 1.
+FOVEAL_DEVICE int fragment_row(int row) { return lane_index() / kRowLanes + 8 * row; }
+
+// This thread's first column within each group of 8.
+FOVEAL_DEVICE int fragment_column() { return 2 * (lane_index() % kRowLanes); }
+
+template <int Columns>
+struct Accumulator {
+  static constexpr int kGroups = Columns / 8;
+  static constexpr int kValues = Columns / 2;
+
+  float values[kValues];
+
+  // Column 8 * group + fragment_column() + side.
+  FOVEAL_DEVICE float& at(int row, int group, int side) {
+    return values[4 * group + 2 * row + side];
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE float at(int row, int group, int side) const {
+    return values[4 * group + 2 * row + side];
+  }
+
+  FOVEAL_DEVICE void scale_rows(const float (&factors)[kThreadRows]) {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) values[i] *= factors[i / 2 % 2];
+  }
+};
+
+// The left operand of a product: 16-bit elements, in steps of 16 columns.
+template <class T, int Columns>
+struct Operand {
+  static constexpr int kSteps = Columns / 16;
+
+  std::uint32_t steps[kSteps][4];
+
+  FOVEAL_DEVICE void set(int row, int group, float left, float right) {
+    steps[group / 2][2 * (group % 2) + row] = arch::pack<T>(left, right);
+  }
+};
+
+}  // namespace foveal::tile

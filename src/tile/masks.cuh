@@ -1,0 +1,93 @@
+// Masks and biases, applied to a tile of logits.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "arch/sm80/math.cuh"
+#include "arch/sm80/thread.cuh"
+#include "core/arithmetic.h"
+#include "core/half.h"
+#include "tile/elements.cuh"
+#include "tile/fragments.cuh"
+#include "tile/key_bits.h"
+
+namespace foveal::tile {
+
+// Bit i is set for first + 8 * i < limit.
+FOVEAL_DEVICE std::uint32_t every_eighth_below(int first, int limit) {
+  const int count = (limit - first + 7) >> 3;
+  return arch::funnel_shift_right(~0U, 0, count < 32 ? 32 - count : 0);
+}
+
+// Bit i is the row's bit for key first + 8 * i. `first` is at least -kSpanKeys.
+FOVEAL_DEVICE std::uint32_t every_eighth_bit(const std::uint32_t* row, int first) {
+  const auto place = static_cast<unsigned>(first + kSpanKeys);
+  const std::uint32_t* const word = row + (place / kSpanKeys * kSpanWords + place % kSpanWords);
+  return arch::funnel_shift_right(word[0], word[kSpanWords], place % kSpanKeys / kSpanWords);
+}
+
+// Which of a thread's columns one row sees: a bit for each group of 8, on either side of the pair.
+struct VisibleColumns {
+  std::uint32_t sides[2];
+
+  // The tile's columns from `begin` up to `end`.
+  FOVEAL_DEVICE static VisibleColumns between(int begin, int end) {
+    const auto side = [&](int first) {
+      return every_eighth_below(first, end) & ~every_eighth_below(first, begin);
+    };
+    return {{side(fragment_column()), side(fragment_column() + 1)}};
+  }
+
+  FOVEAL_DEVICE void intersect(const std::uint32_t* key_bits, int first_key) {
+    sides[0] &= every_eighth_bit(key_bits, first_key + fragment_column());
+    sides[1] &= every_eighth_bit(key_bits, first_key + fragment_column() + 1);
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE bool has(int group, int side) const {
+    return (sides[side] & (1U << group)) != 0;
+  }
+};
+
+// Selects instead of adding, so that a NaN in a hidden key goes no further.
+template <int Columns>
+FOVEAL_DEVICE void hide(Accumulator<Columns>& logits, int row, const VisibleColumns& visible) {
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+#pragma unroll
+    for (int group = 0; group < Accumulator<Columns>::kGroups; ++group) {
+      if (!visible.has(group, side)) logits.at(row, group, side) = -kInfinity;
+    }
+  }
+}
+
+// Minus infinity.
+template <class T>
+FOVEAL_DEVICE T hidden_bias() {
+  if constexpr (std::is_same_v<T, float>) {
+    return -kInfinity;
+  } else {
+    return {std::is_same_v<T, Half> ? std::uint16_t{0xFC00} : std::uint16_t{0xFF80}};
+  }
+}
+
+// `bias[offset]` belongs to the tile's first column. Only visible columns are read.
+template <int Columns, class T>
+FOVEAL_DEVICE void add_bias(Accumulator<Columns>& logits, int row, const VisibleColumns& visible,
+                            const T* bias, std::int64_t offset, std::int64_t key_stride) {
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+    const T* column = bias + (offset + (fragment_column() + side) * key_stride);
+#pragma unroll
+    for (int group = 0; group < Accumulator<Columns>::kGroups; ++group) {
+      T stored = hidden_bias<T>();
+      if (visible.has(group, side)) stored = *column;
+      column += 8 * key_stride;
+      const float addend = arch::to_float(stored);
+      float& logit = logits.at(row, group, side);
+      logit = addend == -kInfinity ? addend : logit + addend;
+    }
+  }
+}
+
+}  // namespace foveal::tile

@@ -1,0 +1,85 @@
+// Asynchronous products of whole tiles by a warpgroup. Each function commits one group.
+#pragma once
+
+#include "arch/sm80/memory.cuh"
+#include "arch/sm80/thread.cuh"
+#include "arch/sm90/wgmma.cuh"
+#include "tile/fragments.cuh"
+#include "tile/shared_tile.cuh"
+#include "tile/warp.cuh"
+
+namespace foveal::tile {
+
+template <int Columns>
+FOVEAL_DEVICE void pin(Accumulator<Columns>& accumulator) {
+#pragma unroll
+  for (int i = 0; i < Accumulator<Columns>::kValues; ++i) arch::pin(accumulator.values[i]);
+}
+
+template <class T, int Columns>
+FOVEAL_DEVICE void pin(Operand<T, Columns>& operand) {
+#pragma unroll
+  for (int i = 0; i < 4 * Operand<T, Columns>::kSteps; ++i) arch::pin(operand.steps[i / 4][i % 4]);
+}
+
+// Waits until at most `Pending` later groups are unfinished; `result` may then be read.
+template <int Pending, int Columns>
+FOVEAL_DEVICE void await_product(Accumulator<Columns>& result) {
+  arch::wgmma_wait<Pending>();
+  pin(result);
+}
+
+// result = left * right^T
+template <class T, int N, int K>
+FOVEAL_DEVICE void multiply_transposed(Accumulator<N>& result,
+                                       const SharedTile<T, kWarpgroupRows, K>& left,
+                                       const SharedTile<T, N, K>& right) {
+  arch::wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < K / 16; ++step) {
+    arch::wgmma<T, N, arch::Major::k, arch::Major::k>(result.values, left.column_step(step),
+                                                      right.column_step(step), step > 0);
+  }
+  arch::wgmma_commit();
+}
+
+template <class T, int N, int K>
+FOVEAL_DEVICE void multiply_transposed(Accumulator<N>& result, const Operand<T, K>& left,
+                                       const SharedTile<T, N, K>& right) {
+  arch::wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < K / 16; ++step) {
+    arch::wgmma<T, N, arch::Major::k>(result.values, left.steps[step], right.column_step(step),
+                                      step > 0);
+  }
+  arch::wgmma_commit();
+}
+
+// result = left * right, plus result if `accumulate`
+template <class T, int N, int K>
+FOVEAL_DEVICE void multiply(Accumulator<N>& result, Operand<T, K>& left,
+                            const SharedTile<T, K, N>& right, bool accumulate) {
+  pin(result);
+  pin(left);
+  arch::wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < K / 16; ++step) {
+    arch::wgmma<T, N, arch::Major::mn>(result.values, left.steps[step], right.row_step(step),
+                                       accumulate || step > 0);
+  }
+  arch::wgmma_commit();
+}
+
+// Loads the 16 rows from `first_row`.
+template <class T, int Rows, int Columns>
+FOVEAL_DEVICE void load(Operand<T, Columns>& operand, SharedTile<T, Rows, Columns>& source,
+                        int first_row) {
+  const int row = first_row + lane_index() % kWarpRows;
+#pragma unroll
+  for (int step = 0; step < Operand<T, Columns>::kSteps; ++step) {
+    arch::load_matrices(operand.steps[step],
+                        source.chunk(row, 2 * step + lane_index() / kWarpRows));
+  }
+}
+
+}  // namespace foveal::tile

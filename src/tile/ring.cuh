@@ -1,0 +1,63 @@
+// The protocol of a circular buffer between one producer and several consumer warps.
+#pragma once
+
+#include "arch/sm80/thread.cuh"
+#include "arch/sm90/barrier.cuh"
+#include "tile/warp.cuh"
+
+namespace foveal::tile {
+
+// A place in the endless sequence of a ring's slots. Each party keeps its own.
+template <int Slots>
+struct RingCursor {
+  int slot = 0;
+  int lap_parity = 0;
+
+  // Returns the present place, and moves to the next.
+  FOVEAL_DEVICE RingCursor take() {
+    const RingCursor taken = *this;
+    if (++slot == Slots) {
+      slot = 0;
+      lap_parity ^= 1;
+    }
+    return taken;
+  }
+};
+
+template <int Slots>
+struct Ring {
+  using Cursor = RingCursor<Slots>;
+
+  arch::Barrier full[Slots];
+  arch::Barrier empty[Slots];
+
+  // One thread calls it. `reader_warps` counts the warps of every block that release a slot here.
+  FOVEAL_DEVICE void init(int reader_warps) {
+    for (int slot = 0; slot < Slots; ++slot) {
+      arch::init_barrier(full[slot], 1);
+      arch::init_barrier(empty[slot], reader_warps);
+    }
+  }
+
+  FOVEAL_DEVICE void wait_empty(Cursor at) { arch::wait(empty[at.slot], at.lap_parity ^ 1); }
+  FOVEAL_DEVICE void wait_full(Cursor at) { arch::wait(full[at.slot], at.lap_parity); }
+
+  // A whole warp calls it, once it has finished with the slot.
+  FOVEAL_DEVICE void release(Cursor at) {
+    arch::sync_warp();
+    if (lane_index() == 0) arch::arrive(empty[at.slot]);
+  }
+
+  // As `release`, for a slot that every block of the cluster writes into.
+  FOVEAL_DEVICE void release_in_cluster(Cursor at, int cluster_blocks) {
+    arch::sync_warp();
+    if (lane_index() < cluster_blocks) arch::arrive_in_block(empty[at.slot], lane_index());
+  }
+
+  // The producer waits for every outstanding release. No block may exit while one is on its way.
+  FOVEAL_DEVICE void drain(Cursor next) {
+    for (int slot = 0; slot < Slots; ++slot) wait_empty(next.take());
+  }
+};
+
+}  // namespace foveal::tile

@@ -1,0 +1,38 @@
+#pragma once
+
+#include "arch/sm80/thread.cuh"
+#include "tile/warp.cuh"
+
+namespace foveal::tile {
+
+// Warpgroups use the tensor cores in rotation, so that one's softmax runs under another's products.
+// Uses named barriers 1 to Warpgroups. Every warpgroup takes the same number of turns.
+template <int Warpgroups>
+class Turns {
+ public:
+  FOVEAL_DEVICE explicit Turns(int warpgroup) : own_(1 + warpgroup) {
+    if (own_ == Warpgroups) pass();
+  }
+
+  FOVEAL_DEVICE void await() const {
+    if constexpr (Warpgroups > 1) arch::named_barrier_sync(own_, kThreads);
+  }
+
+  FOVEAL_DEVICE void pass() const {
+    if constexpr (Warpgroups > 1) {
+      arch::named_barrier_arrive(own_ == Warpgroups ? 1 : own_ + 1, kThreads);
+    }
+  }
+
+  // Ends a warpgroup's last turn.
+  FOVEAL_DEVICE void finish() const {
+    if (own_ != Warpgroups) pass();
+  }
+
+ private:
+  static constexpr int kThreads =
+      2 * kWarpgroupThreads;  // the one who passes and the one who waits
+  int own_;
+};
+
+}  // namespace foveal::tile
