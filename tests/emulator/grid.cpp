@@ -1,0 +1,172 @@
+// The life of a launch: blocks start, threads exit, and a fault becomes an `Error`.
+#include <algorithm>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <exception>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "arch/launch.cuh"
+#include "arch/runtime.h"
+#include "arch/sm80/thread.cuh"
+#include "core/arithmetic.h"
+#include "deadlock.h"
+#include "failure.h"
+#include "fiber.h"
+#include "machine.h"
+#include "registers.h"
+#include "scheduler.h"
+#include "settings.h"
+#include "sync.h"
+
+namespace foveal::emulator {
+namespace {
+
+// More would find no new faults, and each thread's stack costs the process two mappings.
+constexpr int kMostResidentBlocks = 16;
+
+struct Launch {
+  arch::LaunchShape shape;
+  void (*body)(const void*) = nullptr;
+  const void* params = nullptr;
+  int started_blocks = 0;
+  std::vector<Cluster*> vacant;
+  std::string failure;
+};
+
+Launch launch;
+
+void validate(const arch::LaunchShape& shape) {
+  const auto require = [](const char* name, int value, int least, int most) {
+    if (value >= least && value <= most) return;
+    fail("cannot launch a kernel with ", name, " = ", value, "; it must be from ", least, " to ",
+         most);
+  };
+  require("blocks", shape.blocks, 1, INT32_MAX);
+  require("threads", shape.threads, 1, 1024);
+  require("shared_bytes", shape.shared_bytes, 0, 227 * 1024);
+  require("cluster_blocks", shape.cluster_blocks, 1, 8);
+  if (shape.blocks % shape.cluster_blocks != 0) {
+    fail("cannot launch ", shape.blocks, " blocks in clusters of ", shape.cluster_blocks);
+  }
+}
+
+bool has_exited(const Block& block) { return block.live == 0; }
+
+void exit_block(Block& block) {
+  if (block.incoming_writes != 0) {
+    fail("the block exits while a copy to its shared memory is in flight");
+  }
+  check_register_budget(block);
+  if (std::ranges::all_of(*block.cluster, has_exited)) launch.vacant.push_back(block.cluster);
+}
+
+void exit_thread() {
+  const Thread& thread = this_thread();
+  Warp& warp = this_warp();
+  Block& block = this_block();
+  if (thread.products_in_flight != 0) fail("the thread exits while a wgmma is in flight");
+  warp.live &= ~bit(thread.lane);
+  if (warp.live == 0) {
+    block.live &= ~bit(warp.index);
+    finish_block_sync(block);
+    finish_cluster_sync(*block.cluster);
+    if (has_exited(block)) exit_block(block);
+  } else if (warp.gathered == warp.live) {
+    warp.leader = std::countr_zero(warp.live);
+    wake(warp, bit(warp.leader));
+  }
+  suspend();
+}
+
+// An exception cannot pass from a fiber to the host thread, so its text does.
+void thread_main() {
+  try {
+    launch.body(launch.params);
+    exit_thread();
+  } catch (const std::exception& error) {
+    launch.failure = join("block ", this_block().index, ", warp ", this_warp().index, ", lane ",
+                          this_thread().lane, ": ", error.what());
+  }
+  leave_kernel();
+}
+
+void start_block(Block& block) {
+  const int warps = ceil_div(launch.shape.threads, kWarpLanes);
+  block.index = launch.started_blocks++;
+  block.shared.reset();
+  block.barriers.clear();
+  block.named_barriers = {};
+  block.warps.assign(warps, {});
+  block.warpgroups.resize(warps / kWarpgroupWarps);
+  for (int index = 0; index < launch.shape.threads; ++index) {
+    Thread& thread = block.threads[index];
+    Warp& warp = block.warps[index / kWarpLanes];
+    const int lane = index % kWarpLanes;
+    if (lane == 0) warp = {.block = &block, .lanes = &thread, .index = index / kWarpLanes};
+    thread = {.fiber = thread.fiber, .warp = &warp, .block = &block, .index = index, .lane = lane};
+    thread.fiber->restart(thread_main);
+    warp.live |= bit(lane);
+    block.live |= bit(warp.index);
+  }
+  wake_warps(block, block.live);
+}
+
+// The places in which the grid's clusters run, one after another.
+std::vector<Cluster> make_places(const arch::LaunchShape& shape, int multiprocessors) {
+  static std::deque<Fiber> fibers;  // kept, because mapping stacks costs more than most kernels
+  const int resident_blocks = std::min({shape.blocks, multiprocessors, kMostResidentBlocks});
+  std::vector<Cluster> places(std::max(1, resident_blocks / shape.cluster_blocks));
+  std::size_t fibers_used = 0;
+  for (Cluster& cluster : places) {
+    for (int rank = 0; rank < shape.cluster_blocks; ++rank) {
+      Block& block = cluster.emplace_back(shape.threads, shape.shared_bytes);
+      block.cluster = &cluster;
+      block.rank = rank;
+      block.threads.resize(shape.threads);
+      for (Thread& thread : block.threads) {
+        if (fibers_used == fibers.size()) fibers.emplace_back();
+        thread.fiber = &fibers[fibers_used++];
+      }
+    }
+  }
+  return places;
+}
+
+void run_clusters(std::vector<Cluster>& places) {
+  for (Cluster& cluster : places) launch.vacant.push_back(&cluster);
+  do {
+    if (!launch.failure.empty()) fail(launch.failure);
+    while (!launch.vacant.empty() && launch.started_blocks < launch.shape.blocks) {
+      for (Block& block : *launch.vacant.back()) start_block(block);
+      launch.vacant.pop_back();
+    }
+  } while (step());
+  for (const Cluster& cluster : places) {
+    if (!std::ranges::all_of(cluster, has_exited)) fail(describe_deadlock(cluster));
+  }
+}
+
+}  // namespace
+
+void run_grid(const arch::LaunchShape& shape, void (*body)(const void*), const void* params) {
+  static std::mutex one_launch_at_a_time;
+  const std::scoped_lock lock(one_launch_at_a_time);
+  validate(shape);
+  const Settings settings = read_settings();
+  reset_scheduler(settings);
+  launch = {.shape = shape, .body = body, .params = params, .vacant = {}, .failure = {}};
+  std::vector<Cluster> places = make_places(shape, settings.multiprocessors);
+  try {
+    run_clusters(places);
+  } catch (const Error& error) {
+    fail("the emulated kernel failed: ", error.what());
+  }
+}
+
+}  // namespace foveal::emulator
+
+int foveal::arch::block_count() { return emulator::launch.shape.blocks; }

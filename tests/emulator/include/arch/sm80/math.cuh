@@ -1,0 +1,63 @@
+// Mirrors src/arch/sm80/math.cuh. The approximations are as exact as the C library's functions.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "arch/sm80/thread.cuh"
+#include "core/half.h"
+
+namespace foveal::emulator {
+
+std::uint32_t pack_halves(float low, float high);
+std::uint32_t pack_bfloat16s(float low, float high);
+
+}  // namespace foveal::emulator
+
+namespace foveal::arch {
+
+float exp2(float x);
+float log2(float x);
+float reciprocal(float x);
+float tanh(float x);
+
+inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+
+inline float saturating_fma(float a, float b, float c) {
+  const float y = fma(a, b, c);
+  if (y >= 1.0F) return 1.0F;
+  return y > 0.0F ? y : 0.0F;
+}
+
+inline float rounded_product(float a, float b) {
+  float product = a * b;
+  asm("" : "+x"(product));  // hides where it came from, so that it cannot be fused
+  return product;
+}
+
+inline float max(float a, float b) {
+  if (__builtin_isnan(b) != 0) return a;
+  return a > b ? a : b;
+}
+
+inline std::uint32_t float_bits(float x) { return __builtin_bit_cast(std::uint32_t, x); }
+inline float float_from_bits(std::uint32_t bits) { return __builtin_bit_cast(float, bits); }
+
+template <class T>
+std::uint32_t pack(float low, float high) {
+  return std::is_same_v<T, Half> ? emulator::pack_halves(low, high)
+                                 : emulator::pack_bfloat16s(low, high);
+}
+
+inline float to_float(float x) { return x; }
+inline float to_float(BFloat16 x) { return float_from_bits(std::uint32_t{x.bits} << 16); }
+float to_float(Half x);
+
+inline int lowest_bit(std::uint32_t bits) { return __builtin_ffs(static_cast<int>(bits)) - 1; }
+
+inline std::uint32_t funnel_shift_right(std::uint32_t low, std::uint32_t high,
+                                        std::uint32_t shift) {
+  return static_cast<std::uint32_t>((std::uint64_t{high} << 32 | low) >> (shift < 32 ? shift : 32));
+}
+
+}  // namespace foveal::arch

@@ -1,0 +1,66 @@
+// Mirrors src/arch/sm90/wgmma.cuh.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "arch/sm80/thread.cuh"
+#include "core/half.h"
+
+namespace foveal::arch {
+
+enum class Major : std::uint8_t { k, mn };
+
+}  // namespace foveal::arch
+
+namespace foveal::emulator {
+
+// The part of a product that the instruction's text fixes.
+struct ProductForm {
+  std::uint16_t n;
+  bool half;
+  arch::Major a_major;
+  arch::Major b_major;
+
+  friend bool operator==(const ProductForm&, const ProductForm&) = default;
+};
+
+template <class T, int N>
+constexpr ProductForm product_form(arch::Major a_major, arch::Major b_major) {
+  static_assert(N >= 16 && N <= 256 && N % 16 == 0);
+  return {.n = N, .half = std::is_same_v<T, Half>, .a_major = a_major, .b_major = b_major};
+}
+
+// A is in `a_registers`, or if that is null, where the descriptor `a` says.
+void issue_product(ProductForm form, float* d, const std::uint32_t* a_registers, std::uint64_t a,
+                   std::uint64_t b, bool accumulate);
+void wait_for_products(int pending_groups);
+
+}  // namespace foveal::emulator
+
+namespace foveal::arch {
+
+void wgmma_fence();
+void wgmma_commit();
+
+template <int Pending>
+void wgmma_wait() {
+  emulator::wait_for_products(Pending);
+}
+
+inline void pin(float& /*value*/) {}
+inline void pin(std::uint32_t& /*value*/) {}
+
+template <class T, int N, Major AMajor, Major BMajor>
+void wgmma(float* d, std::uint64_t a, std::uint64_t b, bool accumulate) {
+  emulator::issue_product(emulator::product_form<T, N>(AMajor, BMajor), d, nullptr, a, b,
+                          accumulate);
+}
+
+template <class T, int N, Major BMajor>
+void wgmma(float* d, const std::uint32_t (&a)[4], std::uint64_t b, bool accumulate) {
+  emulator::issue_product(emulator::product_form<T, N>(Major::k, BMajor), d, &a[0], 0, b,
+                          accumulate);
+}
+
+}  // namespace foveal::arch

@@ -1,0 +1,106 @@
+// Ordinary loads and stores.
+#include "arch/sm80/memory.cuh"
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "arch/sm80/thread.cuh"
+#include "arch/sm90/memory.cuh"
+#include "failure.h"
+#include "machine.h"
+#include "scheduler.h"
+#include "shared_memory.h"
+
+namespace foveal::emulator {
+namespace {
+
+// A lane's part in moving four 8 x 8 matrices.
+template <class Row>
+struct MatrixLane {
+  Row* address;
+  arch::Bytes16 row;
+  std::uint32_t fragment[4];
+};
+
+// Calls `visit` with each word of a row and the word of a fragment that it matches.
+template <class Lane, class Visit>
+void match_words(Visit visit) {
+  for (int lane = 0; lane < kWarpLanes; ++lane) {
+    for (int matrix = 0; matrix < 4; ++matrix) {
+      visit(operand_of<Lane>(8 * matrix + lane / 4).row.words[lane % 4],
+            operand_of<Lane>(lane).fragment[matrix]);
+    }
+  }
+}
+
+}  // namespace
+
+void* shared_storage(std::size_t bytes) {
+  const SharedMemory& shared = this_block().shared;
+  if (bytes > static_cast<std::size_t>(shared.size())) {
+    fail("the kernel's shared storage has ", bytes, " bytes, but the launch gave ", shared.size());
+  }
+  return shared.at(0);
+}
+
+}  // namespace foveal::emulator
+
+namespace foveal::arch {
+
+using namespace emulator;
+
+std::uint32_t shared_address(const void* pointer) {
+  const Block& block = this_block();
+  // As on the GPU, the high bits name the block, and a matrix descriptor must leave them out.
+  return (block.rank << 24) + kFirstSharedAddress +
+         block.shared.offset_of(pointer, 1, "the argument of shared_address");
+}
+
+Bytes16 load_shared(const void* address) {
+  Bytes16 value{};
+  this_block().shared.load(address, &value);
+  return value;
+}
+
+void store_shared(void* address, const Bytes16& value) {
+  this_block().shared.store(address, &value, this_thread().index);
+}
+
+void store_global(void* address, const Bytes16& value) {
+  if (address == nullptr || reinterpret_cast<std::uintptr_t>(address) % sizeof(value) != 0 ||
+      this_block().shared.contains(address)) {
+    fail("store_global got ", address, "; it needs a global address that is a multiple of 16");
+  }
+  std::memcpy(address, &value, sizeof(value));
+}
+
+void load_matrices(std::uint32_t (&fragment)[4], const void* row) {
+  using Lane = MatrixLane<const void>;
+  Lane mine{.address = row, .row = {}, .fragment = {}};
+  if (gather_full_warp("load_matrices", &mine)) {
+    for (int lane = 0; lane < kWarpLanes; ++lane) {
+      operand_of<Lane>(lane).row = load_shared(operand_of<Lane>(lane).address);
+    }
+    match_words<Lane>([](auto in_row, auto& in_fragment) { in_fragment = in_row; });
+    release_warp();
+  }
+  std::memcpy(&fragment, &mine.fragment, sizeof(fragment));
+}
+
+void store_matrices(void* row, const std::uint32_t (&fragment)[4]) {
+  using Lane = MatrixLane<void>;
+  Lane mine{.address = row, .row = {}, .fragment = {}};
+  std::memcpy(&mine.fragment, &fragment, sizeof(fragment));
+  if (!gather_full_warp("store_matrices", &mine)) return;
+  match_words<Lane>([](auto& in_row, auto in_fragment) { in_row = in_fragment; });
+  for (int lane = 0; lane < kWarpLanes; ++lane) {
+    const Lane& part = operand_of<Lane>(lane);
+    this_block().shared.store(part.address, &part.row, this_warp().lanes[lane].index);
+  }
+  release_warp();
+}
+
+void fence_async_proxy() { this_block().shared.fence(this_thread().index); }
+
+}  // namespace foveal::arch

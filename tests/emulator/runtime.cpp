@@ -1,0 +1,49 @@
+// Implements src/arch/runtime.h: one device, whose memory is the host's.
+#include "arch/runtime.h"
+
+#include <cstddef>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "failure.h"
+#include "foveal/tensor.h"
+#include "settings.h"
+
+namespace foveal::arch {
+namespace {
+
+void require_device(int index) {
+  if (index != 0) emulator::fail("the emulator has only device 0, not device ", index);
+}
+
+}  // namespace
+
+bool addressable(Device device) { return device.kind == DeviceKind::cpu; }
+
+int device_count() { return 1; }
+
+const DeviceInfo& device_info(int index) {
+  require_device(index);
+  const emulator::Settings settings = emulator::read_settings();
+  // Callers keep the reference, so each choice of settings has an entry that never changes.
+  static std::mutex mutex;
+  static std::map<std::pair<int, int>, DeviceInfo> known;
+  const std::scoped_lock lock(mutex);
+  const DeviceInfo info{.name = "emulator",
+                        .capability = settings.capability,
+                        .multiprocessors = settings.multiprocessors,
+                        .l2_bytes = std::size_t{50} << 20};
+  return known.try_emplace({info.capability, info.multiprocessors}, info).first->second;
+}
+
+DeviceGuard::DeviceGuard(int index) { require_device(index); }
+
+DeviceGuard::~DeviceGuard() = default;
+
+void copy_to_host(void* destination, const void* source, std::size_t bytes, void* /*stream*/) {
+  if (bytes != 0) std::memcpy(destination, source, bytes);
+}
+
+}  // namespace foveal::arch

@@ -1,0 +1,152 @@
+// Tensor maps and the copy engine.
+#include "arch/sm90/tma.cuh"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <span>
+#include <vector>
+
+#include "arch/sm90/barrier.cuh"
+#include "arch/sm90/tensor_map.h"
+#include "barrier.h"
+#include "failure.h"
+#include "machine.h"
+#include "scheduler.h"
+#include "shared_memory.h"
+
+namespace foveal::emulator {
+namespace {
+
+using arch::kTensorMapRank;
+using arch::TensorMapSpec;
+
+// A map holds its spec, and then this in its last word.
+constexpr std::uint64_t kMapSignature = 0x7E4502'3A9;
+static_assert(sizeof(TensorMapSpec) <= sizeof(arch::TensorMap) - sizeof(kMapSignature));
+
+int row_bytes(const TensorMapSpec& spec) { return spec.box[0] * spec.element_bytes; }
+
+template <class Value>
+void require(bool holds, const char* name, Value value, const char* rule) {
+  if (!holds) fail("the emulator refused a tensor map: ", name, " is ", value, "; it must ", rule);
+}
+
+void validate(const TensorMapSpec& spec) {
+  const int element = spec.element_bytes;
+  const int width = spec.swizzle_bytes;
+  require(reinterpret_cast<std::uintptr_t>(spec.data) % 16 == 0, "the address", spec.data,
+          "be a multiple of 16");
+  require(element == 1 || element == 2 || element == 4, "element_bytes", element, "be 1, 2 or 4");
+  require(width == 0 || width == 32 || width == 64 || width == 128, "swizzle_bytes", width,
+          "be 0, 32, 64 or 128");
+  for (const std::int64_t extent : spec.extents) {
+    require(extent >= 1 && extent <= std::int64_t{1} << 32, "an extent", extent, "be 1 to 2^32");
+  }
+  for (const std::int64_t stride : spec.stride_bytes) {
+    require(stride >= 0 && stride < std::int64_t{1} << 40 && stride % 16 == 0, "a stride in bytes",
+            stride, "be a multiple of 16, from 0 and below 2^40");
+  }
+  std::int64_t box_bytes = element;
+  for (const int side : spec.box) {
+    require(side >= 1 && side <= 256, "a side of the box", side, "be 1 to 256");
+    box_bytes *= side;
+  }
+  require(box_bytes <= std::int64_t{228} * 1024, "the box in bytes", box_bytes,
+          "fit in shared memory");
+  require(row_bytes(spec) % 16 == 0 && (width == 0 || row_bytes(spec) == width),
+          "the box's first side in bytes", row_bytes(spec),
+          "be a multiple of 16, and equal swizzle_bytes unless that is 0");
+}
+
+TensorMapSpec decode(const arch::TensorMap& map, const arch::BoxOrigin& origin) {
+  if (map.opaque.back() != kMapSignature) fail("a tensor map did not come from make_tensor_map");
+  TensorMapSpec spec;
+  std::memcpy(static_cast<void*>(&spec), map.opaque.data(), sizeof(spec));
+  if (std::int64_t{origin.at[0]} * spec.element_bytes % kChunkBytes != 0) {
+    fail("a box starts at element ", origin.at[0], " of axis 0; it must start at a multiple of ",
+         kChunkBytes / spec.element_bytes);
+  }
+  return spec;
+}
+
+// Where each 16 bytes of the box land, in the box's own order.
+std::vector<int> destination_chunks(const TensorMapSpec& spec, int start) {
+  int count = row_bytes(spec) / kChunkBytes;
+  for (int axis = 1; axis < kTensorMapRank; ++axis) count *= spec.box[axis];
+  std::vector<int> chunks(count);
+  for (int i = 0; i < count; ++i) chunks[i] = swizzle(start + i * kChunkBytes, spec.swizzle_bytes);
+  return chunks;
+}
+
+// The address of element 0 of the tensor's row that is row `row` of the box; null if there is none.
+const std::byte* source_row(const TensorMapSpec& spec, const arch::BoxOrigin& origin, int row) {
+  std::int64_t offset = 0;
+  for (int axis = 1; axis < kTensorMapRank; ++axis) {
+    const std::int64_t coordinate = std::int64_t{origin.at[axis]} + row % spec.box[axis];
+    if (coordinate < 0 || coordinate >= spec.extents[axis]) return nullptr;
+    offset += coordinate * spec.stride_bytes[axis - 1];
+    row /= spec.box[axis];
+  }
+  if (spec.data == nullptr) fail("a copy reads a tensor whose address is null");
+  return static_cast<const std::byte*>(spec.data) + offset;
+}
+
+void land(const TensorMapSpec& spec, const arch::BoxOrigin& origin, std::span<const int> chunks,
+          SharedMemory& shared) {
+  const int chunks_per_row = row_bytes(spec) / kChunkBytes;
+  const int rows = static_cast<int>(chunks.size()) / chunks_per_row;
+  const std::int64_t end = spec.extents[0] * spec.element_bytes;
+  auto chunk = chunks.begin();
+  for (int row = 0; row < rows; ++row) {
+    const std::byte* const source = source_row(spec, origin, row);
+    std::int64_t at = std::int64_t{origin.at[0]} * spec.element_bytes;
+    for (int i = 0; i < chunks_per_row; ++i, at += kChunkBytes) {
+      std::byte* const destination = shared.at(*chunk++);
+      std::memset(destination, 0, kChunkBytes);
+      if (source == nullptr || at < 0 || at >= end) continue;
+      std::memcpy(destination, source + at, std::min<std::int64_t>(kChunkBytes, end - at));
+    }
+  }
+  shared.end_copy(chunks);
+}
+
+}  // namespace
+}  // namespace foveal::emulator
+
+namespace foveal::arch {
+
+using namespace emulator;
+
+TensorMap make_tensor_map(const TensorMapSpec& spec) {
+  validate(spec);
+  TensorMap map{};
+  std::memcpy(map.opaque.data(), &spec, sizeof(spec));
+  map.opaque.back() = kMapSignature;
+  return map;
+}
+
+void prefetch_box_to_l2(const TensorMap& map, const BoxOrigin& origin) { decode(map, origin); }
+
+void load_box(void* destination, const TensorMap& map, const BoxOrigin& origin, Barrier& barrier) {
+  multicast_box(destination, map, origin, barrier,
+                static_cast<std::uint16_t>(bit(this_block().rank)));
+}
+
+void multicast_box(void* destination, const TensorMap& map, const BoxOrigin& origin,
+                   Barrier& barrier, std::uint16_t rank_mask) {
+  const TensorMapSpec spec = decode(map, origin);
+  const std::vector<int> chunks = destination_chunks(
+      spec, this_block().shared.offset_of(destination, 128, "a copy's destination"));
+  for (std::uint32_t ranks = rank_mask; ranks != 0; ranks &= ranks - 1) {
+    Block& target = cluster_block(std::countr_zero(ranks));
+    target.shared.begin_copy(chunks);
+    write_async(target, barrier, static_cast<int>(chunks.size()) * kChunkBytes,
+                [spec, origin, chunks, &target] { land(spec, origin, chunks, target.shared); });
+  }
+}
+
+}  // namespace foveal::arch

@@ -1,0 +1,128 @@
+#include "arch/sm80/math.cuh"
+
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <vector>
+
+#include "core/arithmetic.h"
+#include "core/half.h"
+#include "device.h"
+
+namespace foveal::testing {
+namespace {
+
+using Math = KernelTest;
+
+constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
+
+struct Evaluation {
+  float a, b, c;
+  float exp2, log2, reciprocal, tanh, fma, saturating_fma, unfused, max, half, bfloat16;
+  std::uint32_t halves, bfloat16s, funnel;
+  int lowest_bit;
+};
+
+FOVEAL_KERNEL(32, 1) void evaluate_all(Evaluation* it) {
+  const float a = it->a;
+  const float b = it->b;
+  const float c = it->c;
+  const std::uint32_t a_bits = arch::float_bits(a);
+  it->exp2 = arch::exp2(a);
+  it->log2 = arch::log2(a);
+  it->reciprocal = arch::reciprocal(a);
+  it->tanh = arch::tanh(a);
+  it->fma = arch::fma(a, b, c);
+  it->saturating_fma = arch::saturating_fma(a, b, c);
+  it->unfused = arch::rounded_product(a, b) + c;
+  it->max = arch::max(a, b);
+  it->half = arch::to_float(Half{static_cast<std::uint16_t>(a_bits)});
+  it->bfloat16 = arch::to_float(BFloat16{static_cast<std::uint16_t>(a_bits)});
+  it->halves = arch::pack<Half>(a, b);
+  it->bfloat16s = arch::pack<BFloat16>(a, b);
+  it->funnel = arch::funnel_shift_right(a_bits, arch::float_bits(b), arch::float_bits(c));
+  it->lowest_bit = arch::lowest_bit(a_bits | 0x80000000U);
+}
+
+Evaluation evaluate(float a, float b = 0, float c = 0) {
+  Evaluation inputs{};
+  inputs.a = a;
+  inputs.b = b;
+  inputs.c = c;
+  const DeviceArray<Evaluation> evaluation(1, inputs);
+  run<evaluate_all>({.threads = 1}, evaluation.data());
+  return evaluation.read()[0];
+}
+
+Evaluation evaluate_bits(std::uint32_t a, std::uint32_t b = 0, std::uint32_t c = 0) {
+  return evaluate(std::bit_cast<float>(a), std::bit_cast<float>(b), std::bit_cast<float>(c));
+}
+
+TEST_F(Math, ApproximationsAreClose) {
+  for (const float x : {0.01F, 0.3F, 1.7F, 5.5F, 100.25F}) {
+    const Evaluation result = evaluate(x);
+    const double exact = x;
+    EXPECT_NEAR(result.exp2 / std::exp2(exact), 1, 1e-6) << x;
+    EXPECT_NEAR(result.log2 / std::log2(exact), 1, 1e-6) << x;
+    EXPECT_NEAR(result.reciprocal * exact, 1, 1e-6) << x;
+    EXPECT_NEAR(result.tanh / std::tanh(exact), 1, 0x1p-11) << x;
+  }
+}
+
+TEST_F(Math, SubnormalsAreFlushedAndInfinitiesPass) {
+  EXPECT_EQ(evaluate(-130).exp2, 0);
+  EXPECT_EQ(evaluate(-kInfinity).exp2, 0);
+  EXPECT_EQ(evaluate(0).exp2, 1);
+  EXPECT_TRUE(std::isnan(evaluate(kNaN).exp2));
+  EXPECT_EQ(evaluate(0x1p-127F).log2, -kInfinity);
+  EXPECT_EQ(evaluate(0x1p-127F).reciprocal, kInfinity);
+  EXPECT_EQ(evaluate(0x1p127F).reciprocal, 0);
+  EXPECT_EQ(evaluate(-kInfinity).tanh, -1);
+}
+
+TEST_F(Math, OnlyFmaIsFused) {
+  const Evaluation result = evaluate(1 + 0x1p-13F, 1 - 0x1p-13F, -1);
+  EXPECT_EQ(result.fma, -0x1p-26F);
+  EXPECT_EQ(result.unfused, 0);
+}
+
+TEST_F(Math, SaturationClampsAndDropsNaN) {
+  EXPECT_EQ(evaluate(0.5F, 0.5F, 0.5F).saturating_fma, 0.75F);
+  EXPECT_EQ(evaluate(2, 3, -1).saturating_fma, 1);
+  EXPECT_EQ(evaluate(2, -3, 1).saturating_fma, 0);
+  EXPECT_EQ(evaluate(kNaN, 1, 1).saturating_fma, 0);
+}
+
+TEST_F(Math, MaxIgnoresOneNaN) {
+  EXPECT_EQ(evaluate(-3, 2).max, 2);
+  EXPECT_EQ(evaluate(3, 2).max, 3);
+  EXPECT_EQ(evaluate(kNaN, -kInfinity).max, -kInfinity);
+  EXPECT_EQ(evaluate(-1, kNaN).max, -1);
+}
+
+TEST_F(Math, PackRoundsTiesToEven) {
+  EXPECT_EQ(evaluate(1 + 0x1p-11F, 1 + 0x3p-11F).halves, 0x3C02'3C00U);
+  EXPECT_EQ(evaluate(65519, -65520).halves, 0xFC00'7BFFU);
+  EXPECT_EQ(evaluate(0x3p-25F, kNaN).halves, 0x7FFF'0002U);
+  EXPECT_EQ(evaluate(1 + 0x1p-8F, 1 + 0x3p-8F).bfloat16s, 0x3F82'3F80U);
+  EXPECT_EQ(evaluate(-std::numeric_limits<float>::max(), kNaN).bfloat16s, 0x7FFF'FF80U);
+}
+
+TEST_F(Math, WideningIsExact) {
+  EXPECT_EQ(evaluate_bits(0xC248).half, -3.140625F);
+  EXPECT_EQ(evaluate_bits(0x0001).half, 0x1p-24F);
+  EXPECT_EQ(evaluate_bits(0x7C00).half, kInfinity);
+  EXPECT_EQ(evaluate_bits(0xC049).bfloat16, -3.140625F);
+}
+
+TEST_F(Math, BitsAreFoundAndShifted) {
+  EXPECT_EQ(evaluate_bits(0x0A00).lowest_bit, 9);
+  EXPECT_EQ(evaluate_bits(0).lowest_bit, 31);
+  EXPECT_EQ(evaluate_bits(0x12345678, 0x0BCDEF01, 0).funnel, 0x12345678U);
+  EXPECT_EQ(evaluate_bits(0x12345678, 0x0BCDEF01, 8).funnel, 0x01123456U);
+  EXPECT_EQ(evaluate_bits(0x12345678, 0x0BCDEF01, 40).funnel, 0x0BCDEF01U);
+}
+
+}  // namespace
+}  // namespace foveal::testing

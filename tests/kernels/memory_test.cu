@@ -1,0 +1,75 @@
+#include "arch/sm80/memory.cuh"
+
+#include <cstdint>
+#include <vector>
+
+#include "arch/sm90/memory.cuh"
+#include "device.h"
+
+namespace foveal::testing {
+namespace {
+
+using Memory = KernelTest;
+using arch::Bytes16;
+
+// Each kernel starts with word i of its 32 x 4 words equal to i, and scatters the rows.
+FOVEAL_DEVICE Bytes16 numbered_words(std::uint32_t lane) {
+  return {{4 * lane, 4 * lane + 1, 4 * lane + 2, 4 * lane + 3}};
+}
+
+FOVEAL_KERNEL(32, 1) void load_fragments(std::uint32_t* out) {
+  auto& rows = arch::shared_storage<Bytes16[32]>();
+  const int lane = arch::thread_index();
+  arch::store_shared(&rows[lane], numbered_words(lane));
+  arch::sync_warp();
+  Bytes16 fragment{};
+  arch::load_matrices(fragment.words, &rows[lane * 7 % 32]);
+  arch::store_global(out + 4 * lane, fragment);
+}
+
+TEST_F(Memory, LoadMatricesDealsRowsToLanes) {
+  const DeviceArray<std::uint32_t> out(128, ~0U);
+  run<load_fragments>({.shared_bytes = 512}, out.data());
+  EXPECT_EQ(out.read(), tabulate<std::uint32_t>(128, [](int i) {
+              const int lane = i / 4;
+              const int naming_lane = 8 * (i % 4) + lane / 4;
+              return naming_lane * 7 % 32 * 4 + lane % 4;
+            }));
+}
+
+FOVEAL_KERNEL(32, 1) void store_fragments(std::uint32_t* out) {
+  auto& rows = arch::shared_storage<Bytes16[32]>();
+  const int lane = arch::thread_index();
+  arch::store_matrices(&rows[31 - lane], numbered_words(lane).words);
+  arch::sync_warp();
+  arch::store_global(out + 4 * lane, arch::load_shared(&rows[lane]));
+}
+
+TEST_F(Memory, StoreMatricesGathersRowsFromLanes) {
+  const DeviceArray<std::uint32_t> out(128, ~0U);
+  run<store_fragments>({.shared_bytes = 512}, out.data());
+  EXPECT_EQ(out.read(), tabulate<std::uint32_t>(128, [](int i) {
+              const int naming_lane = 31 - i / 4;
+              const int holding_lane = naming_lane % 8 * 4 + i % 4;
+              return 4 * holding_lane + naming_lane / 8;
+            }));
+}
+
+constexpr int kMostSharedBytes = 227 * 1024;
+
+FOVEAL_KERNEL(32, 1) void locate_shared_memory(std::uint32_t* out) {
+  auto& bytes = arch::shared_storage<unsigned char[kMostSharedBytes]>();
+  out[arch::block_index()] = arch::shared_address(&bytes[kMostSharedBytes - 1]);
+}
+
+// Descriptors hold 18 bits of an address, so kernels must drop the rank that is above them.
+TEST_F(Memory, SharedAddressesStartAtOneKilobyteAndCarryTheRank) {
+  const DeviceArray<std::uint32_t> out(2, 0);
+  run<locate_shared_memory>(
+      {.blocks = 2, .threads = 1, .shared_bytes = kMostSharedBytes, .cluster_blocks = 2},
+      out.data());
+  EXPECT_EQ(out.read(), (std::vector<std::uint32_t>{0x0003'8FFF, 0x0103'8FFF}));
+}
+
+}  // namespace
+}  // namespace foveal::testing
