@@ -1,0 +1,8 @@
+// The whole C++ API.
+#pragma once
+
+#include "foveal/attention.h"  // IWYU pragma: export
+#include "foveal/context.h"    // IWYU pragma: export
+#include "foveal/error.h"      // IWYU pragma: export
+#include "foveal/info.h"       // IWYU pragma: export
+#include "foveal/tensor.h"     // IWYU pragma: export

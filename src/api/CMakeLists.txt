@@ -1,0 +1,17 @@
+add_library(foveal_api OBJECT
+  argument.cpp
+  attention.cpp
+  dispatch.cpp
+  index_values.cpp
+  info.cpp
+  merge.cpp
+  outputs.cpp
+  overlap.cpp
+  tensor.cpp)
+target_link_libraries(foveal_api PUBLIC foveal_options)
+
+if(NOT FOVEAL_VERSION)
+  set(FOVEAL_VERSION "${PROJECT_VERSION}")
+endif()
+set_source_files_properties(info.cpp PROPERTIES COMPILE_DEFINITIONS
+  "FOVEAL_VERSION=\"${FOVEAL_VERSION}\"")

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <cstdint>
+
+#include "api/argument.h"
+
+namespace foveal::api {
+
+enum class Backend : std::uint8_t { cpu, gpu };
+
+// The back end that serves this tensor's device. Throws if the build has none.
+Backend backend_for(const Argument& argument);
+
+}  // namespace foveal::api

@@ -1,0 +1,196 @@
+// Moves vectors between fp32 registers and the element types in memory. Rounding is to nearest
+// even.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "core/arithmetic.h"
+#include "core/half.h"
+#include "core/views.h"
+#include "cpu/simd/vector.h"
+
+#if defined(__AVX512F__) && FOVEAL_LANES == 16
+#define FOVEAL_AVX512_CONVERSIONS
+#include <immintrin.h>
+#elif defined(__AVX2__) && defined(__F16C__) && FOVEAL_LANES == 8
+#define FOVEAL_AVX2_CONVERSIONS
+#include <immintrin.h>
+#endif
+
+namespace foveal::cpu::FOVEAL_ISA {
+
+inline constexpr int kMaxHeadSize = 256;
+inline constexpr int kHeadSizeStep = 8;
+
+// An element of a boolean mask. It loads as what it adds to a score: 0 or -inf.
+struct Visibility {
+  std::uint8_t visible;
+};
+
+#if defined(FOVEAL_AVX512_CONVERSIONS)
+
+// The unmasked forms of these draw false warnings of uninitialised values from GCC 12.
+inline constexpr __mmask16 kAllLanes = 0xFFFF;
+
+FOVEAL_INLINE Words widen(Bytes x) {
+  return bits_as<Words>(_mm512_maskz_cvtepu8_epi32(kAllLanes, bits_as<__m128i>(x)));
+}
+FOVEAL_INLINE Words widen(HalfWords x) {
+  return bits_as<Words>(_mm512_maskz_cvtepu16_epi32(kAllLanes, bits_as<__m256i>(x)));
+}
+FOVEAL_INLINE Floats from_half(HalfWords x) {
+  return _mm512_maskz_cvtph_ps(kAllLanes, bits_as<__m256i>(x));
+}
+FOVEAL_INLINE HalfWords to_half(Floats x) {
+  return bits_as<HalfWords>(_mm512_maskz_cvtps_ph(kAllLanes, x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#elif defined(FOVEAL_AVX2_CONVERSIONS)
+
+FOVEAL_INLINE Words widen(Bytes x) {
+  return bits_as<Words>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bits_as<std::int64_t>(x))));
+}
+FOVEAL_INLINE Words widen(HalfWords x) {
+  return bits_as<Words>(_mm256_cvtepu16_epi32(bits_as<__m128i>(x)));
+}
+FOVEAL_INLINE Floats from_half(HalfWords x) { return _mm256_cvtph_ps(bits_as<__m128i>(x)); }
+FOVEAL_INLINE HalfWords to_half(Floats x) {
+  return bits_as<HalfWords>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#else
+
+FOVEAL_INLINE Words widen(HalfWords x) { return __builtin_convertvector(x, Words); }
+FOVEAL_INLINE Words widen(Bytes x) { return widen(__builtin_convertvector(x, HalfWords)); }
+
+// fp32 has 13 more mantissa bits than fp16, and its exponent's bias is 112 more.
+inline constexpr std::uint32_t kExtraBias = 112U << 23;
+
+// fp16's subnormals are multiples of 2^-24, as are the fp32 numbers from 0.5 to 1.
+inline constexpr std::uint32_t kOneHalfBits = 0x3F000000U;
+
+FOVEAL_INLINE Floats from_half(HalfWords x) {
+  const Words bits = widen(x);
+  const Words magnitude = bits & 0x7FFFU;
+  Words result = (magnitude << 13) + kExtraBias;
+  result = magnitude >= 0x7C00U ? result + kExtraBias : result;  // infinity and NaN
+  const Floats subnormal = bits_as<Floats>(magnitude | kOneHalfBits) - 0.5F;
+  result = magnitude < 0x0400U ? bits_as<Words>(subnormal) : result;
+  return bits_as<Floats>(result | (bits ^ magnitude) << 16);
+}
+
+FOVEAL_INLINE HalfWords to_half(Floats x) {
+  const auto bits = bits_as<Words>(x);
+  const Words magnitude = bits & 0x7FFFFFFFU;
+  const auto size = bits_as<Floats>(magnitude);
+  Words result = (magnitude - kExtraBias + 0xFFFU + (magnitude >> 13 & 1U)) >> 13;
+  result = size < 0x1p-14F ? bits_as<Words>(size + 0.5F) - kOneHalfBits : result;
+  result = size >= 0x1p16F ? Words{} + 0x7C00U : result;
+  result = magnitude > 0x7F800000U ? Words{} + 0x7E00U : result;  // NaN
+  return __builtin_convertvector(result | (bits ^ magnitude) >> 16, HalfWords);
+}
+
+#endif
+
+FOVEAL_INLINE Floats load(const float* source) { return read<Floats>(source); }
+FOVEAL_INLINE Floats load(const Half* source) { return from_half(read<HalfWords>(source)); }
+FOVEAL_INLINE Floats load(const BFloat16* source) {
+  return bits_as<Floats>(widen(read<HalfWords>(source)) << 16);
+}
+FOVEAL_INLINE Floats load(const Visibility* source) {
+  return widen(read<Bytes>(source)) == 0 ? splat(-kInfinity) : Floats{};
+}
+
+FOVEAL_INLINE void store(float* target, Floats x) { write(target, x); }
+FOVEAL_INLINE void store(Half* target, Floats x) { write(target, to_half(x)); }
+FOVEAL_INLINE void store(BFloat16* target, Floats x) {
+  const auto bits = bits_as<Words>(x);
+  const Words rounded = bits + 0x7FFFU + (bits >> 16 & 1U);
+  const Words result = (bits & 0x7FFFFFFFU) > 0x7F800000U ? bits | 0x00400000U : rounded;  // NaN
+  write(target, __builtin_convertvector(result >> 16, HalfWords));
+}
+
+// Reads `count` elements, `stride` apart. The other lanes get an element of zero bits.
+template <class T>
+FOVEAL_INLINE Floats gather(const T* source, std::int64_t stride, int count) {
+  T elements[kLanes] = {};
+  for (int lane = 0; lane < count; ++lane) elements[lane] = source[lane * stride];
+  return load(elements);
+}
+
+// These two move the vector at `at` in a head's row. With 16 lanes a row may end half-way through.
+template <class T>
+FOVEAL_INLINE Floats load_from_row(const T* row, int at, int width) {
+  if (kLanes > kHeadSizeStep && at + kLanes > width) return gather(row + at, 1, kHeadSizeStep);
+  return load(row + at);
+}
+
+template <class T>
+FOVEAL_INLINE void store_to_row(T* row, int at, int width, Floats x) {
+  if constexpr (kLanes > kHeadSizeStep) {
+    if (at + kLanes > width) {
+      T elements[kLanes];
+      store(elements, x);
+      std::memcpy(row + at, elements, kHeadSizeStep * sizeof(T));
+      return;
+    }
+  }
+  store(row + at, x);
+}
+
+// Calls `function` with `data` as a pointer to its floating-point type.
+template <class Function>
+FOVEAL_INLINE void with_typed(void* data, DType dtype, Function function) {
+  if (dtype == DType::float32) {
+    function(static_cast<float*>(data));
+  } else if (dtype == DType::float16) {
+    function(static_cast<Half*>(data));
+  } else {
+    function(static_cast<BFloat16*>(data));
+  }
+}
+
+template <class Function>
+FOVEAL_INLINE void with_typed(const void* data, DType dtype, Function function) {
+  if (dtype == DType::float32) {
+    function(static_cast<const float*>(data));
+  } else if (dtype == DType::float16) {
+    function(static_cast<const Half*>(data));
+  } else {
+    function(static_cast<const BFloat16*>(data));
+  }
+}
+
+struct RowIndex {
+  int batch;
+  int token;
+  int head;
+};
+
+FOVEAL_INLINE std::int64_t offset_of(const Strides& strides, RowIndex row) {
+  return row.batch * strides.batch + row.token * strides.token + row.head * strides.head;
+}
+
+inline float element_of(const FloatVector& vector, int index) {
+  float element = 0;
+  with_typed(vector.data, vector.dtype,
+             [&](const auto* data) { element = gather(data + index * vector.stride, 0, 1)[0]; });
+  return element;
+}
+
+// Converts one row. `target` is filled to a whole number of vectors, with zeros past the row's end.
+inline void convert_row(const Rows& rows, RowIndex row, int width, float* target) {
+  with_typed(rows.data, rows.dtype, [&](const auto* data) {
+    data += offset_of(rows.strides, row);
+    for (int at = 0; at < width; at += kLanes) store(target + at, load_from_row(data, at, width));
+  });
+}
+
+template <class T>
+FOVEAL_INLINE void prefetch_row(const T* row, int width) {
+  constexpr int kLineElements = 64 / sizeof(T);
+  for (int at = 0; at < width; at += kLineElements) __builtin_prefetch(row + at, 0, 2);
+}
+
+}  // namespace foveal::cpu::FOVEAL_ISA

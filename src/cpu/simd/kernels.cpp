@@ -1,0 +1,47 @@
+// The one source that is compiled for each instruction set. See vector.h for what it may call.
+#include "cpu/kernels.h"
+
+#include "cpu/simd/few_rows.h"
+#include "cpu/simd/many_rows.h"
+#include "cpu/simd/merge_rows.h"
+#include "cpu/simd/task_rows.h"
+
+#define FOVEAL_QUOTED(text) #text
+#define FOVEAL_NAME_OF(macro) FOVEAL_QUOTED(macro)
+
+namespace foveal::cpu::FOVEAL_ISA {
+namespace {
+
+// Each task sets what it uses, so none of these has a constructor.
+struct Workspace {
+  TaskRows rows;
+  FewRowsKernel few_rows;
+  ManyRowsKernel many_rows;
+};
+static_assert(alignof(Workspace) <= kWorkspaceAlignment);
+
+void attend(const AttentionProblem& problem, const AttentionTask& task, void* memory) {
+  Workspace& workspace = *static_cast<Workspace*>(memory);
+  TaskRows& rows = workspace.rows;
+  rows.start(problem, task);
+  if (rows.live_count() > 0 && task.keys.count > 0) {
+    // By the whole sequence, so that the choice does not depend on how its rows are shared out.
+    const std::int64_t sequence_rows =
+        std::int64_t{task.sequence.live_queries} * (problem.heads / problem.kv_heads);
+    if (sequence_rows <= FewRowsKernel::kMaxRows) {
+      workspace.few_rows.run(rows);
+    } else {
+      workspace.many_rows.run(rows);
+    }
+  }
+  rows.finish();
+}
+
+}  // namespace
+
+constinit const Kernels kKernels{.instruction_set = FOVEAL_NAME_OF(FOVEAL_ISA),
+                                 .workspace_bytes = sizeof(Workspace),
+                                 .attend = attend,
+                                 .merge_rows = merge_rows};
+
+}  // namespace foveal::cpu::FOVEAL_ISA
