@@ -67,7 +67,7 @@ def attention(
     if out is None and out_dtype is None:
         buffer = framework.empty_output(q, v, None)
     else:
-        buffer = _output_buffer(framework, q, v, out, "out_dtype", out_dtype)
+        buffer = output_buffer(framework, q, v, out, "out_dtype", out_dtype)
     lse = framework.empty(q, q.shape[:-1], "float32") if return_lse else None
     inputs = (q, k, v, mask, sinks, cu_seqlens_q, cu_seqlens_k, q_lens, kv_lens)
     _run(framework, (*inputs, buffer, lse, None, None), causal, window, q_offset, scale, softcap)
@@ -105,7 +105,7 @@ def attention_state(
     framework = framework_of("q", q)
     if out is not None and acc_dtype == "float32":
         acc_dtype = None  # the default gives way to the buffer's own type
-    acc = _output_buffer(framework, q, v, out, "acc_dtype", acc_dtype)
+    acc = output_buffer(framework, q, v, out, "acc_dtype", acc_dtype)
     row_max = framework.empty(q, q.shape[:-1], "float32")
     row_sum = framework.empty(q, q.shape[:-1], "float32")
     inputs = (q, k, v, mask, None, cu_seqlens_q, cu_seqlens_k, q_lens, kv_lens)
@@ -135,13 +135,13 @@ def attention_into(
     _run(framework_of("q", ordered[0]), ordered, causal, window, q_offset, scale, softcap)
 
 
-def _output_buffer(
+def output_buffer(
     framework: Framework, q: Array, v: Array, out: Array | None, argument: str, dtype: DType | None
 ) -> Array:
     name = None if dtype is None else float_type_name(argument, dtype)
     if out is None:
         return framework.empty_output(q, v, name)
-    framework.require("out", out)
+    framework.adopt_output("out", out)
     if name is not None and name != dtype_name(out.dtype):
         raise TypeError(f"{argument} must match out's type {dtype_name(out.dtype)}, got {name}")
     return out

@@ -65,6 +65,10 @@ class Framework(ABC):
         """A buffer from `empty`, once written, as the kind of array that the caller passed."""
         return buffer
 
+    def adopt_output(self, name: str, array: Array) -> None:
+        """The caller has passed `array` to be overwritten."""
+        self.require(name, array)
+
     def require(self, name: str, array: object) -> None:
         if not isinstance(array, self.array_type):
             raise TypeError(
@@ -101,6 +105,10 @@ class Torch(Framework):
                     f"{name} requires a gradient, and foveal has no backward pass. "
                     f"Call it under torch.no_grad(), or pass {name}.detach()."
                 )
+
+    def adopt_output(self, name: str, array: Array) -> None:
+        self.require(name, array)
+        self._torch.autograd.graph.increment_version(array)  # in case autograd has saved it
 
     def empty(self, like: Array, shape: Shape, dtype: str | None) -> Array:
         return like.new_empty(shape, dtype=self._dtypes[dtype])

@@ -1,0 +1,165 @@
+"""A call of `attention` or `attention_state`, described by data."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from foveal import reference
+from foveal._attention import Window, attention_into
+from foveal.check.case import BackEnd, Case, arrays_of, gaussian, poisoned_outputs, read_results
+from foveal.check.compare import BOUNDS, compare
+from foveal.check.memory import Device, HostArray, Layout, Placed
+from foveal.reference.visibility import sequences
+
+# From a generator and (B, H, Lq, Lk) to a mask that broadcasts to that shape.
+MaskMaker: TypeAlias = Callable[[np.random.Generator, tuple[int, int, int, int]], HostArray]
+
+_TREND_QUERY = 32.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionCase(Case):
+    dtype: str = "bfloat16"
+    out_dtype: str | None = None
+    state: bool = False
+
+    # A length makes a batched tensor. A list of lengths makes a packed one, with `margins` tokens
+    # before its first sequence and after its last.
+    queries: int | Sequence[int] = 150
+    keys: int | Sequence[int] = 270
+    margins: tuple[int, int] = (0, 0)
+    batch: int = 1
+    heads: int = 2
+    kv_heads: int | None = None
+    head_dim: int = 64
+    value_dim: int | None = None
+    q_lens: Sequence[int] | None = None
+    kv_lens: Sequence[int] | None = None
+    index_dtype: str = "int32"
+
+    causal: bool = False
+    window: Window | None = None
+    q_offset: int | None = None
+    scale: float | None = None
+    softcap: float | None = None
+    sinks: str | None = None  # their type
+    mask: MaskMaker | None = None
+
+    # From the keys' positions to a term in their scores.
+    trend: Callable[[HostArray], HostArray] | None = None
+    # How large scores get, if far beyond a Gaussian's. Their rounding to fp32 widens the bounds.
+    score_size: float = 0
+
+    q_layout: Layout = Layout()
+    kv_layout: Layout = Layout()
+    out_layout: Layout = Layout()
+    mask_layout: Layout = Layout()
+    vector_layout: Layout = Layout()  # of offsets, lengths and sinks
+
+    # The call has this many copies of all the heads. It fills a GPU, yet every output is checked
+    # at the price of one copy's reference.
+    copies: int = 1
+
+    def suits(self, back_end: BackEnd) -> bool:
+        if self.copies > 1:
+            return back_end == "gpu"
+        return back_end == "cpu" or self.dtype != "float32"
+
+    def run(self, device: Device) -> float:
+        arrays = self.inputs()
+        expected = self.expected(arrays)
+        inputs, outputs = self.place(device, arrays)
+        attention_into(**arrays_of(inputs), **arrays_of(outputs), **self.options)
+        results = read_results(inputs, outputs)
+
+        rounding = self.score_size * 2**-21
+        bound = max(BOUNDS[self.dtype], BOUNDS[self.out_dtype or self.dtype]) + rounding
+        # The GPU's tanh is good to 2^-11, which shows in the fp32 statistics alone.
+        tanh_error = 2**-9 if self.softcap and self.dtype != "float32" else 0
+        return compare(results, expected, bound, rounding + tanh_error)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        names = ("causal", "window", "q_offset", "scale", "softcap")
+        return {name: getattr(self, name) for name in names}
+
+    def inputs(self) -> dict[str, HostArray]:
+        """The call's arrays, with NaN wherever a value must not count."""
+        rng = self.generator()
+        arrays = self._indices()
+        q_rows, kv_rows = self._rows(self.queries), self._rows(self.keys)
+        kv_heads = self.kv_heads or self.heads
+        q = gaussian(rng, (*q_rows, self.heads, self.head_dim), self.dtype)
+        k = gaussian(rng, (*kv_rows, kv_heads, self.head_dim), self.dtype)
+        v = gaussian(rng, (*kv_rows, kv_heads, self.value_dim or self.head_dim), self.dtype)
+        if self.trend:
+            scale = self.scale or self.head_dim**-0.5
+            q[..., -1] = _TREND_QUERY
+            k[..., -1] = self.trend(np.arange(kv_rows[-1]))[:, None] / (scale * _TREND_QUERY)
+        for array, layout in ((q, self.q_layout), (k, self.kv_layout), (v, self.kv_layout)):
+            for axis in layout.repeated:
+                array[...] = array.take([0], axis)
+        if self.mask:
+            arrays["mask"] = self.mask(rng, (self.batch, self.heads, q_rows[-1], kv_rows[-1]))
+
+        live = np.zeros(q.shape[:-1], bool)
+        seen = np.zeros(k.shape[:-1], bool)
+        limits: dict[str, Any] = {n: self.options[n] for n in ("causal", "window", "q_offset")}
+        for sequence in sequences(q.shape, k.shape, **limits, **arrays):
+            live[sequence.queries] = True
+            by_head = sequence.visible.any(axis=1)
+            groups = by_head.reshape(kv_heads, self.heads // kv_heads, by_head.shape[-1])
+            seen[sequence.keys] = groups.any(axis=1).T
+        q[~live] = k[~seen] = v[~seen] = np.nan
+
+        if self.sinks:  # from far below the scores to far above
+            arrays["sinks"] = 4 * gaussian(rng, (self.heads,), self.sinks)
+        return {"q": q, "k": k, "v": v, **arrays}
+
+    def expected(self, arrays: dict[str, HostArray]) -> reference.State:
+        others = {name: array for name, array in arrays.items() if name != "sinks"}
+        state = reference.attention_state(**others, **self.options)
+        if self.sinks:
+            state = reference.merge([state], sinks=arrays["sinks"])
+        return reference.State(
+            self._copied(state.acc, -2),
+            self._copied(state.row_max, -1),
+            self._copied(state.row_sum, -1),
+        )
+
+    def place(
+        self, device: Device, arrays: dict[str, HostArray]
+    ) -> tuple[dict[str, Placed], dict[str, Placed]]:
+        """The inputs, and poisoned outputs."""
+        layouts = {
+            "q": self.q_layout,
+            "k": self.kv_layout,
+            "v": self.kv_layout,
+            "mask": self.mask_layout,
+        }
+        head_axes = {"q": -2, "k": -2, "v": -2, "sinks": -1}
+        inputs = {}
+        for name, array in arrays.items():
+            if name in head_axes:
+                array = self._copied(array, head_axes[name])
+            inputs[name] = Placed(device, array, layouts.get(name, self.vector_layout))
+        shape = (*inputs["q"].array.shape[:-1], arrays["v"].shape[-1])
+        dtype = self.out_dtype or self.dtype
+        return inputs, poisoned_outputs(device, shape, dtype, self.out_layout, self.state)
+
+    def _copied(self, array: HostArray, head_axis: int) -> HostArray:
+        return np.concatenate([array] * self.copies, head_axis)
+
+    def _rows(self, tokens: int | Sequence[int]) -> tuple[int, ...]:
+        if isinstance(tokens, int):
+            return self.batch, tokens
+        return (sum(tokens) + sum(self.margins),)
+
+    def _indices(self) -> dict[str, HostArray]:
+        values: dict[str, Any] = {"q_lens": self.q_lens, "kv_lens": self.kv_lens}
+        for name, tokens in (("cu_seqlens_q", self.queries), ("cu_seqlens_k", self.keys)):
+            if not isinstance(tokens, int):
+                values[name] = np.cumsum([self.margins[0], *tokens])
+        return {n: np.array(v, self.index_dtype) for n, v in values.items() if v is not None}

@@ -1,0 +1,96 @@
+"""How close a result must be to the reference."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from foveal import reference
+from foveal.reference.arrays import Floats
+
+# Relative L2 error against fp64 on the same stored inputs.
+BOUNDS = {"bfloat16": 3e-3, "float16": 5e-4, "float32": 2e-6}
+
+# One wrong row among thousands hardly moves the whole error, so each row has a bound too.
+_ROW_ALLOWANCE = 6
+
+# An LSE and a maximum are fp32 whatever the inputs are. Their error is absolute near zero.
+_STATISTIC_BOUND = 2e-5
+_STATISTIC_RELATIVE_BOUND = 2e-6
+
+
+class Mismatch(AssertionError):
+    """The library disagrees with the reference, or wrote where it must not."""
+
+
+def compare(
+    results: Mapping[str, Any], expected: reference.State, bound: float, score_error: float = 0
+) -> float:
+    """Checks `out` and `lse`, or `out`, `row_max` and `row_sum`, and returns the error of `out`.
+
+    `score_error` is the absolute error that the case allows a score beyond the usual.
+    """
+    actual = {name: reference.to_numpy(array) for name, array in results.items()}
+    empty = expected.row_sum == 0
+    for name, values in actual.items():
+        _require_empty_rows(name, values, empty)
+
+    live = ~empty
+    for name, wanted in (("lse", expected.lse), ("row_max", expected.row_max)):
+        if name in actual:
+            size = np.abs(np.where(live, wanted, 0))
+            allowed = _STATISTIC_BOUND + score_error + _STATISTIC_RELATIVE_BOUND * size
+            _require_close(name, actual[name], wanted, live, allowed)
+    if "row_sum" in actual:
+        allowed = (_STATISTIC_BOUND + 2 * score_error) * expected.row_sum
+        _require_close("row_sum", actual["row_sum"], expected.row_sum, live, allowed)
+
+    if "out" not in actual or not live.any():
+        return 0.0
+    out = actual["out"]
+    if "row_sum" in actual:  # by the true sum, so that rows weigh alike and a wrong maximum shows
+        out = out / np.where(live, expected.row_sum, 1)[..., None]
+    return _require_output(out, expected.out, live, bound)
+
+
+def _first(wrong: Any) -> tuple[int, ...]:
+    return tuple(np.argwhere(wrong)[0].tolist())
+
+
+def _require_empty_rows(name: str, values: Floats, empty: Any) -> None:
+    wanted = -np.inf if name in ("lse", "row_max") else 0.0
+    rows = empty[..., None] if name == "out" else empty
+    wrong = np.where(rows, values != wanted, ~np.isfinite(values))
+    if wrong.any():
+        at = _first(wrong)
+        should = f"{wanted}, as the row is empty" if empty[at[: empty.ndim]] else "finite"
+        raise Mismatch(
+            f"{name}{list(at)} is {values[at]}, but should be {should} "
+            f"({wrong.sum()} of {wrong.size} are wrong)"
+        )
+
+
+def _require_close(name: str, actual: Floats, wanted: Floats, live: Any, allowed: Floats) -> None:
+    wrong = np.abs(np.where(live, actual, 0) - np.where(live, wanted, 0)) > allowed
+    if wrong.any():
+        at = _first(wrong)
+        raise Mismatch(
+            f"{name}{list(at)} is {actual[at]:.7g}, but should be {wanted[at]:.7g} "
+            f"({wrong.sum()} of {wrong.size} are wrong)"
+        )
+
+
+def _require_output(actual: Floats, wanted: Floats, live: Any, bound: float) -> float:
+    errors = np.linalg.norm(actual - wanted, axis=-1)
+    sizes = np.linalg.norm(wanted, axis=-1)
+    typical = np.sqrt(np.mean(sizes[live] ** 2))
+    wrong = errors > _ROW_ALLOWANCE * bound * np.maximum(sizes, typical)
+    error = float(np.linalg.norm(errors) / (np.linalg.norm(sizes) or 1.0))
+    if wrong.any():
+        raise Mismatch(
+            f"out has relative error {error:.2e}: {wrong.sum()} of {wrong.size} rows are wrong, "
+            f"first {list(_first(wrong))}"
+        )
+    if error > bound:
+        raise Mismatch(f"out has relative error {error:.2e}, above {bound:.1e}")
+    return error
