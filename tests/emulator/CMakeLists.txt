@@ -15,8 +15,6 @@ if(FOVEAL_EMULATOR_SANITIZE)
   target_link_options(foveal_emulator PUBLIC -fsanitize=address)
 endif()
 
-include("${PROJECT_SOURCE_DIR}/src/kernels/sources.cmake")
-list(TRANSFORM FOVEAL_KERNEL_SOURCES PREPEND "${PROJECT_SOURCE_DIR}/src/kernels/" REGEX "^[^/]")
 set_source_files_properties(${FOVEAL_KERNEL_SOURCES} PROPERTIES LANGUAGE CXX)
 add_library(foveal_gpu_emulated STATIC ${FOVEAL_KERNEL_SOURCES})
 target_link_libraries(foveal_gpu_emulated PRIVATE foveal_emulator)

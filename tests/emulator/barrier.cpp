@@ -33,7 +33,12 @@ PhaseBarrier& find(Block& block, const arch::Barrier& barrier) {
     fail("the barrier at shared offset ", offset, " of block ", block.index,
          " is not initialised, or was overwritten");
   }
-  return block.barriers[handle - kFirstHandle];
+  PhaseBarrier& found = block.barriers[handle - kFirstHandle];
+  if (found.unpublished_by != nullptr && &block != &this_block()) {
+    fail("the barrier at shared offset ", offset, " of block ", block.index,
+         " is used by another block with no publish_barriers after its init_barrier");
+  }
+  return found;
 }
 
 bool try_to_complete(PhaseBarrier& barrier) {
@@ -92,9 +97,17 @@ void init_barrier(Barrier& barrier, int arrivals) {
     fail("a barrier counts ", arrivals, " arrivals; it must count from 1 to ", kLargestCount);
   }
   auto& barriers = this_block().barriers;
-  barriers.push_back(
-      {.offset = offset_of(barrier), .arrivals_per_phase = arrivals, .missing_arrivals = arrivals});
+  barriers.push_back({.offset = offset_of(barrier),
+                      .arrivals_per_phase = arrivals,
+                      .missing_arrivals = arrivals,
+                      .unpublished_by = &this_thread()});
   barrier.state = kFirstHandle + barriers.size() - 1;
+}
+
+void publish_barriers() {
+  for (PhaseBarrier& barrier : this_block().barriers) {
+    if (barrier.unpublished_by == &this_thread()) barrier.unpublished_by = nullptr;
+  }
 }
 
 void arrive(Barrier& barrier) { count_arrival(find(this_block(), barrier), 0); }

@@ -31,6 +31,7 @@ struct PhaseBarrier {
   int missing_arrivals = 0;
   int missing_bytes = 0;  // negative if bytes came before they were expected
   int phase = 0;
+  const Thread* unpublished_by = nullptr;  // its initialiser, until that publishes it
   std::vector<Thread*> waiters{};
 };
 

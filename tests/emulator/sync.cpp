@@ -14,11 +14,6 @@
 namespace foveal::emulator {
 namespace {
 
-// Waits until another warp calls `wake_warps`, unless this one already did.
-void suspend_unless(bool finished) {
-  if (!finished) suspend();
-}
-
 // True if this warp is the last that the barrier needs.
 bool arrive_at_named_barrier(int id, int threads, bool waits) {
   Block& block = this_block();
@@ -66,7 +61,7 @@ void sync_block() {
   Block& block = this_block();
   block.at_block_sync |= bit(this_warp().index);
   finish_block_sync(block);
-  suspend_unless(block.at_block_sync == 0);
+  if (block.at_block_sync != 0) suspend();
 }
 
 void sync_cluster() {
@@ -74,12 +69,12 @@ void sync_cluster() {
   Block& block = this_block();
   block.at_cluster_sync |= bit(this_warp().index);
   finish_cluster_sync(*block.cluster);
-  suspend_unless(block.at_cluster_sync == 0);
+  if (block.at_cluster_sync != 0) suspend();
 }
 
 void named_barrier_sync(int id, int threads) {
   if (!gather_full_warp("named_barrier_sync")) return;
-  suspend_unless(arrive_at_named_barrier(id, threads, true));
+  if (!arrive_at_named_barrier(id, threads, true)) suspend();
 }
 
 void named_barrier_arrive(int id, int threads) {

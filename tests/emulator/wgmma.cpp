@@ -20,8 +20,8 @@
 namespace foveal::emulator {
 namespace {
 
-// A signalling NaN: a read spreads NaN, and any arithmetic in place changes these bits.
-constexpr std::uint32_t kOwnedRegister = 0x7FA0'DEAD;
+// Two signalling NaNs: a read spreads NaN, and any arithmetic in place changes these bits.
+constexpr std::uint64_t kOwnedPair = 0x7FA0DEAD'7FA0DEAD;
 
 int this_warpgroup_index() {
   const int index = this_thread().index / kWarpgroupThreads;
@@ -72,8 +72,6 @@ void match_pairs(Accumulator& accumulator, int thread, Visit visit) {
     visit(d + 2, lower + i);
   }
 }
-
-constexpr std::uint64_t kOwnedPair = std::uint64_t{kOwnedRegister} << 32 | kOwnedRegister;
 
 void take_registers(Accumulator& accumulator, int thread, float* d) {
   if (!this_thread().wgmma_fenced) {

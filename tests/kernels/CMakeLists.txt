@@ -13,6 +13,12 @@ foreach(order early late random)
     ENVIRONMENT FOVEAL_EMULATOR_ORDER=${order})
 endforeach()
 
+# What only the emulator can show: that broken kernels fail, and that its settings work.
+set_source_files_properties(emulator_test.cu faults_test.cu PROPERTIES LANGUAGE CXX)
+add_executable(foveal_emulator_tests emulator_test.cu faults_test.cu emulated_device.cpp)
+target_link_libraries(foveal_emulator_tests PRIVATE foveal_emulator GTest::gtest_main)
+add_test(NAME emulator COMMAND foveal_emulator_tests)
+
 # A source's language is set per folder, so the GPU's build has its own.
 if(FOVEAL_HAS_CUDA)
   add_subdirectory(gpu)

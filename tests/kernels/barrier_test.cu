@@ -26,6 +26,7 @@ FOVEAL_DEVICE Mailbox& open_mailbox(int full_arrivals, int empty_arrivals) {
     arch::init_barrier(mailbox.empty, empty_arrivals);
     arch::publish_barriers();
   }
+  arch::sync_block();
   arch::sync_cluster();
   return mailbox;
 }

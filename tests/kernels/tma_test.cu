@@ -45,6 +45,7 @@ FOVEAL_KERNEL(32, 1) void copy_box(const FOVEAL_GRID_CONSTANT CopyParams params)
     arch::init_barrier(shared.full, 1);
     arch::publish_barriers();
   }
+  arch::sync_block();
   arch::sync_cluster();
   if (arch::elect_one()) {
     arch::prefetch_tensor_map(params.map);

@@ -12,7 +12,7 @@ struct alignas(8) Barrier {
 };
 
 void init_barrier(Barrier& barrier, int arrivals);
-inline void publish_barriers() {}
+void publish_barriers();
 void arrive(Barrier& barrier);
 void arrive_expecting(Barrier& barrier, int bytes);
 void arrive_in_block(Barrier& barrier, int rank);
