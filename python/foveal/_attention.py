@@ -68,9 +68,10 @@ def attention(
         buffer = framework.empty_output(q, v, None)
     else:
         buffer = output_buffer(framework, q, v, out, "out_dtype", out_dtype)
-    lse = framework.empty(q, q.shape[:-1], "float32") if return_lse else None
+    lse = framework.empty_per_row(q) if return_lse else None
     inputs = (q, k, v, mask, sinks, cu_seqlens_q, cu_seqlens_k, q_lens, kv_lens)
-    _run(framework, (*inputs, buffer, lse, None, None), causal, window, q_offset, scale, softcap)
+    outputs = (buffer, lse, None, None)
+    _run(framework, inputs + outputs, causal, window, q_offset, scale, softcap)
     if out is None:
         out = framework.result(q, buffer)
     return (out, framework.result(q, lse)) if return_lse else out
@@ -106,8 +107,8 @@ def attention_state(
     if out is not None and acc_dtype == "float32":
         acc_dtype = None  # the default gives way to the buffer's own type
     acc = output_buffer(framework, q, v, out, "acc_dtype", acc_dtype)
-    row_max = framework.empty(q, q.shape[:-1], "float32")
-    row_sum = framework.empty(q, q.shape[:-1], "float32")
+    row_max = framework.empty_per_row(q)
+    row_sum = framework.empty_per_row(q)
     inputs = (q, k, v, mask, None, cu_seqlens_q, cu_seqlens_k, q_lens, kv_lens)
     outputs = (acc, None, row_max, row_sum)
     _run(framework, inputs + outputs, causal, window, q_offset, scale, softcap)
@@ -164,6 +165,10 @@ def _run(
             raise TypeError(f"window must be a pair (left, right), got {window!r}") from None
     stream, allocate = framework.context(arrays[0])
     lent = framework.lend(_ARRAYS, arrays, 4)
-    _library.current.attention(
-        *lent, stream, allocate, causal, left, right, q_offset, scale, softcap
-    )
+    try:
+        _library.current.attention(
+            *lent, stream, allocate, causal, left, right, q_offset, scale, softcap
+        )
+    except (BufferError, RuntimeError):
+        framework.explain_failure(_ARRAYS, arrays)
+        raise

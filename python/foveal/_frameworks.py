@@ -40,7 +40,7 @@ def _type_name(kind: type) -> str:
 class Framework(ABC):
     """One kind of array. All the arrays of a call are of one kind."""
 
-    array_type: type
+    array_type: Any
 
     @abstractmethod
     def lend(self, names: Sequence[str], arrays: Sequence[Array], written: int) -> Sequence[Any]:
@@ -55,7 +55,11 @@ class Framework(ABC):
 
     def empty_output(self, q: Array, v: Array, dtype: str | None) -> Array:
         self.require("v", v)
-        return self.empty(q, (*q.shape[:-1], *v.shape[-1:]), dtype)
+        return self.empty(q, tuple(q.shape)[:-1] + tuple(v.shape)[-1:], dtype)
+
+    def empty_per_row(self, like: Array) -> Array:
+        """An fp32 buffer shaped like `like` without its last axis."""
+        return self.empty(like, tuple(like.shape)[:-1], "float32")
 
     @abstractmethod
     def context(self, like: Array) -> Context:
@@ -68,6 +72,9 @@ class Framework(ABC):
     def adopt_output(self, name: str, array: Array) -> None:
         """The caller has passed `array` to be overwritten."""
         self.require(name, array)
+
+    def explain_failure(self, names: Sequence[str], arrays: Sequence[Array]) -> None:  # noqa: B027
+        """Raises a clearer error, if a call failed because an array has no DLPack form."""
 
     def require(self, name: str, array: object) -> None:
         if not isinstance(array, self.array_type):
@@ -85,10 +92,10 @@ class Torch(Framework):
 
         self.array_type = torch.Tensor
         self._torch = torch
-        self._dtypes = {None: None, **{name: getattr(torch, name) for name in FLOAT_TYPES}}
+        self._dtypes = {name: name and getattr(torch, name) for name in (None, *FLOAT_TYPES)}
 
     def lend(self, names: Sequence[str], arrays: Sequence[Array], written: int) -> Sequence[Any]:
-        tensor = self._torch.Tensor
+        tensor = self.array_type
         for array in arrays:
             if array is not None and (type(array) is not tensor or array.requires_grad):
                 self._inspect(names, arrays)
@@ -110,22 +117,37 @@ class Torch(Framework):
         self.require(name, array)
         self._torch.autograd.graph.increment_version(array)  # in case autograd has saved it
 
+    # These two are shaped by speed: slicing a torch.Size, or passing a shape as one argument,
+    # takes about as long as the allocation.
     def empty(self, like: Array, shape: Shape, dtype: str | None) -> Array:
-        return like.new_empty(shape, dtype=self._dtypes[dtype])
+        sizes: Sequence[Any] = shape or [()]
+        return like.new_empty(*sizes, dtype=self._dtypes[dtype])
 
     def empty_output(self, q: Array, v: Array, dtype: str | None) -> Array:
-        self.require("v", v)
-        # empty_like takes about half the time of any call that is given a shape.
-        if dtype is None and q.is_contiguous() and q.shape[-1:] == v.shape[-1:]:
-            return self._torch.empty_like(q)
+        if dtype is None and type(v) is self.array_type:
+            try:
+                *rows, _ = q.shape
+                return q.new_empty(*rows, v.shape[-1])
+            except (IndexError, ValueError):
+                pass  # a scalar, which C++ will refuse by name
         return super().empty_output(q, v, dtype)
+
+    def explain_failure(self, names: Sequence[str], arrays: Sequence[Array]) -> None:
+        for name, array in zip(names, arrays, strict=True):
+            if array is None:
+                continue
+            if array.device.type not in ("cpu", "cuda") or array.layout != self._torch.strided:
+                raise NotImplementedError(
+                    f"{name} must be a strided tensor on the CPU or a CUDA device, "
+                    f"got {array.layout} on {array.device}"
+                ) from None
 
     def context(self, like: Array) -> Context:
         return None, None
 
 
 class NumPy(Framework):
-    array_type: type = np.ndarray
+    array_type = np.ndarray
 
     def __init__(self) -> None:
         import tvm_ffi
@@ -230,7 +252,7 @@ class Foreign(Framework):
     def lend(self, names: Sequence[str], arrays: Sequence[Array], written: int) -> Sequence[Any]:
         stream, _ = self.context(arrays[0])
         ordering = {} if stream is None else {"stream": stream or 1}  # DLPack's default stream is 1
-        lent = []
+        lent: list[Any] = []
         for index, (name, array) in enumerate(zip(names, arrays, strict=True)):
             is_written = index >= len(arrays) - written
             if array is None:

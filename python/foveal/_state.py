@@ -45,7 +45,7 @@ class State:
     def lse(self) -> Array:
         """row_max + ln(row_sum), in fp32."""
         framework = framework_of("acc", self.acc)
-        lse = framework.empty(self.acc, self.acc.shape[:-1], "float32")
+        lse = framework.empty_per_row(self.acc)
         merge_into([self], lse=lse)
         return framework.result(self.acc, lse)
 
@@ -72,8 +72,8 @@ def merge(states: Iterable[State], *, sinks: Array | None = None) -> State:
     like = parts[0].acc
     framework = framework_of("acc", like)
     acc = framework.empty(like, like.shape, "float32")
-    row_max = framework.empty(like, like.shape[:-1], "float32")
-    row_sum = framework.empty(like, like.shape[:-1], "float32")
+    row_max = framework.empty_per_row(like)
+    row_sum = framework.empty_per_row(like)
     merge_into(parts, sinks=sinks, out=acc, row_max=row_max, row_sum=row_sum)
     return State(*(framework.result(like, buffer) for buffer in (acc, row_max, row_sum)))
 

@@ -10,7 +10,7 @@ from foveal import reference
 from foveal._attention import Window, attention_into
 from foveal.check.case import BackEnd, Case, arrays_of, gaussian, poisoned_outputs, read_results
 from foveal.check.compare import BOUNDS, compare
-from foveal.check.memory import Device, HostArray, Layout, Placed
+from foveal.check.memory import ROW_MAJOR, Device, HostArray, Layout, Placed
 from foveal.reference.visibility import sequences
 
 # From a generator and (B, H, Lq, Lk) to a mask that broadcasts to that shape.
@@ -52,11 +52,11 @@ class AttentionCase(Case):
     # How large scores get, if far beyond a Gaussian's. Their rounding to fp32 widens the bounds.
     score_size: float = 0
 
-    q_layout: Layout = Layout()
-    kv_layout: Layout = Layout()
-    out_layout: Layout = Layout()
-    mask_layout: Layout = Layout()
-    vector_layout: Layout = Layout()  # of offsets, lengths and sinks
+    q_layout: Layout = ROW_MAJOR
+    kv_layout: Layout = ROW_MAJOR
+    out_layout: Layout = ROW_MAJOR
+    mask_layout: Layout = ROW_MAJOR
+    vector_layout: Layout = ROW_MAJOR  # of offsets, lengths and sinks
 
     # The call has this many copies of all the heads. It fills a GPU, yet every output is checked
     # at the price of one copy's reference.
@@ -107,7 +107,7 @@ class AttentionCase(Case):
         live = np.zeros(q.shape[:-1], bool)
         seen = np.zeros(k.shape[:-1], bool)
         limits: dict[str, Any] = {n: self.options[n] for n in ("causal", "window", "q_offset")}
-        for sequence in sequences(q.shape, k.shape, **limits, **arrays):
+        for sequence in sequences(q.shape, k.shape, **(limits | arrays)):
             live[sequence.queries] = True
             by_head = sequence.visible.any(axis=1)
             groups = by_head.reshape(kv_heads, self.heads // kv_heads, by_head.shape[-1])
@@ -120,7 +120,7 @@ class AttentionCase(Case):
 
     def expected(self, arrays: dict[str, HostArray]) -> reference.State:
         others = {name: array for name, array in arrays.items() if name != "sinks"}
-        state = reference.attention_state(**others, **self.options)
+        state = reference.attention_state(**(self.options | others))
         if self.sinks:
             state = reference.merge([state], sinks=arrays["sinks"])
         return reference.State(

@@ -53,7 +53,7 @@ def options_by_head_size() -> Iterator[Attention]:
         "mask": {"mask": masks.random("qk")},
         "bias": {"mask": masks.additive("float32", masks.random("hk")), "state": True},
     }
-    sizes = [(64, 64), (128, 128), (192, 128), (192, 192), (256, 256)]
+    sizes = [(64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)]
     for (kind, options), (d, dv) in itertools.product(kinds.items(), sizes):
         both: Options = {"head_dim": d, "value_dim": dv, **options}
         yield Attention(f"{kind}-{d}-{dv}-long", queries=290, keys=330, heads=1, **both)
@@ -275,10 +275,10 @@ def outputs() -> Iterator[Attention]:
 
 def large() -> Iterator[Attention]:
     """More work than an H100's 132 multiprocessors take at once."""
-    square: Options = {"queries": 900, "keys": 900, "heads": 3, "copies": 17}
+    square: Options = {"queries": 900, "keys": 900, "heads": 3, "copies": 13}
     yield Attention("large", **square)
     yield Attention("large-causal", causal=True, head_dim=128, dtype="float16", **square)
-    yield Attention("large-window", window=(300, 0), head_dim=256, **(square | {"copies": 9}))
+    yield Attention("large-window", window=(300, 0), head_dim=256, **square)
     yield Attention("large-mask", mask=masks.patches, head_dim=192, value_dim=128, **square)
     long: Options = {"queries": 2100, "keys": 2100, "heads": 1, "copies": 19, "head_dim": 128}
     yield Attention("large-long", **long)

@@ -38,7 +38,7 @@ def left_padding(rng: Generator, shape: Shape) -> HostArray:
 def padded_causal(rng: Generator, shape: Shape) -> HostArray:
     """What a language model passes for a left-padded batch. Padding's own rows are empty."""
     _, _, queries, keys = shape
-    return left_padding(rng, shape) & np.tri(queries, keys, keys - queries, bool)
+    return np.asarray(left_padding(rng, shape) & np.tri(queries, keys, keys - queries, bool))
 
 
 def patches(rng: Generator, shape: Shape) -> HostArray:

@@ -38,6 +38,9 @@ class Layout:
         return strides, span
 
 
+ROW_MAJOR = Layout()
+
+
 class Device(ABC):
     """Memory that the library can run on, through one framework."""
 
@@ -117,7 +120,7 @@ class CuPyDevice(Device):
 def _poison(dtype: np.dtype[Any]) -> Any:
     if dtype.kind == "b":
         return True
-    return np.iinfo(dtype).max if dtype.kind == "i" else np.nan
+    return np.iinfo(dtype).max if dtype.kind in "iu" else np.nan
 
 
 class Placed:

@@ -8,7 +8,7 @@ from foveal import reference
 from foveal._state import State, merge_into
 from foveal.check.case import Case, arrays_of, gaussian, poisoned_outputs, read_results
 from foveal.check.compare import BOUNDS, compare
-from foveal.check.memory import Device, HostArray, Layout, Placed
+from foveal.check.memory import ROW_MAJOR, Device, HostArray, Layout, Placed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,8 +24,8 @@ class MergeCase(Case):
     empty_share: float = 0.3
     empty_mark: float = -np.inf
     spread: float = 3  # of the parts' maxima
-    layout: Layout = Layout()
-    out_layout: Layout = Layout()
+    layout: Layout = ROW_MAJOR
+    out_layout: Layout = ROW_MAJOR
 
     def run(self, device: Device) -> float:
         arrays = self._stacks()
@@ -45,7 +45,7 @@ class MergeCase(Case):
                 State(*(None if stack is None else stack[part] for stack in stacks))
                 for part in range(self.parts)
             ]
-        others = {"sinks": Placed(device, sinks, Layout())} if self.sinks else {}
+        others = {"sinks": Placed(device, sinks, ROW_MAJOR)} if self.sinks else {}
         outputs = poisoned_outputs(device, self.shape, self.out_dtype, self.out_layout, self.state)
         merge_into(states, **arrays_of(others), **arrays_of(outputs))
         return compare(read_results(inputs | others, outputs), expected, BOUNDS[self.out_dtype])

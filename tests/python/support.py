@@ -1,0 +1,92 @@
+"""Ways to reach each back end, and small helpers that the tests share."""
+
+import contextlib
+from dataclasses import dataclass
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import foveal
+from foveal import _frameworks, _library, reference
+from foveal.check.case import gaussian
+from foveal.check.compare import BOUNDS
+from foveal.check.memory import Device, Host, Layout, Placed, TorchDevice
+
+EMULATED_LIBRARY = _library.Library(
+    _library.current.path.resolve().with_name("libfoveal_ffi_emulated.so")
+)
+
+
+@dataclass
+class BackEnd:
+    name: str
+    device: Device
+
+    def put(self, values, dtype=None):
+        """A copy where this back end can use it, with poison around it."""
+        return Placed(self.device, np.asarray(values, dtype), Layout()).array
+
+    def qkv(self, *args, **kwargs):
+        return [self.put(array) for array in qkv(*args, **kwargs)]
+
+
+@contextlib.contextmanager
+def plain_cpu():
+    yield BackEnd("cpu", Host())
+
+
+@contextlib.contextmanager
+def emulated():
+    """NumPy arrays go through the GPU's launchers and kernels. Scratch is poisoned and guarded."""
+    if not EMULATED_LIBRARY.path.is_file():
+        pytest.skip("the emulated library is not built (FOVEAL_BUILD_TESTS)")
+    blocks = []
+
+    def scratch(_, size):
+        blocks.append(Placed(Host(), np.full(size // 4 + 1, np.nan, np.float32), Layout()))
+        return blocks[-1].array
+
+    with _library.using(EMULATED_LIBRARY), mock.patch.object(_frameworks.NumPy, "scratch", scratch):
+        yield BackEnd("emulator", Host())
+    for block in blocks:
+        block.read("scratch")
+
+
+@contextlib.contextmanager
+def on_gpu():
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("torch cannot use the GPU")
+    yield BackEnd("gpu", TorchDevice())
+    torch.cuda.synchronize()
+
+
+def qkv(rows=(2, 40), kv_rows=(2, 70), heads=4, kv_heads=2, head_dim=64, dtype="bfloat16", seed=0):
+    rng = np.random.default_rng(seed)
+    q = gaussian(rng, (*rows, heads, head_dim), dtype)
+    k, v = (gaussian(rng, (*kv_rows, kv_heads, head_dim), dtype) for _ in "kv")
+    return q, k, v
+
+
+def assert_close(actual, expected, dtype="bfloat16"):
+    assert reference.relative_error(actual, expected) <= BOUNDS[dtype]
+
+
+def assert_same(actual, expected):
+    np.testing.assert_array_equal(reference.to_numpy(actual), reference.to_numpy(expected))
+
+
+def assert_lse_close(actual, expected):
+    np.testing.assert_allclose(
+        reference.to_numpy(actual), reference.to_numpy(expected), rtol=0, atol=3e-5, equal_nan=False
+    )
+
+
+def assert_attends(q, k, v, **options):
+    """Calls the public function, checks both its results against the reference and returns them."""
+    out, lse = foveal.attention(q, k, v, return_lse=True, **options)
+    expected_out, expected_lse = reference.attention(q, k, v, return_lse=True, **options)
+    assert_close(out, expected_out, _frameworks.dtype_name(q.dtype))
+    assert_lse_close(lse, expected_lse)
+    return out, lse

@@ -1,0 +1,35 @@
+"""The list of `python -m foveal check`, on each back end."""
+
+import pytest
+
+from foveal.check import Unavailable, cases_for, device_for
+from foveal.check.memory import Host
+from support import emulated
+
+
+def each_case(back_end):
+    return pytest.mark.parametrize("case", cases_for(back_end), ids=lambda case: case.name)
+
+
+@each_case("cpu")
+def test_cpu(case):
+    case.run(Host())
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("order", ["early", "late", "random"])
+@each_case("emulator")
+def test_emulator(case, order, monkeypatch):
+    monkeypatch.setenv("FOVEAL_EMULATOR_ORDER", order)
+    with emulated() as back_end:
+        case.run(back_end.device)
+
+
+@pytest.mark.gpu
+@each_case("gpu")
+def test_gpu(case):
+    try:
+        device = device_for("gpu", case)
+    except Unavailable as reason:
+        pytest.skip(str(reason))
+    case.run(device)

@@ -1,0 +1,98 @@
+"""The checker itself: it must fail when the library is wrong."""
+
+import numpy as np
+import pytest
+
+from foveal.__main__ import main
+from foveal.check import Mismatch, attention_case
+from foveal.check.attention_case import AttentionCase
+from foveal.check.cases import all_cases
+from foveal.check.memory import Host, Layout, TorchDevice
+
+CASE = AttentionCase("case", queries=90, keys=60, causal=True, state=True, out_layout=Layout(gap=8))
+
+
+def write_past_a_row(arrays):
+    out = arrays["out"]
+    wider = np.lib.stride_tricks.as_strided(out.view(np.uint16), (65,), (2,))
+    wider[64] = 0
+
+
+def scale(name, index, factor):
+    def damage(arrays):
+        arrays[name][index] = arrays[name][index] * factor
+
+    return damage
+
+
+def assign(name, index, value):
+    return lambda arrays: arrays[name].__setitem__(index, value)
+
+
+FAULTS = {
+    "a small error everywhere": (scale("out", ..., 1.005), "relative error"),
+    "one wrong row": (scale("out", (0, 35, 1), 1.03), "1 of 180 rows"),
+    "an unwritten element": (assign("out", (0, 89, 0, 63), np.nan), "should be finite"),
+    "a finite LSE in an empty row": (assign("lse", (0, 0, 0), -5e4), "the row is empty"),
+    "a tiny value in an empty row": (assign("out", (0, 0, 0, 0), 1e-30), "the row is empty"),
+    "an inexact maximum": (scale("row_max", (0, 80, 0), 1.001), "row_max"),
+    "an inexact sum": (scale("row_sum", (0, 80, 0), 1.001), "row_sum"),
+    "a write into a gap": (write_past_a_row, "outside out"),
+    "a write to an input": (assign("k", (0, 0, 0, 0), 7), "input k"),
+}
+
+
+def damage_results(monkeypatch, damage):
+    attention_into = attention_case.attention_into
+
+    def faulty(**arguments):
+        attention_into(**arguments)
+        damage(arguments)
+
+    monkeypatch.setattr(attention_case, "attention_into", faulty)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_is_caught(fault, monkeypatch):
+    damage, message = FAULTS[fault]
+    CASE.run(Host())
+    damage_results(monkeypatch, damage)
+    with pytest.raises(Mismatch, match=message):
+        CASE.run(Host())
+
+
+def test_what_must_not_count_is_nan():
+    case = AttentionCase("nan", queries=4, keys=9, window=(1, 0), kv_lens=[7], q_lens=[3])
+    arrays = case.inputs()
+    poisoned = {n: np.isnan(arrays[n][0, :, 0, 0]).nonzero()[0].tolist() for n in "qkv"}
+    assert poisoned == {"q": [3], "k": [0, 1, 2, 7, 8], "v": [0, 1, 2, 7, 8]}
+
+
+def test_names_are_unique():
+    names = [case.name for case in all_cases()]
+    assert len(set(names)) == len(names)
+
+
+def test_cases_run_through_torch_views():
+    pytest.importorskip("torch")
+    wanted = ("layout-", "mask-odd", "length-no", "lens-keys", "merge-unaligned", "merge-9")
+    cases = [c for c in all_cases() if c.name.startswith(wanted) and not c.has_negative_strides]
+    assert cases
+    for case in cases:
+        case.run(TorchDevice("cpu"))
+
+
+def test_the_command_goes_on_after_a_failure(monkeypatch, capsys):
+    command = ["check", "dsv4|merge-2-parts", "--device", "cpu"]
+    assert main(command) == 0
+    damage_results(monkeypatch, scale("out", ..., 2))
+    capsys.readouterr()
+    assert main(command) == 1
+    lines = [line.split()[:2] for line in capsys.readouterr().out.splitlines()]
+    assert lines[:2] == [["dsv4", "FAIL"], ["merge-2-parts", "ok"]]
+
+
+@pytest.mark.parametrize(("pattern", "reason"), [("nothing-at-all", "no case"), ("(", "regular")])
+def test_a_useless_pattern_is_an_error(pattern, reason):
+    with pytest.raises(SystemExit, match=reason):
+        main(["check", pattern])

@@ -1,0 +1,18 @@
+"""The Python examples in the docs run, and their assertions hold."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_examples(page):
+    pytest.importorskip("torch")
+    examples = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+    assert any("assert " in example for example in examples)
+    names = {}
+    for example in examples:
+        exec(compile(example, page, "exec"), names)

@@ -1,0 +1,221 @@
+"""Arrays of each kind go in, and the same kind comes out."""
+
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+import foveal
+from foveal import State, reference
+from foveal.__main__ import main
+from support import assert_attends, assert_close, assert_lse_close, assert_same, emulated, qkv
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+def tensors(torch, dtype="bfloat16", **shape):
+    return [torch.from_numpy(x).to(getattr(torch, dtype)) for x in qkv(dtype="float32", **shape)]
+
+
+class Wrapped:
+    """An array library that offers DLPack and little else."""
+
+    def __init__(self, array):
+        self.array, self.shape, self.dtype = array, array.shape, array.dtype
+        self.__dlpack_device__ = array.__dlpack_device__
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __array_namespace__(self):
+        return Wrapped
+
+    @staticmethod
+    def from_dlpack(source):
+        return Wrapped(sys.modules["torch"].from_dlpack(source))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("kind", ["numpy", "torch"])
+def test_results_have_the_inputs_kind_and_type(kind, dtype):
+    q, k, v = qkv(dtype=dtype) if kind == "numpy" else tensors(pytest.importorskip(kind), dtype)
+    out, lse = assert_attends(q, k, v[..., :24])
+    assert (type(out), type(lse), out.dtype) == (type(q), type(q), q.dtype)
+
+    state = foveal.merge([foveal.attention_state(q, k, v)])
+    for array in (state.acc, state.row_max, state.row_sum, state.out, state.lse):
+        assert (type(array), array.dtype) == (type(q), lse.dtype)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_another_dlpack_library(torch, dtype):
+    q, k, v = tensors(torch, dtype)
+    out, lse = foveal.attention(*map(Wrapped, (q, k, v)), return_lse=True)
+    merged = foveal.merge([foveal.attention_state(*map(Wrapped, (q, k, v)))])
+    expected = reference.attention_state(q, k, v)
+    assert out.dtype == q.dtype
+    assert_close(out.array, expected.out, dtype)
+    assert_lse_close(lse.array, expected.lse)
+    assert_close(merged.out.array, expected.out, dtype)
+
+
+def test_every_spelling_of_a_type(torch):
+    q, k, v = qkv()
+    for spelling in ("float16", np.float16, np.dtype("float16"), torch.float16):
+        assert foveal.attention(q, k, v, out_dtype=spelling).dtype == np.float16
+    assert foveal.attention_state(q, k, v, acc_dtype=bfloat16).out.dtype == bfloat16
+
+
+def test_out_is_filled_and_returned(back_end):
+    q, k, v = back_end.qkv()
+    out = back_end.put(np.full(q.shape, np.nan), np.float32)
+    assert foveal.attention(q, k, v, out=out) is out
+    assert_close(out, reference.attention(q, k, v))
+
+
+def test_a_state_from_an_output(back_end):
+    q, k, v = back_end.qkv(rows=(2, 80))
+    out, lse = foveal.attention(q, k, v, causal=True, return_lse=True)
+    state = State.from_output(out, lse)
+    assert state.acc is out
+    assert_same(state.out, out)
+    assert_lse_close(state.lse, lse)
+    assert_same(state.row_sum, np.isfinite(reference.to_numpy(lse)))
+
+
+def test_numpy_scalars_and_none_in_a_window():
+    assert_attends(*qkv(), window=(np.int64(9), None), q_offset=np.int32(3), scale=np.float32(0.25))
+
+
+def test_read_only_arrays_are_inputs_only():
+    q, k, v = qkv()
+    assert_attends(q, np.broadcast_to(k[:1], k.shape), v)
+    with pytest.raises(ValueError, match=r"^out .*read-only"):
+        foveal.attention(q, k, v, out=np.broadcast_to(q.copy(), q.shape))
+
+
+def test_kinds_do_not_mix(torch):
+    q, k, v = tensors(torch)
+    with pytest.raises(TypeError, match=r"^kv_lens .*torch.Tensor.*numpy.ndarray"):
+        foveal.attention(q, k, v, kv_lens=np.array([1, 2]))
+
+
+def test_a_tensor_without_memory_is_refused(torch):
+    q, k, v = tensors(torch)
+    with pytest.raises(NotImplementedError, match=r"^k .*meta"):
+        foveal.attention(q, k.to("meta"), v)
+
+
+@pytest.mark.parametrize("shape", [(), (64,)])
+def test_a_tensor_of_too_low_a_rank_is_refused(torch, shape):
+    q, k, v = tensors(torch)
+    with pytest.raises(ValueError, match=r"^q .*rank 4"):
+        foveal.attention(q.new_zeros(shape), k, v, return_lse=True)
+    with pytest.raises(ValueError, match=r"^v .*rank 4"):
+        foveal.attention(q, k, v.new_zeros(shape))
+
+
+def test_a_transposed_query_gives_a_row_major_output(torch):
+    q, k, v = tensors(torch)
+    out, _ = assert_attends(q.transpose(1, 2).contiguous().transpose(1, 2), k, v)
+    assert out.is_contiguous()
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "mask", "sinks"])
+def test_an_input_that_needs_a_gradient(torch, name):
+    arrays = dict(zip("qkv", tensors(torch), strict=True))
+    arrays |= {"mask": torch.zeros(1, 1, 1, 70), "sinks": torch.zeros(4)}
+    arrays[name] = torch.nn.Parameter(arrays[name])
+    with pytest.raises(NotImplementedError, match=rf"^{name} requires a gradient"):
+        foveal.attention(**arrays)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert_attends(**arrays)
+
+
+def test_autograd_notices_that_out_was_overwritten(torch):
+    q, k, v = tensors(torch, "float32")
+    out = torch.ones_like(q)
+    loss = (out * torch.ones((), requires_grad=True)).sum()
+    foveal.attention(q, k, v, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.emulator
+def test_scratch_comes_from_torch(torch):
+    q, k, v = tensors(torch, rows=(1, 1), kv_rows=(1, 4000), kv_heads=1)
+    out = torch.empty_like(q)
+    with emulated(), torch.profiler.profile(profile_memory=True) as profile:
+        foveal.attention(q, k, v, out=out)
+    assert any(event.cpu_memory_usage > 0 for event in profile.events())
+    assert_close(out, reference.attention(q, k, v))
+
+
+def test_calls_from_several_threads(back_end):
+    inputs = [back_end.qkv(seed=seed) for seed in range(6)]
+    with ThreadPoolExecutor(3) as pool:
+        outputs = list(pool.map(lambda arrays: foveal.attention(*arrays), inputs))
+    for arrays, out in zip(inputs, outputs, strict=True):
+        assert_close(out, reference.attention(*arrays))
+
+
+def test_python_runs_while_the_cpu_works():
+    """Only if the GIL is released can this thread see the output half written."""
+    q, k, v = qkv((1, 4096), (1, 4096), dtype="float32")
+    out = np.full_like(q, np.nan)
+    call = threading.Thread(target=foveal.attention, args=(q, k, v), kwargs={"out": out})
+    call.start()
+    saw_progress = False
+    while call.is_alive() and not saw_progress:
+        unwritten = np.isnan(out[..., 0])
+        saw_progress = unwritten.any() and not unwritten.all()
+    call.join()
+    assert saw_progress
+
+
+def run_python(code, library=None):
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(Path(foveal.__file__).parents[1]), *sys.path]),
+        "FOVEAL_LIBRARY": str(library or foveal.info().library),
+    }
+    return subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, text=True
+    )
+
+
+def test_importing_foveal_does_not_import_torch():
+    run = run_python("import sys, foveal, foveal.reference; print('torch' in sys.modules)")
+    assert run.stdout.strip() == "False", run.stderr
+
+
+def test_it_works_where_torch_is_absent():
+    hide = "import sys; sys.modules['torch'] = None"
+    run = run_python(
+        f"{hide}; from foveal.__main__ import main; main('check dsv4 --device cpu'.split())"
+    )
+    assert "1 passed" in run.stdout, run.stderr
+
+
+def test_a_missing_library_is_explained(tmp_path):
+    run = run_python("import foveal; foveal.info()", tmp_path / "absent.so")
+    assert "absent.so" in run.stderr
+    assert "FOVEAL_LIBRARY" in run.stderr
+
+
+def test_info(capsys):
+    info = foveal.info()
+    assert info.version == foveal.__version__
+    assert bool(info.kernels) == info.cuda
+    assert main(["info"]) == 0
+    printed = capsys.readouterr().out
+    assert all(fact in printed for fact in (info.cpu_instruction_set, *info.kernels, *info.devices))

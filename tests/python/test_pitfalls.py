@@ -1,0 +1,92 @@
+"""Faults that users of other attention libraries have reported."""
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+import foveal
+from foveal import State, reference
+from support import assert_attends, assert_close, assert_lse_close, assert_same, qkv
+
+
+def test_rows_that_see_no_key_give_zero_and_minus_infinity(back_end):
+    _, k, _ = back_end.qkv((1, 34), (1, 1), heads=32, kv_heads=32)
+    q = back_end.put(np.zeros((1, 34, 32, 64)), bfloat16)
+    v = back_end.put(np.ones((1, 1, 32, 64)), bfloat16)
+    out, lse = map(reference.to_numpy, foveal.attention(q, k, v, causal=True, return_lse=True))
+    assert (out[0, :33] == 0).all()
+    assert (lse[0, :33] == -np.inf).all()
+    assert (out[0, 33] == 1).all()
+    assert (lse[0, 33] == 0).all()
+
+
+@pytest.mark.parametrize("parts", [2, 11])
+def test_merging_empty_results_is_empty_and_changes_no_other(back_end, parts):
+    nothing = back_end.put(np.zeros((1, 1, 64)), np.float16), back_end.put([[-np.inf]], np.float32)
+    empty = foveal.merge([State.from_output(*nothing)] * parts)
+    assert_same(empty.out, nothing[0])
+    assert_same(empty.lse, nothing[1])
+
+    out, _, _ = back_end.qkv((1,), heads=1, dtype="float16")
+    lse = back_end.put([[1.25]], np.float32)
+    merged = foveal.merge([empty, State.from_output(out, lse)])
+    assert_same(merged.out, out)
+    assert_lse_close(merged.lse, lse)
+
+
+def test_nan_in_unused_slots_does_not_reach_the_output(back_end):
+    q, k, v = qkv((4, 1), (4, 128), heads=8, kv_heads=8)
+    lengths = [32, 64, 96, 48]
+    expected = [
+        reference.attention(q[[b]], k[[b], :n], v[[b], :n])[0] for b, n in enumerate(lengths)
+    ]
+    for b, n in enumerate(lengths):
+        k[b, n:] = v[b, n:] = np.nan
+    out = foveal.attention(*map(back_end.put, (q, k, v)), kv_lens=back_end.put(lengths, np.int32))
+    assert_close(out, expected)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_packed_neighbours_nan_stays_its_own(back_end, poison):
+    q, k, v = qkv((150,), (150,))
+    offsets = [0, 50, 70, 150]
+    expected = reference.attention(q, k, v, cu_seqlens_q=offsets, cu_seqlens_k=offsets)
+    q[50:70] = k[50:70] = v[50:70] = poison
+    offsets = back_end.put(offsets, np.int32)
+    out = foveal.attention(
+        *map(back_end.put, (q, k, v)), cu_seqlens_q=offsets, cu_seqlens_k=offsets
+    )
+    healthy = np.r_[:50, 70:150]
+    assert_close(reference.to_numpy(out)[healthy], expected[healthy])
+
+
+@pytest.mark.parametrize("head_dim", [72, 80, 96, 136])
+def test_unusual_head_sizes(back_end, head_dim):
+    assert_attends(*back_end.qkv(head_dim=head_dim), causal=True)
+
+
+def test_error_does_not_grow_with_the_number_of_keys(back_end):
+    keys = 2**17
+    q = back_end.put(np.zeros((1, 2, 1, 8)), np.float16)
+    ones = back_end.put(np.ones((1, keys, 1, 8)), np.float16)
+    out, lse = foveal.attention(q, ones, ones, return_lse=True)
+    assert_same(out, np.ones(q.shape))
+    assert_lse_close(lse, np.full(q.shape[:-1], np.log(keys)))
+
+
+def test_dsv4(back_end):
+    """Its arrays are [L, D, 1], and it wants the un-normalised output in a bf16 buffer."""
+    arrays = qkv((128,), (128,), heads=1, kv_heads=1)
+    q, k, v = (back_end.put(x.reshape(128, 64, 1)) for x in arrays)
+    o = back_end.put(np.full((128, 64, 1), np.nan), bfloat16)
+    q, k, v, acc = (x.swapaxes(1, 2)[None] for x in (q, k, v, o))
+
+    state = foveal.attention_state(q, k, v, out=acc)
+
+    expected = reference.attention_state(q, k, v)
+    assert state.acc is acc
+    assert_close(o[:, :, 0], expected.acc[0, :, 0])
+    assert_lse_close(state.row_max, expected.row_max)
+    assert_lse_close(state.lse, expected.lse)
+    normalised = reference.to_numpy(acc) / reference.to_numpy(state.row_sum)[..., None]
+    assert_close(normalised, expected.out)

@@ -1,0 +1,72 @@
+"""The reference, against results worked by hand and against PyTorch's fp64 attention."""
+
+import numpy as np
+import pytest
+
+from foveal import reference
+from support import qkv
+
+
+def seen_keys(queries, keys, **options):
+    """With equal scores and one-hot values, a row's output shows which keys it sees."""
+    v = np.eye(keys).reshape(1, keys, 1, keys)
+    out = reference.attention(np.zeros((1, queries, 1, keys)), v, v, **options)
+    return [np.flatnonzero(row).tolist() for row in out[0, :, 0]]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"causal": True}, [[0, 1, 2], [0, 1, 2, 3]]),
+        ({"causal": True, "q_offset": 0}, [[0], [0, 1]]),
+        ({"causal": True, "q_offset": -1}, [[], [0]]),
+        ({"window": (1, 0)}, [[1, 2], [2, 3]]),
+        ({"window": (0, -1)}, [[2, 3], [3]]),
+        ({"window": (0, 5), "causal": True}, [[2], [3]]),
+        ({"causal": True, "kv_lens": [2]}, [[0], [0, 1]]),
+        ({"causal": True, "q_lens": [1]}, [[0, 1, 2, 3], []]),
+        ({"mask": np.array([[[[True, False, False, True]]]])}, [[0, 3], [0, 3]]),
+    ],
+)
+def test_visibility(options, expected):
+    assert seen_keys(2, 4, **options) == expected
+
+
+def test_softcap_sink_and_state_by_hand():
+    q, k, v = (np.reshape(x, (1, -1, 1, 1)) for x in ([2.0], [1.0, 3.0], [10.0, 20.0]))
+    x = 4 * np.tanh(np.array([1, 3]) / 4)
+    state = reference.attention_state(q, k, v, scale=0.5, softcap=4)
+    first = np.exp(x[0] - x[1])
+    assert [state.acc.item(), state.row_max.item(), state.row_sum.item()] == pytest.approx(
+        [10 * first + 20, x[1], first + 1]
+    )
+    out, lse = reference.attention(q, k, v, scale=0.5, softcap=4, sinks=[1.5], return_lse=True)
+    total = np.exp([*x, 1.5]).sum()
+    assert [out.item(), lse.item()] == pytest.approx([np.exp(x) @ [10, 20] / total, np.log(total)])
+
+
+def test_against_pytorch():
+    torch = pytest.importorskip("torch")
+    q, k, v = (torch.from_numpy(x).double() for x in qkv(dtype="float32"))
+    bias = torch.from_numpy(np.random.default_rng(1).standard_normal((2, 1, 40, 70)))
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        *(x.transpose(1, 2) for x in (q, k, v)), attn_mask=bias, enable_gqa=True
+    )
+    actual = reference.attention(q, k, v, mask=bias)
+    assert reference.relative_error(actual, expected.transpose(1, 2)) < 1e-14
+
+
+def test_packed_sequences_are_separate_calls():
+    q, k, v = qkv((9,), (20,))
+    out = reference.attention(q, k, v, causal=True, cu_seqlens_q=[1, 4, 8], cu_seqlens_k=[0, 5, 20])
+    second = reference.attention(q[None, 4:8], k[None, 5:], v[None, 5:], causal=True)
+    assert reference.relative_error(out[4:8], second[0]) < 1e-14
+    assert not out[[0, 8]].any()
+
+
+def test_merged_parts_are_the_whole():
+    q, k, v = qkv()
+    parts = [reference.attention_state(q, k[:, s], v[:, s]) for s in np.s_[:9, 9:9, 9:]]
+    merged, whole = reference.merge(parts), reference.attention_state(q, k, v)
+    for field in ("acc", "row_max", "row_sum"):
+        assert reference.relative_error(getattr(merged, field), getattr(whole, field)) < 1e-14
