@@ -122,7 +122,13 @@ FOVEAL_INLINE Floats gather(const T* source, std::int64_t stride, int count) {
 // These two move the vector at `at` in a head's row. With 16 lanes a row may end half-way through.
 template <class T>
 FOVEAL_INLINE Floats load_from_row(const T* row, int at, int width) {
-  if (kLanes > kHeadSizeStep && at + kLanes > width) return gather(row + at, 1, kHeadSizeStep);
+  if constexpr (kLanes > kHeadSizeStep) {
+    if (at + kLanes > width) {
+      T elements[kLanes] = {};
+      std::memcpy(elements, row + at, kHeadSizeStep * sizeof(T));
+      return load(elements);
+    }
+  }
   return load(row + at);
 }
 
@@ -191,6 +197,12 @@ template <class T>
 FOVEAL_INLINE void prefetch_row(const T* row, int width) {
   constexpr int kLineElements = 64 / sizeof(T);
   for (int at = 0; at < width; at += kLineElements) __builtin_prefetch(row + at, 0, 2);
+  __builtin_prefetch(row + width - 1, 0, 2);  // a row need not start a cache line
+}
+
+FOVEAL_INLINE void prefetch_row(const Rows& rows, std::int64_t offset, int width) {
+  const int element_bytes = rows.dtype == DType::float32 ? 4 : 2;
+  prefetch_row(static_cast<const char*>(rows.data) + offset * element_bytes, width * element_bytes);
 }
 
 }  // namespace foveal::cpu::FOVEAL_ISA

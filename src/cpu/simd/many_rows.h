@@ -23,8 +23,12 @@ class ManyRowsKernel {
     panel_count_ = (rows.live_count() + kPanelRows - 1) / kPanelRows;
     for (int index = 0; index < panel_count_; ++index) start_panel(index);
 
-    for_each_piece<kSpanKeys>(rows.seen_by_any(0, rows.live_count()), [&](KeyRange span) {
-      for_each_piece<kTileKeys>(span, [&](KeyRange tile) { attend_tile(tile); });
+    const KeyRange keys = rows.seen_by_any(0, rows.live_count());
+    for_each_piece<kSpanKeys>(keys, [&](KeyRange span) {
+      for_each_piece<kTileKeys>(span, [&](KeyRange tile) {
+        upcoming_ = KeyRange{tile.end, tile.end + kTileKeys}.within(keys);
+        attend_tile(tile);
+      });
       for (int index = 0; index < panel_count_; ++index) end_span(panels_[index]);
     });
   }
@@ -36,6 +40,8 @@ class ManyRowsKernel {
   static constexpr int kPanelVectors = kLanes == 4 ? 2 : 3;
   static constexpr int kPanelRows = kPanelVectors * kLanes;
   static_assert(kMinTaskRows % kPanelRows == 0 && kHeadSizeStep % kStrip == 0);
+
+  static constexpr int kExpBatch = 4;
 
   // An odd number of cache lines, so that a column of a tile spreads over all of the cache's sets.
   static constexpr int kTilePitch = kMaxHeadSize + 16;
@@ -161,6 +167,11 @@ class ManyRowsKernel {
     return !any(not_finite);
   }
 
+  // Each strip of a product asks for one key of the next tile, which hides the wait for memory.
+  FOVEAL_INLINE void prefetch_next_key() {
+    if (!upcoming_.empty()) rows_->prefetch_key(upcoming_.first++);
+  }
+
   // The last strip may run past `count`, into scores that nothing reads.
   template <int kVectors>
   [[gnu::noinline]] void compute_scores(const Panel& panel, const float (*k)[kTilePitch],
@@ -168,6 +179,7 @@ class ManyRowsKernel {
     const int head_dim = rows_->problem().head_dim;
     const float& scale = rows_->problem().scale;
     for (int key = 0; key < count; key += kStrip) {
+      prefetch_next_key();
       Floats sums[kStrip][kVectors] = {};
       FOVEAL_UNROLL_BY_4
       for (int d = 0; d < head_dim; ++d) {
@@ -229,9 +241,18 @@ class ManyRowsKernel {
     for (int v = 0; v < kVectors; ++v) {
       const Floats shift = shift_for(max[v]);
       Floats sum{};
-      for (int key = 0; key < count; ++key) {
-        scores_[key][v] = exp_of(scores_[key][v] - shift);
-        sum += scores_[key][v];
+      for (int key = count; key % kExpBatch != 0; ++key) scores_[key][v] = splat(-kInfinity);
+      for (int key = 0; key < count; key += kExpBatch) {
+        Floats shifted[kExpBatch];
+        Exponential weights[kExpBatch];
+        FOVEAL_UNROLL
+        for (int i = 0; i < kExpBatch; ++i) shifted[i] = scores_[key + i][v] - shift;
+        exponentials(shifted, weights);
+        FOVEAL_UNROLL
+        for (int i = 0; i < kExpBatch; ++i) {
+          scores_[key + i][v] = weights[i].value();
+          sum += scores_[key + i][v];
+        }
       }
       shrink_[v] = exp_of(panel.max[v] - shift);
       panel.sum[v] = panel.sum[v] * shrink_[v] + sum;
@@ -243,6 +264,7 @@ class ManyRowsKernel {
   [[gnu::noinline]] void add_values(Panel& panel, const float (*values)[kTilePitch], int count) {
     const int value_dim = rows_->problem().value_dim;
     for (int d = 0; d < value_dim; d += kStrip) {
+      prefetch_next_key();
       Floats sums[kStrip][kVectors] = {};
       FOVEAL_UNROLL_BY_4
       for (int key = 0; key < count; ++key) {
@@ -266,6 +288,7 @@ class ManyRowsKernel {
 
   TaskRows* rows_;
   int panel_count_;
+  KeyRange upcoming_;  // of the next tile, and not yet prefetched
   Column shrink_;
   Column scores_[kTileKeys];
   alignas(64) float bias_[kPanelRows][kTileKeys];

@@ -10,29 +10,45 @@ namespace foveal::cpu::FOVEAL_ISA {
 struct Exponential {
   Floats power;
   Floats excess;
+
+  [[nodiscard]] FOVEAL_INLINE Floats value() const { return power * excess + power; }
 };
 
-// For x <= 0. The power is exactly 0 from about -88 down, and the excess exactly 0 at 0.
-FOVEAL_INLINE Exponential exponential(Floats x) {
+// For x <= 0. The power is exactly 0 from -88 down, and the excess exactly 0 at 0.
+// One vector's steps each wait for the last, so several vectors take them side by side.
+template <int kCount>
+FOVEAL_INLINE void exponentials(const Floats (&x)[kCount], Exponential (&result)[kCount]) {
   // Adding this rounds to an integer, and leaves that plus fp32's bias in the lowest bits.
   constexpr float kRounder = 0x1.8p23F + 127;
-  const Floats exponent = larger(splat(-127), x * kLog2E);
-  const Floats rounded = exponent + kRounder;
-  const Floats fraction = exponent - (rounded - kRounder);
+  // A fit of (2^f - 1) / f for |f| <= 1/2, with a relative error below 2e-8. Highest power first.
+  constexpr float kFit[] = {0.000153952526F, 0.00133907003F, 0.00961826276F,
+                            0.055503577F,    0.240226492F,   0.693147182F};
 
-  // A fit of (2^f - 1) / f for |f| <= 1/2, with a relative error below 2e-8.
-  Floats ratio = fraction * 0.000153952526F + 0.00133907003F;
-  ratio = ratio * fraction + 0.00961826276F;
-  ratio = ratio * fraction + 0.055503577F;
-  ratio = ratio * fraction + 0.240226492F;
-  ratio = ratio * fraction + 0.693147182F;
-  return {bits_as<Floats>(bits_as<Words>(rounded) << 23), ratio * fraction};
+  Floats fraction[kCount];
+  FOVEAL_UNROLL
+  for (int i = 0; i < kCount; ++i) fraction[i] = larger(splat(-88), x[i]);
+  FOVEAL_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    const Floats rounded = fraction[i] * kLog2E + kRounder;
+    fraction[i] = fraction[i] * kLog2E - (rounded - kRounder);
+    result[i] = {bits_as<Floats>(bits_as<Words>(rounded) << 23), splat(kFit[0])};
+  }
+  FOVEAL_UNROLL
+  for (int term = 1; term < 6; ++term) {
+    FOVEAL_UNROLL
+    for (int i = 0; i < kCount; ++i) result[i].excess = result[i].excess * fraction[i] + kFit[term];
+  }
+  FOVEAL_UNROLL
+  for (int i = 0; i < kCount; ++i) result[i].excess *= fraction[i];
 }
 
-FOVEAL_INLINE Floats exp_of(Floats x) {
-  const Exponential parts = exponential(x);
-  return parts.power * parts.excess + parts.power;
+FOVEAL_INLINE Exponential exponential(Floats x) {
+  Exponential result[1];
+  exponentials({x}, result);
+  return result[0];
 }
+
+FOVEAL_INLINE Floats exp_of(Floats x) { return exponential(x).value(); }
 
 // cap * tanh(score / cap). It goes through e^x - 1, so that small scores keep their precision.
 FOVEAL_INLINE Floats capped(Floats score, float cap) {

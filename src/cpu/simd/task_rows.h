@@ -113,6 +113,11 @@ class TaskRows {
                      {sequence.kv_batch, sequence.keys.first + key, task_->kv_head});
   }
 
+  FOVEAL_INLINE void prefetch_key(int key) const {
+    prefetch_row(problem_->k, key_offset(problem_->k, key), problem_->head_dim);
+    prefetch_row(problem_->v, key_offset(problem_->v, key), problem_->value_dim);
+  }
+
   [[nodiscard]] bool has_mask() const { return problem_->mask.data != nullptr; }
 
   // What the mask adds to a row's scores, to a whole number of vectors.
