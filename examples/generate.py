@@ -16,7 +16,7 @@ import foveal.integrations.transformers  # registers attn_implementation="foveal
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
 PROMPT = "What does the fovea of the eye do?"
-SHORT_PROMPT = "Name a colour."
+SHORT_PROMPT = "What is the capital of France?"
 LONG_PROMPT = (
     "A ferry leaves the harbour at nine in the morning and reaches the island two and a half hours"
     " later. Write one sentence that tells the passengers when they will arrive."

@@ -65,10 +65,18 @@ def test_bytes_leave_out_padding():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", SHAPES)
 def test_foveal_agrees_with_the_sampled_answer(name, device):
-    if device == "cuda" and not machine.prepare().has(device):
-        pytest.skip("needs a GPU that foveal supports")
     measurement = harness.check(OURS, workload(SHAPES[name][0], device), device)
     assert (measurement.status, measurement.note) == ("ok", None)
+
+
+@pytest.mark.gpu
+def test_a_case_runs_on_the_gpu():
+    ours = workload(SMALL, "cuda")
+    ours = replace(ours, contenders={OURS: ours.contenders[OURS]})  # cuDNN takes seconds to plan
+    result = harness.throughput(ours, "cuda", rounds=2, baseline=ours)
+    assert result.ours.status == "ok"
+    assert result.ours.scratch_bytes is not None
+    assert result.share_of_baseline > 0
 
 
 @pytest.mark.parametrize("name", SHAPES)

@@ -139,11 +139,10 @@ def assert_same_generation(models, **arguments):
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("kind", DECODERS)
+@pytest.mark.parametrize("kind", BANDED_DECODERS)
 def test_generation(kind, cache, calls):
     assert_same_generation(decoder(kind), **batch("left"), cache_implementation=cache)
-    if kind in BANDED_DECODERS:
-        assert_no_full_mask(calls)
+    assert_no_full_mask(calls)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -161,6 +160,7 @@ def test_encoder_decoder_generation(kind, sizes, cache, calls):
     assert calls
 
 
+@pytest.mark.filterwarnings("ignore:`past_key_values`")  # its new name is too new for 5.17
 @pytest.mark.parametrize("padding", ["none", "left"])
 @pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize("kind", DECODERS)
@@ -262,12 +262,19 @@ def test_without_a_mask_the_layers_flags_count(causal):
     assert_close(got, (weights @ v.double()).transpose(1, 2))
 
 
-def test_autocast():
-    ours, stock = pair("llama", GROUPED | {"initializer_range": 0.05})
-    inputs = batch("none")
-    with torch.autocast("cpu", torch.bfloat16):
-        got = ours(**inputs).logits
-    assert_close(got, stock(**inputs).logits, tolerance=2e-2)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("layout", ["padded", "packed"])
+def test_autocast(layout, device):
+    ours, stock = pair("mistral", DECODERS["mistral"] | {"initializer_range": 0.05})
+    inputs = batch("left")
+    if layout == "packed":
+        inputs = batch("none") | {"position_ids": packed([9, 1, 13])[None]}
+    expected = stock(**inputs, use_cache=False).logits
+    on_device = {name: tensor.to(device) for name, tensor in inputs.items()}
+    ours.to(device)
+    with torch.autocast(device, torch.bfloat16):
+        got = ours(**on_device, use_cache=False).logits.cpu()
+    assert_close(got, expected, inputs.get("attention_mask"), tolerance=2e-2)
 
 
 def test_compiled_generation(calls):

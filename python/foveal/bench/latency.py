@@ -1,6 +1,7 @@
 """What a call costs apart from its arithmetic: the first one, and each later one on the host.
 
-Run as a module, with a device, this is the fresh process that makes the first calls.
+Run as a module, with a device, this is the fresh process that makes the first calls. It imports
+foveal before PyTorch, the order that leaves the most for the first call to do.
 """
 
 import json
@@ -21,7 +22,7 @@ from foveal.bench.timing import HostClock
 SHAPES = {
     "cuda": Shape(tokens=128, heads=8, causal=True),
     # A CPU call returns only when it is done, so it is given next to nothing to do.
-    "cpu": Shape(tokens=2, heads=1, head_dim=64, causal=True, dtype=torch.float32),
+    "cpu": Shape(tokens=2, heads=2, head_dim=64, causal=True, dtype=torch.float32),
 }
 
 

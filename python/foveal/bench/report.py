@@ -13,7 +13,7 @@ COLUMNS = (
     ("time us", "seconds", 1e6, ".1f"),
     ("spread", "spread", 1, ".1%"),
     ("TFLOP/s", "flops_per_second", 1e-12, ".4g"),
-    ("TB/s", "bytes_per_second", 1e-12, ".3f"),
+    ("TB/s", "bytes_per_second", 1e-12, ".3g"),
     ("of limit", "share_of_limit", 1, ".1%"),
     ("error", "error", 1, ".1e"),
     ("scratch MB", "scratch_bytes", 1e-6, ".1f"),

@@ -42,7 +42,7 @@ class Visibility:
     def _refuse(*_args: object, **_kwargs: object) -> NoReturn:
         raise NotImplementedError(READS_ITS_MASK)
 
-    __torch_function__ = classmethod(_refuse)
+    __torch_function__: ClassVar[Any] = classmethod(_refuse)
     __getitem__ = __invert__ = __eq__ = __ne__ = __lt__ = __gt__ = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __and__ = __or__ = _refuse
     __hash__ = object.__hash__
@@ -166,7 +166,6 @@ def as_band(
     return None
 
 
-@torch.compiler.disable
 def build_mask(
     batch_size: int,
     q_length: int,
@@ -187,15 +186,15 @@ def build_mask(
                 "attention_mask must be [batch, keys] or [batch, heads, queries, keys],"
                 f" got shape {tuple(attention_mask.shape)}"
             )
-        padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-        padding = padding[:, None, None, kv_offset : kv_offset + kv_length].bool().contiguous()
+        # A static cache has slots past the mask's end.
+        keep = attention_mask[:, None, None, kv_offset : kv_offset + kv_length].bool()
+        padding = torch.nn.functional.pad(keep, (0, kv_length - keep.shape[-1]))
 
     pattern = recognise(mask_function)
     sizes = (batch_size, q_length, kv_length)
     if pattern and (band := as_band(pattern, *sizes, q_offset - kv_offset, padding)):
         return band
+    kwargs |= {"q_offset": q_offset, "kv_offset": kv_offset, "mask_function": mask_function}
     kwargs |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    visible = masking_utils.sdpa_mask(
-        *sizes, q_offset, kv_offset, mask_function, attention_mask, **kwargs
-    )
+    visible = masking_utils.sdpa_mask(*sizes, attention_mask=attention_mask, **kwargs)
     return Visibility(q_length, kv_length, mask=visible)

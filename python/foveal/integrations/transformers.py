@@ -76,7 +76,6 @@ def on_device(tensor: torch.Tensor | None, device: torch.device) -> torch.Tensor
     return None if tensor is None else tensor.to(device)
 
 
-@torch.compiler.disable
 def attention_forward(
     module: torch.nn.Module,
     query: torch.Tensor,
@@ -137,5 +136,6 @@ def attention_forward(
     return out.unflatten(0, q.shape[:2]), None
 
 
-AttentionInterface.register(NAME, attention_forward)
-AttentionMaskInterface.register(NAME, build_mask)
+# torch.compile can trace neither the call into C++ nor the look into a mask function's closure.
+AttentionInterface.register(NAME, torch.compiler.disable(attention_forward))
+AttentionMaskInterface.register(NAME, torch.compiler.disable(build_mask))
