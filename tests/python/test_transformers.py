@@ -262,6 +262,13 @@ def test_without_a_mask_the_layers_flags_count(causal):
     assert_close(got, (weights @ v.double()).transpose(1, 2))
 
 
+def test_states_whose_channels_are_strided():
+    states = torch.randn(3, 1, 2, 16, TOKENS).mT
+    q, k, v = states.double()
+    got, _ = attention_forward(torch.nn.Module(), *states, None)
+    assert_close(got, ((q @ k.mT / 4).softmax(-1) @ v).transpose(1, 2))
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("layout", ["padded", "packed"])
 def test_autocast(layout, device):

@@ -43,8 +43,8 @@ class Visibility:
         raise NotImplementedError(READS_ITS_MASK)
 
     __torch_function__: ClassVar[Any] = classmethod(_refuse)
-    __getitem__ = __invert__ = __eq__ = __ne__ = __lt__ = __gt__ = _refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __and__ = __or__ = _refuse
+    __getitem__ = __invert__ = __eq__ = __ne__ = __lt__ = __gt__ = __and__ = __or__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
     __hash__ = object.__hash__
 
     def __getattr__(self, name: str) -> NoReturn:

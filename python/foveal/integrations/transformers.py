@@ -72,6 +72,12 @@ def with_bias(mask: torch.Tensor | None, bias: torch.Tensor | None) -> torch.Ten
     return torch.where(mask, bias, -math.inf) if mask.dtype == torch.bool else bias + mask
 
 
+def tokens_first(states: torch.Tensor) -> torch.Tensor:
+    """[B, H, S, D] as [B, S, H, D]. Only a convolution's output, with D strided, is copied."""
+    states = states.transpose(1, 2)
+    return states if states.stride(-1) == 1 else states.contiguous()
+
+
 def on_device(tensor: torch.Tensor | None, device: torch.device) -> torch.Tensor | None:
     return None if tensor is None else tensor.to(device)
 
@@ -99,7 +105,7 @@ def attention_forward(
     causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
     visibility = visibility_of(attention_mask, query, key, causal, sliding_window)
     device = query.device
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    q, k, v = tokens_first(query), tokens_first(key), tokens_first(value)
     if torch.is_autocast_enabled(device.type):  # rotary embeddings leave q and k in fp32
         q, k, v = (each.to(torch.get_autocast_dtype(device.type)) for each in (q, k, v))
     mask = with_bias(on_device(visibility.mask, device), position_bias)
