@@ -107,7 +107,8 @@ class AttentionCase(Case):
         live = np.zeros(q.shape[:-1], bool)
         seen = np.zeros(k.shape[:-1], bool)
         limits: dict[str, Any] = {n: self.options[n] for n in ("causal", "window", "q_offset")}
-        for sequence in sequences(q.shape, k.shape, **(limits | arrays)):
+        limits.update(arrays)
+        for sequence in sequences(q.shape, k.shape, **limits):
             live[sequence.queries] = True
             by_head = sequence.visible.any(axis=1)
             groups = by_head.reshape(kv_heads, self.heads // kv_heads, by_head.shape[-1])
@@ -119,8 +120,8 @@ class AttentionCase(Case):
         return {"q": q, "k": k, "v": v, **arrays}
 
     def expected(self, arrays: dict[str, HostArray]) -> reference.State:
-        others = {name: array for name, array in arrays.items() if name != "sinks"}
-        state = reference.attention_state(**(self.options | others))
+        others: dict[str, Any] = {name: array for name, array in arrays.items() if name != "sinks"}
+        state = reference.attention_state(**self.options, **others)
         if self.sinks:
             state = reference.merge([state], sinks=arrays["sinks"])
         return reference.State(
