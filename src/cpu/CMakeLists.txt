@@ -11,7 +11,6 @@ function(foveal_add_instruction_set name lanes)
   target_compile_definitions(${target} PRIVATE FOVEAL_ISA=${name} FOVEAL_LANES=${lanes})
   target_compile_options(${target} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
   target_sources(foveal_cpu PRIVATE $<TARGET_OBJECTS:${target}>)
-  set_property(TARGET foveal_cpu APPEND PROPERTY FOVEAL_INSTRUCTION_SETS ${name})
 endfunction()
 
 foveal_add_instruction_set(baseline 4)

@@ -7,22 +7,23 @@
 namespace foveal::cpu::FOVEAL_ISA {
 
 // One output row, as the sum of states over disjoint keys. Both `attention` and `merge` end here.
+// It sums in fp64, so that any number of states adds no error.
 class RowTotal {
  public:
   void clear(int width) {
     max_ = -kInfinity;
     sum_ = 0;
     width_ = width;
-    for (int at = 0; at < width; at += kLanes) store(acc_ + at, Floats{});
+    for (int at = 0; at < width; at += kLanes) acc_[at / kLanes] = Doubles{};
   }
 
   // Makes room for a state with this maximum. A NaN stays.
   void raise_max(float max) {
     if (max <= max_ || __builtin_isnan(max_)) return;
     if (sum_ != 0) {
-      const float factor = __builtin_expf(max_ - max);
+      const double factor = __builtin_exp(double{max_} - max);
       sum_ *= factor;
-      for (int at = 0; at < width_; at += kLanes) store(acc_ + at, load(acc_ + at) * factor);
+      for (int at = 0; at < width_; at += kLanes) acc_[at / kLanes] *= factor;
     }
     max_ = max;
   }
@@ -34,13 +35,13 @@ class RowTotal {
   void add(const T* acc, float max, float sum) {
     if (is_empty_state(max, sum)) return;
     raise_max(max);
-    const float weight = __builtin_expf(max - max_);
+    const double weight = __builtin_expf(max - max_);
     if (weight == 0) return;
     sum_ += weight * sum;
     if (acc == nullptr) return;
     const int width = width_;
     for (int at = 0; at < width; at += kLanes) {
-      store(acc_ + at, load(acc_ + at) + weight * load_from_row(acc, at, width));
+      acc_[at / kLanes] += weight * __builtin_convertvector(load_from_row(acc, at, width), Doubles);
     }
   }
 
@@ -49,28 +50,31 @@ class RowTotal {
     if (sinks.data != nullptr) add<float>(nullptr, element_of(sinks, row.head), 1);
 
     if (outputs.out.data != nullptr) {
-      const float divisor = outputs.row_sum.data != nullptr || sum_ == 0 ? 1 : sum_;
+      const double factor = outputs.row_sum.data != nullptr || sum_ == 0 ? 1 : 1 / sum_;
       const int width = width_;
       with_typed(outputs.out.data, outputs.out.dtype, [&](auto* out) {
         out += offset_of(outputs.out.strides, row);
         for (int at = 0; at < width; at += kLanes) {
-          store_to_row(out, at, width, load(acc_ + at) / divisor);
+          store_to_row(out, at, width, __builtin_convertvector(acc_[at / kLanes] * factor, Floats));
         }
       });
     }
-    if (outputs.lse.data != nullptr) at(outputs.lse, row) = max_ + __builtin_logf(sum_);
+    const auto sum = static_cast<float>(sum_);
+    if (outputs.lse.data != nullptr) at(outputs.lse, row) = max_ + __builtin_logf(sum);
     if (outputs.row_max.data != nullptr) at(outputs.row_max, row) = max_;
-    if (outputs.row_sum.data != nullptr) at(outputs.row_sum, row) = sum_;
+    if (outputs.row_sum.data != nullptr) at(outputs.row_sum, row) = sum;
   }
 
  private:
+  using Doubles = double __attribute__((vector_size(8 * kLanes), aligned(alignof(Floats))));
+
   static float& at(const RowScalars& scalars, RowIndex row) {
     return scalars.data[offset_of(scalars.strides, row)];
   }
 
-  alignas(Floats) float acc_[kMaxHeadSize];
+  Doubles acc_[kMaxHeadSize / kLanes];
+  double sum_;
   float max_;
-  float sum_;
   int width_;
 };
 

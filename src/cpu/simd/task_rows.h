@@ -11,7 +11,7 @@
 namespace foveal::cpu::FOVEAL_ISA {
 
 // Sums are taken in three levels (a tile of keys, a span of tiles, the row's total), so that their
-// rounding errors hardly grow with the length. Tiles and spans start at multiples of their size,
+// rounding errors do not grow with the length. Tiles and spans start at multiples of their size,
 // so that a row's sums do not depend on the rows that share its task.
 inline constexpr int kTileKeys = 64;
 inline constexpr int kSpanKeys = 64 * kTileKeys;
