@@ -1,0 +1,27 @@
+// Attention by its definition, in fp64.
+#pragma once
+
+#include <vector>
+
+#include "foveal/attention.h"
+
+namespace foveal::test {
+
+// Each is in the row-major order of the output.
+struct Expected {
+  std::vector<double> out;
+  std::vector<double> acc;
+  std::vector<double> lse;
+  std::vector<double> row_max;
+  std::vector<double> row_sum;
+};
+
+Expected reference_attention(const AttentionArgs& args);
+
+// Relative L2 error. It is infinite if a NaN appears or an infinity is not matched.
+double error_of(const Tensor& actual, const std::vector<double>& expected);
+
+// The accuracy that the library promises for an output of this type.
+double error_bound(DType dtype);
+
+}  // namespace foveal::test
