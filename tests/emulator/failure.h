@@ -16,7 +16,7 @@ std::string join(const Parts&... parts) {
 
 // Ends the launch. The scheduler adds which thread was running.
 template <class... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void fail(Parts... parts) {
+[[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) {
   throw Error(ErrorKind::runtime, join(parts...));
 }
 

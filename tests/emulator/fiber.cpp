@@ -1,7 +1,5 @@
 #include "fiber.h"
 
-#include <sanitizer/asan_interface.h>
-#include <sanitizer/common_interface_defs.h>
 #include <sys/mman.h>
 
 #include <cstddef>
@@ -9,6 +7,12 @@
 #include <new>
 
 #include "failure.h"
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_UNPOISON_MEMORY_REGION(address, bytes)
+#endif
 
 // Saves the registers that a callee must keep, changes stacks and restores the other side's.
 // `argument` is what a new fiber's first function receives. swapcontext would add a system call.

@@ -60,6 +60,7 @@ void exit_block(Block& block) {
   if (block.incoming_writes != 0) {
     fail("the block exits while a copy to its shared memory is in flight");
   }
+  if (!block.stores.empty()) fail("the block exits while a store_box is in flight");
   check_register_budget(block);
   if (std::ranges::all_of(*block.cluster, has_exited)) launch.vacant.push_back(block.cluster);
 }

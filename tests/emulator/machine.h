@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <list>
 #include <vector>
 
@@ -88,6 +89,13 @@ struct Thread {
   bool wgmma_fenced = false;
 };
 
+// A copy to global memory. It owns its source until its thread waits for it, and happens then.
+struct BoxStore {
+  const Thread* thread;
+  bool committed;
+  std::function<void()> finish;
+};
+
 struct Warp {
   Block* block = nullptr;
   Thread* lanes = nullptr;
@@ -113,6 +121,7 @@ struct Block {
   std::vector<Warp> warps;
   std::vector<Warpgroup> warpgroups;
   std::deque<PhaseBarrier> barriers;
+  std::vector<BoxStore> stores;
   std::array<NamedBarrier, kNamedBarriers> named_barriers{};
   std::uint32_t live = 0;
   std::uint32_t at_block_sync = 0;

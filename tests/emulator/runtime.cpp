@@ -40,7 +40,7 @@ const DeviceInfo& device_info(int index) {
 
 DeviceGuard::DeviceGuard(int index) { require_device(index); }
 
-DeviceGuard::~DeviceGuard() = default;
+DeviceGuard::~DeviceGuard() {}  // nothing was changed
 
 void copy_to_host(void* destination, const void* source, std::size_t bytes, void* /*stream*/) {
   if (bytes != 0) std::memcpy(destination, source, bytes);

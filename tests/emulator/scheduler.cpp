@@ -26,7 +26,7 @@ struct Work {
   const PhaseBarrier* signalled;
 };
 
-struct Scheduler {
+struct Scheduler {  // NOLINT(bugprone-random-generator-seed): each launch seeds it
   Settings settings{};
   std::minstd_rand random;
   Clock::time_point deadline;

@@ -58,19 +58,19 @@ void SharedMemory::end_copy(std::span<const int> offsets) {
   for (const int offset : offsets) chunks_[offset / kChunkBytes].copying = false;
 }
 
-void SharedMemory::begin_product(std::span<const int> offsets) {
+void SharedMemory::begin_read(std::span<const int> offsets, const char* actor) {
   for (const int offset : offsets) {
-    Chunk& chunk = claim_to_read(offset, "a wgmma");
+    Chunk& chunk = claim_to_read(offset, actor);
     if (chunk.writer >= 0 && chunk.writer_fence_count == fence_counts_[chunk.writer]) {
-      fail("a wgmma reads shared offset ", offset, ", which thread ", chunk.writer,
+      fail(actor, " reads shared offset ", offset, ", which thread ", chunk.writer,
            " stored with no fence_async_proxy after it");
     }
-    ++chunk.products;
+    ++chunk.readers;
   }
 }
 
-void SharedMemory::end_product(std::span<const int> offsets) {
-  for (const int offset : offsets) --chunks_[offset / kChunkBytes].products;
+void SharedMemory::end_read(std::span<const int> offsets) {
+  for (const int offset : offsets) --chunks_[offset / kChunkBytes].readers;
 }
 
 SharedMemory::Chunk& SharedMemory::claim_to_read(int offset, const char* actor) {
@@ -86,8 +86,8 @@ SharedMemory::Chunk& SharedMemory::claim_to_read(int offset, const char* actor) 
 
 SharedMemory::Chunk& SharedMemory::claim_to_write(int offset, const char* actor) {
   Chunk& chunk = claim_to_read(offset, actor);
-  if (chunk.products != 0) {
-    fail(actor, " overwrites shared offset ", offset, " while a wgmma that reads it is in flight");
+  if (chunk.readers != 0) {
+    fail(actor, " overwrites shared offset ", offset, " while a wgmma or store_box is reading it");
   }
   return chunk;
 }

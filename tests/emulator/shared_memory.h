@@ -43,8 +43,8 @@ class SharedMemory {
   // Asynchronous work owns its chunks from beginning to end.
   void begin_copy(std::span<const int> offsets);
   void end_copy(std::span<const int> offsets);
-  void begin_product(std::span<const int> offsets);
-  void end_product(std::span<const int> offsets);
+  void begin_read(std::span<const int> offsets, const char* actor);
+  void end_read(std::span<const int> offsets);
 
  private:
   static constexpr std::align_val_t kAlignment{1024};
@@ -55,7 +55,7 @@ class SharedMemory {
 
   struct Chunk {
     bool copying = false;
-    std::uint16_t products = 0;
+    std::uint16_t readers = 0;
     std::int16_t writer = -1;  // the thread of the last ordinary store, unless a copy came after
     int writer_fence_count = 0;
   };

@@ -7,6 +7,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <iterator>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -73,8 +75,8 @@ TensorMapSpec decode(const arch::TensorMap& map, const arch::BoxOrigin& origin) 
   return spec;
 }
 
-// Where each 16 bytes of the box land, in the box's own order.
-std::vector<int> destination_chunks(const TensorMapSpec& spec, int start) {
+// Where each 16 bytes of the box are in shared memory, in the box's own order.
+std::vector<int> box_chunks(const TensorMapSpec& spec, int start) {
   int count = row_bytes(spec) / kChunkBytes;
   for (int axis = 1; axis < kTensorMapRank; ++axis) count *= spec.box[axis];
   std::vector<int> chunks(count);
@@ -82,35 +84,45 @@ std::vector<int> destination_chunks(const TensorMapSpec& spec, int start) {
   return chunks;
 }
 
-// The address of element 0 of the tensor's row that is row `row` of the box; null if there is none.
-const std::byte* source_row(const TensorMapSpec& spec, const arch::BoxOrigin& origin, int row) {
+// The offset in bytes of the tensor's row that is row `row` of the box, if there is one.
+std::optional<std::int64_t> row_offset(const TensorMapSpec& spec, const arch::BoxOrigin& origin,
+                                       int row) {
   std::int64_t offset = 0;
   for (int axis = 1; axis < kTensorMapRank; ++axis) {
     const std::int64_t coordinate = std::int64_t{origin.at[axis]} + row % spec.box[axis];
-    if (coordinate < 0 || coordinate >= spec.extents[axis]) return nullptr;
+    if (coordinate < 0 || coordinate >= spec.extents[axis]) return std::nullopt;
     offset += coordinate * spec.stride_bytes[axis - 1];
     row /= spec.box[axis];
   }
-  if (spec.data == nullptr) fail("a copy reads a tensor whose address is null");
-  return static_cast<const std::byte*>(spec.data) + offset;
+  return offset;
+}
+
+// Calls `visit(shared_offset, global_address, bytes)` for what each chunk has inside the tensor.
+template <class Visit>
+void match_chunks(const TensorMapSpec& spec, const arch::BoxOrigin& origin,
+                  std::span<const int> chunks, Visit visit) {
+  auto* const tensor = static_cast<std::byte*>(const_cast<void*>(spec.data));
+  const int chunks_per_row = row_bytes(spec) / kChunkBytes;
+  const std::int64_t end = spec.extents[0] * spec.element_bytes;
+  for (int row = 0; row < std::ssize(chunks) / chunks_per_row; ++row) {
+    const std::optional<std::int64_t> offset = row_offset(spec, origin, row);
+    if (!offset) continue;
+    if (tensor == nullptr) fail("a copy touches a tensor whose address is null");
+    std::int64_t at = std::int64_t{origin.at[0]} * spec.element_bytes;
+    for (int i = 0; i < chunks_per_row && at < end; ++i, at += kChunkBytes) {
+      if (at < 0) continue;
+      visit(chunks[row * chunks_per_row + i], tensor + *offset + at,
+            std::min<std::int64_t>(kChunkBytes, end - at));
+    }
+  }
 }
 
 void land(const TensorMapSpec& spec, const arch::BoxOrigin& origin, std::span<const int> chunks,
           SharedMemory& shared) {
-  const int chunks_per_row = row_bytes(spec) / kChunkBytes;
-  const int rows = static_cast<int>(chunks.size()) / chunks_per_row;
-  const std::int64_t end = spec.extents[0] * spec.element_bytes;
-  auto chunk = chunks.begin();
-  for (int row = 0; row < rows; ++row) {
-    const std::byte* const source = source_row(spec, origin, row);
-    std::int64_t at = std::int64_t{origin.at[0]} * spec.element_bytes;
-    for (int i = 0; i < chunks_per_row; ++i, at += kChunkBytes) {
-      std::byte* const destination = shared.at(*chunk++);
-      std::memset(destination, 0, kChunkBytes);
-      if (source == nullptr || at < 0 || at >= end) continue;
-      std::memcpy(destination, source + at, std::min<std::int64_t>(kChunkBytes, end - at));
-    }
-  }
+  for (const int chunk : chunks) std::memset(shared.at(chunk), 0, kChunkBytes);
+  match_chunks(spec, origin, chunks, [&](int chunk, const void* global, std::size_t bytes) {
+    std::memcpy(shared.at(chunk), global, bytes);
+  });
   shared.end_copy(chunks);
 }
 
@@ -139,14 +151,47 @@ void load_box(void* destination, const TensorMap& map, const BoxOrigin& origin, 
 void multicast_box(void* destination, const TensorMap& map, const BoxOrigin& origin,
                    Barrier& barrier, std::uint16_t rank_mask) {
   const TensorMapSpec spec = decode(map, origin);
-  const std::vector<int> chunks = destination_chunks(
-      spec, this_block().shared.offset_of(destination, 128, "a copy's destination"));
+  const std::vector<int> chunks =
+      box_chunks(spec, this_block().shared.offset_of(destination, 128, "a copy's destination"));
   for (std::uint32_t ranks = rank_mask; ranks != 0; ranks &= ranks - 1) {
     Block& target = cluster_block(std::countr_zero(ranks));
     target.shared.begin_copy(chunks);
     write_async(target, barrier, static_cast<int>(chunks.size()) * kChunkBytes,
                 [spec, origin, chunks, &target] { land(spec, origin, chunks, target.shared); });
   }
+}
+
+void store_box(const TensorMap& map, const BoxOrigin& origin, const void* source) {
+  const TensorMapSpec spec = decode(map, origin);
+  const int least = std::ranges::min(origin.at);
+  if (least < 0) fail("a store_box has the coordinate ", least, "; none may be negative");
+  SharedMemory& shared = this_block().shared;
+  const std::vector<int> chunks =
+      box_chunks(spec, shared.offset_of(source, 128, "a copy's source"));
+  shared.begin_read(chunks, "a store_box");
+  const auto finish = [spec, origin, chunks, &shared] {
+    match_chunks(spec, origin, chunks, [&](int chunk, void* global, std::size_t bytes) {
+      std::memcpy(global, shared.at(chunk), bytes);
+    });
+    shared.end_read(chunks);
+  };
+  this_block().stores.push_back({.thread = &this_thread(), .committed = false, .finish = finish});
+}
+
+void commit_stores() {
+  for (BoxStore& store : this_block().stores) store.committed |= store.thread == &this_thread();
+}
+
+void wait_for_store_sources() {
+  const auto is_awaited = [](const BoxStore& store) {
+    return store.thread == &this_thread() && store.committed;
+  };
+  auto& stores = this_block().stores;
+  if (std::ranges::any_of(stores, is_awaited)) yield();  // to whoever would overwrite a source
+  for (const BoxStore& store : stores) {
+    if (is_awaited(store)) store.finish();
+  }
+  std::erase_if(stores, is_awaited);
 }
 
 }  // namespace foveal::arch

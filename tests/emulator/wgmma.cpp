@@ -55,8 +55,8 @@ void begin_product(Warpgroup& warpgroup, const ProductInstruction& instruction,
     product.a_chunks = operand_chunks(instruction.a, form.a_major, kProductRows);
   }
   product.b_chunks = operand_chunks(instruction.b, form.b_major, form.n);
-  this_block().shared.begin_product(product.a_chunks);
-  this_block().shared.begin_product(product.b_chunks);
+  this_block().shared.begin_read(product.a_chunks, "a wgmma");
+  this_block().shared.begin_read(product.b_chunks, "a wgmma");
 }
 
 // Calls `visit` with each pair of a thread's registers and the pair of sums that it stands for.
@@ -87,7 +87,7 @@ void take_registers(Accumulator& accumulator, int thread, float* d) {
 void return_registers(Accumulator& accumulator, int first_thread) {
   for (int thread = 0; thread < kWarpgroupThreads; ++thread) {
     bool intact = true;
-    match_pairs(accumulator, thread, [&intact](float* registers, const float* sums) {
+    match_pairs(accumulator, thread, [&intact](void* registers, const float* sums) {
       intact &= std::memcmp(registers, &kOwnedPair, sizeof(kOwnedPair)) == 0;
       std::memcpy(registers, sums, sizeof(kOwnedPair));
     });
@@ -117,8 +117,8 @@ void finish_groups(Block& block, int warpgroup_index, int end_group) {
     const Product& product = products.front();
     if (product.instruction.a_in_registers) check_a_registers(product, first_thread);
     multiply(product, block.shared);
-    block.shared.end_product(product.a_chunks);
-    block.shared.end_product(product.b_chunks);
+    block.shared.end_read(product.a_chunks);
+    block.shared.end_read(product.b_chunks);
   }
   const auto is_done = [end_group](const Accumulator& it) { return it.last_group < end_group; };
   for (Accumulator& accumulator : warpgroup.accumulators) {

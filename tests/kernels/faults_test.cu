@@ -34,7 +34,7 @@ TEST(BrokenPipeline, MissingWaitForACopy) {
 }
 
 TEST(BrokenPipeline, MissingWaitForAnEmptyStage) {
-  EXPECT_TRUE(pipeline_fails<Fault::no_wait_for_empty>("while a wgmma that reads it"));
+  EXPECT_TRUE(pipeline_fails<Fault::no_wait_for_empty>("is reading it"));
 }
 
 TEST(BrokenPipeline, WrongPhase) {
@@ -44,7 +44,7 @@ TEST(BrokenPipeline, WrongPhase) {
 
 TEST(BrokenPipeline, EarlyRelease) {
   for (const char* order : {"early", "late"}) {
-    EXPECT_TRUE(pipeline_fails<Fault::early_release>("while a wgmma that reads it", order));
+    EXPECT_TRUE(pipeline_fails<Fault::early_release>("is reading it", order));
   }
 }
 
@@ -186,12 +186,16 @@ TEST(BrokenAccess, MisalignedOrOutOfBounds) {
                            [](Storage&) { arch::shared_storage<char[9000]>(); }));
 }
 
+arch::TensorMap repeated_row() {
+  static arch::Bytes16 row[8];
+  return arch::make_tensor_map(
+      {.data = &row, .extents = {64, 8, 1, 1, 1}, .box = {64, 8, 1, 1, 1}});
+}
+
 void copy_rows(Storage& shared, int chunk, int first_element) {
-  static const arch::Bytes16 kRow[8]{};
   set_up_barrier(shared);
-  const arch::TensorMap map =
-      arch::make_tensor_map({.data = &kRow, .extents = {64, 8, 1, 1, 1}, .box = {64, 8, 1, 1, 1}});
-  arch::load_box(&shared.tile[chunk], map, {{first_element, 0, 0, 0, 0}}, shared.barrier);
+  arch::load_box(&shared.tile[chunk], repeated_row(), {{first_element, 0, 0, 0, 0}},
+                 shared.barrier);
 }
 
 TEST(BrokenCopy, MisalignedOrOutOfBounds) {
@@ -201,6 +205,25 @@ TEST(BrokenCopy, MisalignedOrOutOfBounds) {
       kernel_fails("start at a multiple of 8", 1, 1, [](Storage& s) { copy_rows(s, 0, 4); }));
   EXPECT_TRUE(kernel_fails("did not come from make_tensor_map", 1, 1,
                            [](Storage& s) { arch::load_box(&s, {}, {}, s.barrier); }));
+}
+
+TEST(BrokenStore, SourceIsNotReadyOrNotKept) {
+  EXPECT_TRUE(kernel_fails("no fence_async_proxy", 1, 1, [](Storage& shared) {
+    arch::store_shared(&shared.tile[9], {});
+    arch::store_box(repeated_row(), {}, &shared);
+  }));
+  EXPECT_TRUE(kernel_fails("is reading it", 1, 1, [](Storage& shared) {
+    arch::store_box(repeated_row(), {}, &shared);
+    arch::wait_for_store_sources();  // it was not committed
+    arch::store_shared(&shared.tile[9], {});
+  }));
+  EXPECT_TRUE(kernel_fails("exits while a store_box", 1, 1, [](Storage& shared) {
+    arch::store_box(repeated_row(), {}, &shared);
+    arch::commit_stores();
+  }));
+  EXPECT_TRUE(kernel_fails("none may be negative", 1, 1, [](Storage& shared) {
+    arch::store_box(repeated_row(), {{0, -1, 0, 0, 0}}, &shared);
+  }));
 }
 
 // `meanwhile` is called while the product is in flight.
@@ -219,7 +242,7 @@ TEST(BrokenProduct, OperandChangesInFlight) {
   EXPECT_TRUE(kernel_fails("changed the registers of an A operand", 128, 1, [](Storage& shared) {
     multiply(start_field(&shared), [](auto& a) { a[2] = 1; });
   }));
-  EXPECT_TRUE(kernel_fails("while a wgmma that reads it", 128, 1, [](Storage& shared) {
+  EXPECT_TRUE(kernel_fails("is reading it", 128, 1, [](Storage& shared) {
     multiply(start_field(&shared), [&](auto&) { arch::store_shared(&shared.tile[1], {}); });
   }));
 }

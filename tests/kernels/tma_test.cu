@@ -161,6 +161,36 @@ TEST_F(Copies, StridesMayOverlapOrBeZero) {
 
 TEST_F(Copies, MulticastReachesEachBlock) { check_copy(matrix(24), {{48, 20, 0, 0, 0}}, 1024, 2); }
 
+FOVEAL_KERNEL(32, 1) void store_numbered_tile(const FOVEAL_GRID_CONSTANT CopyParams params) {
+  auto& shared = arch::shared_storage<Storage>();
+  for (int i = arch::thread_index(); i < kTileBytes; i += 32) shared.tile[i] = i % 233;
+  arch::fence_async_proxy();
+  arch::sync_warp();
+  if (!arch::elect_one()) return;
+  arch::store_box(params.map, params.origin, &shared.tile[params.offset]);
+  arch::commit_stores();
+  arch::wait_for_store_sources();
+}
+
+TEST_F(Copies, StoresUnswizzleAndStopAtTheTensorsEdge) {
+  constexpr int kRowBytes = 208;
+  const DeviceArray<std::uint8_t> tensor(48 * kRowBytes, kUntouched);
+  TensorMapSpec spec = matrix(16);
+  spec.data = tensor.data();
+  spec.extents[0] = 96;
+  CopyParams params{};
+  params.map = arch::make_tensor_map(spec);
+  params.origin = {{56, 29, 0, 0, 0}};
+  params.offset = 2048;
+  run<store_numbered_tile>({.shared_bytes = sizeof(Storage)}, params);
+  EXPECT_EQ(tensor.read(), tabulate<std::uint8_t>(48 * kRowBytes, [](int i) -> int {
+              const int row = i / kRowBytes - 29;
+              const int byte = i % kRowBytes - 2 * 56;
+              if (row < 0 || row >= 40 - 29 || byte < 0 || byte >= 2 * (96 - 56)) return kUntouched;
+              return (2048 + 128 * row + (byte ^ (16 * line_key(128, row)))) % 233;
+            }));
+}
+
 TEST_F(Copies, BadTensorMapsAreRefused) {
   const DeviceArray<std::uint8_t> tensor(8320, 0);
   const auto is_refused = [&](auto change) {

@@ -19,7 +19,7 @@ void launch(const LaunchShape& shape, void* /*stream*/, const Params& params) {
     void (*const kernel)(Params) = Kernel;
     kernel(*static_cast<const Params*>(untyped));
   };
-  emulator::run_grid(shape, body, &params);
+  emulator::run_grid(shape, body, static_cast<const void*>(&params));
 }
 
 }  // namespace foveal::arch

@@ -18,5 +18,8 @@ void prefetch_box_to_l2(const TensorMap& map, const BoxOrigin& origin);
 void load_box(void* destination, const TensorMap& map, const BoxOrigin& origin, Barrier& barrier);
 void multicast_box(void* destination, const TensorMap& map, const BoxOrigin& origin,
                    Barrier& barrier, std::uint16_t rank_mask);
+void store_box(const TensorMap& map, const BoxOrigin& origin, const void* source);
+void commit_stores();
+void wait_for_store_sources();
 
 }  // namespace foveal::arch
