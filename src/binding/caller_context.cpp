@@ -34,11 +34,13 @@ void* CallerContext::allocate(std::size_t bytes) {
 
 TVMFFIObjectHandle CallerContext::new_byte_array(std::int64_t bytes) const {
   if (allocator_ == nullptr) {
-    DLTensor prototype{};
-    prototype.device = device_;
-    prototype.ndim = 1;
-    prototype.dtype = {kDLUInt, 8, 1};
-    prototype.shape = &bytes;
+    DLTensor prototype{.data = nullptr,
+                       .device = device_,
+                       .ndim = 1,
+                       .dtype = {kDLUInt, 8, 1},
+                       .shape = &bytes,
+                       .strides = nullptr,
+                       .byte_offset = 0};
     TVMFFIObjectHandle array = nullptr;
     check(TVMFFIEnvTensorAlloc(&prototype, &array));
     return array;

@@ -257,9 +257,7 @@ def layouts() -> Iterator[Attention]:
     for kind, axis in {"batch": -4, "tokens": -3, "heads": -2}.items():
         repeated = Layout(repeated=(axis,))
         yield Attention(f"layout-repeated-{kind}-q", q_layout=repeated, **shape)
-        # Equal values add up their rounding errors, where different ones would cancel them.
-        size = 16 if kind == "tokens" else 0
-        yield Attention(f"layout-repeated-{kind}-kv", kv_layout=repeated, score_size=size, **shape)
+        yield Attention(f"layout-repeated-{kind}-kv", kv_layout=repeated, **shape)
     gaps: Options = dict.fromkeys(("q_layout", "kv_layout", "out_layout"), ALIGNED_GAPS)
     yield Attention("layout-gaps-narrow-heads", head_dim=40, value_dim=72, **gaps, **shape)
     yield Attention("layout-unaligned-lens", kv_layout=UNALIGNED, kv_lens=[3, 129], **shape)
