@@ -62,9 +62,9 @@ class Argument {
 
   // `layout` and `reason` finish the error's sentence.
   void require_rank(int rank, const char* layout) const;
-  void require_shape(std::span<const std::int64_t> shape, const char* reason) const;
-  void require_shape(std::initializer_list<std::int64_t> shape, const char* reason) const {
-    require_shape(std::span(shape.begin(), shape.size()), reason);
+  void require_shape(std::span<const std::int64_t> expected, const char* reason) const;
+  void require_shape(std::initializer_list<std::int64_t> expected, const char* reason) const {
+    require_shape(std::span(expected.begin(), expected.size()), reason);
   }
   void require_device_of(const Argument& other) const;
   void require_dtype_of(const Argument& other) const;

@@ -12,6 +12,20 @@ void require_same_or_apart(const Argument& output, const Argument& input) {
        " in memory, but must be either exactly the same view or apart from it");
 }
 
+void require_exact_overlap(const Argument& output, const Argument& input, bool stacked) {
+  if (!stacked) return require_same_or_apart(output, input);
+  const Tensor& stack = input.tensor();
+  Tensor entry{.dtype = stack.dtype, .device = stack.device, .rank = stack.rank - 1};
+  for (int axis = 0; axis < entry.rank; ++axis) {
+    entry.shape[axis] = stack.shape[axis + 1];
+    entry.strides[axis] = stack.strides[axis + 1];
+  }
+  for (std::int64_t index = 0; index < stack.shape[0]; ++index) {
+    entry.data = static_cast<char*>(stack.data) + index * stack.strides[0] * size_of(stack.dtype);
+    require_same_or_apart(output, Argument(input.name(), entry, kFloatTypes));
+  }
+}
+
 }  // namespace
 
 SoftmaxOutputs Outputs::add_softmax(std::span<const std::int64_t> shape, const Tensor* out,
@@ -73,21 +87,7 @@ FloatVector Outputs::sinks(const std::optional<Tensor>& tensor, int heads) const
 void Outputs::check_replaceable_input(const Argument& input, bool stacked) const {
   input.require_device_of(anchor_);
   for (const auto& output : outputs_) {
-    if (!output || !may_overlap(*output, input)) continue;
-    if (!stacked) {
-      require_same_or_apart(*output, input);
-      continue;
-    }
-    const Tensor& stack = input.tensor();
-    Tensor entry{.dtype = stack.dtype, .device = stack.device, .rank = stack.rank - 1};
-    for (int axis = 0; axis < entry.rank; ++axis) {
-      entry.shape[axis] = stack.shape[axis + 1];
-      entry.strides[axis] = stack.strides[axis + 1];
-    }
-    for (std::int64_t index = 0; index < stack.shape[0]; ++index) {
-      entry.data = static_cast<char*>(stack.data) + index * stack.strides[0] * size_of(stack.dtype);
-      require_same_or_apart(*output, Argument(input.name(), entry, kFloatTypes));
-    }
+    if (output && may_overlap(*output, input)) require_exact_overlap(*output, input, stacked);
   }
 }
 

@@ -74,7 +74,8 @@ class Sums {
 
     for (std::int64_t step = std::min(steps, high / stride);
          step >= 0 && step * stride + rest >= low; --step) {
-      if (--budget < 0 || search(terms, low - step * stride, high - step * stride, budget)) {
+      --budget;
+      if (budget < 0 || search(terms, low - step * stride, high - step * stride, budget)) {
         return true;
       }
     }

@@ -14,7 +14,8 @@ namespace foveal::cpu {
 inline constexpr int kMinTaskRows = 48;
 inline constexpr int kMaxTaskRows = 4 * kMinTaskRows;
 
-inline constexpr std::size_t kWorkspaceAlignment = 64;
+// That of the widest vector: 16 doubles.
+inline constexpr std::size_t kWorkspaceAlignment = 128;
 
 // Some rows of one sequence against some keys of one KV head. The query heads that share the KV
 // head are interleaved: row r is query r / group and the group's head r % group.

@@ -99,7 +99,7 @@ class Reference {
 
   [[nodiscard]] bool in_window(std::int64_t ahead) const {
     const auto [left, right] = args_.window;
-    return !(args_.causal && ahead > 0) && (left < 0 || -ahead <= left) &&
+    return (!args_.causal || ahead <= 0) && (left < 0 || -ahead <= left) &&
            (right < 0 || ahead <= right);
   }
 

@@ -66,7 +66,7 @@ class RowTotal {
   }
 
  private:
-  using Doubles = double __attribute__((vector_size(8 * kLanes), aligned(alignof(Floats))));
+  using Doubles = double __attribute__((vector_size(8 * kLanes)));
 
   static float& at(const RowScalars& scalars, RowIndex row) {
     return scalars.data[offset_of(scalars.strides, row)];

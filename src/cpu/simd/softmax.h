@@ -65,7 +65,7 @@ FOVEAL_INLINE Floats biased(Floats score, Floats bias) {
 }
 
 FOVEAL_INLINE Floats hidden_outside(Floats score, Ints key, Ints first_key, Ints end_key) {
-  return (key >= first_key) & (key < end_key) ? score : splat(-kInfinity);
+  return ((key >= first_key) & (key < end_key)) ? score : splat(-kInfinity);
 }
 
 // What to subtract from a row's scores. While all are -inf, that is 0, to give weights of 0.
