@@ -19,7 +19,7 @@ constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 
 struct Evaluation {
   float a, b, c;
-  float exp2, log2, reciprocal, tanh, fma, saturating_fma, unfused, max, half, bfloat16;
+  float exp2, log2, reciprocal, tanh, fma, abs, unfused, max, half, bfloat16;
   std::uint32_t halves, bfloat16s, funnel;
   int lowest_bit;
 };
@@ -34,7 +34,7 @@ FOVEAL_KERNEL(32, 1) void evaluate_all(Evaluation* it) {
   it->reciprocal = arch::reciprocal(a);
   it->tanh = arch::tanh(a);
   it->fma = arch::fma(a, b, c);
-  it->saturating_fma = arch::saturating_fma(a, b, c);
+  it->abs = arch::abs(a);
   it->unfused = arch::rounded_product(a, b) + c;
   it->max = arch::max(a, b);
   it->half = arch::to_float(Half{static_cast<std::uint16_t>(a_bits)});
@@ -87,11 +87,9 @@ TEST_F(Math, OnlyFmaIsFused) {
   EXPECT_EQ(result.unfused, 0);
 }
 
-TEST_F(Math, SaturationClampsAndDropsNaN) {
-  EXPECT_EQ(evaluate(0.5F, 0.5F, 0.5F).saturating_fma, 0.75F);
-  EXPECT_EQ(evaluate(2, 3, -1).saturating_fma, 1);
-  EXPECT_EQ(evaluate(2, -3, 1).saturating_fma, 0);
-  EXPECT_EQ(evaluate(kNaN, 1, 1).saturating_fma, 0);
+TEST_F(Math, AbsDropsTheSign) {
+  EXPECT_EQ(evaluate(-2.5F).abs, 2.5F);
+  EXPECT_EQ(evaluate(0.5F).abs, 0.5F);
 }
 
 TEST_F(Math, MaxIgnoresOneNaN) {

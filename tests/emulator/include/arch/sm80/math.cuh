@@ -23,17 +23,13 @@ float tanh(float x);
 
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 
-inline float saturating_fma(float a, float b, float c) {
-  const float y = fma(a, b, c);
-  if (y >= 1.0F) return 1.0F;
-  return y > 0.0F ? y : 0.0F;
-}
-
 inline float rounded_product(float a, float b) {
   float product = a * b;
   asm("" : "+x"(product));  // hides where it came from, so that it cannot be fused
   return product;
 }
+
+inline float abs(float x) { return __builtin_fabsf(x); }
 
 inline float max(float a, float b) {
   if (__builtin_isnan(b) != 0) return a;
