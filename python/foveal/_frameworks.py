@@ -92,6 +92,7 @@ class Torch(Framework):
 
         self.array_type = torch.Tensor
         self._torch = torch
+        self._empty_like = torch.empty_like
         self._dtypes = {name: name and getattr(torch, name) for name in (None, *FLOAT_TYPES)}
 
     def lend(self, names: Sequence[str], arrays: Sequence[Array], written: int) -> Sequence[Any]:
@@ -126,9 +127,12 @@ class Torch(Framework):
     def empty_output(self, q: Array, v: Array, dtype: str | None) -> Array:
         if dtype is None and type(v) is self.array_type:
             try:
-                *rows, _ = q.shape
-                return q.new_empty(*rows, v.shape[-1])
-            except (IndexError, ValueError):
+                shape, value_dim = q.shape, v.shape[-1]
+                if shape[-1] == value_dim and q.is_contiguous():
+                    return self._empty_like(q)
+                *rows, _ = shape
+                return q.new_empty(*rows, value_dim)
+            except IndexError:
                 pass  # a scalar, which C++ will refuse by name
         return super().empty_output(q, v, dtype)
 
