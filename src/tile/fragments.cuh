@@ -36,6 +36,30 @@ struct Accumulator {
     return values[4 * group + 2 * row + side];
   }
 
+  // Over the whole row, in each of its lanes.
+  [[nodiscard]] FOVEAL_DEVICE float row_max(int row) const {
+    float left = at(row, 0, 0);
+    float right = at(row, 0, 1);
+#pragma unroll
+    for (int group = 1; group < kGroups; ++group) {
+      left = arch::max(left, at(row, group, 0));
+      right = arch::max(right, at(row, group, 1));
+    }
+    return max_over_lanes<kRowLanes>(arch::max(left, right));
+  }
+
+  template <class Function>
+  FOVEAL_DEVICE void update_row(int row, const Function& function) {
+#pragma unroll
+    for (int i = 0; i < 2 * kGroups; ++i) at(row, i / 2, i % 2) = function(at(row, i / 2, i % 2));
+  }
+
+  template <class Function>
+  FOVEAL_DEVICE void update(const Function& function) {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) values[i] = function(values[i]);
+  }
+
   FOVEAL_DEVICE void scale_rows(const float (&factors)[kThreadRows]) {
 #pragma unroll
     for (int i = 0; i < kValues; ++i) values[i] *= factors[i / 2 % 2];

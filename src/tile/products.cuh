@@ -1,4 +1,4 @@
-// Asynchronous products of whole tiles by a warpgroup. Each function commits one group.
+// Asynchronous products of whole tiles by a warpgroup. The caller fences and commits.
 #pragma once
 
 #include "arch/sm80/memory.cuh"
@@ -16,10 +16,10 @@ FOVEAL_DEVICE void pin(Accumulator<Columns>& accumulator) {
   for (int i = 0; i < Accumulator<Columns>::kValues; ++i) arch::pin(accumulator.values[i]);
 }
 
-template <class T, int Columns>
+template <int BeginStep, int EndStep, class T, int Columns>
 FOVEAL_DEVICE void pin(Operand<T, Columns>& operand) {
 #pragma unroll
-  for (int i = 0; i < 4 * Operand<T, Columns>::kSteps; ++i) arch::pin(operand.steps[i / 4][i % 4]);
+  for (int i = 4 * BeginStep; i < 4 * EndStep; ++i) arch::pin(operand.steps[i / 4][i % 4]);
 }
 
 // Waits until at most `Pending` later groups are unfinished; `result` may then be read.
@@ -34,40 +34,32 @@ template <class T, int N, int K>
 FOVEAL_DEVICE void multiply_transposed(Accumulator<N>& result,
                                        const SharedTile<T, kWarpgroupRows, K>& left,
                                        const SharedTile<T, N, K>& right) {
-  arch::wgmma_fence();
 #pragma unroll
   for (int step = 0; step < K / 16; ++step) {
     arch::wgmma<T, N, arch::Major::k, arch::Major::k>(result.values, left.column_step(step),
                                                       right.column_step(step), step > 0);
   }
-  arch::wgmma_commit();
 }
 
 template <class T, int N, int K>
 FOVEAL_DEVICE void multiply_transposed(Accumulator<N>& result, const Operand<T, K>& left,
                                        const SharedTile<T, N, K>& right) {
-  arch::wgmma_fence();
 #pragma unroll
   for (int step = 0; step < K / 16; ++step) {
     arch::wgmma<T, N, arch::Major::k>(result.values, left.steps[step], right.column_step(step),
                                       step > 0);
   }
-  arch::wgmma_commit();
 }
 
-// result = left * right, plus result if `accumulate`
-template <class T, int N, int K>
-FOVEAL_DEVICE void multiply(Accumulator<N>& result, Operand<T, K>& left,
+// result = left * right over the steps from Begin up to End, plus result if `accumulate`
+template <int Begin, int End, class T, int N, int K>
+FOVEAL_DEVICE void multiply(Accumulator<N>& result, const Operand<T, K>& left,
                             const SharedTile<T, K, N>& right, bool accumulate) {
-  pin(result);
-  pin(left);
-  arch::wgmma_fence();
 #pragma unroll
-  for (int step = 0; step < K / 16; ++step) {
+  for (int step = Begin; step < End; ++step) {
     arch::wgmma<T, N, arch::Major::mn>(result.values, left.steps[step], right.row_step(step),
-                                       accumulate || step > 0);
+                                       accumulate || step > Begin);
   }
-  arch::wgmma_commit();
 }
 
 // Loads the 16 rows from `first_row`.

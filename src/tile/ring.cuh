@@ -31,7 +31,7 @@ struct Ring {
   arch::Barrier full[Slots];
   arch::Barrier empty[Slots];
 
-  // One thread calls it. `reader_warps` counts the warps of every block that release a slot here.
+  // One thread calls it.
   FOVEAL_DEVICE void init(int reader_warps) {
     for (int slot = 0; slot < Slots; ++slot) {
       arch::init_barrier(full[slot], 1);
@@ -42,21 +42,16 @@ struct Ring {
   FOVEAL_DEVICE void wait_empty(Cursor at) { arch::wait(empty[at.slot], at.lap_parity ^ 1); }
   FOVEAL_DEVICE void wait_full(Cursor at) { arch::wait(full[at.slot], at.lap_parity); }
 
+  // The producer's warp hands a slot over without writing to it.
+  FOVEAL_DEVICE void pass_empty(Cursor at) {
+    wait_empty(at);
+    if (lane_index() == 0) arch::arrive(full[at.slot]);
+  }
+
   // A whole warp calls it, once it has finished with the slot.
   FOVEAL_DEVICE void release(Cursor at) {
     arch::sync_warp();
     if (lane_index() == 0) arch::arrive(empty[at.slot]);
-  }
-
-  // As `release`, for a slot that every block of the cluster writes into.
-  FOVEAL_DEVICE void release_in_cluster(Cursor at, int cluster_blocks) {
-    arch::sync_warp();
-    if (lane_index() < cluster_blocks) arch::arrive_in_block(empty[at.slot], lane_index());
-  }
-
-  // The producer waits for every outstanding release. No block may exit while one is on its way.
-  FOVEAL_DEVICE void drain(Cursor next) {
-    for (int slot = 0; slot < Slots; ++slot) wait_empty(next.take());
   }
 };
 

@@ -1,40 +1,24 @@
 // Softmax over a row that arrives a tile at a time.
 #pragma once
 
-#include <cstdint>
-
 #include "arch/sm80/math.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
 #include "tile/fragments.cuh"
+#include "tile/row_result.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::tile {
 
-// 2^(x * slope + intercept) without the special-function unit, to a relative 8e-5.
-// The exponent is clamped to [-126, 127].
-class PolynomialExp2 {
- public:
-  FOVEAL_DEVICE PolynomialExp2(float slope, float intercept)
-      : slope_(slope * (1 / kRange)), intercept_((intercept - kLowest) * (1 / kRange)) {}
+// Transforms of a score.
+struct Unchanged {
+  FOVEAL_DEVICE float operator()(float score) const { return score; }
+};
 
-  FOVEAL_DEVICE float operator()(float x) const {
-    // Adding kRounder leaves the nearest integer in the low bits, ready to join the exponent.
-    constexpr float kRounder = 12582912;
-    const float position = arch::saturating_fma(x, slope_, intercept_);
-    const float rounded = arch::fma(position, kRange, kRounder + kLowest);
-    const float fraction = arch::fma(position, kRange, (kRounder + kLowest) - rounded);
-    float power = arch::fma(fraction, 0.05517167F, 0.24261113F);
-    power = arch::fma(power, fraction, 0.69326099F);
-    power = arch::fma(power, fraction, 0.99992807F);
-    return arch::float_from_bits(arch::float_bits(power) + (arch::float_bits(rounded) << 23));
-  }
+struct Softcap {
+  float scale;  // the softmax's scale over the cap; the cap then takes the scale's place
 
- private:
-  static constexpr float kLowest = -126;
-  static constexpr float kRange = 253;
-  float slope_;
-  float intercept_;
+  FOVEAL_DEVICE float operator()(float score) const { return arch::tanh(score * scale); }
 };
 
 // Weights are exp(logit - reference). Any reference gives the same softmax, so long as the weights
@@ -56,77 +40,100 @@ struct OnlineSoftmax {
     }
   }
 
-  // The logits are scores * scale, none of them masked. Returns false, for the whole warp and with
-  // the state unchanged, if a row that `counts` got too large a weight.
-  // Every PolynomialPeriod-th group of columns (none if 0) spares the special-function unit.
-  template <int PolynomialPeriod, class T, int Columns>
-  FOVEAL_DEVICE bool try_weigh(Operand<T, Columns>& weights, const Accumulator<Columns>& scores,
-                               float scale, const bool (&counts)[kThreadRows]) {
-    const float slope = scale * kLog2E;
-    float tile_sum[kThreadRows];
-#pragma unroll
-    for (int group = 0; group < Accumulator<Columns>::kGroups; ++group) {
-#pragma unroll
-      for (int row = 0; row < kThreadRows; ++row) {
-        const float intercept = reference[row] * -kLog2E;
-        const auto weigh_one = [&](int side) {
-          const float score = scores.at(row, group, side);
-          if (PolynomialPeriod > 0 && (2 * group + row + 1) % PolynomialPeriod == 0) {
-            return PolynomialExp2(slope, intercept)(score);
-          }
-          return arch::exp2(arch::fma(score, slope, intercept));
-        };
-        const float left = weigh_one(0);
-        const float right = weigh_one(1);
-        weights.set(row, group, left, right);
-        tile_sum[row] = (group == 0 ? left : tile_sum[row] + left) + right;
-      }
-    }
-    if (arch::any_lane((counts[0] && tile_sum[0] > kLargestWeight) ||
-                       (counts[1] && tile_sum[1] > kLargestWeight))) {
-      return false;
+  // Weighs the steps of 16 columns from Begin up to End, and sums them from step 0 into `tile_sum`.
+  // A logit is transform(score) * scale, and none is masked.
+  template <int Begin, int End, class T, int Columns, class Transform>
+  FOVEAL_DEVICE void try_weigh(Operand<T, Columns>& weights, const Accumulator<Columns>& scores,
+                               const Transform& transform, float scale_log2,
+                               float (&tile_sum)[kThreadRows]) const {
+    exponentiate<Begin, End>(weights, scores, transform, {scale_log2, scale_log2}, reference,
+                             tile_sum);
+  }
+
+  // Keeps the weights that were tried, unless some row of the warp for which `counts(row)` holds
+  // got too large a one. The tile must then go through `weigh`.
+  template <class Counts>
+  FOVEAL_DEVICE bool accept(const float (&tile_sum)[kThreadRows], const Counts& counts) {
+    const bool too_large[kThreadRows] = {tile_sum[0] > kLargestWeight,
+                                         tile_sum[1] > kLargestWeight};
+    if (arch::any_lane(too_large[0] || too_large[1])) [[unlikely]] {
+      if (arch::any_lane((too_large[0] && counts(0)) || (too_large[1] && counts(1)))) return false;
     }
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) partial_sum[row] += tile_sum[row];
     return true;
   }
 
-  // Masked logits are -inf. Earlier weights, and sums of them, must be multiplied by `rescale`.
+  // A logit is score * scale, with a positive scale; masked scores are -inf. Earlier weights, and
+  // sums of them, must be multiplied by `rescale`.
   template <class T, int Columns>
-  FOVEAL_DEVICE void weigh(Operand<T, Columns>& weights, const Accumulator<Columns>& logits,
+  FOVEAL_DEVICE void weigh(Operand<T, Columns>& weights, Accumulator<Columns>& scores, float scale,
                            float (&rescale)[kThreadRows]) {
-    constexpr int kGroups = Accumulator<Columns>::kGroups;
     float shift[kThreadRows];
+    bool huge = false;
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
-      float left = reference[row];
-      float right = logits.at(row, 0, 1);
-#pragma unroll
-      for (int group = 0; group < kGroups; ++group) {
-        left = arch::max(left, logits.at(row, group, 0));
-        if (group > 0) right = arch::max(right, logits.at(row, group, 1));
-      }
-      const float maximum = max_over_lanes<kRowLanes>(arch::max(left, right));
+      const float maximum =
+          arch::max(reference[row], arch::rounded_product(scores.row_max(row), scale));
       shift[row] = maximum == -kInfinity ? 0 : maximum;
       rescale[row] = arch::exp2((reference[row] - shift[row]) * kLog2E);
       reference[row] = maximum;
-      partial_sum[row] *= rescale[row];
+      huge = huge || arch::abs(shift[row]) > kLargestFusedShift;
     }
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
+    float slope[kThreadRows] = {scale * kLog2E, scale * kLog2E};
+    if (arch::any_lane(huge)) [[unlikely]] {
 #pragma unroll
       for (int row = 0; row < kThreadRows; ++row) {
-        // Subtracting first keeps a bias as low as -FLT_MAX from overflowing.
-        const float left = arch::exp2((logits.at(row, group, 0) - shift[row]) * kLog2E);
-        const float right = arch::exp2((logits.at(row, group, 1) - shift[row]) * kLog2E);
-        weights.set(row, group, left, right);
-        partial_sum[row] += left + right;
+        if (arch::abs(shift[row]) <= kLargestFusedShift) continue;
+        scores.update_row(
+            row, [&](float score) { return arch::rounded_product(score, scale) - shift[row]; });
+        slope[row] = kLog2E;
+        shift[row] = 0;
       }
+    }
+    float tile_sum[kThreadRows];
+    exponentiate<0, Columns / 16>(weights, scores, Unchanged{}, slope, shift, tile_sum);
+#pragma unroll
+    for (int row = 0; row < kThreadRows; ++row) {
+      partial_sum[row] = arch::fma(partial_sum[row], rescale[row], tile_sum[row]);
     }
   }
 
-  [[nodiscard]] FOVEAL_DEVICE float row_sum(int row) const {
-    return sum_over_lanes<kRowLanes>(partial_sum[row]);
+  // Even lanes get their row 0, and odd lanes their row 1.
+  [[nodiscard]] FOVEAL_DEVICE RowResult own_row() const {
+    const bool odd = lane_index() % 2 != 0;
+    float sum = (odd ? partial_sum[1] : partial_sum[0]) +
+                arch::shuffle_xor(odd ? partial_sum[0] : partial_sum[1], 1);
+    sum += arch::shuffle_xor(sum, 2);
+    return {.reference = odd ? reference[1] : reference[0], .sum = sum};
+  }
+
+ private:
+  // One fused multiply-add both scales and shifts, but it cancels only to within the shift's
+  // rounding. A larger shift (a bias may be -FLT_MAX) is subtracted first.
+  static constexpr float kLargestFusedShift = 1024;
+
+  template <int Begin, int End, class T, int Columns, class Transform>
+  FOVEAL_DEVICE static void exponentiate(Operand<T, Columns>& weights,
+                                         const Accumulator<Columns>& scores,
+                                         const Transform& transform,
+                                         const float (&slope)[kThreadRows],
+                                         const float (&shift)[kThreadRows],
+                                         float (&sum)[kThreadRows]) {
+#pragma unroll
+    for (int group = 2 * Begin; group < 2 * End; ++group) {
+#pragma unroll
+      for (int row = 0; row < kThreadRows; ++row) {
+        const auto weight = [&](int side) {
+          return arch::exp2(
+              arch::fma(transform(scores.at(row, group, side)), slope[row], shift[row] * -kLog2E));
+        };
+        const float left = weight(0);
+        const float right = weight(1);
+        weights.set(row, group, left, right);
+        sum[row] = (group == 0 ? left : sum[row] + left) + right;
+      }
+    }
   }
 };
 

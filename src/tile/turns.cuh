@@ -24,11 +24,6 @@ class Turns {
     }
   }
 
-  // Ends a warpgroup's last turn.
-  FOVEAL_DEVICE void finish() const {
-    if (own_ != Warpgroups) pass();
-  }
-
  private:
   static constexpr int kThreads =
       2 * kWarpgroupThreads;  // the one who passes and the one who waits

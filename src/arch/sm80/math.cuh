@@ -37,15 +37,10 @@ FOVEAL_DEVICE float tanh(float x) {
 
 FOVEAL_DEVICE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 
-// The result is clamped to [0, 1], and NaN becomes 0.
-FOVEAL_DEVICE float saturating_fma(float a, float b, float c) {
-  float y;
-  asm("fma.rn.sat.f32 %0, %1, %2, %3;" : "=f"(y) : "f"(a), "f"(b), "f"(c));
-  return y;
-}
-
 // A product that the compiler will not fuse into a later addition.
 FOVEAL_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+
+FOVEAL_DEVICE float abs(float x) { return fabsf(x); }
 
 // If one argument is NaN, the other.
 FOVEAL_DEVICE float max(float a, float b) { return fmaxf(a, b); }

@@ -48,4 +48,22 @@ FOVEAL_DEVICE void multicast_box(void* destination, const TensorMap& map, const 
       : "memory");
 }
 
+// Elements outside the tensor are not written. No coordinate may be negative.
+FOVEAL_DEVICE void store_box(const TensorMap& map, const BoxOrigin& origin, const void* source) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];" ::
+          "l"(&map),
+      "r"(shared_address(source)), "r"(origin.at[0]), "r"(origin.at[1]), "r"(origin.at[2]),
+      "r"(origin.at[3]), "r"(origin.at[4])
+      : "memory");
+}
+
+FOVEAL_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Returns once this thread's committed stores have read their sources. A block must not exit
+// before.
+FOVEAL_DEVICE void wait_for_store_sources() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
 }  // namespace foveal::arch

@@ -10,7 +10,8 @@ struct Config {
   int tile_keys = 0;
   int slots = 0;  // tiles of K or V in shared memory
   bool q_in_registers = false;
-  int polynomial_period = 0;  // see OnlineSoftmax::try_weigh
+  int early_steps = 0;      // of P V, 16 keys each, that go before the next Q K^T
+  int staging_columns = 0;  // of the output in shared memory; 0 stores it from registers
 };
 
 }  // namespace foveal::gpu::dense

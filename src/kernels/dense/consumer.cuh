@@ -1,8 +1,16 @@
 // A consumer warpgroup: 64 rows of each work item, from scores to the stored output.
+//
+// A turn on the tensor cores is the early steps of one tile's P V, the next tile's Q K^T, and the
+// rest of P V. The next softmax starts under that rest, in the registers that the early steps have
+// freed. An item's last P V shares its turn with the next item's first Q K^T, and goes wholly
+// before it, so that the output can be stored meanwhile.
 #pragma once
 
 #include "arch/sm80/math.cuh"
 #include "arch/sm80/thread.cuh"
+#include "arch/sm90/tma.cuh"
+#include "arch/sm90/wgmma.cuh"
+#include "kernels/dense/epilogue.cuh"
 #include "kernels/dense/params.h"
 #include "kernels/dense/storage.cuh"
 #include "kernels/dense/warp_rows.cuh"
@@ -19,41 +27,17 @@ template <class Shared>
 class Consumer {
  public:
   FOVEAL_DEVICE Consumer(const Params& params, Shared& shared, int consumer_warp)
-      : params_(params), shared_(shared), warp_(consumer_warp), turns_(warpgroup()) {}
+      : params_(params), shared_(shared), warp_(consumer_warp), turns_(rows().warpgroup()) {}
 
-  // A turn on the tensor cores is one tile's P V and the next tile's Q K^T. The next tile may be
-  // the first of another item, so the tensor cores do not idle between items.
+  // The end of the work comes as one more item, with a Q and a K that hold anything.
   FOVEAL_DEVICE void run() {
-    if (!start_item()) {
-      turns_.await();
-      turns_.finish();
-      return;
-    }
     turns_.await();
-    auto k_at = start_scores();
-    turns_.pass();
-    bool first = true;
-    while (true) {
-      const TileNote note = finish_scores(k_at);
-      weigh(note, first);
-
-      const bool last = (note.flags & TileNote::kLast) != 0;
-      const WorkCursor finished_at = work_at_;
-      if (last && !start_item()) {
-        const auto v_at = take_turn_with_values(first);
-        turns_.finish();
-        finish_values<0>(v_at);
-        store_item(finished_at);
-        return;
-      }
-
-      const auto v_at = take_turn_with_values(first);
-      k_at = start_scores();
-      turns_.pass();
-      finish_values<1>(v_at);
-      if (last) store_item(finished_at);
-      first = last;
+    finish_scores<0>(start_next_item());
+    while (rows().work.exists()) {
+      weigh_every_tile();
+      finish_item();
     }
+    arch::wait_for_store_sources();
   }
 
  private:
@@ -61,105 +45,164 @@ class Consumer {
   using Cursor = tile::RingCursor<Shared::kSlots>;
   using WorkCursor = tile::RingCursor<Shared::kWorkSlots>;
   using Scores = tile::Accumulator<Shared::kTileKeys>;
+  static constexpr int kSteps = Shared::kTileKeys / 16;
+  static constexpr int kEarlySteps = Shared::kEarlySteps;
+  static constexpr bool kOverlaps = kEarlySteps < kSteps;
 
-  [[nodiscard]] FOVEAL_DEVICE int warpgroup() const { return warp_ / tile::kWarpgroupWarps; }
-
-  [[nodiscard]] FOVEAL_DEVICE WarpRows rows(WorkCursor at) const {
-    return {params_, shared_.work[at.slot], warp_};
+  [[nodiscard]] FOVEAL_DEVICE WarpRows rows() const {
+    return {params_, shared_.work[work_at_.slot], warp_};
   }
 
-  // Returns false if there is no more work.
-  FOVEAL_DEVICE bool start_item() {
+  [[nodiscard]] FOVEAL_DEVICE bool noted(int flags) const { return (note_.flags & flags) != 0; }
+
+  // Ends a turn with the next item's first Q K^T.
+  FOVEAL_DEVICE Cursor start_next_item() {
     work_at_ = work_cursor_.take();
     shared_.work_ring.wait_full(work_at_);
-    if (!arch::any_lane(shared_.work[work_at_.slot].exists())) return false;
-#pragma unroll
-    for (int row = 0; row < tile::kThreadRows; ++row) live_[row] = rows(work_at_).is_live(row);
-
     shared_.q_ring.wait_full(q_cursor_);
     if constexpr (Shared::kQInRegisters) {
-      tile::load(queries_, shared_.q[warpgroup()], warp_ % tile::kWarpgroupWarps * tile::kWarpRows);
+      tile::load(queries_, shared_.q[rows().warpgroup()], rows().first_row());
       shared_.q_ring.release(q_cursor_.take());
     }
-    return true;
+    const Cursor k_at = start_scores();
+    turns_.pass();
+    return k_at;
+  }
+
+  // Starts with the scores of the item's first tile, and ends with the weights of its last.
+  FOVEAL_DEVICE void weigh_every_tile() {
+    softmax_.reset();
+    has_output_ = false;
+    while (true) {
+      weigh_exactly();
+      do {
+        if (noted(TileNote::kLast)) return;
+      } while (try_next_tile());
+    }
+  }
+
+  // Takes a turn. Returns false if the new scores still need `weigh_exactly`.
+  FOVEAL_DEVICE bool try_next_tile() {
+    const Cursor v_at = start_output<kEarlySteps>();
+    const Cursor k_at = start_scores();
+    if constexpr (kOverlaps) {
+      tile::multiply<kEarlySteps, kSteps>(output_, weights_, shared_.slots[v_at.slot].v, true);
+      arch::wgmma_commit();
+    }
+    turns_.pass();
+    if constexpr (!kOverlaps) finish_output<1>(v_at);
+    finish_scores<(kOverlaps ? 1 : 0)>(k_at);
+
+    if (noted(TileNote::kExact)) {
+      if constexpr (kOverlaps) finish_output<0>(v_at);
+      return false;
+    }
+    float sums[tile::kThreadRows];
+    if (params_.tanh_scale != 0) [[unlikely]] {
+      try_weigh(tile::Softcap{params_.tanh_scale}, v_at, sums);
+    } else {
+      try_weigh(tile::Unchanged{}, v_at, sums);
+    }
+    return softmax_.accept(sums, [&](int row) { return rows().is_live(row); });
+  }
+
+  // Ends with the scores of the next item's first tile.
+  FOVEAL_DEVICE void finish_item() {
+    const WorkCursor item = work_at_;
+    const WarpRows item_rows = rows();
+    const Cursor v_at = start_output<kSteps>();
+    const RowTotals totals = total_rows(item_rows, softmax_);
+    const Cursor k_at = start_next_item();
+    finish_output<1>(v_at);
+    store_item(shared_, item_rows, output_, totals);
+    shared_.work_ring.release(item);
+    finish_scores<0>(k_at);
+  }
+
+  // Begins a turn with the first `Steps` steps of P V.
+  template <int Steps>
+  FOVEAL_DEVICE Cursor start_output() {
+    const Cursor at = cursor_.take();
+    shared_.kv_ring.wait_full(at);
+    tile::pin(output_);
+    tile::pin<0, kSteps>(weights_);
+    turns_.await();
+    arch::wgmma_fence();
+    tile::multiply<0, Steps>(output_, weights_, shared_.slots[at.slot].v, has_output_);
+    arch::wgmma_commit();
+    has_output_ = true;
+    return at;
   }
 
   FOVEAL_DEVICE Cursor start_scores() {
     const Cursor at = cursor_.take();
+    const auto& keys = shared_.slots[at.slot].k;
     shared_.kv_ring.wait_full(at);
+    note_ = shared_.notes[at.slot];
+    arch::wgmma_fence();
     if constexpr (Shared::kQInRegisters) {
-      tile::multiply_transposed(scores_, queries_, shared_.slots[at.slot].k);
+      tile::multiply_transposed(scores_, queries_, keys);
     } else {
-      tile::multiply_transposed(scores_, shared_.q[warpgroup()], shared_.slots[at.slot].k);
+      tile::multiply_transposed(scores_, shared_.q[rows().warpgroup()], keys);
     }
-    return at;
-  }
-
-  FOVEAL_DEVICE TileNote finish_scores(Cursor at) {
-    TileNote note = shared_.notes[at.slot];
-    note.flags = tile::uniform(note.flags);
-    tile::await_product<0>(scores_);
-    shared_.kv_ring.release_in_cluster(at, params_.plan.cluster_blocks);
-    if (!Shared::kQInRegisters && (note.flags & TileNote::kLast) != 0) {
-      shared_.q_ring.release(q_cursor_.take());
-    }
-    return note;
-  }
-
-  FOVEAL_DEVICE void weigh(const TileNote& note, bool first) {
-    if (params_.tanh_scale != 0) {
-#pragma unroll
-      for (int i = 0; i < Scores::kValues; ++i) {
-        scores_.values[i] = arch::tanh(scores_.values[i] * params_.tanh_scale);
-      }
-    }
-    const bool needs_mask = (note.flags & (TileNote::kEdge | TileNote::kMasked)) != 0;
-    if (!first && !needs_mask && !params_.exact_maximum &&
-        softmax_.try_weigh<Shared::kPolynomialPeriod>(weights_, scores_, params_.score_scale,
-                                                      live_)) {
-      return;
-    }
-
-    Scores logits;
-#pragma unroll
-    for (int i = 0; i < Scores::kValues; ++i) {
-      logits.values[i] = arch::rounded_product(scores_.values[i], params_.score_scale);
-    }
-    if (needs_mask) rows(work_at_).mask(logits, note);
-    if (first) softmax_.reset();
-    float rescale[tile::kThreadRows];
-    softmax_.weigh(weights_, logits, rescale);
-    if (!first) output_.scale_rows(rescale);
-  }
-
-  FOVEAL_DEVICE Cursor take_turn_with_values(bool first) {
-    const Cursor at = cursor_.take();
-    shared_.kv_ring.wait_full(at);
-    turns_.await();
-    tile::multiply(output_, weights_, shared_.slots[at.slot].v, !first);
+    arch::wgmma_commit();
     return at;
   }
 
   template <int Pending>
-  FOVEAL_DEVICE void finish_values(Cursor at) {
-    tile::await_product<Pending>(output_);
-    shared_.kv_ring.release_in_cluster(at, params_.plan.cluster_blocks);
+  FOVEAL_DEVICE void finish_scores(Cursor k_at) {
+    tile::await_product<Pending>(scores_);
+    shared_.kv_ring.release(k_at);
+    if (!Shared::kQInRegisters && noted(TileNote::kLast)) shared_.q_ring.release(q_cursor_.take());
   }
 
-  FOVEAL_DEVICE void store_item(WorkCursor at) {
-    rows(at).store(output_, softmax_, shared_.staging[warp_]);
-    shared_.work_ring.release(at);
+  template <int Pending>
+  FOVEAL_DEVICE void finish_output(Cursor v_at) {
+    tile::await_product<Pending>(output_);
+    shared_.kv_ring.release(v_at);
+  }
+
+  template <class Transform>
+  FOVEAL_DEVICE void try_weigh(const Transform& transform, Cursor v_at,
+                               float (&sums)[tile::kThreadRows]) {
+    const float scale_log2 = params_.score_scale_log2;
+    softmax_.try_weigh<0, kEarlySteps>(weights_, scores_, transform, scale_log2, sums);
+    if constexpr (kOverlaps) {
+      // This V landed long ago. But ptxas hoists a wait for products to the top of its basic block,
+      // and the barrier's loop starts a new one.
+      tile::pin<0, kEarlySteps>(weights_);
+      shared_.kv_ring.wait_full(v_at);
+      finish_output<0>(v_at);
+      softmax_.try_weigh<kEarlySteps, kSteps>(weights_, scores_, transform, scale_log2, sums);
+    }
+  }
+
+  FOVEAL_DEVICE void weigh_exactly() {
+    float scale = params_.score_scale;
+    if (params_.tanh_scale != 0) [[unlikely]] {
+      scores_.update(tile::Softcap{params_.tanh_scale});
+    }
+    const bool biased = noted(TileNote::kMasked) && params_.problem.mask.dtype != DType::boolean;
+    if (biased || scale <= 0) [[unlikely]] {
+      scores_.update([&](float score) { return arch::rounded_product(score, scale); });
+      scale = 1;
+    }
+    if (noted(TileNote::kEdge | TileNote::kMasked)) rows().mask(scores_, note_);
+    float rescale[tile::kThreadRows];
+    softmax_.weigh(weights_, scores_, scale, rescale);
+    if (has_output_) output_.scale_rows(rescale);
   }
 
   const Params& params_;
   Shared& shared_;
   int warp_;
-  tile::Turns<Shared::kWarpgroups> turns_;
   Cursor cursor_;
   tile::RingCursor<1> q_cursor_;
   WorkCursor work_cursor_;
   WorkCursor work_at_;
-  bool live_[tile::kThreadRows]{};  // other rows hold a neighbour's queries, or none
+  tile::Turns<Shared::kWarpgroups> turns_;
+  TileNote note_{};          // of the tile whose scores came last
+  bool has_output_ = false;  // whether any of this item's P V has started
 
   tile::Operand<T, Shared::kHeadDim> queries_{};
   Scores scores_{};

@@ -10,13 +10,13 @@ namespace foveal::gpu::dense {
 
 // clang-format off
 inline constexpr std::array kConfigs{
-    //     D    Dv   warpgroups  keys  slots  Q in registers  polynomial
-    Config{64,  64,  3,          128,  8,     true,           0},
-    Config{96,  96,  2,          128,  5,     true,           0},
-    Config{128, 128, 2,          128,  5,     true,           0},
-    Config{192, 128, 2,          128,  3,     false,          0},
-    Config{192, 192, 2,          96,   4,     false,          0},
-    Config{256, 256, 2,          96,   3,     false,          0},
+    //     D    Dv   warpgroups  keys  slots  Q in registers  early steps  staging
+    Config{64,  64,  3,          128,  8,     false,          8,           64},
+    Config{96,  96,  2,          128,  5,     true,           4,           96},
+    Config{128, 128, 2,          128,  5,     true,           4,           128},
+    Config{192, 128, 2,          96,   4,     false,          6,           128},
+    Config{192, 192, 2,          96,   4,     false,          6,           128},
+    Config{256, 256, 2,          64,   5,     false,          4,           0},
 };
 // clang-format on
 

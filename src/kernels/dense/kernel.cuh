@@ -10,11 +10,11 @@
 //   q_ring.full        planner and its bytes       consumers          q
 //   q_ring.empty       consumer warps              planner
 //   kv_ring.full       loader and its bytes        consumers          slots[slot], notes[slot]
-//   kv_ring.empty      the cluster's consumers     loader
+//   kv_ring.empty      consumer warps              loader
 //   holed_tile_landed  loader and its bytes        loader             a V tile that needs clearing
-//   work_wanted        the cluster's loaders       the first planner  the time to draw a ticket
-//   ticket_sent        a planner and its 4 bytes   the same planner   ticket
-//   named 1...         the warpgroup before        a warpgroup        its turn on the tensor cores
+//   work_wanted        loader                      planner            the time to draw a ticket
+//   named, first       the warpgroup before        a warpgroup        its turn on the tensor cores
+//   named, the rest    a warpgroup                 the same           its staging tile
 #pragma once
 
 #include "arch/sm80/thread.cuh"
@@ -31,13 +31,12 @@
 namespace foveal::gpu::dense {
 
 template <class Shared>
-FOVEAL_DEVICE void init_barriers(Shared& shared, int cluster_blocks) {
+FOVEAL_DEVICE void init_barriers(Shared& shared) {
   shared.work_ring.init(Shared::kConsumerWarps + 1);
   shared.q_ring.init(Shared::kConsumerWarps);
-  shared.kv_ring.init(Shared::kConsumerWarps * cluster_blocks);
+  shared.kv_ring.init(Shared::kConsumerWarps);
   arch::init_barrier(shared.holed_tile_landed, 1);
-  arch::init_barrier(shared.work_wanted, cluster_blocks);
-  arch::init_barrier(shared.ticket_sent, 1);
+  arch::init_barrier(shared.work_wanted, 1);
   arch::publish_barriers();
 }
 
@@ -49,17 +48,14 @@ void attention_kernel(const FOVEAL_GRID_CONSTANT Params params) {
 
   auto& shared = arch::shared_storage<Shared>();
   const int warp = tile::warp_index();
-  if (warp == 0 && arch::elect_one()) init_barriers(shared, params.plan.cluster_blocks);
+  if (warp == 0 && arch::elect_one()) init_barriers(shared);
   if (warp == 1 && arch::elect_one()) {
     arch::prefetch_tensor_map(params.q_map);
     arch::prefetch_tensor_map(params.k_map);
     arch::prefetch_tensor_map(params.v_map);
+    if (params.staged_output) arch::prefetch_tensor_map(params.out_map);
   }
-  if (params.plan.cluster_blocks > 1) {
-    arch::sync_cluster();
-  } else {
-    arch::sync_block();
-  }
+  arch::sync_block();
   arch::allow_next_kernel();
 
   if (warp < tile::kWarpgroupWarps) {

@@ -33,6 +33,7 @@ class KeyTiles {
         note.first_key < std::max(work_.key_begin, work_.window_begin + work_.tokens - 1) ||
         note.first_key + TileKeys > work_.window_end || work_.live_tokens < work_.tokens;
     if (edge) note.flags |= TileNote::kEdge;
+    if (note.flags != 0 || params_.exact_maximum) note.flags |= TileNote::kExact;
     if (!advance()) note.flags |= TileNote::kLast;
     return note;
   }

@@ -44,7 +44,7 @@ arch::TensorMap query_map(const Rows& q, const RowsShape& shape, const Plan& pla
 
 arch::TensorMap key_map(const Rows& rows, const RowsShape& shape, const Plan& plan) {
   const Strides& strides = rows.strides;
-  const int box_keys = kConfigs.at(plan.config_idx).tile_keys / plan.cluster_blocks;
+  const int box_keys = kConfigs.at(plan.config_idx).tile_keys;
   return arch::make_tensor_map(
       {.data = rows.data,
        .element_bytes = kElementBytes,
@@ -52,6 +52,21 @@ arch::TensorMap key_map(const Rows& rows, const RowsShape& shape, const Plan& pl
        .stride_bytes = {strides.token * kElementBytes, strides.token * kElementBytes,
                         strides.head * kElementBytes, strides.batch * kElementBytes},
        .box = {kPanelColumns, box_keys, 1, 1, 1}});
+}
+
+arch::TensorMap output_map(const Rows& out, const RowsShape& shape, const Plan& plan) {
+  const Strides strides = used_strides(out.strides, shape);
+  const std::int64_t token_bytes = strides.token * kElementBytes;
+  // The map starts before the tensor, in rows that every box leaves out.
+  const auto start =
+      reinterpret_cast<std::uintptr_t>(out.data) - plan.warpgroup_tokens * token_bytes;
+  return arch::make_tensor_map(
+      {.data = reinterpret_cast<const void*>(start),  // NOLINT(performance-no-int-to-ptr)
+       .element_bytes = kElementBytes,
+       .extents = {shape.width, shape.heads, plan.warpgroup_tokens, shape.tokens + 1, shape.batch},
+       .stride_bytes = {strides.head * kElementBytes, token_bytes, token_bytes,
+                        strides.batch * kElementBytes},
+       .box = {kPanelColumns, plan.packed_heads, plan.warpgroup_tokens, 1, 1}});
 }
 
 RowsShape query_shape(const AttentionProblem& problem, int width) {
@@ -98,6 +113,7 @@ void launch(const AttentionProblem& problem, const Plan& plan, const Context& co
   Params params{.q_map = {},
                 .k_map = {},
                 .v_map = {},
+                .out_map = {},
                 .problem = problem,
                 .plan = plan,
                 .group_heads = problem.heads / problem.kv_heads,
@@ -109,7 +125,7 @@ void launch(const AttentionProblem& problem, const Plan& plan, const Context& co
 
   // The merge kernel also writes the outputs that the attention kernel's wide stores cannot.
   const RowsShape out_shape = query_shape(problem, problem.value_dim);
-  const bool merged = plan.splits > 1 || !is_aligned(problem.outputs.out, out_shape);
+  const bool merged = plan.splits > 1 || !is_mappable(problem.outputs.out, out_shape);
   SoftmaxOutputs& outputs = params.problem.outputs;
   if (merged) {
     RowsShape partials_shape = out_shape;
@@ -118,6 +134,11 @@ void launch(const AttentionProblem& problem, const Plan& plan, const Context& co
     params.problem.sinks = {};
   }
   params.has_row_outputs = outputs.lse.data != nullptr || !outputs.normalized();
+
+  params.score_scale_log2 = params.score_scale * kLog2E;
+  params.staged_output =
+      kConfigs.at(plan.config_idx).staging_columns > 0 && outputs.out.dtype != DType::float32;
+  if (params.staged_output) params.out_map = output_map(outputs.out, out_shape, plan);
 
   map_inputs(params, context);
   if (problem.mask.data != nullptr) {

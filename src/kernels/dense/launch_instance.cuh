@@ -12,13 +12,11 @@ namespace foveal::gpu::dense {
 template <class Shared>
 void launch_kernel(const Params& params, void* stream) {
   static_assert(sizeof(Shared) <= 227 * 1024, "more shared memory than a Hopper block may have");
-  arch::launch<attention_kernel<Shared>>(
-      {.blocks = params.plan.clusters * params.plan.cluster_blocks,
-       .threads = Shared::kThreads,
-       .shared_bytes = sizeof(Shared),
-       .cluster_blocks = params.plan.cluster_blocks,
-       .overlap_previous = params.tickets_drawn != nullptr},
-      stream, params);
+  arch::launch<attention_kernel<Shared>>({.blocks = params.plan.blocks,
+                                          .threads = Shared::kThreads,
+                                          .shared_bytes = sizeof(Shared),
+                                          .overlap_previous = params.tickets_drawn != nullptr},
+                                         stream, params);
 }
 
 template <int ConfigIdx>

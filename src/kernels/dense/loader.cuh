@@ -33,7 +33,7 @@ class Loader {
       load_item(work);
       shared_.work_ring.release(at);
     }
-    if (params_.plan.cluster_blocks > 1) shared_.kv_ring.drain(cursor_);
+    shared_.kv_ring.pass_empty(cursor_.take());  // see Consumer::run
   }
 
  private:
@@ -50,7 +50,7 @@ class Loader {
       last = (note.flags & TileNote::kLast) != 0;
       if (!asked_for_next &&
           (last || note.first_key - work.key_begin <= kNoticeTiles * kTileKeys)) {
-        if (tile::lane_index() == 0) arch::arrive_in_block(shared_.work_wanted, 0);
+        if (tile::lane_index() == 0) arch::arrive(shared_.work_wanted);
         asked_for_next = true;
       }
 
@@ -78,23 +78,16 @@ class Loader {
     }
   }
 
-  // In a cluster, each block loads its share of the rows for all.
   template <class Tile>
-  FOVEAL_DEVICE void load_tile(Tile& destination, const arch::TensorMap& map, const Work& work,
-                               int first_key, arch::Barrier& landed) const {
-    const bool shared_load = params_.plan.cluster_blocks > 1;
-    const int first_row = arch::cluster_rank() * (kTileKeys / 2);
+  FOVEAL_DEVICE static void load_tile(Tile& destination, const arch::TensorMap& map,
+                                      const Work& work, int first_key, arch::Barrier& landed) {
     arch::BoxOrigin origin{
-        {0, first_key - work.key_begin + first_row, work.kv_origin, work.kv_head, work.kv_batch}};
+        {0, first_key - work.key_begin, work.kv_origin, work.kv_head, work.kv_batch}};
     arch::arrive_expecting(landed, sizeof(Tile));
 #pragma unroll
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
       origin.at[0] = panel * Tile::kPanelColumns;
-      if (shared_load) {
-        arch::multicast_box(destination.panel_row(panel, first_row), map, origin, landed, 0b11);
-      } else {
-        arch::load_box(destination.panel_row(panel, 0), map, origin, landed);
-      }
+      arch::load_box(destination.panel_row(panel, 0), map, origin, landed);
     }
   }
 

@@ -17,10 +17,9 @@ struct Plan {
   int packed_heads = 1;
   int warpgroup_tokens = 0;
   int block_tokens = 0;
-  int cluster_blocks = 1;  // blocks with neighbouring tokens, which share each load of K and V
-  int splits = 1;          // parts of the key range, merged by a second kernel
-  int clusters = 1;        // in the grid
-  bool uneven = false;     // items differ in cost, so blocks draw them from a counter
+  int splits = 1;       // parts of the key range, merged by a second kernel
+  int blocks = 1;       // in the grid
+  bool uneven = false;  // items differ in cost, so blocks draw them from a counter
 };
 
 struct Params {
@@ -29,6 +28,9 @@ struct Params {
   // bounds only each on its own, so keys before an item's origin arrive as zeros and are not read.
   arch::TensorMap k_map;
   arch::TensorMap v_map;
+  // [channel, head, row, origin, batch], for a staged output. It has a warpgroup's worth of rows,
+  // which end just before the origin's token, so a box can be cut short at a sequence's end.
+  arch::TensorMap out_map;
 
   AttentionProblem problem;  // with splits, its outputs are the partial states
   Plan plan;
@@ -37,6 +39,8 @@ struct Params {
   int packed_heads_reciprocal = 0;  // ceil(2^16 / packed_heads)
   float score_scale = 1;            // turns a score, after the cap's tanh if any, into a logit
   float tanh_scale = 0;             // 0 without a cap
+  float score_scale_log2 = 1;
+  bool staged_output = false;
   bool exact_maximum = false;
   bool has_row_outputs = false;  // the LSE or the statistics
   tile::MaskSummary mask_summary{};

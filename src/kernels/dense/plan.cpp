@@ -121,26 +121,23 @@ Plan make_plan(const AttentionProblem& problem, int config_idx, int multiprocess
   if (items < Count{kMaxSplitWaves} * multiprocessors) {
     plan.splits = choose_splits(problem, items, ceil_div<Count>(lengths.keys, config.tile_keys),
                                 multiprocessors);
-  } else if (!plan.uneven && query_tiles % 2 == 0) {
-    plan.cluster_blocks = 2;
   }
 
   // Each packed sequence may end in a partial tile.
-  const Count cluster_tokens = Count{plan.block_tokens} * plan.cluster_blocks;
   const Count most_tiles =
       problem.cu_seqlens_q.present()
-          ? problem.q_tokens / cluster_tokens + std::min(problem.sequence_count(), problem.q_tokens)
-          : problem.batch * ceil_div<Count>(problem.q_tokens, cluster_tokens);
+          ? problem.q_tokens / plan.block_tokens +
+                std::min(problem.sequence_count(), problem.q_tokens)
+          : problem.batch * ceil_div<Count>(problem.q_tokens, plan.block_tokens);
   const Count most_items = most_tiles * head_groups * plan.splits;
   if (most_items > std::numeric_limits<int>::max()) {
     throw Error(ErrorKind::not_implemented,
                 "q has " + std::to_string(most_items) +
                     " tiles; the GPU takes fewer than 2^31 in one call");
   }
-  plan.clusters =
-      static_cast<int>(std::min<Count>(most_items, multiprocessors / plan.cluster_blocks));
+  plan.blocks = static_cast<int>(std::min<Count>(most_items, multiprocessors));
   // A single wave needs no counter.
-  if (most_items <= plan.clusters) plan.uneven = false;
+  if (most_items <= plan.blocks) plan.uneven = false;
   return plan;
 }
 

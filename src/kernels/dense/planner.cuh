@@ -50,38 +50,20 @@ FOVEAL_DEVICE void load_queries(const Params& params, Shared& shared, const Work
   }
 }
 
-// The cluster's first block draws for all. It waits until the loaders near the end of the item
-// before: a ticket drawn early would be denied to a block that falls idle sooner.
-template <class Shared>
-FOVEAL_DEVICE std::uint32_t draw_ticket(const Params& params, Shared& shared, int rank,
-                                        std::uint32_t previous, int parity) {
-  const bool first_lane = tile::lane_index() == 0;
-  if (rank != 0) {
-    if (first_lane) arch::arrive_expecting(shared.ticket_sent, sizeof(shared.ticket));
-    arch::wait(shared.ticket_sent, parity);
-    return shared.ticket;
-  }
-  arch::wait(shared.work_wanted, parity);
-  std::uint32_t ticket = previous;
-  if (params.tickets_drawn != nullptr) {
-    arch::wait_for_previous_kernel();  // which zeroes the counter
-    if (first_lane) ticket = arch::atomic_add(params.tickets_drawn, 1);
-    ticket = arch::shuffle(ticket, 0);
-  }
-  ticket += params.plan.clusters;
-  if (!first_lane && tile::lane_index() < params.plan.cluster_blocks) {
-    arch::send_to_block(shared.ticket, ticket, shared.ticket_sent, tile::lane_index());
-  }
-  return ticket;
+FOVEAL_DEVICE std::uint32_t draw_ticket(const Params& params, std::uint32_t previous) {
+  if (params.tickets_drawn == nullptr) return previous + params.plan.blocks;
+  arch::wait_for_previous_kernel();  // which zeroes the counter
+  const std::uint32_t drawn =
+      tile::lane_index() == 0 ? arch::atomic_add(params.tickets_drawn, 1) : 0;
+  return arch::shuffle(drawn, 0) + params.plan.blocks;
 }
 
 template <class Shared>
 FOVEAL_DEVICE void run_planner(const Params& params, Shared& shared) {
-  const int rank = arch::cluster_rank();
-  Scheduler<Shared::kTileKeys> scheduler(params, rank);
+  Scheduler<Shared::kTileKeys> scheduler(params);
   tile::RingCursor<Shared::kWorkSlots> work_cursor;
   tile::RingCursor<1> q_cursor;
-  auto ticket = static_cast<std::uint32_t>(arch::block_index()) / params.plan.cluster_blocks;
+  auto ticket = static_cast<std::uint32_t>(arch::block_index());
   while (true) {
     const auto work_at = work_cursor.take();
     Work& work = shared.work[work_at.slot];
@@ -89,11 +71,16 @@ FOVEAL_DEVICE void run_planner(const Params& params, Shared& shared) {
     const bool exists = scheduler.describe(ticket, work);
     arch::sync_warp();
     if (tile::lane_index() == 0) arch::arrive(shared.work_ring.full[work_at.slot]);
-    if (!exists) return;
 
     const auto q_at = q_cursor.take();
+    if (!exists) {
+      shared.q_ring.pass_empty(q_at);
+      return;
+    }
     load_queries(params, shared, work, q_at);
-    ticket = draw_ticket(params, shared, rank, ticket, q_at.lap_parity);
+    // A ticket drawn early would be denied to a block that falls idle sooner.
+    arch::wait(shared.work_wanted, q_at.lap_parity);
+    ticket = draw_ticket(params, ticket);
   }
 }
 

@@ -22,8 +22,7 @@ namespace foveal::gpu::dense {
 template <int TileKeys>
 class Scheduler {
  public:
-  FOVEAL_DEVICE Scheduler(const Params& params, int cluster_rank)
-      : params_(params), cluster_rank_(cluster_rank) {}
+  FOVEAL_DEVICE explicit Scheduler(const Params& params) : params_(params) {}
 
   // One lane writes `work`. Returns whether the ticket names an item.
   FOVEAL_DEVICE bool describe(std::uint32_t ticket, Work& work) {
@@ -41,7 +40,7 @@ class Scheduler {
 
     const std::uint32_t tail_units =
         params_.plan.uneven
-            ? std::min(units, ceil_div<std::uint32_t>(kTailWaves * params_.plan.clusters, tiles))
+            ? std::min(units, ceil_div<std::uint32_t>(kTailWaves * params_.plan.blocks, tiles))
             : 1;
     const std::uint32_t tail_start = (units - tail_units) * tiles;
     const bool in_tail = place >= tail_start;
@@ -58,12 +57,8 @@ class Scheduler {
  private:
   static constexpr int kTailWaves = 3;
 
-  [[nodiscard]] FOVEAL_DEVICE int cluster_tokens() const {
-    return params_.plan.block_tokens * params_.plan.cluster_blocks;
-  }
-
   [[nodiscard]] FOVEAL_DEVICE std::uint32_t tiles_of(int tokens) const {
-    return ceil_div<std::uint32_t>(tokens, cluster_tokens());
+    return ceil_div<std::uint32_t>(tokens, params_.plan.block_tokens);
   }
 
   // Moves to the packed sequence that holds `ticket`, 32 at a time. Returns its number of query
@@ -101,9 +96,7 @@ class Scheduler {
     work.out_batch = sequence.q_batch * plan.splits + split;
     work.kv_batch = sequence.kv_batch;
 
-    const int cluster_first = tile_idx * cluster_tokens();
-    const int block_offset = cluster_rank_ * plan.block_tokens;
-    const int block_first = cluster_first + block_offset;
+    const int block_first = tile_idx * plan.block_tokens;
     work.first_token = sequence.rows.first + block_first;
     work.tokens = std::clamp(sequence.rows.count - block_first, 0, plan.block_tokens);
     work.live_tokens = std::clamp(sequence.live_queries - block_first, 0, plan.block_tokens);
@@ -111,15 +104,15 @@ class Scheduler {
     // A window's edge far outside the keys acts like one just outside, which fits an int.
     const auto near_keys = [&](std::int64_t key) {
       return static_cast<int>(
-          std::clamp<std::int64_t>(key, -cluster_tokens(), sequence.keys.count));
+          std::clamp<std::int64_t>(key, -plan.block_tokens, sequence.keys.count));
     };
-    const std::int64_t position = sequence.q_offset + cluster_first;
+    const std::int64_t position = sequence.q_offset + block_first;
     const int window_begin = near_keys(position - problem.window_left);
     const int window_end = near_keys(position + problem.window_right + 1);
-    work.window_begin = window_begin + block_offset;
-    work.window_end = window_end + block_offset;
+    work.window_begin = window_begin;
+    work.window_end = window_end;
 
-    const int live = std::min(sequence.live_queries - cluster_first, cluster_tokens());
+    const int live = std::min(sequence.live_queries - block_first, plan.block_tokens);
     int begin = std::max(window_begin, 0);
     int end = live > 0 ? std::clamp(window_end + live - 1, begin, sequence.keys.count) : begin;
     if (plan.splits > 1) {
@@ -133,7 +126,6 @@ class Scheduler {
   }
 
   const Params& params_;
-  int cluster_rank_;
   int sequence_idx_ = 0;  // these two move only in a packed batch
   std::uint32_t tickets_before_ = 0;
 };

@@ -1,19 +1,20 @@
 // The dense kernel's shared memory, and the messages that its warps leave there.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <type_traits>
 
 #include "arch/sm90/barrier.cuh"
 #include "kernels/dense/config.h"
 #include "kernels/dense/instances.h"
 #include "tile/ring.cuh"
 #include "tile/shared_tile.cuh"
-#include "tile/store.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::dense {
 
-// One block's share of a work item. Keys count from the sequence's first, and tokens from the
+// A work item. Keys count from the sequence's first, and tokens from the
 // item's.
 struct alignas(16) Work {
   int first_token;  // in q and the outputs
@@ -21,7 +22,7 @@ struct alignas(16) Work {
   int live_tokens;  // the rest see no key
   int first_head;
 
-  int key_begin;  // the cluster loads these keys and no others
+  int key_begin;  // the block loads these keys and no others
   int key_end;
   int window_begin;  // token t sees keys from window_begin + t up to window_end + t
   int window_end;
@@ -42,6 +43,7 @@ struct alignas(8) TileNote {
     kEdge = 2,    // some row's range of keys starts or ends inside it
     kMasked = 4,  // the element mask changes some score
     kHoles = 8,   // the element mask hides some key from every row
+    kExact = 16,  // the softmax must find its true maximum
   };
 
   int first_key;
@@ -57,7 +59,8 @@ struct Storage {
   static constexpr int kTileKeys = kConfig.tile_keys;
   static constexpr int kSlots = kConfig.slots;
   static constexpr bool kQInRegisters = kConfig.q_in_registers;
-  static constexpr int kPolynomialPeriod = kConfig.polynomial_period;
+  static constexpr int kEarlySteps = kConfig.early_steps;
+  static constexpr int kStagingColumns = kConfig.staging_columns;
   static constexpr int kConsumerWarps = kWarpgroups * tile::kWarpgroupWarps;
   static constexpr int kThreads = (kWarpgroups + 1) * tile::kWarpgroupThreads;
   // Consumers hold two items while they pass from one to the next; the loader may be further on.
@@ -68,6 +71,9 @@ struct Storage {
   using KTile = tile::SharedTile<T, kTileKeys, kHeadDim>;
   using VTile = tile::SharedTile<T, kTileKeys, kValueDim>;
 
+  using Staging = tile::SharedTile<T, tile::kWarpgroupRows, std::max(kStagingColumns, 1)>;
+  struct NoStaging {};
+
   // Tiles of K and V alternate in one ring.
   union Slot {
     KTile k;
@@ -76,7 +82,7 @@ struct Storage {
 
   Slot slots[kSlots];
   QTile q[kWarpgroups];
-  tile::StoreStaging staging[kConsumerWarps];
+  std::conditional_t<(kStagingColumns > 0), Staging[kWarpgroups], NoStaging> staging;
   Work work[kWorkSlots];
   TileNote notes[kSlots];
 
@@ -84,9 +90,7 @@ struct Storage {
   tile::Ring<1> q_ring;
   tile::Ring<kWorkSlots> work_ring;
   arch::Barrier work_wanted;
-  arch::Barrier ticket_sent;
   arch::Barrier holed_tile_landed;
-  std::uint32_t ticket;
 };
 
 }  // namespace foveal::gpu::dense

@@ -1,6 +1,5 @@
 #include "kernels/support/alignment.h"
 
-#include <algorithm>
 #include <cstdint>
 
 #include "arch/launch.cuh"
@@ -36,10 +35,7 @@ FOVEAL_KERNEL(kRowGridThreads, 1) void copy_rows_kernel(const CopyParams params)
 }  // namespace
 
 Rows mappable(const Rows& rows, const RowsShape& shape, const Context& context) {
-  const Strides strides = used_strides(rows.strides, shape);
-  if (is_aligned(rows, shape) && std::min({strides.batch, strides.token, strides.head}) >= 0) {
-    return {rows.data, rows.dtype, strides};
-  }
+  if (is_mappable(rows, shape)) return {rows.data, rows.dtype, used_strides(rows.strides, shape)};
   const Rows copy{scratch<std::uint16_t>(context, shape.rows() * shape.width), rows.dtype,
                   shape.contiguous_strides()};
   arch::launch<copy_rows_kernel>(row_grid(shape), context.stream, CopyParams{rows, copy, shape});

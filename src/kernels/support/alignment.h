@@ -25,6 +25,12 @@ inline bool is_aligned(const Rows& rows, const RowsShape& shape) {
   return (reinterpret_cast<std::uintptr_t>(rows.data) | stride_bits) % kRowAlignment == 0;
 }
 
+// Whether a tensor map can describe them.
+inline bool is_mappable(const Rows& rows, const RowsShape& shape) {
+  const Strides strides = used_strides(rows.strides, shape);
+  return is_aligned(rows, shape) && strides.batch >= 0 && strides.token >= 0 && strides.head >= 0;
+}
+
 // 16-bit `rows` if a tensor map can describe them, and otherwise a copy in scratch memory.
 Rows mappable(const Rows& rows, const RowsShape& shape, const Context& context);
 
