@@ -1,8 +1,9 @@
 // The whole C++ API.
 #pragma once
 
-#include "foveal/attention.h"  // IWYU pragma: export
-#include "foveal/context.h"    // IWYU pragma: export
-#include "foveal/error.h"      // IWYU pragma: export
-#include "foveal/info.h"       // IWYU pragma: export
-#include "foveal/tensor.h"     // IWYU pragma: export
+#include "foveal/attention.h"   // IWYU pragma: export
+#include "foveal/context.h"     // IWYU pragma: export
+#include "foveal/delta_rule.h"  // IWYU pragma: export
+#include "foveal/error.h"       // IWYU pragma: export
+#include "foveal/info.h"        // IWYU pragma: export
+#include "foveal/tensor.h"      // IWYU pragma: export

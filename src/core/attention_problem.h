@@ -23,12 +23,6 @@ struct ElementMask {
   std::int64_t key_stride = 0;
 };
 
-// One sequence's tokens along a tensor's token axis.
-struct TokenRange {
-  int first = 0;
-  int count = 0;
-};
-
 struct Sequence {
   int q_batch = 0;  // the batch entry of q, the mask and the outputs
   int kv_batch = 0;
@@ -75,7 +69,7 @@ struct AttentionProblem {
 
   // Offsets and lengths are clamped, so the ranges lie inside the tensors whatever they hold.
   [[nodiscard]] constexpr TokenRange rows_of(int index) const {
-    if (index < batch) return range_of(cu_seqlens_q, index, q_tokens);
+    if (index < batch) return token_range(cu_seqlens_q, index, q_tokens);
     if (index == batch) return {0, cu_seqlens_q.clamped(0, 0, q_tokens)};
     const int end = cu_seqlens_q.clamped(batch, 0, q_tokens);
     return {end, q_tokens - end};
@@ -88,17 +82,10 @@ struct AttentionProblem {
     result.kv_batch = cu_seqlens_k.present() ? 0 : index;
     result.live_queries =
         q_lens.present() ? q_lens.clamped(index, 0, result.rows.count) : result.rows.count;
-    result.keys = range_of(cu_seqlens_k, index, kv_tokens);
+    result.keys = token_range(cu_seqlens_k, index, kv_tokens);
     if (kv_lens.present()) result.keys.count = kv_lens.clamped(index, 0, result.keys.count);
     result.q_offset = has_q_offset ? q_offset : result.keys.count - result.live_queries;
     return result;
-  }
-
- private:
-  static constexpr TokenRange range_of(const IndexVector& offsets, int index, int tokens) {
-    if (!offsets.present()) return {0, tokens};
-    const int first = offsets.clamped(index, 0, tokens);
-    return {first, offsets.clamped(index + 1, first, tokens) - first};
   }
 };
 

@@ -59,6 +59,19 @@ struct IndexVector {
   }
 };
 
+// One sequence's tokens along a tensor's token axis.
+struct TokenRange {
+  int first = 0;
+  int count = 0;
+};
+
+// It lies within [0, tokens] whatever the offsets hold, and is all of that if they are absent.
+constexpr TokenRange token_range(const IndexVector& offsets, int index, int tokens) {
+  if (!offsets.present()) return {0, tokens};
+  const int first = offsets.clamped(index, 0, tokens);
+  return {first, offsets.clamped(index + 1, first, tokens) - first};
+}
+
 // Where softmax attention leaves its results. Every member that is present is written.
 struct SoftmaxOutputs {
   Rows out{};
