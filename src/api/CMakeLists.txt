@@ -1,6 +1,8 @@
 add_library(foveal_api OBJECT
   argument.cpp
   attention.cpp
+  delta_indices.cpp
+  delta_rule.cpp
   dispatch.cpp
   index_values.cpp
   info.cpp

@@ -173,6 +173,10 @@ Rows Argument::rows(bool batched) const {
   return {tensor_->data, tensor_->dtype, strides_up_to(last - 1, batched)};
 }
 
+Rows Argument::rows_of_one(bool batched) const {
+  return {tensor_->data, tensor_->dtype, strides_up_to(rank() - 1, batched)};
+}
+
 RowScalars Argument::row_scalars(bool batched) const {
   return {static_cast<float*>(tensor_->data), strides_up_to(rank() - 1, batched)};
 }

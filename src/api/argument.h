@@ -77,7 +77,8 @@ class Argument {
 
   // Views of a tensor whose rank is already checked. Those with (batch, token, head) strides take
   // them from the innermost axes, and have a batch axis only if `batched`.
-  [[nodiscard]] Rows rows(bool batched) const;  // checks that the last axis is contiguous
+  [[nodiscard]] Rows rows(bool batched) const;         // checks that the last axis is contiguous
+  [[nodiscard]] Rows rows_of_one(bool batched) const;  // of a tensor with no channel axis
   [[nodiscard]] RowScalars row_scalars(bool batched) const;
   [[nodiscard]] FloatVector float_vector() const;
   [[nodiscard]] IndexVector index_vector() const;

@@ -25,11 +25,11 @@ class HostIndices {
   // Each must fit its sequence, which `offsets` delimits if present and else has all the tokens.
   void require_lengths(const HostIndices& offsets, int tokens) const;
 
- private:
   [[nodiscard]] std::int64_t operator[](int index) const {
     return copy_.empty() ? indices_[index] : copy_[static_cast<std::size_t>(index)];
   }
 
+ private:
   const char* name_;
   IndexVector indices_;
   int count_;

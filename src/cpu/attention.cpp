@@ -1,7 +1,6 @@
 // Cuts attention into tasks. The order of a row's sums depends only on its own sequence, so results
 // do not change with the thread count or with the rest of the batch.
 #include <algorithm>
-#include <array>
 #include <cstddef>
 #include <new>
 #include <vector>
@@ -58,15 +57,6 @@ SoftmaxOutputs moved_to(SoftmaxOutputs outputs, int batch, int token) {
     if (scalars->data != nullptr) scalars->data += scalars->strides.offset(batch, token, 0);
   }
   return outputs;
-}
-
-void* thread_workspace(std::size_t bytes) {
-  struct alignas(kWorkspaceAlignment) Line {
-    std::array<std::byte, kWorkspaceAlignment> bytes;
-  };
-  thread_local std::vector<Line> lines;
-  lines.resize(std::max(lines.size(), ceil_div(bytes, sizeof(Line))));
-  return lines.data();
 }
 
 class Plan {

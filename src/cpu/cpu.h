@@ -1,13 +1,15 @@
-// The CPU back end, as dispatch sees it. A problem has at least one output row.
+// The CPU back end, as dispatch sees it. A problem has something to write.
 #pragma once
 
 #include "core/attention_problem.h"
+#include "core/delta_problem.h"
 #include "core/merge_problem.h"
 
 namespace foveal::cpu {
 
 void attention(const AttentionProblem& problem);
 void merge(const MergeProblem& problem);
+void delta_rule(const DeltaProblem& problem);
 
 // The name of the one that calls use.
 const char* instruction_set();

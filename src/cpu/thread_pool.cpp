@@ -4,6 +4,7 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cfenv>
 #include <charconv>
@@ -17,6 +18,7 @@
 #include <thread>
 #include <vector>
 
+#include "core/arithmetic.h"
 #include "core/fail.h"
 
 namespace foveal::cpu {
@@ -157,6 +159,15 @@ void set_thread_limit(int count) {
 int threads_for(double multiply_adds) {
   return static_cast<int>(
       std::clamp<double>(multiply_adds / kMultiplyAddsPerThread, 1, thread_limit()));
+}
+
+void* thread_workspace(std::size_t bytes) {
+  struct alignas(kWorkspaceAlignment) Line {
+    std::array<std::byte, kWorkspaceAlignment> bytes;
+  };
+  thread_local std::vector<Line> lines;
+  lines.resize(std::max(lines.size(), ceil_div(bytes, sizeof(Line))));
+  return lines.data();
 }
 
 void parallel_for(std::int64_t count, int threads, const std::function<void(std::int64_t)>& task) {

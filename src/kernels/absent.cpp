@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/attention_problem.h"
+#include "core/delta_problem.h"
 #include "core/merge_problem.h"
 #include "core/views.h"
 #include "foveal/context.h"
@@ -30,6 +31,7 @@ std::vector<std::int64_t> read_indices(const IndexVector& /*indices*/, int /*cou
 
 void attention(const AttentionProblem& /*problem*/, const Context& /*context*/) { refuse(); }
 void merge(const MergeProblem& /*problem*/, const Context& /*context*/) { refuse(); }
+void delta_rule(const DeltaProblem& /*problem*/, const Context& /*context*/) { refuse(); }
 
 std::vector<std::string> kernel_names() { return {}; }
 std::vector<std::string> describe_devices() { return {}; }

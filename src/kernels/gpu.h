@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/attention_problem.h"
+#include "core/delta_problem.h"
 #include "core/merge_problem.h"
 #include "foveal/context.h"
 #include "foveal/tensor.h"
@@ -23,6 +24,9 @@ std::vector<std::int64_t> read_indices(const IndexVector& indices, int count, De
 // Inputs are 16-bit, head sizes are multiples of 8 up to 256, and there is at least one output row.
 void attention(const AttentionProblem& problem, const Context& context);
 void merge(const MergeProblem& problem, const Context& context);
+
+// Inputs are of any floating-point type, and there is an output row or a final state to write.
+void delta_rule(const DeltaProblem& problem, const Context& context);
 
 // For bug reports: the compiled kernels, and a line for each GPU (none without a driver).
 std::vector<std::string> kernel_names();

@@ -119,6 +119,23 @@ FOVEAL_INLINE Floats gather(const T* source, std::int64_t stride, int count) {
   return load(elements);
 }
 
+// These two move `count` elements that lie `stride` apart, or a vector's worth if that is fewer.
+template <class T>
+FOVEAL_INLINE Floats load_some(const T* source, std::int64_t stride, int count) {
+  if (stride == 1 && count >= kLanes) [[likely]]
+    return load(source);
+  return gather(source, stride, smaller(count, kLanes));
+}
+
+template <class T>
+FOVEAL_INLINE void store_some(T* target, std::int64_t stride, int count, Floats x) {
+  if (stride == 1 && count >= kLanes) [[likely]]
+    return store(target, x);
+  T elements[kLanes];
+  store(elements, x);
+  for (int lane = 0; lane < smaller(count, kLanes); ++lane) target[lane * stride] = elements[lane];
+}
+
 // These two move the vector at `at` in a head's row. With 16 lanes a row may end half-way through.
 template <class T>
 FOVEAL_INLINE Floats load_from_row(const T* row, int at, int width) {

@@ -1,10 +1,12 @@
 // The one source that is compiled for each instruction set. See vector.h for what it may call.
 #include "cpu/kernels.h"
 
+#include "cpu/simd/delta_rows.h"
 #include "cpu/simd/few_rows.h"
 #include "cpu/simd/many_rows.h"
 #include "cpu/simd/merge_rows.h"
 #include "cpu/simd/task_rows.h"
+#include "cpu/thread_pool.h"
 
 #define FOVEAL_QUOTED(text) #text
 #define FOVEAL_NAME_OF(macro) FOVEAL_QUOTED(macro)
@@ -37,11 +39,19 @@ void attend(const AttentionProblem& problem, const AttentionTask& task, void* me
   rows.finish();
 }
 
+static_assert(alignof(DeltaKernel) <= kWorkspaceAlignment);
+
+void delta_rule(const DeltaProblem& problem, const DeltaTask& task, void* memory) {
+  static_cast<DeltaKernel*>(memory)->run(problem, task);
+}
+
 }  // namespace
 
 constinit const Kernels kKernels{.instruction_set = FOVEAL_NAME_OF(FOVEAL_ISA),
                                  .workspace_bytes = sizeof(Workspace),
                                  .attend = attend,
-                                 .merge_rows = merge_rows};
+                                 .merge_rows = merge_rows,
+                                 .delta_workspace_bytes = sizeof(DeltaKernel),
+                                 .delta_rule = delta_rule};
 
 }  // namespace foveal::cpu::FOVEAL_ISA
