@@ -7,11 +7,13 @@
 
 #include "arch/runtime.h"
 #include "core/attention_problem.h"
+#include "core/delta_problem.h"
 #include "core/merge_problem.h"
 #include "core/views.h"
 #include "foveal/context.h"
 #include "foveal/error.h"
 #include "foveal/tensor.h"
+#include "kernels/delta/recurrent.h"
 #include "kernels/dense/config.h"
 #include "kernels/dense/instances.h"
 #include "kernels/dense/launch.h"
@@ -78,6 +80,12 @@ void merge(const MergeProblem& problem, const Context& context) {
   launch_merge(problem, context);
 }
 
+void delta_rule(const DeltaProblem& problem, const Context& context) {
+  supported_device(problem.device, "q");
+  const arch::DeviceGuard guard(problem.device.index);
+  delta::launch_recurrent(problem, context);
+}
+
 std::vector<std::string> kernel_names() {
   std::vector<std::string> names;
   for (const dense::Config& config : dense::kConfigs) {
@@ -87,6 +95,7 @@ std::vector<std::string> kernel_names() {
                     std::to_string(config.tile_keys));
   }
   names.emplace_back("sm_90a merge");
+  names.emplace_back("sm_90a recurrent delta rule, fp32, bf16 and fp16, heads up to 256");
   return names;
 }
 

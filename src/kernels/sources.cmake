@@ -3,6 +3,7 @@
 set(_kernels "${CMAKE_CURRENT_LIST_DIR}")
 set(FOVEAL_KERNEL_SOURCES
     "${_kernels}/gpu.cpp"
+    "${_kernels}/delta/recurrent.cu"
     "${_kernels}/dense/launch.cpp"
     "${_kernels}/dense/plan.cpp"
     "${_kernels}/mask/summarize.cu"

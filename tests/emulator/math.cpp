@@ -45,6 +45,7 @@ using emulator::flush;
 float exp2(float x) { return x < -126.0F ? 0.0F : std::exp2(x); }
 float log2(float x) { return std::log2(flush(x)); }
 float reciprocal(float x) { return flush(1.0F / flush(x)); }
+float reciprocal_sqrt(float x) { return 1.0F / std::sqrt(flush(x)); }
 float tanh(float x) { return std::tanh(x); }
 float to_float(Half x) { return _cvtsh_ss(x.bits); }
 

@@ -34,6 +34,14 @@ void match_words(Visit visit) {
   }
 }
 
+void require_global(const char* function, const void* address) {
+  if (address == nullptr ||
+      reinterpret_cast<std::uintptr_t>(address) % sizeof(arch::Bytes16) != 0 ||
+      this_block().shared.contains(address)) {
+    fail(function, " got ", address, "; it needs a global address that is a multiple of 16");
+  }
+}
+
 }  // namespace
 
 void* shared_storage(std::size_t bytes) {
@@ -67,11 +75,15 @@ void store_shared(void* address, const Bytes16& value) {
   this_block().shared.store(address, &value, this_thread().index);
 }
 
+Bytes16 load_streaming(const void* address) {
+  require_global("load_streaming", address);
+  Bytes16 value{};
+  std::memcpy(&value, address, sizeof(value));
+  return value;
+}
+
 void store_global(void* address, const Bytes16& value) {
-  if (address == nullptr || reinterpret_cast<std::uintptr_t>(address) % sizeof(value) != 0 ||
-      this_block().shared.contains(address)) {
-    fail("store_global got ", address, "; it needs a global address that is a multiple of 16");
-  }
+  require_global("store_global", address);
   std::memcpy(address, &value, sizeof(value));
 }
 

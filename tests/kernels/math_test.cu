@@ -19,7 +19,7 @@ constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 
 struct Evaluation {
   float a, b, c;
-  float exp2, log2, reciprocal, tanh, fma, abs, unfused, max, half, bfloat16;
+  float exp2, log2, reciprocal, reciprocal_sqrt, tanh, fma, abs, unfused, max, half, bfloat16;
   std::uint32_t halves, bfloat16s, funnel;
   int lowest_bit;
 };
@@ -32,6 +32,7 @@ FOVEAL_KERNEL(32, 1) void evaluate_all(Evaluation* it) {
   it->exp2 = arch::exp2(a);
   it->log2 = arch::log2(a);
   it->reciprocal = arch::reciprocal(a);
+  it->reciprocal_sqrt = arch::reciprocal_sqrt(a);
   it->tanh = arch::tanh(a);
   it->fma = arch::fma(a, b, c);
   it->abs = arch::abs(a);
@@ -66,6 +67,7 @@ TEST_F(Math, ApproximationsAreClose) {
     EXPECT_NEAR(result.exp2 / std::exp2(exact), 1, 1e-6) << x;
     EXPECT_NEAR(result.log2 / std::log2(exact), 1, 1e-6) << x;
     EXPECT_NEAR(result.reciprocal * exact, 1, 1e-6) << x;
+    EXPECT_NEAR(result.reciprocal_sqrt * std::sqrt(exact), 1, 1e-6) << x;
     EXPECT_NEAR(result.tanh / std::tanh(exact), 1, 0x1p-11) << x;
   }
 }

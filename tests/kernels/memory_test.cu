@@ -55,6 +55,21 @@ TEST_F(Memory, StoreMatricesGathersRowsFromLanes) {
             }));
 }
 
+FOVEAL_KERNEL(32, 1) void copy_first_half_reversed(std::uint32_t* words) {
+  const int lane = arch::thread_index();
+  arch::store_global(words + 4 * lane, numbered_words(lane));
+  arch::sync_warp();
+  arch::prefetch_global(words + lane);
+  arch::store_global(words + 128 + 4 * lane, arch::load_streaming(words + 4 * (31 - lane)));
+}
+
+TEST_F(Memory, StreamingLoadsSeeEarlierStores) {
+  const DeviceArray<std::uint32_t> words(256, ~0U);
+  run<copy_first_half_reversed>({}, words.data());
+  EXPECT_EQ(words.read(), tabulate<std::uint32_t>(
+                              256, [](int i) { return i < 128 ? i : (63 - i / 4) * 4 + i % 4; }));
+}
+
 constexpr int kMostSharedBytes = 227 * 1024;
 
 FOVEAL_KERNEL(32, 1) void locate_shared_memory(std::uint32_t* out) {

@@ -9,7 +9,7 @@
 
 namespace foveal::arch {
 
-// These three flush subnormal numbers to zero.
+// These four flush subnormal numbers to zero.
 FOVEAL_DEVICE float exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
@@ -25,6 +25,12 @@ FOVEAL_DEVICE float log2(float x) {
 FOVEAL_DEVICE float reciprocal(float x) {
   float y;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+FOVEAL_DEVICE float reciprocal_sqrt(float x) {
+  float y;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
 

@@ -27,6 +27,17 @@ FOVEAL_DEVICE void store_shared(void* address, const Bytes16& value) {
                : "memory");
 }
 
+// For global memory that is read once: the caches give its lines up first.
+FOVEAL_DEVICE Bytes16 load_streaming(const void* address) {
+  const uint4 value = __ldcs(static_cast<const uint4*>(address));
+  return {{value.x, value.y, value.z, value.w}};
+}
+
+// Starts to bring a global address, of any alignment, into the L2 cache.
+FOVEAL_DEVICE void prefetch_global(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 FOVEAL_DEVICE void store_global(void* address, const Bytes16& value) {
   asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(value.words[0]),
                "r"(value.words[1]), "r"(value.words[2]), "r"(value.words[3])

@@ -19,6 +19,7 @@ namespace foveal::arch {
 float exp2(float x);
 float log2(float x);
 float reciprocal(float x);
+float reciprocal_sqrt(float x);
 float tanh(float x);
 
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }

@@ -13,6 +13,8 @@ struct alignas(16) Bytes16 {
 
 Bytes16 load_shared(const void* address);
 void store_shared(void* address, const Bytes16& value);
+Bytes16 load_streaming(const void* address);
+inline void prefetch_global(const void* /*address*/) {}
 void store_global(void* address, const Bytes16& value);
 void load_matrices(std::uint32_t (&fragment)[4], const void* row);
 
