@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <new>
 
+#include "delta_fixtures.h"
 #include "fixtures.h"
 #include "kernels/gpu.h"
 
@@ -95,6 +96,26 @@ TEST_F(Dispatch, IndexValuesAreReadBackOnlyOnRequest) {
   const ScopedVariable checked("FOVEAL_CHECK", "1");
   expect_error([&] { attention(args); }, ErrorKind::value, {"kv_lens[1] is 99"});
   EXPECT_EQ(record.index_reads, 1);
+  EXPECT_EQ(record.launches, 1);
+}
+
+TEST_F(Dispatch, TheDeltaRuleNeitherAllocatesNorReadsSlotsUnlessAsked) {
+  DeltaArrays make;
+  DeltaRuleArgs args = make.make_args();
+  for (Tensor* tensor : {&args.q, &args.k, &args.v, &args.g, &args.beta, &args.out}) {
+    *tensor = on_gpu(*tensor);
+  }
+  args.decay = {};
+  args.initial_state = args.final_state = on_gpu(make.states(3));
+  args.state_slots = on_gpu(integers({0, 3}));
+
+  record = {};
+  delta_rule(args);
+  EXPECT_EQ(record.allocations, 0);
+  EXPECT_EQ(record.index_reads, 0);
+
+  const ScopedVariable checked("FOVEAL_CHECK", "1");
+  expect_error([&] { delta_rule(args); }, ErrorKind::value, {"state_slots[1] is 3"});
   EXPECT_EQ(record.launches, 1);
 }
 
