@@ -1,16 +1,20 @@
 """Attention kernels for Hopper GPUs and CPUs, over torch, NumPy, CuPy and other DLPack arrays."""
 
 from foveal._attention import attention, attention_state
+from foveal._delta_rule import Bounded, Softplus, delta_rule
 from foveal._info import Info, info, set_cpu_threads
 from foveal._state import State, merge
 from foveal._version import __version__
 
 __all__ = [
+    "Bounded",
     "Info",
+    "Softplus",
     "State",
     "__version__",
     "attention",
     "attention_state",
+    "delta_rule",
     "info",
     "merge",
     "set_cpu_threads",

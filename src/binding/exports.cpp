@@ -13,6 +13,7 @@
 #include "binding/caller_context.h"
 #include "binding/errors.h"
 #include "foveal/attention.h"
+#include "foveal/delta_rule.h"
 #include "foveal/error.h"
 #include "foveal/info.h"
 
@@ -71,6 +72,34 @@ void merge(Arguments& arguments, TVMFFIAny& /*result*/) {
   foveal::merge(args, caller.context());
 }
 
+void delta_rule(Arguments& arguments, TVMFFIAny& /*result*/) {
+  DeltaRuleArgs args;
+  args.q = arguments.tensor("q");
+  args.k = arguments.tensor("k");
+  args.v = arguments.tensor("v");
+  args.g = arguments.tensor("g");
+  args.beta = arguments.tensor("beta");
+  args.decay.A_log = arguments.optional_tensor("A_log");
+  args.decay.dt_bias = arguments.optional_tensor("dt_bias");
+  args.cu_seqlens = arguments.optional_tensor("cu_seqlens");
+  args.initial_state = arguments.optional_tensor("state");
+  args.state_slots = arguments.optional_tensor("state_slots");
+  args.step_slots = arguments.optional_tensor("step_slots");
+  args.accepted_tokens = arguments.optional_tensor("accepted_tokens");
+  args.out = arguments.tensor("out");
+  args.final_state = arguments.optional_tensor("final_state");
+  args.chunk_states = arguments.optional_tensor("chunk_states");
+  args.step_states = arguments.optional_tensor("step_states");
+  CallerContext caller(arguments, args.q.device);
+  args.decay.kind = static_cast<DecayKind>(arguments.integer("decay"));
+  args.decay.lower_bound = arguments.optional_number("lower_bound").value_or(0);
+  args.scale = arguments.optional_number("scale");
+  args.normalize_qk = arguments.flag("normalize_qk");
+  args.sigmoid_beta = arguments.flag("sigmoid_beta");
+  args.allow_neg_eigval = arguments.flag("allow_neg_eigval");
+  foveal::delta_rule(args, caller.context());
+}
+
 // One "field=value" line for each value.
 void info(Arguments& /*arguments*/, TVMFFIAny& result) {
   const Info facts = foveal::info();
@@ -119,6 +148,7 @@ int call(Export& function, const TVMFFIAny* values, std::int32_t count, TVMFFIAn
 
 FOVEAL_EXPORT(attention)
 FOVEAL_EXPORT(merge)
+FOVEAL_EXPORT(delta_rule)
 FOVEAL_EXPORT(info)
 FOVEAL_EXPORT(set_cpu_threads)
 FOVEAL_EXPORT(relabel_as_bfloat16)

@@ -12,6 +12,13 @@ from foveal._frameworks import FLOAT_TYPES
 from foveal.check.memory import Device, HostArray, Layout, Placed
 
 BackEnd: TypeAlias = Literal["cpu", "emulator", "gpu"]
+Options: TypeAlias = dict[str, Any]
+
+SHORT_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+
+HEADS_FIRST = Layout(swapped=(-3, -2))
+ALIGNED_GAPS = Layout(gap=8)
+UNALIGNED = Layout(gap=3, shift=1)
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,12 @@ class Case(ABC):
 
     def generator(self) -> np.random.Generator:
         return np.random.default_rng(zlib.crc32(self.name.encode()))
+
+
+def ragged(count: int, longest: int, seed: int) -> list[int]:
+    """Lengths of which about a fifth are zero."""
+    lengths = np.random.default_rng(seed).integers(-longest // 4, longest, count)
+    return [max(int(length), 0) for length in lengths]
 
 
 def gaussian(rng: np.random.Generator, shape: tuple[int, ...], dtype: str) -> HostArray:

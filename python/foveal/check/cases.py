@@ -11,29 +11,23 @@ from typing import Any
 
 import numpy as np
 
-from foveal.check import masks
+from foveal.check import delta_cases, masks
 from foveal.check.attention_case import AttentionCase as Attention
-from foveal.check.case import Case
+from foveal.check.case import (
+    ALIGNED_GAPS,
+    HEADS_FIRST,
+    SHORT_NAMES,
+    UNALIGNED,
+    Case,
+    Options,
+    ragged,
+)
 from foveal.check.memory import HostArray, Layout
 from foveal.check.merge_case import MergeCase as Merge
-
-Options = dict[str, Any]
-
-SHORT_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
-
-HEADS_FIRST = Layout(swapped=(-3, -2))
-ALIGNED_GAPS = Layout(gap=8)
-UNALIGNED = Layout(gap=3, shift=1)
 
 # Queries too few to fill even the emulator's four multiprocessors, so that the keys are split.
 DECODE: Options = {"queries": 2, "keys": 2500, "heads": 4, "kv_heads": 1}
 GROUPED: Options = {"heads": 4, "kv_heads": 2}
-
-
-def _ragged(count: int, longest: int, seed: int) -> list[int]:
-    """Lengths of which about a fifth are zero."""
-    lengths = np.random.default_rng(seed).integers(-longest // 4, longest, count)
-    return [max(int(length), 0) for length in lengths]
 
 
 def head_sizes() -> Iterator[Attention]:
@@ -141,9 +135,9 @@ def packed() -> Iterator[Attention]:
     yield Attention("packed-queries-only", batch=3, queries=[5, 0, 140], kv_lens=[270, 9, 150])
     yield Attention("packed-keys-only", batch=3, queries=40, keys=[5, 0, 300], causal=True)
     for count in (33, 70):
-        many: Options = {"queries": _ragged(count, 40, 1), "keys": _ragged(count, 90, 2)}
+        many: Options = {"queries": ragged(count, 40, 1), "keys": ragged(count, 90, 2)}
         yield Attention(f"packed-{count}-sequences", causal=True, kv_heads=1, **many)
-    yield Attention("packed-decode", queries=[1] * 40, keys=_ragged(40, 300, 3), **GROUPED)
+    yield Attention("packed-decode", queries=[1] * 40, keys=ragged(40, 300, 3), **GROUPED)
 
 
 def split_keys() -> Iterator[Attention]:
@@ -282,7 +276,7 @@ def large() -> Iterator[Attention]:
     yield Attention("large-long", **long)
     yield Attention("large-long-causal", causal=True, **long)
     grouped: Options = {"heads": 8, "kv_heads": 2, "copies": 4, "head_dim": 128, "causal": True}
-    packed_lengths = _ragged(12, 300, 4)
+    packed_lengths = ragged(12, 300, 4)
     yield Attention("large-packed", queries=packed_lengths, keys=packed_lengths, **grouped)
     yield Attention(
         "large-decode",
@@ -335,4 +329,4 @@ def all_cases() -> list[Case]:
 
     # The shape and types of the un-normalised attention in the dsv4 package.
     cases.append(Attention("dsv4", queries=128, keys=128, heads=1, state=True))
-    return [*cases, *large(), *merges()]
+    return [*cases, *large(), *merges(), *delta_cases.all_cases()]

@@ -10,6 +10,7 @@ from foveal.reference.arrays import Floats
 
 # Relative L2 error against fp64 on the same stored inputs.
 BOUNDS = {"bfloat16": 3e-3, "float16": 5e-4, "float32": 2e-6}
+DELTA_BOUNDS = {"bfloat16": 5e-3, "float16": 5e-3, "float32": 1e-5}
 
 # One wrong row among thousands hardly moves the whole error, so each row has a bound too.
 _ROW_ALLOWANCE = 6
@@ -50,7 +51,30 @@ def compare(
     out = actual["out"]
     if "row_sum" in actual:  # by the true sum, so that rows weigh alike and a wrong maximum shows
         out = out / np.where(live, expected.row_sum, 1)[..., None]
-    return _require_output(out, expected.out, live, bound)
+    return _require_rows("out", out, expected.out, live, bound)
+
+
+def compare_entries(name: str, actual: Any, wanted: Floats, before: Any, bound: float) -> float:
+    """Checks a buffer of which a call writes some entries along the first axis.
+
+    An entry that the reference left as it was `before` must be untouched, bit for bit.
+    """
+    inner = tuple(range(1, wanted.ndim))
+    old = reference.to_numpy(before)
+    kept = ((wanted == old) | (np.isnan(wanted) & np.isnan(old))).all(inner)
+    changed = kept & (actual.view(np.uint8) != before.view(np.uint8)).any(inner)
+    if changed.any():
+        raise Mismatch(f"{name}{list(_first(changed))} was changed, but must not be")
+    values = reference.to_numpy(actual)
+    values[kept] = 0
+    return compare_values(name, values, np.where(np.expand_dims(kept, inner), 0, wanted), bound)
+
+
+def compare_values(name: str, actual: Floats, wanted: Floats, bound: float) -> float:
+    """Checks an array whose rows must be exactly zero wherever the reference's are."""
+    live = wanted.any(axis=-1)
+    _require_empty_rows(name, actual, ~live)
+    return _require_rows(name, actual, wanted, live, bound) if live.any() else 0.0
 
 
 def _first(wrong: Any) -> tuple[int, ...]:
@@ -59,7 +83,7 @@ def _first(wrong: Any) -> tuple[int, ...]:
 
 def _require_empty_rows(name: str, values: Floats, empty: Any) -> None:
     wanted = -np.inf if name in ("lse", "row_max") else 0.0
-    rows = empty[..., None] if name == "out" else empty
+    rows = empty[..., None] if values.ndim > empty.ndim else empty
     wrong = np.where(rows, values != wanted, ~np.isfinite(values))
     if wrong.any():
         at = _first(wrong)
@@ -80,7 +104,8 @@ def _require_close(name: str, actual: Floats, wanted: Floats, live: Any, allowed
         )
 
 
-def _require_output(actual: Floats, wanted: Floats, live: Any, bound: float) -> float:
+def _require_rows(name: str, actual: Floats, wanted: Floats, live: Any, bound: float) -> float:
+    """Checks the error of the whole and of each row, and returns the former."""
     errors = np.linalg.norm(actual - wanted, axis=-1)
     sizes = np.linalg.norm(wanted, axis=-1)
     typical = np.sqrt(np.mean(sizes[live] ** 2))
@@ -88,9 +113,9 @@ def _require_output(actual: Floats, wanted: Floats, live: Any, bound: float) -> 
     error = float(np.linalg.norm(errors) / (np.linalg.norm(sizes) or 1.0))
     if wrong.any():
         raise Mismatch(
-            f"out has relative error {error:.2e}: {wrong.sum()} of {wrong.size} rows are wrong, "
-            f"first {list(_first(wrong))}"
+            f"{name} has relative error {error:.2e}: {wrong.sum()} of {wrong.size} rows are "
+            f"wrong, first {list(_first(wrong))}"
         )
     if error > bound:
-        raise Mismatch(f"out has relative error {error:.2e}, above {bound:.1e}")
+        raise Mismatch(f"{name} has relative error {error:.2e}, above {bound:.1e}")
     return error

@@ -1,0 +1,183 @@
+"""The gated delta rule. These functions allocate results; C++ validates and does the rest."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from foveal import _library
+from foveal._frameworks import Array, Framework, framework_of
+
+CHUNK_TOKENS = 64  # from one entry of `chunk_states` to the next
+
+_INPUTS = ("q", "k", "v", "g", "beta", "A_log", "dt_bias", "cu_seqlens", "state", "state_slots")
+_DRAFT_INPUTS = ("step_slots", "accepted_tokens")
+_OUTPUTS = ("out", "final_state", "chunk_states", "step_states")
+_ARRAYS = (*_INPUTS, *_DRAFT_INPUTS, *_OUTPUTS)
+_GIVEN, _SOFTPLUS, _BOUNDED = range(3)  # foveal::DecayKind
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Softplus:
+    """The log decay is -exp(A_log) * softplus(g + dt_bias), as in Kimi Linear and Qwen.
+
+    `A_log` is [HV]. `dt_bias` is [HV, K] or [HV * K] for KDA, and [HV] for Gated DeltaNet.
+    """
+
+    A_log: Array
+    dt_bias: Array | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Bounded:
+    """The log decay is lower_bound * sigmoid(exp(A_log) * (g + dt_bias)), as in Kimi K3.
+
+    `lower_bound` is negative. The arrays are shaped as in `Softplus`, and are zero if absent.
+    """
+
+    lower_bound: float
+    A_log: Array | None = None
+    dt_bias: Array | None = None
+
+
+Decay: TypeAlias = Softplus | Bounded
+
+
+def delta_rule(
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    *,
+    state: Array | None = None,
+    state_slots: Array | None = None,
+    cu_seqlens: Array | None = None,
+    scale: float | None = None,
+    normalize_qk: bool = False,
+    sigmoid_beta: bool = False,
+    decay: Decay | None = None,
+    out: Array | None = None,
+    allow_neg_eigval: bool = False,
+    output_final_state: bool = True,
+    chunk_states: Array | None = None,
+    step_states: Array | None = None,
+    step_slots: Array | None = None,
+    accepted_tokens: Array | None = None,
+) -> tuple[Any, Any]:
+    """Kimi Delta Attention (KDA) or Gated DeltaNet (GDN). For each token, on a [V, K] state S:
+
+        S = S * exp(g);  S = S + outer(beta * (v - S @ k), k);  out = scale * S @ q
+
+    Args:
+        q: [B, T, H, K]. With `cu_seqlens`, this and the next four have no batch axis.
+        k: as q.
+        v: [B, T, HV, V]. H divides HV.
+        g: the log decay, or a raw gate with `decay`. [B, T, HV, K] is KDA and [B, T, HV] is GDN.
+        beta: [B, T, HV], or [B, T, HV, V].
+        state: [N, HV, V, K] initial states, or a pool of any count with slots. Zeros if absent.
+        state_slots: [N] slots of `state`, which is then updated in place. A negative slot is
+            padding: that sequence starts from zeros and saves nothing in a pool.
+        cu_seqlens: [N + 1] offsets of packed sequences.
+        scale: the default is K ** -0.5.
+        normalize_qk: first divide q and k by sqrt(sum(x ** 2) + 1e-6).
+        sigmoid_beta: beta is a logit.
+        decay: a `Softplus` or a `Bounded`, to activate g.
+        out: a buffer for the output, shaped like v.
+        allow_neg_eigval: doubles beta's sigmoid.
+        output_final_state: if false, no final state is written, even to a pool.
+        chunk_states: [count, HV, V, K]: receives the state before tokens 0, 64, ... of each
+            sequence, one sequence after another.
+        step_states: [count, HV, V, K]: receives the state after each token. It may be `state`.
+        step_slots: [N, steps]: the slot of `step_states` for each token. A negative one is skipped.
+        accepted_tokens: [N]: sequence n starts from state[step_slots[n, accepted_tokens[n] - 1]].
+
+    Returns:
+        (out, state). The state is the pool itself with `state_slots`, and otherwise a new fp32
+        array. It is None without `output_final_state`.
+    """
+    framework = framework_of("q", q)
+    if out is None:
+        buffer = framework.empty_output(v, v, None)
+    else:
+        framework.adopt_output("out", out)
+        buffer = out
+    if state_slots is not None and state is None:
+        raise ValueError("state_slots needs a pool of states as state, got None")
+
+    if not output_final_state:
+        final_state = None
+    elif state_slots is None:
+        final_state = empty_state(framework, q, v, cu_seqlens)
+    else:
+        framework.adopt_output("state", state)
+        final_state = state
+    if chunk_states is not None:
+        framework.adopt_output("chunk_states", chunk_states)
+    if step_states is not None:
+        framework.adopt_output("step_states", step_states)
+
+    kind, lower_bound, a_log, dt_bias = _flatten(decay)
+    inputs = (q, k, v, g, beta, a_log, dt_bias, cu_seqlens, state, state_slots)
+    others = (step_slots, accepted_tokens, buffer, final_state, chunk_states, step_states)
+    options = (kind, lower_bound, scale, normalize_qk, sigmoid_beta, allow_neg_eigval)
+    _run(framework, inputs + others, options)
+    if final_state is not None and state_slots is None:
+        final_state = framework.result(q, final_state)
+    return framework.result(q, buffer) if out is None else out, final_state
+
+
+def delta_rule_into(
+    *,
+    decay: Decay | None = None,
+    scale: float | None = None,
+    normalize_qk: bool = False,
+    sigmoid_beta: bool = False,
+    allow_neg_eigval: bool = False,
+    **arrays: Array,
+) -> None:
+    """The C++ call, which allocates nothing: `arrays` has the inputs, `out`, and any other results.
+
+    `state` is only read. To update it in place, pass it as `final_state` too.
+    """
+    kind, lower_bound, arrays["A_log"], arrays["dt_bias"] = _flatten(decay)
+    ordered = tuple(arrays.pop(name, None) for name in _ARRAYS)
+    if arrays:
+        raise TypeError(f"unexpected arguments: {', '.join(arrays)}")
+    options = (kind, lower_bound, scale, normalize_qk, sigmoid_beta, allow_neg_eigval)
+    _run(framework_of("q", ordered[0]), ordered, options)
+
+
+def empty_state(framework: Framework, q: Array, v: Array, cu_seqlens: Array | None) -> Array:
+    """An fp32 state for each sequence."""
+    framework.require("v", v)
+    if cu_seqlens is not None:
+        framework.require("cu_seqlens", cu_seqlens)
+    q_shape, v_shape = q.shape, v.shape
+    if len(q_shape) != (4 if cu_seqlens is None else 3):
+        return None  # C++ will refuse this, and the next, by name
+    try:
+        count = q_shape[0] if cu_seqlens is None else max(cu_seqlens.shape[0] - 1, 0)
+        return framework.empty(q, (count, v_shape[-2], v_shape[-1], q_shape[-1]), "float32")
+    except IndexError:
+        return None
+
+
+def _flatten(decay: Decay | None) -> tuple[int, float | None, Array | None, Array | None]:
+    if decay is None:
+        return _GIVEN, None, None, None
+    if isinstance(decay, Softplus):
+        return _SOFTPLUS, None, decay.A_log, decay.dt_bias
+    if isinstance(decay, Bounded):
+        return _BOUNDED, decay.lower_bound, decay.A_log, decay.dt_bias
+    raise TypeError(
+        f"decay must be a foveal.Softplus, a foveal.Bounded or None, got {type(decay).__name__}"
+    )
+
+
+def _run(framework: Framework, arrays: tuple[Array | None, ...], options: tuple[Any, ...]) -> None:
+    stream, allocate = framework.context(arrays[0])
+    lent = framework.lend(_ARRAYS, arrays, len(_OUTPUTS))
+    try:
+        _library.current.delta_rule(*lent, stream, allocate, *options)
+    except (BufferError, RuntimeError):
+        framework.explain_failure(_ARRAYS, arrays)
+        raise
