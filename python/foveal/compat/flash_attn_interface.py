@@ -12,6 +12,7 @@ from torch import Tensor
 from foveal._attention import attention_into, output_buffer
 from foveal._frameworks import framework_of
 from foveal._state import State, merge_into
+from foveal.compat._tensors import with_contiguous_rows
 
 __all__ = ["flash_attn_combine", "flash_attn_func", "flash_attn_varlen_func"]
 
@@ -99,7 +100,7 @@ def flash_attn_combine(
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Merges [parts, B, L, H, D] outputs by their [parts, B, L, H] LSE. Returns (out, lse)."""
-    out_partial = _with_contiguous_rows("out_partial", out_partial)
+    out_partial = with_contiguous_rows("out_partial", out_partial)
     if out_partial.ndim not in (4, 5):
         raise ValueError(
             "out_partial must be [parts, B, L, H, D] or [parts, T, H, D], "
@@ -125,14 +126,8 @@ def _refuse(attention_chunk: int, **tensors: Tensor | None) -> None:
         )
 
 
-def _with_contiguous_rows(name: str, tensor: Tensor) -> Tensor:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
-    return tensor.contiguous() if tensor.ndim and tensor.stride(-1) != 1 else tensor
-
-
 def _attend(q: Tensor, k: Tensor, v: Tensor, return_lse: bool, **options: Any) -> Any:
-    q, k, v = map(_with_contiguous_rows, "qkv", (q, k, v))
+    q, k, v = map(with_contiguous_rows, "qkv", (q, k, v))
     out = framework_of("q", q).empty_output(q, v, None)
     if not return_lse or q.ndim < 3:  # C++ rejects the latter
         attention_into(q=q, k=k, v=v, out=out, **options)

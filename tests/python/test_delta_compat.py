@@ -1,0 +1,233 @@
+"""The SGLang and FLA drop-ins, called as those libraries are."""
+
+import numpy as np
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from delta_support import assert_near  # noqa: E402
+from foveal import Bounded, Softplus, reference  # noqa: E402
+from foveal.compat import fla, sglang  # noqa: E402
+from support import assert_same  # noqa: E402
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    torch.manual_seed(0)
+    with torch.device(request.param):
+        yield request.param
+
+
+def offsets(*lengths, dtype=torch.int32):
+    return torch.tensor(np.cumsum([0, *lengths]), dtype=dtype)
+
+
+class Kimi:
+    """Packed inputs as SGLang's own tests draw them."""
+
+    def __init__(self, lengths, heads=8, mean_a_log=-1.5, state_size=0.05):
+        shape = (sum(lengths), heads, 128)
+        q, k = torch.nn.functional.normalize(torch.randn(2, *shape), dim=-1)
+        self.qkv = [x.bfloat16() for x in (q, k, torch.randn(shape))]
+        self.raw, self.beta = torch.randn(shape), torch.randn(shape[:2]).sigmoid()
+        self.a_log = mean_a_log + 0.5 * torch.randn(heads)
+        self.dt_bias = 0.1 * torch.randn(heads, 128)
+        self.g = -self.a_log.exp()[:, None] * torch.nn.functional.softplus(self.raw + self.dt_bias)
+        self.h0 = state_size * torch.randn(len(lengths), heads, 128, 128)
+        self.cu = offsets(*lengths)
+
+    def exact(self, g=None, **options):
+        arrays = (*self.qkv, self.g if g is None else g, self.beta)
+        return reference.delta_rule(*arrays, **{"state": self.h0, "cu_seqlens": self.cu} | options)
+
+    def chunked(self, g=None, **options):
+        g, h0 = self.g if g is None else g, options.pop("h0", self.h0)
+        return sglang.chunk_kda_cutedsl(*self.qkv, g, self.beta, h0, self.cu, 128**-0.5, **options)
+
+    def recurrent(self):
+        q, k, v = (x.float()[None] for x in self.qkv)
+        o, state = sglang.fused_recurrent_kda(
+            q=q,
+            k=k,
+            v=v,
+            g=self.g[None],
+            beta=self.beta[None],
+            initial_state=self.h0,
+            inplace_final_state=False,
+            use_qk_l2norm_in_kernel=False,
+            cu_seqlens=self.cu.long(),
+        )
+        return o[0], state
+
+
+def assert_both_near(actual, expected, dtype="bfloat16"):
+    for one, wanted in zip(actual, expected, strict=True):
+        assert_near(one, wanted, dtype)
+
+
+@pytest.mark.parametrize("sequences", [1, 5, 257])
+def test_sglang_chunks_agree_with_its_recurrence(device, sequences):
+    lengths = np.random.default_rng(sequences).integers(1, 130, sequences).tolist()
+    data = Kimi(lengths, heads=8 if sequences < 100 or device == "cuda" else 1)
+    h0 = data.h0.clone()
+    indices, chunk_offsets, total_chunks, total = sglang.prepare_metadata(data.cu)
+    assert total == total_chunks.item() == sum(-(-length // 64) for length in lengths)
+    torch.testing.assert_close(chunk_offsets, sglang.prepare_chunk_offsets(data.cu, 64).int())
+    torch.testing.assert_close(indices[:total], sglang.prepare_chunk_indices(data.cu, 64))
+
+    o, ht = data.chunked()
+    recurrent = data.recurrent()
+    assert (o.dtype, ht.dtype, recurrent[0].dtype) == (torch.bfloat16, torch.float32, torch.float32)
+    assert_both_near((o, ht), recurrent)
+    assert torch.equal(data.h0, h0)
+    if sequences < 100:
+        assert_both_near(recurrent, data.exact(), "float32")
+
+
+def test_sglang_activates_a_raw_gate(device):
+    data = Kimi([256], state_size=0)
+    raw = data.chunked(data.raw, A_log=data.a_log, dt_bias=data.dt_bias)
+    assert_both_near(raw, data.exact())
+    torch.testing.assert_close(raw, data.chunked(), atol=2e-3, rtol=1e-2)
+    bounded = data.chunked(data.raw, A_log=data.a_log, lower_bound=-5.0)
+    assert_both_near(bounded, data.exact(data.raw, decay=Bounded(-5, data.a_log)))
+
+
+def test_sglang_with_a_realistically_strong_gate(device):
+    data = Kimi([128], mean_a_log=1.5, state_size=0)
+    assert_both_near(data.chunked(), data.exact())
+
+
+def test_sglang_numbers_the_chunks_after_an_empty_sequence(device):
+    cu = offsets(128, 0, 128, dtype=torch.int64)
+    indices = sglang.prepare_chunk_indices(cu, 64)
+    assert (indices.tolist(), indices.dtype) == ([[0, 0], [0, 1], [2, 0], [2, 1]], torch.int64)
+    assert sglang.prepare_chunk_offsets(cu, 64).tolist() == [0, 2, 2, 4]
+    indices, chunk_offsets, _, total = sglang.prepare_metadata(offsets(0, 0))
+    assert (indices.shape, chunk_offsets.tolist(), total) == ((0, 2), [0, 0, 0], 0)
+
+
+def test_sglang_updates_only_the_indexed_slots(device):
+    data = Kimi([70, 5, 130], heads=2)
+    before, slots = torch.randn(5, 2, 128, 128), torch.tensor([3, -1, 0], dtype=torch.int32)
+    expected = data.exact(state=before, state_slots=slots)
+    first, second = before.clone(), before.clone()
+    o, ht = data.chunked(h0=first, h0_indices=slots)
+    assert ht is first
+    batched = [x[None] for x in (*data.qkv, data.g, data.beta)]
+    other_o, h = sglang.chunk_kda(
+        *batched, None, second, slots, cu_seqlens=data.cu, output_intermediate_states=True
+    )
+    for results in ((o, first), (other_o[0], second)):
+        assert_both_near(results, expected)
+        assert torch.equal(results[1][[1, 2, 4]], before[[1, 2, 4]])
+    assert (h.shape, h.dtype) == ((1, 6, 2, 128, 128), torch.bfloat16)
+    assert_near(h[0, [0, 3]], before[[3, 0]])
+
+
+def test_sglang_recurs_in_place_and_normalises_by_default(device):
+    q, k, v, g = torch.randn(4, 3, 2, 2, 32)
+    state = torch.randn(3, 2, 32, 32)
+    expected = reference.delta_rule(
+        q, k, v, -g.abs(), np.ones((3, 2, 2)), state=state, normalize_qk=True
+    )
+    results = sglang.fused_recurrent_kda(q, k, v, -g.abs(), initial_state=state)
+    assert results[1] is state
+    assert_both_near(results, expected, "float32")
+
+
+def raw_inputs(per_channel, batch=2, tokens=70, key_dim=64):
+    q, k = torch.randn(2, batch, tokens, 1, key_dim).bfloat16()
+    g = torch.randn(batch, tokens, 2, *[key_dim] * per_channel).bfloat16()
+    v, beta = torch.randn(batch, tokens, 2, 64).bfloat16(), torch.randn(batch, tokens, 2).bfloat16()
+    return {"q": q, "k": k, "v": v, "g": g, "beta": beta}
+
+
+FUSED = {"use_qk_l2norm_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
+OUR_FUSED = {"normalize_qk": True, "sigmoid_beta": True}
+
+
+@pytest.mark.parametrize("layout", [None, "state_v_first", "transpose_state_layout"])
+@pytest.mark.parametrize("packed", [False, True], ids=["batched", "packed"])
+@pytest.mark.parametrize(
+    "name", ["chunk_kda", "fused_recurrent_kda", "chunk_gdn", "fused_recurrent_gdn"]
+)
+def test_fla(device, name, packed, layout):
+    arrays = raw_inputs(name.endswith("kda"), 1 if packed else 2, key_dim=64 if packed else 32)
+    a_log, dt_bias = torch.randn(2) - 3, torch.randn(arrays["g"][0, 0].numel())
+    cu = offsets(66, 4, dtype=torch.int64) if packed else None
+    state = torch.randn(2, 2, 64, arrays["k"].shape[-1])
+    initial = state.clone() if layout else state.mT.contiguous()
+    o, final = getattr(fla, name)(
+        **arrays,
+        **FUSED,
+        **{layout or "a_keyword_of_the_model": True},
+        use_gate_in_kernel=True,
+        A_log=a_log,
+        dt_bias=dt_bias,
+        initial_state=initial,
+        output_final_state=True,
+        cu_seqlens=cu,
+    )
+    unbatched = {n: x[0] if packed else x for n, x in arrays.items()}
+    options = {"decay": Softplus(a_log, dt_bias), "state": state, "cu_seqlens": cu}
+    expected = reference.delta_rule(**unbatched, **OUR_FUSED, **options)
+    assert final.is_contiguous()
+    assert_both_near((o[0] if packed else o, final if layout else final.mT), expected)
+    assert_same(initial if layout else initial.mT, state)
+
+
+def test_fla_bounded_gate_and_intermediate_states(device):
+    arrays = raw_inputs(True, key_dim=32)
+    gate = {"use_gate_in_kernel": True, "safe_gate": True, "lower_bound": -0.1}
+    both = {"allow_neg_eigval": True, "scale": 0.5}
+    o, final, h = fla.chunk_kda(**arrays, **FUSED, **gate, **both, return_intermediate_states=True)
+    expected = reference.delta_rule_results(
+        **arrays, **OUR_FUSED, **both, decay=Bounded(-0.1), chunk_states=np.zeros((4, 2, 64, 32))
+    )
+    assert (final, h.shape, h.dtype) == (None, (2, 2, 2, 32, 64), torch.bfloat16)
+    assert_both_near((o, h.flatten(0, 1).mT), (expected["out"], expected["chunk_states"]))
+
+
+@pytest.mark.parametrize("given", [(), ("g",), ("gk",), ("g", "gk")], ids=str)
+def test_fla_adds_the_decays_that_are_given(device, given):
+    q, k, v, gk, beta = raw_inputs(True, tokens=5).values()
+    decays = {"g": -beta.abs(), "gk": -gk.abs()}
+    o, _ = fla.fused_recurrent_gdn(
+        q, k, v, **{n: decays[n] for n in given}, use_qk_l2norm_in_kernel=True
+    )
+    g = decays["g"].float()[..., None] * ("g" in given) + decays["gk"] * ("gk" in given)
+    assert_near(o, reference.delta_rule(q, k, v, g, torch.ones_like(beta), normalize_qk=True)[0])
+
+
+SOME = torch.zeros(1)
+REFUSED = [
+    (fla.chunk_kda, {"cu_seqlens": offsets(3, 3)}, ValueError, "batch size of 1"),
+    (fla.chunk_kda, {"initial_state": torch.zeros(3, 2, 64, 64)}, ValueError, "has 3 states"),
+    (fla.chunk_kda, {"allow_neg_eigval": True}, ValueError, "^allow_neg_eigval"),
+    (fla.chunk_kda, {"chunk_size": 16}, ValueError, "^chunk_size .*16"),
+    (fla.chunk_gdn, {"chunk_size": 8}, ValueError, "^chunk_size .*8"),
+    (fla.chunk_kda, {"state_v_first": True, "transpose_state_layout": True}, ValueError, "both"),
+    (fla.chunk_kda, {"use_gate_in_kernel": True}, ValueError, "A_log or lower_bound"),
+    (
+        fla.chunk_kda,
+        {"use_gate_in_kernel": True, "safe_gate": True, "lower_bound": -6},
+        ValueError,
+        "^safe_gate .*-6",
+    ),
+    (fla.chunk_kda, {"cp_context": object()}, NotImplementedError, "^cp_context"),
+    (fla.chunk_gdn, {"head_first": True}, NotImplementedError, "^head_first"),
+    (fla.fused_recurrent_gdn, {"gv": SOME}, NotImplementedError, "^gv"),
+    (fla.fused_recurrent_kda, {"ssm_state_indices": SOME}, NotImplementedError, "^ssm_state"),
+    (fla.fused_recurrent_kda, {"beta": 0.5}, TypeError, "^beta .*float"),
+    (sglang.fused_recurrent_kda, {"cu_seqlens": offsets(3, 3)}, ValueError, "batch size of 1"),
+    (sglang.fused_recurrent_kda, {"A_log": SOME}, NotImplementedError, "^A_log"),
+    (sglang.chunk_kda, {"cp_context": object()}, NotImplementedError, "^cp_context"),
+    (sglang.chunk_kda, {"initial_state_indices": offsets(1)}, ValueError, "no state"),
+]
+
+
+@pytest.mark.parametrize(("function", "changes", "kind", "message"), REFUSED)
+def test_refusals(function, changes, kind, message):
+    with pytest.raises(kind, match=message):
+        function(**raw_inputs(True, tokens=3) | changes)
