@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections import Counter
 from dataclasses import replace
 
@@ -10,7 +11,17 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from foveal import bench  # noqa: E402
-from foveal.bench import cli, dense, harness, machine, report, timing  # noqa: E402
+from foveal.bench import (  # noqa: E402
+    cli,
+    delta,
+    delta_contenders,
+    delta_problem,
+    dense,
+    harness,
+    machine,
+    report,
+    timing,
+)
 from foveal.bench.case import OURS, Workload  # noqa: E402
 from foveal.bench.dense_contenders import refuse, workload  # noqa: E402
 from foveal.bench.dense_problem import Shape  # noqa: E402
@@ -135,6 +146,36 @@ def test_our_failure_claims_no_speed_and_fails_the_run(ours, capsys):
     assert "foveal failed scripted" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("listed", "peers"), [("", "ab"), ("none", ""), ("B,c", "b")])
+def test_peers_can_be_left_out(listed, peers, monkeypatch):
+    monkeypatch.setenv("FOVEAL_BENCH_PEERS", listed)
+    work = scripted(foveal=(1.0, 0), a=(2.0, 0), b=(3.0, 0))
+    result = harness.compare(work, "cpu", ScriptedClock(), 1)
+    assert [each.contender for each in result.measurements] == [OURS, *peers]
+
+
+SMALL_DELTA = delta_problem.Shape(sequences=2, tokens=70, heads=4, head_dim=64)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "changes", [{"packed": True}, {"tokens": 1}, {"group": 2, "per_channel": False}], ids=str
+)
+def test_a_delta_case_runs_at_both_decays(changes, device, monkeypatch):
+    monkeypatch.setenv("FOVEAL_BENCH_PEERS", "none")
+    (ours,) = delta.measure(replace(SMALL_DELTA, **changes), device, rounds=1).measurements
+    times = [float(time) for time in re.findall(r"decay ([\d.]+) us", ours.note)]
+    assert (ours.status, len(times)) == ("ok", 2)
+    assert ours.seconds * 1e6 == pytest.approx(max(times), abs=0.1)
+
+
+@pytest.mark.parametrize("activation", delta_problem.GATES)
+def test_a_wrong_final_state_is_caught(activation):
+    problem = delta_problem.Problem(delta_problem.Inputs(SMALL_DELTA, "cpu"), activation, "slow")
+    out, state = delta_contenders.ours(problem)()
+    assert problem.error_of(out, state) < delta_problem.TOLERANCE < problem.error_of(out, state.mT)
+
+
 @pytest.mark.parametrize(
     ("pattern", "names"),
     [
@@ -164,6 +205,7 @@ def test_nothing_to_run_is_an_error(pattern, reason, capsys):
 
 @pytest.mark.usefixtures("no_gpu")
 def test_without_a_gpu_the_cpu_cases_run(capsys):
+    pytest.importorskip("transformers")
     assert bench.main(["--json", "--rounds", "1"]) == 0
     printed = capsys.readouterr()
     assert "Only the CPU cases run" in printed.err
@@ -171,5 +213,6 @@ def test_without_a_gpu_the_cpu_cases_run(capsys):
     assert [case["name"] for case in cases] == [c.name for c in cli.CASES if c.device == "cpu"]
     for case in cases:
         statuses = {each["contender"]: each["status"] for each in case["contenders"]}
-        assert statuses == {OURS: "ok", "PyTorch": "ok"}
+        peer = "transformers" if case["name"] in ("cpu-kda", "cpu-gdn") else "PyTorch"
+        assert statuses == {OURS: "ok", peer: "ok"}
         assert case["limit_seconds"] is None

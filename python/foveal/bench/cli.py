@@ -9,10 +9,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from foveal.bench import dense, latency, machine, report
+from foveal.bench import delta, dense, latency, machine, report
 from foveal.bench.case import Case
 
-CASES = [*dense.CASES, *latency.CASES]
+CASES = [*dense.CASES, *delta.CASES, *latency.CASES]
 DEFAULT_ROUNDS = 24  # whole turns of the order, for up to four contenders
 
 
@@ -30,7 +30,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m foveal bench",
         description="Checks and times foveal beside every peer that is installed.",
-        epilog="The exit status is 1 if foveal is wrong on a case or cannot run it.",
+        epilog="FOVEAL_BENCH_PEERS names the peers to run, with commas between, or is 'none'. "
+        "The exit status is 1 if foveal is wrong on a case or cannot run it.",
     )
     parser.add_argument(
         "pattern", nargs="?", default="*", help="a case's name, a glob or a regular expression"

@@ -1,6 +1,7 @@
 """Checks and times the contenders of a workload."""
 
 import math
+import os
 import time
 import warnings
 
@@ -13,6 +14,12 @@ from foveal.bench.timing import Clock, CpuClock, GpuClock, interleave, synchroni
 def first_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def is_invited(name: str) -> bool:
+    """Every peer takes part, unless FOVEAL_BENCH_PEERS lists some."""
+    listed = os.environ.get("FOVEAL_BENCH_PEERS")
+    return name == OURS or not listed or name.lower() in listed.lower().split(",")
 
 
 def check(name: str, workload: Workload, device: str) -> Measurement:
@@ -49,7 +56,9 @@ def compare(
     workload: Workload, device: str, clock: Clock, rounds: int, baseline: Workload | None = None
 ) -> Result:
     """Checks every contender, then interleaves those that ran, and us on `baseline`."""
-    result = Result([check(name, workload, device) for name in workload.contenders])
+    result = Result(
+        [check(name, workload, device) for name in filter(is_invited, workload.contenders)]
+    )
     running = [each for each in result.measurements if each.status != "cannot run"]
     calls: list[Call] = [workload.contenders[each.contender] for each in running]
     if baseline and result.ours.status == "ok" and check(OURS, baseline, device).status == "ok":

@@ -76,7 +76,9 @@ def contender_line(contender: Record) -> str:
     for _, key, factor, spec in COLUMNS:
         value = contender[key]
         line += ("-" if value is None else format(value * factor, spec)).rjust(COLUMN_WIDTH)
-    return f"{line}  WRONG: {contender['note']}" if contender["status"] == "wrong" else line
+    if contender["status"] == "wrong":
+        return f"{line}  WRONG: {contender['note']}"
+    return f"{line}  {contender['note']}" if contender["note"] else line
 
 
 def verdict(record: Record) -> str:

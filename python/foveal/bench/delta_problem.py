@@ -1,0 +1,127 @@
+"""A delta-rule problem: its shape, its inputs, its cost and its fp64 answer."""
+
+import math
+import zlib
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, TypeAlias
+
+import torch
+from torch import Tensor
+
+import foveal
+from foveal import reference
+from foveal._delta_rule import CHUNK_TOKENS, Decay
+from foveal.reference.arrays import Floats
+
+TOLERANCE = 1e-2  # twice what the library promises, which leaves room for peers
+LOWER_BOUND = -5.0
+
+Activation: TypeAlias = Literal["softplus", "bounded"]
+Results: TypeAlias = tuple[Tensor, Tensor]  # shaped as v, and [N, HV, V, K]
+
+# The means of A_log and dt_bias. A token's log decay is about -3 if fast, and -0.002 if slow.
+GATES: dict[Activation, dict[str, tuple[float, float]]] = {
+    "softplus": {"fast": (1.5, 0.0), "slow": (-6.0, 0.0)},
+    "bounded": {"fast": (0.0, 0.0), "slow": (0.0, -8.3)},
+}
+
+
+@dataclass(frozen=True)
+class Shape:
+    sequences: int = 1
+    tokens: int = 8192  # in each
+    packed: bool = False
+    heads: int = 32  # of v
+    group: int = 1  # value heads to a key head
+    head_dim: int = 128
+    per_channel: bool = True
+
+    @property
+    def decode(self) -> bool:
+        return self.tokens == 1
+
+    @property
+    def flops(self) -> int:
+        """Three products with the state, and in chunks four triangular ones of the chunk's size."""
+        per_row = 6 * self.head_dim**2 + (0 if self.decode else 8 * CHUNK_TOKENS * self.head_dim)
+        return self.sequences * self.tokens * self.heads * per_row
+
+    @property
+    def bytes_moved(self) -> int:
+        size = self.head_dim
+        per_row = 2 * size // self.group + 2 * size + (size if self.per_channel else 1) + 1
+        return self.sequences * self.heads * (2 * self.tokens * per_row + 2 * 4 * size**2)
+
+    def __str__(self) -> str:
+        heads = f"{self.heads // self.group}/{self.heads}" if self.group > 1 else self.heads
+        kind = "KDA" if self.per_channel else "GDN"
+        tokens = f"{self.sequences} x {self.tokens} tokens" + (" packed" if self.packed else "")
+        return f"{kind}, bf16, {heads} heads of {self.head_dim}, {tokens}"
+
+
+class Inputs:
+    """Raw Gaussian bf16 tensors, laid out [B, T, H, D], and fp32 states. If packed, B is 1."""
+
+    def __init__(self, shape: Shape, device: str) -> None:
+        self.shape = shape
+        self._generator = torch.Generator(device).manual_seed(zlib.crc32(repr(shape).encode()))
+        total = shape.sequences * shape.tokens
+        rows = (1, total) if shape.packed else (shape.sequences, shape.tokens)
+        heads, size = shape.heads, shape.head_dim
+        self.q, self.k = self.normal(2, *rows, heads // shape.group, size).bfloat16()
+        self.v = self.normal(*rows, heads, size).bfloat16()
+        self.g = self.normal(*rows, heads, *([size] if shape.per_channel else [])).bfloat16()
+        self.beta = self.normal(*rows, heads).bfloat16()
+        self.state = 0.25 * self.normal(shape.sequences, heads, size, size)
+        self.offsets = torch.arange(0, total + 1, shape.tokens, dtype=torch.int32, device=device)
+
+    @property
+    def tokens(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        return self.q, self.k, self.v, self.g, self.beta
+
+    def normal(self, *size: int) -> Tensor:
+        return torch.randn(size, generator=self._generator, device=self._generator.device)
+
+
+class Problem:
+    """The inputs under one gate."""
+
+    def __init__(self, inputs: Inputs, activation: Activation, speed: str) -> None:
+        self.inputs = inputs
+        self.shape = inputs.shape
+        a_log, dt_bias = GATES[activation][speed]
+        self.a_log = a_log + 0.1 * inputs.normal(self.shape.heads)
+        self.dt_bias = dt_bias + 0.1 * inputs.normal(*inputs.g.shape[2:])
+        self.decay: Decay = foveal.Softplus(self.a_log, self.dt_bias)
+        if activation == "bounded":
+            self.decay = foveal.Bounded(LOWER_BOUND, self.a_log, self.dt_bias)
+        self._head = self.shape.heads - 1 if speed == "slow" else self.shape.heads // 3
+
+    def activated(self) -> tuple[Tensor, Tensor]:
+        """The fp32 log decay of the softplus gate, and beta."""
+        rate = self.a_log.exp()[:, None] if self.shape.per_channel else self.a_log.exp()
+        softplus = torch.nn.functional.softplus(self.inputs.g + self.dt_bias)
+        return -rate * softplus, self.inputs.beta.float().sigmoid()
+
+    def error_of(self, out: Tensor, state: Tensor) -> float:
+        """The larger relative L2 error of the two, on one head. All heads must be finite."""
+        if not (out.isfinite().all() and state.isfinite().all()):
+            return math.nan
+        sample = self._sample(out, self._head), state[:, self._head, None]
+        return max(map(reference.relative_error, sample, self._answer))
+
+    def _sample(self, tensor: Tensor, head: int) -> Tensor:
+        one = tensor[:, :, head, None]
+        return one.reshape(self.shape.sequences, self.shape.tokens, *one.shape[2:])
+
+    @cached_property
+    def _answer(self) -> tuple[Floats, Floats]:
+        head, key_head = self._head, self._head // self.shape.group
+        return reference.delta_rule(
+            *map(self._sample, self.inputs.tokens, (key_head, key_head, head, head, head)),
+            state=self.inputs.state[:, head, None],
+            decay=replace(self.decay, A_log=self.a_log[head, None], dt_bias=self.dt_bias[head]),
+            normalize_qk=True,
+            sigmoid_beta=True,
+        )
