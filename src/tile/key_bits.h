@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "core/arithmetic.h"
+#include "core/attention_problem.h"
 #include "core/views.h"
 
 namespace foveal::tile {
@@ -28,6 +29,9 @@ struct KeyBits {
 
 // An element mask, digested for a kernel whose tiles are some tokens by some heads.
 struct MaskSummary {
+  // An additive mask, in fp32 or the inputs' type, with a tile's keys adjacent. If its key stride is
+  // 0, every tile reads the same kSpanKeys elements.
+  ElementMask bias{};
   KeyBits visible{};    // by (batch, token, head); only for a boolean mask
   KeyBits seen{};       // by (batch, token tile, head group): some row of the tile sees the key
   KeyBits unchanged{};  // likewise: every row sees it, with no bias

@@ -71,18 +71,17 @@ FOVEAL_DEVICE T hidden_bias() {
   }
 }
 
-// `bias[offset]` belongs to the tile's first column. Only visible columns are read.
+// `bias` points to the tile's first column. Only visible columns are read.
 template <int Columns, class T>
 FOVEAL_DEVICE void add_bias(Accumulator<Columns>& logits, int row, const VisibleColumns& visible,
-                            const T* bias, std::int64_t offset, std::int64_t key_stride) {
+                            const T* bias) {
+  bias += fragment_column();
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
-    const T* column = bias + (offset + (fragment_column() + side) * key_stride);
 #pragma unroll
     for (int group = 0; group < Accumulator<Columns>::kGroups; ++group) {
       T stored = hidden_bias<T>();
-      if (visible.has(group, side)) stored = *column;
-      column += 8 * key_stride;
+      if (visible.has(group, side)) stored = bias[8 * group + side];
       const float addend = arch::to_float(stored);
       float& logit = logits.at(row, group, side);
       logit = addend == -kInfinity ? addend : logit + addend;

@@ -187,7 +187,7 @@ class Consumer {
       scores_.update([&](float score) { return arch::rounded_product(score, scale); });
       scale = 1;
     }
-    if (noted(TileNote::kEdge | TileNote::kMasked)) rows().mask(scores_, note_);
+    if (noted(TileNote::kEdge | TileNote::kMasked)) rows().template mask<T>(scores_, note_);
     float rescale[tile::kThreadRows];
     softmax_.weigh(weights_, scores_, scale, rescale);
     if (has_output_) output_.scale_rows(rescale);

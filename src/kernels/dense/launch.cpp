@@ -141,7 +141,8 @@ void launch(const AttentionProblem& problem, const Plan& plan, const Context& co
   if (params.staged_output) params.out_map = output_map(outputs.out, out_shape, plan);
 
   map_inputs(params, context);
-  if (problem.mask.data != nullptr) {
+  if (problem.kv_tokens == 0) params.problem.mask = {};
+  if (params.problem.mask.data != nullptr) {
     params.mask_summary = summarize_mask(problem, plan.block_tokens, plan.packed_heads, context);
   }
   if (plan.uneven) params.tickets_drawn = zeroed_counter(context);

@@ -9,7 +9,6 @@
 #include "foveal/tensor.h"
 #include "kernels/dense/params.h"
 #include "kernels/dense/storage.cuh"
-#include "tile/elements.cuh"
 #include "tile/fragments.cuh"
 #include "tile/masks.cuh"
 #include "tile/warp.cuh"
@@ -47,7 +46,7 @@ struct WarpRows {
     return place(thread_row).token < work.live_tokens;
   }
 
-  template <int Keys>
+  template <class T, int Keys>
   FOVEAL_DEVICE void mask(tile::Accumulator<Keys>& logits, const TileNote& note) const {
     tile::VisibleColumns visible[tile::kThreadRows];
 #pragma unroll
@@ -58,10 +57,9 @@ struct WarpRows {
       visible[row] = tile::VisibleColumns::between(begin - note.first_key, end - note.first_key);
     }
     if ((note.flags & TileNote::kMasked) != 0) [[unlikely]] {
-      if (params.problem.mask.dtype != DType::boolean) {
-        add_bias(logits, visible, note.first_key);
-        return;
-      }
+      const DType dtype = params.mask_summary.bias.dtype;
+      if (dtype == DType::float32) return add_bias<float>(logits, visible, note.first_key);
+      if (dtype != DType::boolean) return add_bias<T>(logits, visible, note.first_key);
       intersect_with_mask(visible, note.first_key);
     }
 #pragma unroll
@@ -81,21 +79,18 @@ struct WarpRows {
     }
   }
 
-  template <int Keys>
+  template <class Bias, int Keys>
   FOVEAL_DEVICE void add_bias(tile::Accumulator<Keys>& logits,
                               const tile::VisibleColumns (&visible)[tile::kThreadRows],
                               int first_key) const {
-    const ElementMask& mask = params.problem.mask;
-    tile::with_elements(mask.data, mask.dtype, [&](const auto* bias) {
+    const ElementMask& bias = params.mask_summary.bias;
 #pragma unroll
-      for (int row = 0; row < tile::kThreadRows; ++row) {
-        const RowPlace at = place(row);
-        const std::int64_t offset =
-            mask.strides.offset(work.q_batch, work.first_token + at.token, at.head) +
-            first_key * mask.key_stride;
-        tile::add_bias(logits, row, visible[row], bias, offset, mask.key_stride);
-      }
-    });
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      const RowPlace at = place(row);
+      const std::int64_t offset = bias.strides.offset(work.q_batch, work.first_token + at.token, at.head) +
+          first_key * bias.key_stride;
+      tile::add_bias(logits, row, visible[row], static_cast<const Bias*>(bias.data) + offset);
+    }
   }
 };
 

@@ -32,6 +32,7 @@ struct SummaryParams {
   int tile_tokens;
   int tile_heads;
   tile::MaskSummary summary;
+  float* bias_copy;  // summary.bias, if that is not the mask itself
 };
 
 struct WarpFindings {
@@ -45,10 +46,11 @@ struct LaneBits {
   std::uint32_t unchanged = 0;
 };
 
-FOVEAL_DEVICE LaneBits read_keys(const SummaryParams& params, std::int64_t row_offset, int first) {
+FOVEAL_DEVICE LaneBits read_keys(const SummaryParams& params, int batch, int token, int head, int first) {
   const ElementMask& mask = params.mask;
+  const std::int64_t row_offset = mask.strides.offset(batch, token, head);
   LaneBits bits;
-  if (first < 0 || first >= params.shape.width) return bits;
+  if (first < 0 || first >= round_up(params.shape.width, tile::kSpanKeys)) return bits;
   // Keys past the end repeat the last; nothing reads their bits.
   const auto offset = [&](int i) {
     return row_offset + std::min(first + i, params.shape.width - 1) * mask.key_stride;
@@ -60,11 +62,15 @@ FOVEAL_DEVICE LaneBits read_keys(const SummaryParams& params, std::int64_t row_o
     }
     return {bits.visible, bits.visible};
   }
+  const ElementMask& copy = params.summary.bias;
+  const bool copies = params.bias_copy != nullptr && (copy.key_stride != 0 || first < tile::kSpanKeys);
+  const std::int64_t copy_offset = copy.strides.offset(batch, token, head) + first;
   tile::with_elements(mask.data, mask.dtype, [&](const auto* biases) {
 #pragma unroll
     for (int i = 0; i < kSpanWords; ++i) {
       const float bias = arch::to_float(biases[offset(i)]);
       if (bias != -kInfinity) bits.visible |= 1U << i;
+      if (copies) params.bias_copy[copy_offset + i] = bias;
       if (bias == 0) bits.unchanged |= 1U << i;
     }
   });
@@ -104,7 +110,7 @@ void summarize_mask_kernel(const FOVEAL_GRID_CONSTANT SummaryParams params) {
     const int token = first_token + row / heads;
     const int head = head_tile * heads + row % heads;
     const LaneBits bits =
-        read_keys(params, params.mask.strides.offset(batch, token, head), first_key);
+        read_keys(params, batch, token, head, first_key);
     all_rows.visible |= bits.visible;
     all_rows.unchanged &= bits.unchanged;
     if (params.summary.visible.words != nullptr) {
@@ -152,15 +158,27 @@ tile::MaskSummary summarize_mask(const AttentionProblem& problem, int tile_token
     next_free += rows.rows() * row_words;
     return bits;
   };
-  const tile::MaskSummary summary{.visible = boolean ? take_bits(shape) : tile::KeyBits{},
-                                  .seen = take_bits(tiles),
-                                  .unchanged = take_bits(tiles)};
+  tile::MaskSummary summary{.bias = problem.mask,
+                            .visible = boolean ? take_bits(shape) : tile::KeyBits{},
+                            .seen = take_bits(tiles),
+                            .unchanged = take_bits(tiles)};
+
+  float* bias_copy = nullptr;
+  const ElementMask& mask = problem.mask;
+  const bool usable_type = mask.dtype == DType::float32 || mask.dtype == problem.q.dtype;
+  if (!boolean && (mask.key_stride != 1 || !usable_type)) {
+    RowsShape copy = shape;
+    copy.width = mask.key_stride == 0 ? tile::kSpanKeys : round_up(shape.width, tile::kSpanKeys);
+    bias_copy = scratch<float>(context, copy.rows() * copy.width);
+    summary.bias = {bias_copy, DType::float32, used_strides(copy.contiguous_strides(), copy),
+                    mask.key_stride == 0 ? 0 : 1};
+  }
 
   arch::launch<summarize_mask_kernel>(
       {.blocks = static_cast<int>(tiles.rows() * spans),
        .threads = kWarps * tile::kWarpThreads,
        .shared_bytes = sizeof(WarpFindings)},
-      context.stream, SummaryParams{problem.mask, shape, tiles, tile_tokens, tile_heads, summary});
+      context.stream, SummaryParams{problem.mask, shape, tiles, tile_tokens, tile_heads, summary, bias_copy});
   return summary;
 }
 
