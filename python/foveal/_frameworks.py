@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
+import tvm_ffi
 
 from foveal import _library
 
@@ -154,8 +155,6 @@ class NumPy(Framework):
     array_type = np.ndarray
 
     def __init__(self) -> None:
-        import tvm_ffi
-
         self._from_dlpack = tvm_ffi.from_dlpack
 
     def lend(self, names: Sequence[str], arrays: Sequence[Array], written: int) -> Sequence[Any]:
@@ -226,8 +225,6 @@ class Foreign(Framework):
     """
 
     def __init__(self, array_type: type) -> None:
-        import tvm_ffi
-
         self.array_type = array_type
         self._from_dlpack = tvm_ffi.from_dlpack
 

@@ -1,12 +1,13 @@
-"""The compiled library. It loads on first use, because importing tvm-ffi imports torch."""
+"""The compiled library, which loads on first use."""
 
 import contextlib
 import functools
 import os
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+import tvm_ffi
 
 
 class Library:
@@ -28,17 +29,11 @@ def _load(path: Path) -> Any:
             f"foveal's compiled library is not at {path}. Install the package (pip install .), "
             "or set FOVEAL_LIBRARY to the libfoveal_ffi.so of a CMake build."
         )
-    import tvm_ffi
-
     tvm_ffi.register_error("NotImplementedError", NotImplementedError)
     return tvm_ffi.load_module(str(path))
 
 
 current = Library(os.environ.get("FOVEAL_LIBRARY") or Path(__file__).with_name("libfoveal_ffi.so"))
-
-# With torch already loaded there is nothing to avoid, so spare the first call this import.
-if sys.modules.get("torch") is not None:
-    import tvm_ffi  # noqa: F401
 
 
 @contextlib.contextmanager

@@ -77,6 +77,12 @@ Device device_of(DLDevice device, std::string_view name) {
   }
 }
 
+// CuPy divides a negative byte stride as an unsigned number. Multiplying back restores the sign.
+std::int64_t signed_stride(std::int64_t stride, DType dtype) {
+  const int size = size_of(dtype);
+  return static_cast<std::int64_t>(static_cast<std::uint64_t>(stride) * size) / size;
+}
+
 }  // namespace
 
 void* first_element(const DLTensor& tensor) {
@@ -115,7 +121,9 @@ Tensor Arguments::tensor(std::string_view name) {
   std::int64_t dense_stride = 1;
   for (int axis = source.ndim - 1; axis >= 0; --axis) {
     result.shape[axis] = source.shape[axis];
-    result.strides[axis] = source.strides != nullptr ? source.strides[axis] : dense_stride;
+    result.strides[axis] = source.strides != nullptr
+                               ? signed_stride(source.strides[axis], result.dtype)
+                               : dense_stride;
     dense_stride *= source.shape[axis];
   }
   return result;

@@ -27,9 +27,7 @@ struct RowsShape {
   int heads = 0;
   int width = 0;
 
-  [[nodiscard]] constexpr std::int64_t rows() const {
-    return std::int64_t{batch} * tokens * heads;
-  }
+  [[nodiscard]] constexpr std::int64_t rows() const { return std::int64_t{batch} * tokens * heads; }
 
   [[nodiscard]] constexpr Strides contiguous_strides() const {
     return {std::int64_t{tokens} * heads * width, std::int64_t{heads} * width, width};

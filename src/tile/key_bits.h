@@ -29,8 +29,8 @@ struct KeyBits {
 
 // An element mask, digested for a kernel whose tiles are some tokens by some heads.
 struct MaskSummary {
-  // An additive mask, in fp32 or the inputs' type, with a tile's keys adjacent. If its key stride is
-  // 0, every tile reads the same kSpanKeys elements.
+  // An additive mask, in fp32 or the inputs' type, with a tile's keys adjacent. If its key stride
+  // is 0, every tile reads the same kSpanKeys elements.
   ElementMask bias{};
   KeyBits visible{};    // by (batch, token, head); only for a boolean mask
   KeyBits seen{};       // by (batch, token tile, head group): some row of the tile sees the key

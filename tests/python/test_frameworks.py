@@ -190,11 +190,6 @@ def run_python(code, library=None):
     )
 
 
-def test_importing_foveal_does_not_import_torch():
-    run = run_python("import sys, foveal, foveal.reference; print('torch' in sys.modules)")
-    assert run.stdout.strip() == "False", run.stderr
-
-
 def test_it_works_where_torch_is_absent():
     hide = "import sys; sys.modules['torch'] = None"
     run = run_python(

@@ -1,7 +1,6 @@
 """What a call costs apart from its arithmetic: the first one, and each later one on the host.
 
-Run as a module, with a device, this is the fresh process that makes the first calls. It imports
-foveal before PyTorch, the order that leaves the most for the first call to do.
+Run as a module, with a device, this is the fresh process that makes the first calls.
 """
 
 import json

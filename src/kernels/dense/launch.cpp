@@ -145,7 +145,7 @@ void launch(const AttentionProblem& problem, const Plan& plan, const Context& co
   if (params.problem.mask.data != nullptr) {
     params.mask_summary = summarize_mask(problem, plan.block_tokens, plan.packed_heads, context);
   }
-  if (plan.uneven) params.tickets_drawn = zeroed_counter(context);
+  if (plan.dynamic) params.tickets_drawn = zeroed_counter(context);
   kLaunchers.at(plan.config_idx)(params, context.stream);
 
   if (merged) {

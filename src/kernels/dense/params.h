@@ -10,6 +10,9 @@
 
 namespace foveal::gpu::dense {
 
+// Uneven items run longest first for this many last rounds of the grid; see scheduler.cuh.
+inline constexpr int kTailWaves = 3;
+
 // How a call is cut into work items. A warpgroup's row r is token r / packed_heads and head
 // r % packed_heads, so query heads that share a KV head also share its tiles.
 struct Plan {
@@ -17,9 +20,10 @@ struct Plan {
   int packed_heads = 1;
   int warpgroup_tokens = 0;
   int block_tokens = 0;
-  int splits = 1;       // parts of the key range, merged by a second kernel
-  int blocks = 1;       // in the grid
-  bool uneven = false;  // items differ in cost, so blocks draw them from a counter
+  int splits = 1;        // parts of the key range, merged by a second kernel
+  int blocks = 1;        // in the grid
+  bool uneven = false;   // items differ in cost, so their order matters
+  bool dynamic = false;  // blocks draw items from a counter, instead of being dealt them
 };
 
 struct Params {

@@ -91,9 +91,9 @@ int choose_splits(const AttentionProblem& problem, Count items, Count key_tiles,
   return static_cast<int>(best);
 }
 
-bool has_uneven_items(const AttentionProblem& problem) {
-  return problem.window_left < kUnbounded || problem.window_right < kUnbounded ||
-         problem.mask.data != nullptr || problem.cu_seqlens_q.present() ||
+// Whether only the device knows what an item costs.
+bool is_ragged(const AttentionProblem& problem) {
+  return problem.mask.data != nullptr || problem.cu_seqlens_q.present() ||
          problem.cu_seqlens_k.present() || problem.q_lens.present() || problem.kv_lens.present();
 }
 
@@ -109,7 +109,9 @@ int choose_config(const AttentionProblem& problem) {
 Plan make_plan(const AttentionProblem& problem, int config_idx, int multiprocessors) {
   const Config& config = kConfigs.at(config_idx);
   const Lengths lengths = typical_lengths(problem);
-  Plan plan{.config_idx = config_idx, .uneven = has_uneven_items(problem)};
+  Plan plan{.config_idx = config_idx,
+            .uneven = is_ragged(problem) || problem.window_left < kUnbounded ||
+                      problem.window_right < kUnbounded};
   plan.packed_heads =
       choose_packed_heads(problem.heads / problem.kv_heads, lengths.queries, config.warpgroups);
   plan.warpgroup_tokens = kWarpgroupRows / plan.packed_heads;
@@ -136,8 +138,9 @@ Plan make_plan(const AttentionProblem& problem, int config_idx, int multiprocess
                     " tiles; the GPU takes fewer than 2^31 in one call");
   }
   plan.blocks = static_cast<int>(std::min<Count>(most_items, multiprocessors));
-  // A single wave needs no counter.
-  if (most_items <= plan.blocks) plan.uneven = false;
+  // The counter costs a launch. A few waves of known lengths are dealt out almost as well.
+  plan.dynamic =
+      plan.uneven && most_items > Count{is_ragged(problem) ? 1 : kTailWaves} * plan.blocks;
   return plan;
 }
 

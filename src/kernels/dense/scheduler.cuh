@@ -55,8 +55,6 @@ class Scheduler {
   }
 
  private:
-  static constexpr int kTailWaves = 3;
-
   [[nodiscard]] FOVEAL_DEVICE std::uint32_t tiles_of(int tokens) const {
     return ceil_div<std::uint32_t>(tokens, params_.plan.block_tokens);
   }

@@ -87,7 +87,8 @@ struct WarpRows {
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
       const RowPlace at = place(row);
-      const std::int64_t offset = bias.strides.offset(work.q_batch, work.first_token + at.token, at.head) +
+      const std::int64_t offset =
+          bias.strides.offset(work.q_batch, work.first_token + at.token, at.head) +
           first_key * bias.key_stride;
       tile::add_bias(logits, row, visible[row], static_cast<const Bias*>(bias.data) + offset);
     }

@@ -46,7 +46,8 @@ struct LaneBits {
   std::uint32_t unchanged = 0;
 };
 
-FOVEAL_DEVICE LaneBits read_keys(const SummaryParams& params, int batch, int token, int head, int first) {
+FOVEAL_DEVICE LaneBits read_keys(const SummaryParams& params, int batch, int token, int head,
+                                 int first) {
   const ElementMask& mask = params.mask;
   const std::int64_t row_offset = mask.strides.offset(batch, token, head);
   LaneBits bits;
@@ -63,7 +64,8 @@ FOVEAL_DEVICE LaneBits read_keys(const SummaryParams& params, int batch, int tok
     return {bits.visible, bits.visible};
   }
   const ElementMask& copy = params.summary.bias;
-  const bool copies = params.bias_copy != nullptr && (copy.key_stride != 0 || first < tile::kSpanKeys);
+  const bool copies =
+      params.bias_copy != nullptr && (copy.key_stride != 0 || first < tile::kSpanKeys);
   const std::int64_t copy_offset = copy.strides.offset(batch, token, head) + first;
   tile::with_elements(mask.data, mask.dtype, [&](const auto* biases) {
 #pragma unroll
@@ -109,8 +111,7 @@ void summarize_mask_kernel(const FOVEAL_GRID_CONSTANT SummaryParams params) {
   for (int row = warp; row < tokens * heads; row += kWarps) {
     const int token = first_token + row / heads;
     const int head = head_tile * heads + row % heads;
-    const LaneBits bits =
-        read_keys(params, batch, token, head, first_key);
+    const LaneBits bits = read_keys(params, batch, token, head, first_key);
     all_rows.visible |= bits.visible;
     all_rows.unchanged &= bits.unchanged;
     if (params.summary.visible.words != nullptr) {
@@ -178,7 +179,8 @@ tile::MaskSummary summarize_mask(const AttentionProblem& problem, int tile_token
       {.blocks = static_cast<int>(tiles.rows() * spans),
        .threads = kWarps * tile::kWarpThreads,
        .shared_bytes = sizeof(WarpFindings)},
-      context.stream, SummaryParams{problem.mask, shape, tiles, tile_tokens, tile_heads, summary, bias_copy});
+      context.stream,
+      SummaryParams{problem.mask, shape, tiles, tile_tokens, tile_heads, summary, bias_copy});
   return summary;
 }
 
