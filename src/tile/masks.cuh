@@ -1,6 +1,7 @@
 // Masks and biases, applied to a tile of logits.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <type_traits>
 
@@ -14,10 +15,9 @@
 
 namespace foveal::tile {
 
-// Bit i is set for first + 8 * i < limit.
-FOVEAL_DEVICE std::uint32_t every_eighth_below(int first, int limit) {
-  const int count = (limit - first + 7) >> 3;
-  return arch::funnel_shift_right(~0U, 0, count < 32 ? 32 - count : 0);
+// Bit i is set for first + 8 * i >= limit.
+FOVEAL_DEVICE std::uint32_t every_eighth_from(int first, int limit) {
+  return arch::shift_left(~0U, std::max(limit + (7 - first), 0) >> 3);
 }
 
 // Bit i is the row's bit for key first + 8 * i. `first` is at least -kSpanKeys.
@@ -34,7 +34,7 @@ struct VisibleColumns {
   // The tile's columns from `begin` up to `end`.
   FOVEAL_DEVICE static VisibleColumns between(int begin, int end) {
     const auto side = [&](int first) {
-      return every_eighth_below(first, end) & ~every_eighth_below(first, begin);
+      return every_eighth_from(first, begin) & ~every_eighth_from(first, end);
     };
     return {{side(fragment_column()), side(fragment_column() + 1)}};
   }

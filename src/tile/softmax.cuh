@@ -41,7 +41,7 @@ struct OnlineSoftmax {
   }
 
   // Weighs the steps of 16 columns from Begin up to End, and sums them from step 0 into `tile_sum`.
-  // A logit is transform(score) * scale, and none is masked.
+  // A logit is transform(score) * scale.
   template <int Begin, int End, class T, int Columns, class Transform>
   FOVEAL_DEVICE void try_weigh(Operand<T, Columns>& weights, const Accumulator<Columns>& scores,
                                const Transform& transform, float scale_log2,
@@ -54,8 +54,9 @@ struct OnlineSoftmax {
   // got too large a one. The tile must then go through `weigh`.
   template <class Counts>
   FOVEAL_DEVICE bool accept(const float (&tile_sum)[kThreadRows], const Counts& counts) {
-    const bool too_large[kThreadRows] = {tile_sum[0] > kLargestWeight,
-                                         tile_sum[1] > kLargestWeight};
+    // A row that has seen no key yet gets infinities or NaN.
+    const bool too_large[kThreadRows] = {!(tile_sum[0] <= kLargestWeight),
+                                         !(tile_sum[1] <= kLargestWeight)};
     if (arch::any_lane(too_large[0] || too_large[1])) [[unlikely]] {
       if (arch::any_lane((too_large[0] && counts(0)) || (too_large[1] && counts(1)))) return false;
     }

@@ -72,6 +72,11 @@ FOVEAL_DEVICE float to_float(Half x) {
 // The index of the lowest bit that is set. `bits` is not 0.
 FOVEAL_DEVICE int lowest_bit(std::uint32_t bits) { return __ffs(static_cast<int>(bits)) - 1; }
 
+// Unlike <<, it gives 0 for a shift of 32 or more.
+FOVEAL_DEVICE std::uint32_t shift_left(std::uint32_t bits, std::uint32_t shift) {
+  return __funnelshift_lc(0, bits, shift);
+}
+
 // The low word of (high:low) >> shift, for a shift of 0 to 32. Larger shifts count as 32.
 FOVEAL_DEVICE std::uint32_t funnel_shift_right(std::uint32_t low, std::uint32_t high,
                                                std::uint32_t shift) {

@@ -50,7 +50,7 @@ class Consumer {
   static constexpr bool kOverlaps = kEarlySteps < kSteps;
 
   [[nodiscard]] FOVEAL_DEVICE WarpRows rows() const {
-    return {params_, shared_.work[work_at_.slot], warp_};
+    return {params_, shared_.work[work_at_.slot], shared_.row_places, warp_};
   }
 
   [[nodiscard]] FOVEAL_DEVICE bool noted(int flags) const { return (note_.flags & flags) != 0; }
@@ -101,6 +101,8 @@ class Consumer {
     if (params_.tanh_scale != 0) [[unlikely]] {
       try_weigh(tile::Softcap{params_.tanh_scale}, v_at, sums);
     } else {
+      if (noted(TileNote::kEdge)) [[unlikely]]
+        rows().hide_edges(scores_, note_.first_key);
       try_weigh(tile::Unchanged{}, v_at, sums);
     }
     return softmax_.accept(sums, [&](int row) { return rows().is_live(row); });

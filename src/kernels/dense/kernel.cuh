@@ -26,6 +26,7 @@
 #include "kernels/dense/params.h"
 #include "kernels/dense/planner.cuh"
 #include "kernels/dense/storage.cuh"
+#include "kernels/dense/warp_rows.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::dense {
@@ -54,6 +55,10 @@ void attention_kernel(const FOVEAL_GRID_CONSTANT Params params) {
     arch::prefetch_tensor_map(params.k_map);
     arch::prefetch_tensor_map(params.v_map);
     if (params.staged_output) arch::prefetch_tensor_map(params.out_map);
+  }
+  if (const int row = arch::thread_index() - tile::kWarpgroupThreads;
+      row >= 0 && row < Shared::kWarpgroups * tile::kWarpgroupRows) {
+    shared.row_places[row] = place_of_row(params.plan, row);
   }
   arch::sync_block();
   arch::allow_next_kernel();

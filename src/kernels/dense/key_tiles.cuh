@@ -33,7 +33,12 @@ class KeyTiles {
         note.first_key < std::max(work_.key_begin, work_.window_begin + work_.tokens - 1) ||
         note.first_key + TileKeys > work_.window_end || work_.live_tokens < work_.tokens;
     if (edge) note.flags |= TileNote::kEdge;
-    if (note.flags != 0 || params_.exact_maximum) note.flags |= TileNote::kExact;
+    // A stale maximum copes with scores of -inf only under a positive scale, with no cap, and in
+    // rows that have seen a key.
+    const bool edge_is_simple =
+        params_.score_scale > 0 && params_.tanh_scale == 0 && work_.live_tokens == work_.tokens;
+    if (params_.exact_maximum || upcoming_flags_ != 0 || (edge && !edge_is_simple))
+      note.flags |= TileNote::kExact;
     if (!advance()) note.flags |= TileNote::kLast;
     return note;
   }
@@ -80,7 +85,7 @@ class KeyTiles {
 #pragma unroll 2
       for (int first = first_key; first < first_key + tile::kSpanWords; ++first) {
         const std::uint32_t loaded =
-            (~0U >> (32 - TileKeys / 8)) & ~tile::every_eighth_below(first, work_.key_begin);
+            (~0U >> (32 - TileKeys / 8)) & tile::every_eighth_from(first, work_.key_begin);
         const std::uint32_t bits = tile::every_eighth_bit(seen_row, first);
         seen |= loaded & bits;
         unseen |= loaded & ~bits;

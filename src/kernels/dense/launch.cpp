@@ -118,7 +118,6 @@ void launch(const AttentionProblem& problem, const Plan& plan, const Context& co
                 .plan = plan,
                 .group_heads = problem.heads / problem.kv_heads,
                 .head_groups = problem.heads / plan.packed_heads,
-                .packed_heads_reciprocal = ceil_div(1 << 16, plan.packed_heads),
                 .score_scale = capped ? problem.softcap : problem.scale,
                 .tanh_scale = capped ? problem.scale / problem.softcap : 0,
                 .exact_maximum = !problem.outputs.normalized()};

@@ -38,11 +38,10 @@ struct Params {
 
   AttentionProblem problem;  // with splits, its outputs are the partial states
   Plan plan;
-  int group_heads = 0;              // heads / kv_heads
-  int head_groups = 0;              // heads / packed_heads
-  int packed_heads_reciprocal = 0;  // ceil(2^16 / packed_heads)
-  float score_scale = 1;            // turns a score, after the cap's tanh if any, into a logit
-  float tanh_scale = 0;             // 0 without a cap
+  int group_heads = 0;    // heads / kv_heads
+  int head_groups = 0;    // heads / packed_heads
+  float score_scale = 1;  // turns a score, after the cap's tanh if any, into a logit
+  float tanh_scale = 0;   // 0 without a cap
   float score_scale_log2 = 1;
   bool staged_output = false;
   bool exact_maximum = false;

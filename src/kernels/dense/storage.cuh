@@ -36,6 +36,12 @@ struct alignas(16) Work {
   [[nodiscard]] constexpr bool exists() const { return tokens >= 0; }
 };
 
+// What a row of the tile stands for.
+struct alignas(8) RowPlace {
+  int token;  // within the item; past its end for a row that packing leaves unused
+  int head;
+};
+
 // Travels with each tile of K.
 struct alignas(8) TileNote {
   enum Flag : std::uint8_t {
@@ -85,6 +91,7 @@ struct Storage {
   std::conditional_t<(kStagingColumns > 0), Staging[kWarpgroups], NoStaging> staging;
   Work work[kWorkSlots];
   TileNote notes[kSlots];
+  RowPlace row_places[kWarpgroups * tile::kWarpgroupRows];
 
   tile::Ring<kSlots> kv_ring;
   tile::Ring<1> q_ring;

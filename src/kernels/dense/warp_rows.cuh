@@ -15,14 +15,19 @@
 
 namespace foveal::gpu::dense {
 
-struct RowPlace {
-  int token;  // within the item; past its end for a row that packing leaves unused
-  int head;
-};
+// For the block's row `row`, with the head counted from the item's first.
+FOVEAL_DEVICE RowPlace place_of_row(const Plan& plan, unsigned row) {
+  const int warpgroup = static_cast<int>(row / tile::kWarpgroupRows);
+  const int token = static_cast<int>(row % tile::kWarpgroupRows / plan.packed_heads);
+  return {.token = token < plan.warpgroup_tokens ? warpgroup * plan.warpgroup_tokens + token
+                                                 : plan.block_tokens,
+          .head = static_cast<int>(row % tile::kWarpgroupRows % plan.packed_heads)};
+}
 
 struct WarpRows {
   const Params& params;
   const Work& work;
+  const RowPlace* places;
   int warp;  // among the consumers
 
   [[nodiscard]] FOVEAL_DEVICE int warpgroup() const { return warp / tile::kWarpgroupWarps; }
@@ -33,12 +38,8 @@ struct WarpRows {
 
   // Of this thread's row 0 or 1.
   [[nodiscard]] FOVEAL_DEVICE RowPlace place(int thread_row) const {
-    const Plan& plan = params.plan;
-    const int row = first_row() + tile::fragment_row(thread_row);
-    const int token = row * params.packed_heads_reciprocal >> 16;
-    return {.token = token < plan.warpgroup_tokens ? warpgroup() * plan.warpgroup_tokens + token
-                                                   : plan.block_tokens,
-            .head = work.first_head + row - token * plan.packed_heads};
+    const RowPlace own = places[warp * tile::kWarpRows + tile::fragment_row(thread_row)];
+    return {own.token, work.first_head + own.head};
   }
 
   // Other rows hold padding, a neighbour's queries, or nothing.
@@ -46,16 +47,18 @@ struct WarpRows {
     return place(thread_row).token < work.live_tokens;
   }
 
+  // For a tile that the element mask leaves alone.
+  template <int Keys>
+  FOVEAL_DEVICE void hide_edges(tile::Accumulator<Keys>& scores, int first_key) const {
+#pragma unroll
+    for (int row = 0; row < tile::kThreadRows; ++row)
+      tile::hide(scores, row, in_range(row, first_key));
+  }
+
   template <class T, int Keys>
   FOVEAL_DEVICE void mask(tile::Accumulator<Keys>& logits, const TileNote& note) const {
-    tile::VisibleColumns visible[tile::kThreadRows];
-#pragma unroll
-    for (int row = 0; row < tile::kThreadRows; ++row) {
-      const int token = place(row).token;
-      const int begin = std::max(work.key_begin, work.window_begin + token);
-      const int end = token < work.live_tokens ? work.window_end + token : begin;
-      visible[row] = tile::VisibleColumns::between(begin - note.first_key, end - note.first_key);
-    }
+    tile::VisibleColumns visible[tile::kThreadRows] = {in_range(0, note.first_key),
+                                                       in_range(1, note.first_key)};
     if ((note.flags & TileNote::kMasked) != 0) [[unlikely]] {
       const DType dtype = params.mask_summary.bias.dtype;
       if (dtype == DType::float32) return add_bias<float>(logits, visible, note.first_key);
@@ -67,6 +70,13 @@ struct WarpRows {
   }
 
  private:
+  [[nodiscard]] FOVEAL_DEVICE tile::VisibleColumns in_range(int thread_row, int first_key) const {
+    const int token = place(thread_row).token;
+    const int begin = std::max(work.key_begin, work.window_begin + token) - first_key;
+    const int end = work.window_end + token - first_key;
+    return tile::VisibleColumns::between(begin, token < work.live_tokens ? end : 0);
+  }
+
   FOVEAL_DEVICE void intersect_with_mask(tile::VisibleColumns (&visible)[tile::kThreadRows],
                                          int first_key) const {
 #pragma unroll

@@ -51,6 +51,10 @@ float to_float(Half x);
 
 inline int lowest_bit(std::uint32_t bits) { return __builtin_ffs(static_cast<int>(bits)) - 1; }
 
+inline std::uint32_t shift_left(std::uint32_t bits, std::uint32_t shift) {
+  return shift < 32 ? bits << shift : 0;
+}
+
 inline std::uint32_t funnel_shift_right(std::uint32_t low, std::uint32_t high,
                                         std::uint32_t shift) {
   return static_cast<std::uint32_t>((std::uint64_t{high} << 32 | low) >> (shift < 32 ? shift : 32));
