@@ -1,6 +1,7 @@
 // Masks and biases, applied to a tile of logits.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <type_traits>
 
@@ -14,10 +15,9 @@
 
 namespace foveal::tile {
 
-// Bit i is set for first + 8 * i < limit.
-FOVEAL_DEVICE std::uint32_t every_eighth_below(int first, int limit) {
-  const int count = (limit - first + 7) >> 3;
-  return arch::funnel_shift_right(~0U, 0, count < 32 ? 32 - count : 0);
+// Bit i is set for first + 8 * i >= limit.
+FOVEAL_DEVICE std::uint32_t every_eighth_from(int first, int limit) {
+  return arch::shift_left(~0U, std::max(limit + (7 - first), 0) >> 3);
 }
 
 // Bit i is the row's bit for key first + 8 * i. `first` is at least -kSpanKeys.
@@ -34,7 +34,7 @@ struct VisibleColumns {
   // The tile's columns from `begin` up to `end`.
   FOVEAL_DEVICE static VisibleColumns between(int begin, int end) {
     const auto side = [&](int first) {
-      return every_eighth_below(first, end) & ~every_eighth_below(first, begin);
+      return every_eighth_from(first, begin) & ~every_eighth_from(first, end);
     };
     return {{side(fragment_column()), side(fragment_column() + 1)}};
   }
@@ -71,18 +71,17 @@ FOVEAL_DEVICE T hidden_bias() {
   }
 }
 
-// `bias[offset]` belongs to the tile's first column. Only visible columns are read.
+// `bias` points to the tile's first column. Only visible columns are read.
 template <int Columns, class T>
 FOVEAL_DEVICE void add_bias(Accumulator<Columns>& logits, int row, const VisibleColumns& visible,
-                            const T* bias, std::int64_t offset, std::int64_t key_stride) {
+                            const T* bias) {
+  bias += fragment_column();
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
-    const T* column = bias + (offset + (fragment_column() + side) * key_stride);
 #pragma unroll
     for (int group = 0; group < Accumulator<Columns>::kGroups; ++group) {
       T stored = hidden_bias<T>();
-      if (visible.has(group, side)) stored = *column;
-      column += 8 * key_stride;
+      if (visible.has(group, side)) stored = bias[8 * group + side];
       const float addend = arch::to_float(stored);
       float& logit = logits.at(row, group, side);
       logit = addend == -kInfinity ? addend : logit + addend;

@@ -118,7 +118,6 @@ void launch(const AttentionProblem& problem, const Plan& plan, const Context& co
                 .plan = plan,
                 .group_heads = problem.heads / problem.kv_heads,
                 .head_groups = problem.heads / plan.packed_heads,
-                .packed_heads_reciprocal = ceil_div(1 << 16, plan.packed_heads),
                 .score_scale = capped ? problem.softcap : problem.scale,
                 .tanh_scale = capped ? problem.scale / problem.softcap : 0,
                 .exact_maximum = !problem.outputs.normalized()};
@@ -141,10 +140,11 @@ void launch(const AttentionProblem& problem, const Plan& plan, const Context& co
   if (params.staged_output) params.out_map = output_map(outputs.out, out_shape, plan);
 
   map_inputs(params, context);
-  if (problem.mask.data != nullptr) {
+  if (problem.kv_tokens == 0) params.problem.mask = {};
+  if (params.problem.mask.data != nullptr) {
     params.mask_summary = summarize_mask(problem, plan.block_tokens, plan.packed_heads, context);
   }
-  if (plan.uneven) params.tickets_drawn = zeroed_counter(context);
+  if (plan.dynamic) params.tickets_drawn = zeroed_counter(context);
   kLaunchers.at(plan.config_idx)(params, context.stream);
 
   if (merged) {
