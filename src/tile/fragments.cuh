@@ -4,9 +4,11 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "arch/sm80/math.cuh"
 #include "arch/sm80/thread.cuh"
+#include "core/half.h"
 #include "tile/warp.cuh"
 
 namespace foveal::tile {
@@ -60,11 +62,36 @@ struct Accumulator {
     for (int i = 0; i < kValues; ++i) values[i] = function(values[i]);
   }
 
+  // Multiplies this thread's four columns among the 16 from 16 * step.
+  FOVEAL_DEVICE void scale_columns(int step, const float (&factors)[4]) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[8 * step + i] *= factors[i / 4 * 2 + i % 2];
+  }
+
   FOVEAL_DEVICE void scale_rows(const float (&factors)[kThreadRows]) {
 #pragma unroll
     for (int i = 0; i < kValues; ++i) values[i] *= factors[i / 2 % 2];
   }
 };
+
+// One of the two elements that `arch::pack` put in a word.
+template <class T>
+FOVEAL_DEVICE float unpack(std::uint32_t pair, int side) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return arch::float_from_bits(side == 0 ? pair << 16 : pair & 0xFFFF0000U);
+  } else {
+    return arch::to_float(T{static_cast<std::uint16_t>(pair >> (16 * side))});
+  }
+}
+
+// Four words of From, rounded to To.
+template <class From, class To>
+FOVEAL_DEVICE void convert(std::uint32_t (&words)[4]) {
+  if constexpr (!std::is_same_v<From, To>) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) words[i] = arch::pack<To>(unpack<From>(words[i], 0), unpack<From>(words[i], 1));
+  }
+}
 
 // The left operand of a product: 16-bit elements, in steps of 16 columns.
 template <class T, int Columns>
@@ -75,6 +102,11 @@ struct Operand {
 
   FOVEAL_DEVICE void set(int row, int group, float left, float right) {
     steps[group / 2][2 * (group % 2) + row] = arch::pack<T>(left, right);
+  }
+
+  FOVEAL_DEVICE void round(const Accumulator<Columns>& source) {
+#pragma unroll
+    for (int i = 0; i < 4 * kSteps; ++i) steps[i / 4][i % 4] = arch::pack<T>(source.values[2 * i], source.values[2 * i + 1]);
   }
 };
 

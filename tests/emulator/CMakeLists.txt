@@ -2,7 +2,7 @@
 option(FOVEAL_EMULATOR_SANITIZE "Run emulated kernels under AddressSanitizer" OFF)
 
 add_library(foveal_emulator STATIC
-  barrier.cpp deadlock.cpp fiber.cpp grid.cpp math.cpp memory.cpp registers.cpp runtime.cpp
+  barrier.cpp deadlock.cpp fiber.cpp grid.cpp math.cpp memory.cpp mma.cpp registers.cpp runtime.cpp
   scheduler.cpp settings.cpp shared_memory.cpp sync.cpp tensor_core.cpp thread.cpp tma.cpp
   wgmma.cpp)
 target_include_directories(foveal_emulator BEFORE PUBLIC include)

@@ -34,6 +34,26 @@ void match_words(Visit visit) {
   }
 }
 
+// Transposes each of the four matrices that the warp's fragments hold.
+void transpose(std::uint32_t (&fragment)[4]) {
+  struct Lane {
+    std::uint16_t before[4][2];
+    std::uint16_t after[4][2];
+  } mine{};
+  std::memcpy(&mine.before, &fragment, sizeof(fragment));
+  if (gather_full_warp("a transposing matrix move", &mine)) {
+    for (int i = 0; i < 4 * 64; ++i) {
+      const int matrix = i / 64;
+      const int row = i / 8 % 8;
+      const int column = i % 8;
+      operand_of<Lane>(4 * row + column / 2).after[matrix][column % 2] =
+          operand_of<Lane>(4 * column + row / 2).before[matrix][row % 2];
+    }
+    release_warp();
+  }
+  std::memcpy(&fragment, &mine.after, sizeof(fragment));
+}
+
 void require_global(const char* function, const void* address) {
   if (address == nullptr ||
       reinterpret_cast<std::uintptr_t>(address) % sizeof(arch::Bytes16) != 0 ||
@@ -111,6 +131,17 @@ void store_matrices(void* row, const std::uint32_t (&fragment)[4]) {
     this_block().shared.store(part.address, &part.row, this_warp().lanes[lane].index);
   }
   release_warp();
+}
+
+void load_transposed_matrices(std::uint32_t (&fragment)[4], const void* row) {
+  load_matrices(fragment, row);
+  transpose(fragment);
+}
+
+void store_transposed_matrices(void* row, const std::uint32_t (&fragment)[4]) {
+  std::uint32_t transposed[4] = {fragment[0], fragment[1], fragment[2], fragment[3]};
+  transpose(transposed);
+  store_matrices(row, transposed);
 }
 
 void fence_async_proxy() { this_block().shared.fence(this_thread().index); }

@@ -66,6 +66,13 @@ FOVEAL_DEVICE std::uint32_t pack(float low, float high) {
   return pair;
 }
 
+// The larger of each of two pairs of Half. Unlike `max`, it keeps a NaN.
+FOVEAL_DEVICE std::uint32_t max_halves(std::uint32_t a, std::uint32_t b) {
+  std::uint32_t pair;
+  asm("max.NaN.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  return pair;
+}
+
 FOVEAL_DEVICE float to_float(float x) { return x; }
 FOVEAL_DEVICE float to_float(BFloat16 x) { return __uint_as_float(std::uint32_t{x.bits} << 16); }
 

@@ -53,4 +53,12 @@ FOVEAL_DEVICE void load_matrices(std::uint32_t (&fragment)[4], const void* row) 
                : "memory");
 }
 
+// As `load_matrices`, but each matrix arrives transposed.
+FOVEAL_DEVICE void load_transposed_matrices(std::uint32_t (&fragment)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
 }  // namespace foveal::arch

@@ -16,6 +16,7 @@
 #include "kernels/mask/summarize.h"
 #include "kernels/merge/merge.h"
 #include "kernels/support/alignment.h"
+#include "kernels/support/clipping_map.h"
 #include "kernels/support/counter.h"
 #include "kernels/support/scratch.h"
 
@@ -52,21 +53,6 @@ arch::TensorMap key_map(const Rows& rows, const RowsShape& shape, const Plan& pl
        .stride_bytes = {strides.token * kElementBytes, strides.token * kElementBytes,
                         strides.head * kElementBytes, strides.batch * kElementBytes},
        .box = {kPanelColumns, box_keys, 1, 1, 1}});
-}
-
-arch::TensorMap output_map(const Rows& out, const RowsShape& shape, const Plan& plan) {
-  const Strides strides = used_strides(out.strides, shape);
-  const std::int64_t token_bytes = strides.token * kElementBytes;
-  // The map starts before the tensor, in rows that every box leaves out.
-  const auto start =
-      reinterpret_cast<std::uintptr_t>(out.data) - plan.warpgroup_tokens * token_bytes;
-  return arch::make_tensor_map(
-      {.data = reinterpret_cast<const void*>(start),  // NOLINT(performance-no-int-to-ptr)
-       .element_bytes = kElementBytes,
-       .extents = {shape.width, shape.heads, plan.warpgroup_tokens, shape.tokens + 1, shape.batch},
-       .stride_bytes = {strides.head * kElementBytes, token_bytes, token_bytes,
-                        strides.batch * kElementBytes},
-       .box = {kPanelColumns, plan.packed_heads, plan.warpgroup_tokens, 1, 1}});
 }
 
 RowsShape query_shape(const AttentionProblem& problem, int width) {
@@ -137,7 +123,7 @@ void launch(const AttentionProblem& problem, const Plan& plan, const Context& co
   params.score_scale_log2 = params.score_scale * kLog2E;
   params.staged_output =
       kConfigs.at(plan.config_idx).staging_columns > 0 && outputs.out.dtype != DType::float32;
-  if (params.staged_output) params.out_map = output_map(outputs.out, out_shape, plan);
+  if (params.staged_output) params.out_map = clipping_map(outputs.out, out_shape, plan.warpgroup_tokens, plan.packed_heads);
 
   map_inputs(params, context);
   if (problem.kv_tokens == 0) params.problem.mask = {};

@@ -32,8 +32,7 @@ struct Params {
   // bounds only each on its own, so keys before an item's origin arrive as zeros and are not read.
   arch::TensorMap k_map;
   arch::TensorMap v_map;
-  // [channel, head, row, origin, batch], for a staged output. It has a warpgroup's worth of rows,
-  // which end just before the origin's token, so a box can be cut short at a sequence's end.
+  // For a staged output; see clipping_map.h.
   arch::TensorMap out_map;
 
   AttentionProblem problem;  // with splits, its outputs are the partial states

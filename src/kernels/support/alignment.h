@@ -31,7 +31,7 @@ inline bool is_mappable(const Rows& rows, const RowsShape& shape) {
   return is_aligned(rows, shape) && strides.batch >= 0 && strides.token >= 0 && strides.head >= 0;
 }
 
-// 16-bit `rows` if a tensor map can describe them, and otherwise a copy in scratch memory.
+// `rows` if a tensor map can describe them, and otherwise a copy in scratch memory.
 Rows mappable(const Rows& rows, const RowsShape& shape, const Context& context);
 
 }  // namespace foveal::gpu

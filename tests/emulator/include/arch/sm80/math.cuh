@@ -50,6 +50,15 @@ inline float to_float(float x) { return x; }
 inline float to_float(BFloat16 x) { return float_from_bits(std::uint32_t{x.bits} << 16); }
 float to_float(Half x);
 
+inline std::uint32_t max_halves(std::uint32_t a, std::uint32_t b) {
+  const auto larger = [&](int shift) {
+    const float x = to_float(Half{static_cast<std::uint16_t>(a >> shift)});
+    const float y = to_float(Half{static_cast<std::uint16_t>(b >> shift)});
+    return __builtin_isnan(x) != 0 || x > y ? x : y;
+  };
+  return pack<Half>(larger(0), larger(16));
+}
+
 inline int lowest_bit(std::uint32_t bits) { return __builtin_ffs(static_cast<int>(bits)) - 1; }
 
 inline std::uint32_t shift_left(std::uint32_t bits, std::uint32_t shift) {

@@ -17,5 +17,6 @@ Bytes16 load_streaming(const void* address);
 inline void prefetch_global(const void* /*address*/) {}
 void store_global(void* address, const Bytes16& value);
 void load_matrices(std::uint32_t (&fragment)[4], const void* row);
+void load_transposed_matrices(std::uint32_t (&fragment)[4], const void* row);
 
 }  // namespace foveal::arch

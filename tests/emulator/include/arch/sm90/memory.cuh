@@ -8,6 +8,7 @@
 namespace foveal::arch {
 
 void store_matrices(void* row, const std::uint32_t (&fragment)[4]);
+void store_transposed_matrices(void* row, const std::uint32_t (&fragment)[4]);
 void fence_async_proxy();
 
 }  // namespace foveal::arch

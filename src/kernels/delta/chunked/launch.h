@@ -1,0 +1,13 @@
+#pragma once
+
+#include "core/delta_problem.h"
+#include "foveal/context.h"
+
+namespace foveal::gpu::delta::chunked {
+
+// Whether the chunked kernel can serve the problem, and has enough tokens to gain by it.
+bool suits(const DeltaProblem& problem);
+
+void launch(const DeltaProblem& problem, int multiprocessors, const Context& context);
+
+}  // namespace foveal::gpu::delta::chunked

@@ -1,0 +1,140 @@
+// A preparing warp: loads every eighth chunk, does all that does not depend on the state, and sends
+// out the output that it finds in the slot.
+#pragma once
+
+#include <algorithm>
+
+#include "arch/sm80/thread.cuh"
+#include "arch/sm90/barrier.cuh"
+#include "arch/sm90/memory.cuh"
+#include "arch/sm90/thread.cuh"
+#include "arch/sm90/tma.cuh"
+#include "core/delta_problem.h"
+#include "core/views.h"
+#include "foveal/tensor.h"
+#include "kernels/delta/activations.cuh"
+#include "kernels/delta/chunked/channel_decay.cuh"
+#include "kernels/delta/chunked/chunk_system.cuh"
+#include "kernels/delta/chunked/head_decay.cuh"
+#include "kernels/delta/chunked/item.cuh"
+#include "kernels/delta/chunked/params.h"
+#include "kernels/delta/chunked/storage.cuh"
+#include "tile/elements.cuh"
+#include "tile/fragments.cuh"
+#include "tile/ring.cuh"
+#include "tile/shared_tile.cuh"
+#include "tile/warp.cuh"
+
+namespace foveal::gpu::delta::chunked {
+
+FOVEAL_DEVICE float gate_rate(const DeltaGate& gate, int head) {
+  const FloatVector& a_log = gate.a_log;
+  return a_log.data == nullptr ? 1 : exponential(tile::load_element(a_log.data, a_log.dtype, head * a_log.stride));
+}
+
+FOVEAL_DEVICE float gate_bias(const DeltaGate& gate, int head, int channel) {
+  const FloatVector& bias = gate.dt_bias;
+  if (bias.data == nullptr) return 0;
+  return tile::load_element(bias.data, bias.dtype, head * bias.stride + channel * gate.dt_bias_channel_stride);
+}
+
+template <class Shared>
+class Preparer {
+ public:
+  FOVEAL_DEVICE Preparer(const Params& params, Shared& shared, const Item& item)
+      : params_(params), problem_(params.problem), shared_(shared), item_(item),
+        key_head_(problem_.key_head(item.head)), rate_(gate_rate(problem_.gate, item.head)),
+        head_bias_(Shared::kPerChannel ? 0 : gate_bias(problem_.gate, item.head, 0)) {}
+
+  // The last laps only send output.
+  FOVEAL_DEVICE void run(int warp) {
+    for (int chunk = warp; chunk < item_.chunks() + kSlots; chunk += kPreparingWarps) {
+      const tile::RingCursor<kSlots> at{chunk % kSlots, chunk / kSlots % 2};
+      const bool loads = chunk < item_.chunks();
+      shared_.ring.wait_empty(at);
+      if (arch::elect_one()) {
+        if (chunk >= kSlots && item_.has_output) send_output(at.slot, item_.chunk(chunk - kSlots));
+        if (loads) load(at.slot, item_.chunk(chunk));
+      }
+      if (loads) prepare(at, item_.chunk(chunk));
+    }
+    arch::wait_for_store_sources();
+  }
+
+ private:
+  static constexpr int kPanelColumns = tile::kPanelBytes / 2;
+  static constexpr int kKeyPanels = Shared::kKeyDim / kPanelColumns;
+
+  [[nodiscard]] FOVEAL_DEVICE arch::BoxOrigin origin(TokenRange tokens, int head, int channel) const {
+    return {{channel, head, kChunkTokens - tokens.count, tokens.first + tokens.count, problem_.batch_of(item_.sequence)}};
+  }
+
+  FOVEAL_DEVICE void send_output(int slot, TokenRange tokens) const {
+    for (int panel = 0; panel < item_.state_warpgroups(); ++panel) {
+      arch::store_box(params_.out_map, origin(tokens, item_.head, item_.first_value + panel * kPanelColumns),
+                      shared_.tiles[slot].values.panel_row(panel, 0));
+    }
+    arch::commit_stores();
+  }
+
+  FOVEAL_DEVICE void load(int slot, TokenRange tokens) const {
+    auto& tiles = shared_.tiles[slot];
+    arch::Barrier& landed = shared_.landed[slot];
+    const int gate_bytes = problem_.g.dtype == DType::float32 ? 4 : 2;
+    const int query_panels = item_.has_output ? kKeyPanels : 0;
+    const int gate_panels = Shared::kPerChannel ? kKeyPanels * gate_bytes / 2 : 0;
+    const int value_panels = item_.finds_transition ? 0 : item_.state_warpgroups();
+    arch::arrive_expecting(landed, (query_panels + kKeyPanels + gate_panels + value_panels) * kChunkTokens * tile::kPanelBytes);
+    const auto load_panels = [&](auto& target, int row, int panels, const arch::TensorMap& map, int head, int first, int step) {
+#pragma unroll 1
+      for (int panel = 0; panel < panels; ++panel) {
+        arch::load_box(target.panel_row(panel, row), map, origin(tokens, head, first + panel * step), landed);
+      }
+    };
+    load_panels(tiles.wide_gates, 0, gate_panels, params_.gate_map, item_.head, 0, gate_bytes == 4 ? kPanelColumns / 2 : kPanelColumns);
+    load_panels(tiles.queries_keys, 0, query_panels, params_.q_map, key_head_, 0, kPanelColumns);
+    load_panels(tiles.queries_keys, kChunkTokens, kKeyPanels, params_.k_map, key_head_, 0, kPanelColumns);
+    arch::wait_for_store_sources();
+    load_panels(tiles.values, 0, value_panels, params_.v_map, item_.head, item_.first_value, kPanelColumns);
+  }
+
+  // Lane j gets token j's number, and lanes past the chunk's end the last token's.
+  [[nodiscard]] FOVEAL_DEVICE float token_number(const Rows& rows, TokenRange tokens) const {
+    const int token = tokens.first + std::min(tile::lane_index(), tokens.count - 1);
+    return tile::load_element(rows.data, rows.dtype, rows.strides.offset(problem_.batch_of(item_.sequence), token, item_.head));
+  }
+
+  // Tokens past the end arrive as zeros, and get no decay and no beta.
+  FOVEAL_DEVICE void prepare(tile::RingCursor<kSlots> at, TokenRange tokens) const {
+    const bool real = tile::lane_index() < tokens.count;
+    const float raw_beta = token_number(problem_.beta, tokens);
+    const float raw_gate = Shared::kPerChannel ? 0 : token_number(problem_.g, tokens);
+    auto& factors = shared_.factors[at.slot];
+    arch::wait(shared_.landed[at.slot], at.lap_parity);
+
+    ChunkProducts products;
+    if constexpr (Shared::kPerChannel) {
+      products = ChannelDecay<Shared>(shared_, at.slot).prepare(problem_, rate_, tokens.count);
+    } else {
+      products = plain_products<Shared>(shared_.tiles[at.slot]);
+      apply_head_decay(products, factors, real ? log_decay(problem_.gate, raw_gate + head_bias_, rate_) : 0);
+    }
+    const float beta = real ? activated_beta(problem_, raw_beta) : 0;
+    publish(factors, problem_, products,
+            {arch::shuffle(beta, tile::fragment_row(0)), arch::shuffle(beta, tile::fragment_row(1))});
+
+    arch::fence_async_proxy();
+    arch::sync_warp();
+    if (tile::lane_index() == 0) arch::arrive(shared_.ring.full[at.slot]);
+  }
+
+  const Params& params_;
+  const DeltaProblem& problem_;
+  Shared& shared_;
+  const Item& item_;
+  int key_head_;
+  float rate_;
+  float head_bias_;
+};
+
+}  // namespace foveal::gpu::delta::chunked

@@ -1,0 +1,74 @@
+// The chunked kernel's shared memory.
+#pragma once
+
+#include "arch/sm80/memory.cuh"
+#include "arch/sm90/barrier.cuh"
+#include "core/half.h"
+#include "kernels/delta/chunked/params.h"
+#include "tile/elements.cuh"
+#include "tile/fragments.cuh"
+#include "tile/ring.cuh"
+#include "tile/shared_tile.cuh"
+#include "tile/warp.cuh"
+
+namespace foveal::gpu::delta::chunked {
+
+inline constexpr int kStateWarps = kBlockValues / tile::kWarpRows;
+inline constexpr int kPreparingWarps = 8;
+inline constexpr int kThreads = (kStateWarps + kPreparingWarps) * tile::kWarpThreads;
+inline constexpr int kSlots = 10;
+// Or a warp could wait for a slot two laps ahead, which a barrier's parity cannot tell.
+static_assert(kSlots >= kPreparingWarps);
+
+using Four = tile::Vector<float, 4>;
+
+// 16 numbers, arranged so that a thread reads those of its fragment's four columns at once.
+struct ColumnFactors {
+  Four by_lane[tile::kRowLanes];
+
+  FOVEAL_DEVICE float& at(int column) { return by_lane[column % 8 / 2].elements[column / 8 * 2 + column % 2]; }
+  FOVEAL_DEVICE Four& own() { return by_lane[tile::lane_index() % tile::kRowLanes]; }
+};
+
+// A chunk arrives raw, and is prepared in place. kernel.cuh defines the symbols.
+template <int KeyDim>
+struct ChunkTiles {
+  tile::SharedTile<BFloat16, 2 * kChunkTokens, KeyDim> queries_keys;  // then Q e^G over K e^G
+  union {
+    tile::SharedTile<BFloat16, kChunkTokens, KeyDim> gates;  // then K e^(G_end - G)
+    tile::SharedTile<float, kChunkTokens, KeyDim> wide_gates;
+  };
+  tile::SharedTile<BFloat16, kChunkTokens, kBlockValues> values;  // then the output
+};
+
+template <int KeyDim>
+struct ChunkFactors {
+  union {
+    Four system[kChunkTokens][kChunkTokens / 4];  // A, with the right-hand side on its diagonal
+    // T's rows 0 to 7, then 8 to 15. Each has 16 columns in bf16, then their rounding errors.
+    arch::Bytes16 transform[2][2 * kChunkTokens];
+  };
+  arch::Bytes16 scores[tile::kWarpThreads];  // P, as each lane's fragment
+  ColumnFactors decay[KeyDim / 16];          // e^G_end; a decay per head has only the first number
+  ColumnFactors query_scale;
+  ColumnFactors key_scale;     // negated
+  ColumnFactors update_scale;  // only for a decay per head
+};
+
+// With a decay per head the tiles stay unscaled, and the tokens' factors carry the decay.
+template <class T, int KeyDim, bool PerChannel>
+struct Storage {
+  using Element = T;
+  using Tiles = ChunkTiles<KeyDim>;
+  using Factors = ChunkFactors<KeyDim>;
+  static constexpr int kKeyDim = KeyDim;
+  static constexpr bool kPerChannel = PerChannel;
+
+  Tiles tiles[kSlots];
+  Factors factors[kSlots];
+  Four gate_bias[KeyDim / 32][8];  // channel c is at [c / 32][c % 8], element c / 8 % 4
+  arch::Barrier landed[kSlots];
+  tile::Ring<kSlots> ring;
+};
+
+}  // namespace foveal::gpu::delta::chunked
