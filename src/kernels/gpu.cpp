@@ -13,6 +13,7 @@
 #include "foveal/context.h"
 #include "foveal/error.h"
 #include "foveal/tensor.h"
+#include "kernels/delta/chunked/launch.h"
 #include "kernels/delta/recurrent.h"
 #include "kernels/dense/config.h"
 #include "kernels/dense/instances.h"
@@ -81,9 +82,13 @@ void merge(const MergeProblem& problem, const Context& context) {
 }
 
 void delta_rule(const DeltaProblem& problem, const Context& context) {
-  supported_device(problem.device, "q");
+  const arch::DeviceInfo& info = supported_device(problem.device, "q");
   const arch::DeviceGuard guard(problem.device.index);
-  delta::launch_recurrent(problem, context);
+  if (delta::chunked::suits(problem)) {
+    delta::chunked::launch(problem, info.multiprocessors, context);
+  } else {
+    delta::launch_recurrent(problem, context);
+  }
 }
 
 std::vector<std::string> kernel_names() {
@@ -95,6 +100,7 @@ std::vector<std::string> kernel_names() {
                     std::to_string(config.tile_keys));
   }
   names.emplace_back("sm_90a merge");
+  names.emplace_back("sm_90a chunked delta rule, bf16 and fp16, key heads up to 128");
   names.emplace_back("sm_90a recurrent delta rule, fp32, bf16 and fp16, heads up to 256");
   return names;
 }

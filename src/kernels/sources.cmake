@@ -3,6 +3,10 @@
 set(_kernels "${CMAKE_CURRENT_LIST_DIR}")
 set(FOVEAL_KERNEL_SOURCES
     "${_kernels}/gpu.cpp"
+    "${_kernels}/delta/chunked/compose.cu"
+    "${_kernels}/delta/chunked/gdn.cu"
+    "${_kernels}/delta/chunked/kda.cu"
+    "${_kernels}/delta/chunked/launch.cpp"
     "${_kernels}/delta/recurrent.cu"
     "${_kernels}/dense/launch.cpp"
     "${_kernels}/dense/plan.cpp"
