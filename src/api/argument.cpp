@@ -1,6 +1,7 @@
 #include "api/argument.h"
 
 #include <algorithm>
+#include <cmath>
 #include <ostream>
 #include <string>
 
@@ -101,6 +102,12 @@ std::ostream& operator<<(std::ostream& stream, DeviceName name) {
   if (name.device.kind == DeviceKind::cuda) return stream << "cuda:" << name.device.index;
   stream << "cpu";
   return name.device.index == 0 ? stream : stream << ':' << name.device.index;
+}
+
+float checked_scale(std::optional<float> scale, int head_size) {
+  if (!scale) return static_cast<float>(1 / std::sqrt(head_size));
+  if (!std::isfinite(*scale)) fail(ErrorKind::value, "scale is ", *scale, ", but must be finite");
+  return *scale;
 }
 
 Argument::Argument(Name name, const Tensor& tensor, DTypes accepted)

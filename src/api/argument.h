@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <iosfwd>
+#include <optional>
 #include <span>
 
 #include "core/views.h"
@@ -44,6 +45,9 @@ struct DeviceName {
   Device device;
 };
 std::ostream& operator<<(std::ostream& stream, DeviceName name);
+
+// The scale that was given, which must be finite, or else head_size^-0.5.
+float checked_scale(std::optional<float> scale, int head_size);
 
 // Refers to its tensor, which must outlive it.
 class Argument {

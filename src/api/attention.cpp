@@ -97,10 +97,7 @@ void set_sequences(AttentionProblem& problem, const AttentionArgs& args, const A
 }
 
 void set_scoring(AttentionProblem& problem, const AttentionArgs& args) {
-  problem.scale = args.scale ? *args.scale : static_cast<float>(1 / std::sqrt(problem.head_dim));
-  if (!std::isfinite(problem.scale)) {
-    fail(ErrorKind::value, "scale is ", problem.scale, ", but must be finite");
-  }
+  problem.scale = checked_scale(args.scale, problem.head_dim);
   problem.softcap = args.softcap;
   if (!std::isfinite(problem.softcap) || problem.softcap < 0) {
     fail(ErrorKind::value, "softcap is ", problem.softcap,

@@ -260,10 +260,7 @@ void run(const DeltaRuleArgs& args, const Context& context) {
   set_slots(problem, args, outputs);
   check_state_counts(problem, args);
   problem.normalize_qk = args.normalize_qk;
-  problem.scale = args.scale ? *args.scale : static_cast<float>(1 / std::sqrt(problem.key_dim));
-  if (!std::isfinite(problem.scale)) {
-    fail(ErrorKind::value, "scale is ", problem.scale, ", but must be finite");
-  }
+  problem.scale = checked_scale(args.scale, problem.key_dim);
 
   const Backend backend = backend_for(q);
   check_delta_indices(problem, args, backend, context);
