@@ -89,7 +89,8 @@ template <class From, class To>
 FOVEAL_DEVICE void convert(std::uint32_t (&words)[4]) {
   if constexpr (!std::is_same_v<From, To>) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) words[i] = arch::pack<To>(unpack<From>(words[i], 0), unpack<From>(words[i], 1));
+    for (int i = 0; i < 4; ++i)
+      words[i] = arch::pack<To>(unpack<From>(words[i], 0), unpack<From>(words[i], 1));
   }
 }
 
@@ -106,7 +107,8 @@ struct Operand {
 
   FOVEAL_DEVICE void round(const Accumulator<Columns>& source) {
 #pragma unroll
-    for (int i = 0; i < 4 * kSteps; ++i) steps[i / 4][i % 4] = arch::pack<T>(source.values[2 * i], source.values[2 * i + 1]);
+    for (int i = 0; i < 4 * kSteps; ++i)
+      steps[i / 4][i % 4] = arch::pack<T>(source.values[2 * i], source.values[2 * i + 1]);
   }
 };
 

@@ -14,10 +14,10 @@ namespace foveal::arch {
 template <class T>
 FOVEAL_DEVICE void mma(float* d, const std::uint32_t (&a)[4], std::uint32_t b_low,
                        std::uint32_t b_high) {
-#define FOVEAL_MMA(type)                                                  \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type              \
+#define FOVEAL_MMA(type)                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                    \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high))
   if constexpr (std::is_same_v<T, Half>) {
     FOVEAL_MMA("f16");

@@ -123,7 +123,8 @@ void launch(const AttentionProblem& problem, const Plan& plan, const Context& co
   params.score_scale_log2 = params.score_scale * kLog2E;
   params.staged_output =
       kConfigs.at(plan.config_idx).staging_columns > 0 && outputs.out.dtype != DType::float32;
-  if (params.staged_output) params.out_map = clipping_map(outputs.out, out_shape, plan.warpgroup_tokens, plan.packed_heads);
+  if (params.staged_output)
+    params.out_map = clipping_map(outputs.out, out_shape, plan.warpgroup_tokens, plan.packed_heads);
 
   map_inputs(params, context);
   if (problem.kv_tokens == 0) params.problem.mask = {};

@@ -1,4 +1,5 @@
-// Prepares a chunk's tiles and products when each channel has its own decay (KDA). One warp does it.
+// Prepares a chunk's tiles and products when each channel has its own decay (KDA). One warp does
+// it.
 //
 // A product needs e^(G_i - G_j) split into a factor for i and one for j. Both are taken against the
 // middle of the chunk's whole decay, and a floor on each token's gate keeps them in range.
@@ -69,7 +70,8 @@ class ChannelDecay {
       activate(raw, input_scale, [&](float x) { return scale * softplus2(x); });
     } else if (gate.kind == DecayKind::bounded) {
       const float scale = kGateUnit * kLog2E * gate.lower_bound;
-      activate(raw, input_scale, [&](float x) { return scale * arch::reciprocal(1 + arch::exp2(x)); });
+      activate(raw, input_scale,
+               [&](float x) { return scale * arch::reciprocal(1 + arch::exp2(x)); });
     } else {
       activate(raw, input_scale, [](float x) { return x; });
     }
@@ -93,9 +95,10 @@ class ChannelDecay {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       Fragment words;
-      arch::load_transposed_matrices(words, fragment_address(tiles_.gates, 0, step));
+      arch::load_transposed_matrices(words, fragment_address(tiles_.end_keys[0], 0, step));
 #pragma unroll
-      for (int i = 0; i < 8; ++i) raw[2 * step + i / 4][i % 4] = tile::unpack<Gate>(words[i / 2], i % 2);
+      for (int i = 0; i < 8; ++i)
+        raw[2 * step + i / 4][i % 4] = tile::unpack<Gate>(words[i / 2], i % 2);
     }
   }
 
@@ -105,13 +108,15 @@ class ChannelDecay {
 #pragma unroll
     for (int i = 0; i < 4 * kGroups; ++i) {
       const int token = first_token + i % 4 / 2 * 8 + i % 2;
-      raw[i / 4][i % 4] = arch::float_from_bits(tiles_.wide_gates.chunk(token, i / 4 * 2 + channel / 4)->words[channel % 4]);
+      raw[i / 4][i % 4] = arch::float_from_bits(
+          tiles_.wide_gates.chunk(token, i / 4 * 2 + channel / 4)->words[channel % 4]);
     }
     arch::sync_warp();  // before any lane overwrites them
   }
 
   template <class Activation>
-  FOVEAL_DEVICE void activate(const float (&raw)[kGroups][4], float input_scale, const Activation& activation) {
+  FOVEAL_DEVICE void activate(const float (&raw)[kGroups][4], float input_scale,
+                              const Activation& activation) {
     const std::uint32_t floor = arch::pack<Half>(kGateFloor * kGateUnit, kGateFloor * kGateUnit);
     const int channel = tile::fragment_row(0);
 #pragma unroll
@@ -121,7 +126,8 @@ class ChannelDecay {
       for (int i = 0; i < 8; ++i) {
         const int group = first + i / 2;
         const auto gate = [&](int side) {
-          return activation(arch::fma(raw[group][i % 2 * 2 + side], input_scale, bias.elements[i / 2]));
+          return activation(
+              arch::fma(raw[group][i % 2 * 2 + side], input_scale, bias.elements[i / 2]));
         };
         gates_[group][i % 2] = arch::max_halves(arch::pack<Half>(gate(0), gate(1)), floor);
       }
@@ -130,7 +136,8 @@ class ChannelDecay {
 
   // Row i weighs token j by `sign(i, j)` halves, and a token past the chunk's end by nothing.
   template <class Sign>
-  FOVEAL_DEVICE static tile::Operand<Half, kChunkTokens> token_weights(int tokens, const Sign& sign) {
+  FOVEAL_DEVICE static tile::Operand<Half, kChunkTokens> token_weights(int tokens,
+                                                                       const Sign& sign) {
     tile::Operand<Half, kChunkTokens> weights;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -144,7 +151,8 @@ class ChannelDecay {
   }
 
   FOVEAL_DEVICE ChunkProducts decay_tiles(int tokens) {
-    const auto from_middle = token_weights(tokens, [](int i, int j) { return j <= i ? 1.0F : -1.0F; });
+    const auto from_middle =
+        token_weights(tokens, [](int i, int j) { return j <= i ? 1.0F : -1.0F; });
     const auto half_total = token_weights(tokens, [](int, int) { return 1.0F; });
     ChunkProducts products;
     TokenMatrix key_squares{};
@@ -193,9 +201,12 @@ class ChannelDecay {
       const auto earlier = rounded(earlier_key);
       add_products<BFloat16>(products.query_key, rounded(later_query).steps[0], earlier.steps[0]);
       add_products<BFloat16>(products.key_key, rounded(later_key).steps[0], earlier.steps[0]);
-      store_decayed(query_address, later_query, half_decay);
-      store_decayed(key_address, later_key, half_decay);
-      store_decayed(fragment_address(tiles_.gates, 0, step), earlier_key, half_decay);
+      later_query.scale_columns(0, half_decay.elements);
+      later_key.scale_columns(0, half_decay.elements);
+      earlier_key.scale_columns(0, half_decay.elements);
+      arch::store_matrices(query_address, rounded(later_query).steps[0]);
+      arch::store_matrices(key_address, rounded(later_key).steps[0]);
+      store_end_keys(step, earlier_key);
     }
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
@@ -213,9 +224,13 @@ class ChannelDecay {
     return operand;
   }
 
-  FOVEAL_DEVICE static void store_decayed(void* address, Scaled scaled, const Four& half_decay) {
-    scaled.scale_columns(0, half_decay.elements);
-    arch::store_matrices(address, rounded(scaled).steps[0]);
+  FOVEAL_DEVICE void store_end_keys(int step, Scaled keys) {
+    const auto coarse = rounded(keys);
+#pragma unroll
+    for (int i = 0; i < Scaled::kValues; ++i)
+      keys.values[i] -= tile::unpack<BFloat16>(coarse.steps[0][i / 2], i % 2);
+    arch::store_matrices(fragment_address(tiles_.end_keys[0], 0, step), coarse.steps[0]);
+    arch::store_matrices(fragment_address(tiles_.end_keys[1], 0, step), rounded(keys).steps[0]);
   }
 
   Shared& shared_;

@@ -7,8 +7,8 @@
 #include "arch/sm80/memory.cuh"
 #include "arch/sm80/mma.cuh"
 #include "arch/sm80/thread.cuh"
-#include "core/half.h"
 #include "core/delta_problem.h"
+#include "core/half.h"
 #include "kernels/delta/activations.cuh"
 #include "kernels/delta/chunked/params.h"
 #include "kernels/delta/chunked/storage.cuh"
@@ -56,7 +56,8 @@ FOVEAL_DEVICE void solve(Factors& factors) {
     for (int part = 0; part <= i / 4; ++part) row[part] = factors.system[i][part];
     column[i] = lane % kChunkTokens == i ? row[i / 4].elements[i % 4] : 0;
 #pragma unroll
-    for (int j = 0; j < i; ++j) column[i] = arch::fma(-row[j / 4].elements[j % 4], column[j], column[i]);
+    for (int j = 0; j < i; ++j)
+      column[i] = arch::fma(-row[j / 4].elements[j % 4], column[j], column[i]);
   }
   arch::sync_warp();
 
@@ -70,8 +71,9 @@ FOVEAL_DEVICE void solve(Factors& factors) {
       const float left = column[8 * half + 2 * i];
       const float right = column[8 * half + 2 * i + 1];
       const std::uint32_t rounded = arch::pack<BFloat16>(left, right);
-      packed.words[i] = arch::pack<BFloat16>(arch::fma(tile::unpack<BFloat16>(rounded, 0), remove_rounded, left),
-                                             arch::fma(tile::unpack<BFloat16>(rounded, 1), remove_rounded, right));
+      packed.words[i] = arch::pack<BFloat16>(
+          arch::fma(tile::unpack<BFloat16>(rounded, 0), remove_rounded, left),
+          arch::fma(tile::unpack<BFloat16>(rounded, 1), remove_rounded, right));
     }
     arch::store_shared(&factors.transform[half][lane], packed);
   }
@@ -79,8 +81,8 @@ FOVEAL_DEVICE void solve(Factors& factors) {
 
 // Fills in T, P and the tokens' scales. The norms enter only here, as factors on rows.
 template <class Factors>
-FOVEAL_DEVICE void publish(Factors& factors, const DeltaProblem& problem, const ChunkProducts& products,
-                           const float (&beta)[tile::kThreadRows]) {
+FOVEAL_DEVICE void publish(Factors& factors, const DeltaProblem& problem,
+                           const ChunkProducts& products, const float (&beta)[tile::kThreadRows]) {
   tile::Operand<BFloat16, kChunkTokens> scores;
 #pragma unroll
   for (int row = 0; row < tile::kThreadRows; ++row) {
@@ -99,18 +101,22 @@ FOVEAL_DEVICE void publish(Factors& factors, const DeltaProblem& problem, const 
         return first + side <= token ? products.query_key.at(row, group, side) * query_norm : 0;
       };
       const auto coefficient = [&](int side) {
-        return first + side == token ? right_side : products.key_key.at(row, group, side) * key_norm * right_side;
+        return first + side == token
+                   ? right_side
+                   : products.key_key.at(row, group, side) * key_norm * right_side;
       };
       if (group > row) {
         scores.set(row, group, 0, 0);
         continue;
       }
       scores.set(row, group, score(0), score(1));
-      tile::store_vector<2>(&factors.system[token][first / 4].elements[first % 4], {{coefficient(0), coefficient(1)}});
+      tile::store_vector<2>(&factors.system[token][first / 4].elements[first % 4],
+                            {{coefficient(0), coefficient(1)}});
     }
   }
   const Fragment& words = scores.steps[0];
-  arch::store_shared(&factors.scores[tile::lane_index()], {{words[0], words[1], words[2], words[3]}});
+  arch::store_shared(&factors.scores[tile::lane_index()],
+                     {{words[0], words[1], words[2], words[3]}});
   arch::sync_warp();
   solve(factors);
 }

@@ -38,35 +38,43 @@ FOVEAL_KERNEL(kComposeThreads, 1) void compose_kernel(const ComposeParams params
   const int key = arch::thread_index() % kMaxKeyDim;
   const int part = arch::thread_index() / kMaxKeyDim;
   const int first_row = arch::block_index() % row_blocks * kRows + part * kOwnRows;
-  const auto inside = [&](int row) { return key < params.key_dim && first_row + row < params.value_dim; };
+  const auto inside = [&](int row) {
+    return key < params.key_dim && first_row + row < params.value_dim;
+  };
 
   for (int segment = 0; segment + 1 < params.segments; ++segment) {
-    float* const own = static_cast<float*>(params.ends.data) + params.ends.offset(first_slot + segment, head, first_row, key);
+    float* const own = static_cast<float*>(params.ends.data) +
+                       params.ends.offset(first_slot + segment, head, first_row, key);
     float end[kOwnRows];
 #pragma unroll
     for (int row = 0; row < kOwnRows; ++row) end[row] = inside(row) ? own[row * params.key_dim] : 0;
 
     if (segment > 0) {
-      const float* const transition = static_cast<const float*>(params.transitions.data) +
+      const float* const transition =
+          static_cast<const float*>(params.transitions.data) +
           params.transitions.offset(first_slot + segment, head, part * kPartKeys, key);
       float column[kPartKeys];
 #pragma unroll
       for (int i = 0; i < kPartKeys; ++i) {
-        column[i] = key < params.key_dim && part * kPartKeys + i < params.key_dim ? transition[i * params.key_dim] : 0;
+        column[i] = key < params.key_dim && part * kPartKeys + i < params.key_dim
+                        ? transition[i * params.key_dim]
+                        : 0;
       }
       arch::sync_block();
 #pragma unroll 4
       for (int row = 0; row < kRows; ++row) {
         float sum = 0;
 #pragma unroll
-        for (int i = 0; i < kPartKeys; ++i) sum = arch::fma(shared.state[row][part * kPartKeys + i], column[i], sum);
+        for (int i = 0; i < kPartKeys; ++i)
+          sum = arch::fma(shared.state[row][part * kPartKeys + i], column[i], sum);
         shared.partial[part][row][key] = sum;
       }
       arch::sync_block();
 #pragma unroll
       for (int row = 0; row < kOwnRows; ++row) {
 #pragma unroll
-        for (int other = 0; other < kParts; ++other) end[row] += shared.partial[other][part * kOwnRows + row][key];
+        for (int other = 0; other < kParts; ++other)
+          end[row] += shared.partial[other][part * kOwnRows + row][key];
         if (inside(row)) own[row * params.key_dim] = end[row];
       }
     }
@@ -79,9 +87,13 @@ FOVEAL_KERNEL(kComposeThreads, 1) void compose_kernel(const ComposeParams params
 
 void launch_compose(const Params& params, void* stream) {
   const DeltaProblem& problem = params.problem;
-  arch::launch<compose_kernel>({.blocks = problem.sequences * problem.value_heads * ceil_div(problem.value_dim, kRows),
-       .threads = kComposeThreads, .shared_bytes = sizeof(ComposeStorage)}, stream,
-      ComposeParams{params.ends, params.transitions, params.segments, problem.value_heads, problem.key_dim, problem.value_dim});
+  arch::launch<compose_kernel>(
+      {.blocks = problem.sequences * problem.value_heads * ceil_div(problem.value_dim, kRows),
+       .threads = kComposeThreads,
+       .shared_bytes = sizeof(ComposeStorage)},
+      stream,
+      ComposeParams{params.ends, params.transitions, params.segments, problem.value_heads,
+                    problem.key_dim, problem.value_dim});
 }
 
 }  // namespace foveal::gpu::delta::chunked

@@ -28,7 +28,8 @@ FOVEAL_DEVICE ChunkProducts plain_products(typename Shared::Tiles& tiles) {
   for (int step = 0; step < Shared::kKeyDim / 16; ++step) {
     // The state's products are in bf16, for its range.
     const auto load = [&](Fragment& words, int first_row) {
-      void* const address = tiles.queries_keys.chunk(first_row + lane % kChunkTokens, 2 * step + lane / kChunkTokens);
+      void* const address =
+          tiles.queries_keys.chunk(first_row + lane % kChunkTokens, 2 * step + lane / kChunkTokens);
       arch::load_matrices(words, address);
       if constexpr (!std::is_same_v<T, BFloat16>) {
         tile::convert<T, BFloat16>(words);
@@ -71,7 +72,8 @@ FOVEAL_DEVICE void apply_head_decay(ChunkProducts& products, Factors& factors, f
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int group = i / 2;
-    const float column_exponent = arch::shuffle(exponent, 8 * group + tile::fragment_column() + i % 2);
+    const float column_exponent =
+        arch::shuffle(exponent, 8 * group + tile::fragment_column() + i % 2);
 #pragma unroll
     for (int row = group; row < tile::kThreadRows; ++row) {
       const float decay = arch::exp2(row_exponent[row] - column_exponent);

@@ -17,10 +17,10 @@ struct Item {
   int head = 0;
   int segment = 0;
   int first_value = 0;
-  int values = 0;          // rows of the state
-  int tokens_before = 0;   // in the sequence
+  int values = 0;         // rows of the state
+  int tokens_before = 0;  // in the sequence
   TokenRange tokens{};
-  bool has_output = true;  // whether it starts from the true state
+  bool has_output = true;         // whether it starts from the true state
   bool finds_transition = false;  // it starts from the identity, and takes v as zero
 
   FOVEAL_DEVICE explicit Item(const Params& params) {
@@ -37,7 +37,8 @@ struct Item {
       has_output = role == 0;
       finds_transition = role > 0 && role % 2 == 0;
     }
-    values = finds_transition ? problem.key_dim : std::min(problem.value_dim - first_value, int{kBlockValues});
+    values = finds_transition ? problem.key_dim
+                              : std::min(problem.value_dim - first_value, int{kBlockValues});
 
     const TokenRange all = problem.tokens_of(sequence);
     const int segment_tokens = round_up(ceil_div(all.count, params.segments), kDeltaChunkTokens);
@@ -48,7 +49,8 @@ struct Item {
   [[nodiscard]] FOVEAL_DEVICE int chunks() const { return ceil_div(tokens.count, kChunkTokens); }
 
   [[nodiscard]] FOVEAL_DEVICE TokenRange chunk(int index) const {
-    return {tokens.first + index * kChunkTokens, std::min(tokens.count - index * kChunkTokens, int{kChunkTokens})};
+    return {tokens.first + index * kChunkTokens,
+            std::min(tokens.count - index * kChunkTokens, int{kChunkTokens})};
   }
 
   [[nodiscard]] FOVEAL_DEVICE int state_warpgroups() const { return ceil_div(values, 64); }

@@ -46,7 +46,8 @@ FOVEAL_DEVICE void set_up(const DeltaProblem& problem, Shared& shared, const Ite
   if (Shared::kPerChannel && thread < Shared::kKeyDim) {
     const DeltaGate& gate = problem.gate;
     const float bias = thread < problem.key_dim ? gate_bias(gate, item.head, thread) : 0;
-    shared.gate_bias[thread / 32][thread % 8].elements[thread / 8 % 4] = bias * gate_input_scale(gate, gate_rate(gate, item.head));
+    shared.gate_bias[thread / 32][thread % 8].elements[thread / 8 % 4] =
+        bias * gate_input_scale(gate, gate_rate(gate, item.head));
   }
   arch::sync_block();
 }
@@ -62,9 +63,11 @@ void chunked_kernel(const FOVEAL_GRID_CONSTANT Params params) {
   if (warp < kStateWarps) {
     arch::grow_registers<144>();
     if (item.segment == 0 && arch::thread_index() < item.values) {
-      clear_unowned_rows(params.problem, item.head, item.first_value + arch::thread_index(), item.sequence, params.problem.sequences);
+      clear_unowned_rows(params.problem, item.head, item.first_value + arch::thread_index(),
+                         item.sequence, params.problem.sequences);
     }
-    if (warp / tile::kWarpgroupWarps < item.state_warpgroups()) Scanner<Shared>(params, shared, item, warp).run();
+    if (warp / tile::kWarpgroupWarps < item.state_warpgroups())
+      Scanner<Shared>(params, shared, item, warp).run();
   } else {
     arch::shrink_registers<112>();
     Preparer<Shared>(params, shared, item).run(warp - kStateWarps);
@@ -75,13 +78,15 @@ template <class Shared>
 void launch_kernel(const Params& params, void* stream) {
   static_assert(sizeof(Shared) <= 227 * 1024, "more shared memory than a Hopper block may have");
   const int blocks = params.problem.sequences * params.problem.value_heads * params.head_blocks;
-  arch::launch<chunked_kernel<Shared>>({.blocks = blocks, .threads = kThreads, .shared_bytes = sizeof(Shared)}, stream, params);
+  arch::launch<chunked_kernel<Shared>>(
+      {.blocks = blocks, .threads = kThreads, .shared_bytes = sizeof(Shared)}, stream, params);
 }
 
 template <bool PerChannel>
 void launch_pass(const Params& params, void* stream) {
   const auto with_type = [&]<class T>(T) {
-    if (params.problem.key_dim <= 64) return launch_kernel<Storage<T, 64, PerChannel>>(params, stream);
+    if (params.problem.key_dim <= 64)
+      return launch_kernel<Storage<T, 64, PerChannel>>(params, stream);
     launch_kernel<Storage<T, kMaxKeyDim, PerChannel>>(params, stream);
   };
   params.problem.q.dtype == DType::float16 ? with_type(Half{}) : with_type(BFloat16{});

@@ -25,8 +25,8 @@ RowsShape shape_of(const DeltaProblem& problem, int heads, int width) {
   return {problem.packed() ? 1 : problem.sequences, problem.tokens, heads, width};
 }
 
-// Two passes halve nothing, so it takes three segments to gain. The opening pass has 2 * segments - 3
-// blocks for each head, and they should all run at once.
+// Two passes halve nothing, so it takes three segments to gain. The opening pass has 2 * segments -
+// 3 blocks for each head, and they should all run at once.
 int choose_segments(const DeltaProblem& problem, int multiprocessors) {
   if (problem.value_dim > kBlockValues) return 1;
   const int head_blocks = multiprocessors / (problem.sequences * problem.value_heads);
@@ -39,7 +39,13 @@ StatePool scratch_pool(const Params& params, int rows, const Context& context) {
   const int slots = problem.sequences * (params.segments - 1);
   const std::int64_t head_stride = std::int64_t{rows} * problem.key_dim;
   const std::int64_t slot_stride = head_stride * problem.value_heads;
-  return {scratch<float>(context, slots * slot_stride), DType::float32, slots, slot_stride, head_stride, problem.key_dim, 1};
+  return {scratch<float>(context, slots * slot_stride),
+          DType::float32,
+          slots,
+          slot_stride,
+          head_stride,
+          problem.key_dim,
+          1};
 }
 
 }  // namespace
@@ -65,12 +71,14 @@ void launch(const DeltaProblem& problem, int multiprocessors, const Context& con
                 .out_map = map(problem.out, problem.value_heads, problem.value_dim),
                 .problem = problem,
                 .segments = choose_segments(problem, multiprocessors)};
-  if (problem.gate.per_channel) params.gate_map = map(problem.g, problem.value_heads, problem.key_dim);
+  if (problem.gate.per_channel)
+    params.gate_map = map(problem.g, problem.value_heads, problem.key_dim);
 
   const auto run = [&](Pass pass, int head_blocks) {
     params.pass = pass;
     params.head_blocks = head_blocks;
-    problem.gate.per_channel ? launch_pass<true>(params, context.stream) : launch_pass<false>(params, context.stream);
+    problem.gate.per_channel ? launch_pass<true>(params, context.stream)
+                             : launch_pass<false>(params, context.stream);
   };
   if (params.segments == 1) return run(Pass::whole, ceil_div(problem.value_dim, kBlockValues));
 

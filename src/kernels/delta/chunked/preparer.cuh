@@ -29,21 +29,28 @@ namespace foveal::gpu::delta::chunked {
 
 FOVEAL_DEVICE float gate_rate(const DeltaGate& gate, int head) {
   const FloatVector& a_log = gate.a_log;
-  return a_log.data == nullptr ? 1 : exponential(tile::load_element(a_log.data, a_log.dtype, head * a_log.stride));
+  return a_log.data == nullptr
+             ? 1
+             : exponential(tile::load_element(a_log.data, a_log.dtype, head * a_log.stride));
 }
 
 FOVEAL_DEVICE float gate_bias(const DeltaGate& gate, int head, int channel) {
   const FloatVector& bias = gate.dt_bias;
   if (bias.data == nullptr) return 0;
-  return tile::load_element(bias.data, bias.dtype, head * bias.stride + channel * gate.dt_bias_channel_stride);
+  return tile::load_element(bias.data, bias.dtype,
+                            head * bias.stride + channel * gate.dt_bias_channel_stride);
 }
 
 template <class Shared>
 class Preparer {
  public:
   FOVEAL_DEVICE Preparer(const Params& params, Shared& shared, const Item& item)
-      : params_(params), problem_(params.problem), shared_(shared), item_(item),
-        key_head_(problem_.key_head(item.head)), rate_(gate_rate(problem_.gate, item.head)),
+      : params_(params),
+        problem_(params.problem),
+        shared_(shared),
+        item_(item),
+        key_head_(problem_.key_head(item.head)),
+        rate_(gate_rate(problem_.gate, item.head)),
         head_bias_(Shared::kPerChannel ? 0 : gate_bias(problem_.gate, item.head, 0)) {}
 
   // The last laps only send output.
@@ -65,13 +72,16 @@ class Preparer {
   static constexpr int kPanelColumns = tile::kPanelBytes / 2;
   static constexpr int kKeyPanels = Shared::kKeyDim / kPanelColumns;
 
-  [[nodiscard]] FOVEAL_DEVICE arch::BoxOrigin origin(TokenRange tokens, int head, int channel) const {
-    return {{channel, head, kChunkTokens - tokens.count, tokens.first + tokens.count, problem_.batch_of(item_.sequence)}};
+  [[nodiscard]] FOVEAL_DEVICE arch::BoxOrigin origin(TokenRange tokens, int head,
+                                                     int channel) const {
+    return {{channel, head, kChunkTokens - tokens.count, tokens.first + tokens.count,
+             problem_.batch_of(item_.sequence)}};
   }
 
   FOVEAL_DEVICE void send_output(int slot, TokenRange tokens) const {
     for (int panel = 0; panel < item_.state_warpgroups(); ++panel) {
-      arch::store_box(params_.out_map, origin(tokens, item_.head, item_.first_value + panel * kPanelColumns),
+      arch::store_box(params_.out_map,
+                      origin(tokens, item_.head, item_.first_value + panel * kPanelColumns),
                       shared_.tiles[slot].values.panel_row(panel, 0));
     }
     arch::commit_stores();
@@ -84,24 +94,32 @@ class Preparer {
     const int query_panels = item_.has_output ? kKeyPanels : 0;
     const int gate_panels = Shared::kPerChannel ? kKeyPanels * gate_bytes / 2 : 0;
     const int value_panels = item_.finds_transition ? 0 : item_.state_warpgroups();
-    arch::arrive_expecting(landed, (query_panels + kKeyPanels + gate_panels + value_panels) * kChunkTokens * tile::kPanelBytes);
-    const auto load_panels = [&](auto& target, int row, int panels, const arch::TensorMap& map, int head, int first, int step) {
+    arch::arrive_expecting(landed, (query_panels + kKeyPanels + gate_panels + value_panels) *
+                                       kChunkTokens * tile::kPanelBytes);
+    const auto load_panels = [&](auto& target, int row, int panels, const arch::TensorMap& map,
+                                 int head, int first, int step) {
 #pragma unroll 1
       for (int panel = 0; panel < panels; ++panel) {
-        arch::load_box(target.panel_row(panel, row), map, origin(tokens, head, first + panel * step), landed);
+        arch::load_box(target.panel_row(panel, row), map,
+                       origin(tokens, head, first + panel * step), landed);
       }
     };
-    load_panels(tiles.wide_gates, 0, gate_panels, params_.gate_map, item_.head, 0, gate_bytes == 4 ? kPanelColumns / 2 : kPanelColumns);
+    load_panels(tiles.wide_gates, 0, gate_panels, params_.gate_map, item_.head, 0,
+                gate_bytes == 4 ? kPanelColumns / 2 : kPanelColumns);
     load_panels(tiles.queries_keys, 0, query_panels, params_.q_map, key_head_, 0, kPanelColumns);
-    load_panels(tiles.queries_keys, kChunkTokens, kKeyPanels, params_.k_map, key_head_, 0, kPanelColumns);
+    load_panels(tiles.queries_keys, kChunkTokens, kKeyPanels, params_.k_map, key_head_, 0,
+                kPanelColumns);
     arch::wait_for_store_sources();
-    load_panels(tiles.values, 0, value_panels, params_.v_map, item_.head, item_.first_value, kPanelColumns);
+    load_panels(tiles.values, 0, value_panels, params_.v_map, item_.head, item_.first_value,
+                kPanelColumns);
   }
 
   // Lane j gets token j's number, and lanes past the chunk's end the last token's.
   [[nodiscard]] FOVEAL_DEVICE float token_number(const Rows& rows, TokenRange tokens) const {
     const int token = tokens.first + std::min(tile::lane_index(), tokens.count - 1);
-    return tile::load_element(rows.data, rows.dtype, rows.strides.offset(problem_.batch_of(item_.sequence), token, item_.head));
+    return tile::load_element(
+        rows.data, rows.dtype,
+        rows.strides.offset(problem_.batch_of(item_.sequence), token, item_.head));
   }
 
   // Tokens past the end arrive as zeros, and get no decay and no beta.
@@ -117,11 +135,13 @@ class Preparer {
       products = ChannelDecay<Shared>(shared_, at.slot).prepare(problem_, rate_, tokens.count);
     } else {
       products = plain_products<Shared>(shared_.tiles[at.slot]);
-      apply_head_decay(products, factors, real ? log_decay(problem_.gate, raw_gate + head_bias_, rate_) : 0);
+      apply_head_decay(products, factors,
+                       real ? log_decay(problem_.gate, raw_gate + head_bias_, rate_) : 0);
     }
     const float beta = real ? activated_beta(problem_, raw_beta) : 0;
-    publish(factors, problem_, products,
-            {arch::shuffle(beta, tile::fragment_row(0)), arch::shuffle(beta, tile::fragment_row(1))});
+    publish(
+        factors, problem_, products,
+        {arch::shuffle(beta, tile::fragment_row(0)), arch::shuffle(beta, tile::fragment_row(1))});
 
     arch::fence_async_proxy();
     arch::sync_warp();

@@ -39,11 +39,14 @@ class Scanner {
     } else if (item_.has_output) {
       const bool resumes = item_.segment > 0;
       const int slot = resumes ? segment_slot - 1 : slots.initial;
-      if (slot != kNoSlot) rows().load(state_, resumes ? params_.ends : problem_.initial_state, slot);
+      if (slot != kNoSlot)
+        rows().load(state_, resumes ? params_.ends : problem_.initial_state, slot);
     }
 
     const bool saves_chunks = item_.has_output && problem_.chunk_states.present();
-    std::int64_t entry = saves_chunks ? first_chunk_of(problem_, item_.sequence) + item_.tokens_before / kDeltaChunkTokens : 0;
+    std::int64_t entry = saves_chunks ? first_chunk_of(problem_, item_.sequence) +
+                                            item_.tokens_before / kDeltaChunkTokens
+                                      : 0;
     const StatePool& end_pool = params_.pass != Pass::whole && item_.segment + 1 < params_.segments
                                     ? (item_.finds_transition ? params_.transitions : params_.ends)
                                     : problem_.final_state;
@@ -59,7 +62,8 @@ class Scanner {
       if (!ended && saves_chunks) slot = problem_.chunk_states.slot_or_none(entry++);
       if (slot != kNoSlot) rows().store(state_, ended ? end_pool : problem_.chunk_states, slot);
       if (ended) return;
-      const int chunks = saves_chunks ? std::min(chunks_left, kDeltaChunkTokens / kChunkTokens) : chunks_left;
+      const int chunks =
+          saves_chunks ? std::min(chunks_left, kDeltaChunkTokens / kChunkTokens) : chunks_left;
       chunks_left -= chunks;
 #pragma unroll 1
       for (int i = 0; i < chunks; ++i) advance(cursor.take());
@@ -72,7 +76,8 @@ class Scanner {
   static constexpr int kKeyDim = Shared::kKeyDim;
 
   [[nodiscard]] FOVEAL_DEVICE StateRows rows() const {
-    return {item_.head, item_.first_value + warp_ * tile::kWarpRows, item_.first_value + item_.values, problem_.key_dim};
+    return {item_.head, item_.first_value + warp_ * tile::kWarpRows,
+            item_.first_value + item_.values, problem_.key_dim};
   }
 
   // Everything here has the state's rows as its rows, and tokens or keys as its columns.
@@ -117,8 +122,13 @@ class Scanner {
     tile::pin(state_);
     tile::pin<0, 1>(writes);
     arch::wgmma_fence();
-    arch::wgmma<BFloat16, kKeyDim, arch::Major::mn>(state_.values, writes.steps[0],
-        Shared::kPerChannel ? tiles.gates.row_step(0) : tiles.queries_keys.row_step(1), true);
+    if constexpr (Shared::kPerChannel) {
+      tile::multiply<0, 1>(state_, writes, tiles.end_keys[0], true);
+      tile::multiply<0, 1>(state_, writes, tiles.end_keys[1], true);
+    } else {
+      arch::wgmma<BFloat16, kKeyDim, arch::Major::mn>(state_.values, writes.steps[0],
+                                                      tiles.queries_keys.row_step(1), true);
+    }
     arch::wgmma_commit();
 
     if (item_.has_output) {
@@ -129,19 +139,23 @@ class Scanner {
     shared_.ring.release(at);
   }
 
-  FOVEAL_DEVICE static TokenMatrix scaled_half(const tile::Accumulator<2 * kChunkTokens>& recalled, int half, const Four& scale) {
+  FOVEAL_DEVICE static TokenMatrix scaled_half(const tile::Accumulator<2 * kChunkTokens>& recalled,
+                                               int half, const Four& scale) {
     TokenMatrix part;
 #pragma unroll
-    for (int i = 0; i < TokenMatrix::kValues; ++i) part.values[i] = recalled.values[half * TokenMatrix::kValues + i];
+    for (int i = 0; i < TokenMatrix::kValues; ++i)
+      part.values[i] = recalled.values[half * TokenMatrix::kValues + i];
     part.scale_columns(0, scale.elements);
     return part;
   }
 
   // sum += tokens * T^T
-  FOVEAL_DEVICE static void add_transformed(TokenMatrix& sum, const Fragment& tokens, const Fragment (&transform)[2]) {
+  FOVEAL_DEVICE static void add_transformed(TokenMatrix& sum, const Fragment& tokens,
+                                            const Fragment (&transform)[2]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      arch::mma<BFloat16>(sum.values + i % 2 * 4, tokens, transform[i % 2][i / 2 * 2], transform[i % 2][i / 2 * 2 + 1]);
+      arch::mma<BFloat16>(sum.values + i % 2 * 4, tokens, transform[i % 2][i / 2 * 2],
+                          transform[i % 2][i / 2 * 2 + 1]);
     }
   }
 
@@ -158,7 +172,8 @@ class Scanner {
     }
   }
 
-  FOVEAL_DEVICE static void write_output(void* address, TokenMatrix output, const Tokens& updates, const arch::Bytes16& scores) {
+  FOVEAL_DEVICE static void write_output(void* address, TokenMatrix output, const Tokens& updates,
+                                         const arch::Bytes16& scores) {
     add_products<BFloat16>(output, updates.steps[0], scores.words);
     tile::Operand<T, kChunkTokens> rounded;
     rounded.round(output);

@@ -29,15 +29,17 @@ struct StateRows {
       return;
     }
     tile::with_elements(pool.data, pool.dtype, [&](const auto* data) {
-      for_each_pair(state, pool, slot, pool.key_stride, [&](float& left, float& right, std::int64_t offset) {
-        left = arch::to_float(data[offset]);
-        right = arch::to_float(data[offset + pool.key_stride]);
-      });
+      for_each_pair(state, pool, slot, pool.key_stride,
+                    [&](float& left, float& right, std::int64_t offset) {
+                      left = arch::to_float(data[offset]);
+                      right = arch::to_float(data[offset + pool.key_stride]);
+                    });
     });
   }
 
   template <int KeyDim>
-  FOVEAL_DEVICE void store(tile::Accumulator<KeyDim>& state, const StatePool& pool, int slot) const {
+  FOVEAL_DEVICE void store(tile::Accumulator<KeyDim>& state, const StatePool& pool,
+                           int slot) const {
     if (has_fp32_pairs(pool)) {
       for_each_pair(state, pool, slot, 1, [&](float left, float right, std::int64_t offset) {
         tile::store_vector<2>(static_cast<float*>(pool.data) + offset, {{left, right}});
@@ -45,10 +47,11 @@ struct StateRows {
       return;
     }
     const auto store_each = [&](DType dtype) {
-      for_each_pair(state, pool, slot, pool.key_stride, [&](float left, float right, std::int64_t offset) {
-        tile::store_as<1>(pool.data, dtype, offset, {left});
-        tile::store_as<1>(pool.data, dtype, offset + pool.key_stride, {right});
-      });
+      for_each_pair(state, pool, slot, pool.key_stride,
+                    [&](float left, float right, std::int64_t offset) {
+                      tile::store_as<1>(pool.data, dtype, offset, {left});
+                      tile::store_as<1>(pool.data, dtype, offset + pool.key_stride, {right});
+                    });
     };
     if (pool.dtype == DType::float32) return store_each(DType::float32);
     store_each(pool.dtype == DType::float16 ? DType::float16 : DType::bfloat16);
@@ -65,13 +68,14 @@ struct StateRows {
 
  private:
   FOVEAL_DEVICE static bool has_fp32_pairs(const StatePool& pool) {
-    const std::int64_t multiples = reinterpret_cast<std::intptr_t>(pool.data) / 4 | pool.slot_stride | pool.head_stride | pool.value_stride;
+    const std::int64_t multiples = reinterpret_cast<std::intptr_t>(pool.data) / 4 |
+                                   pool.slot_stride | pool.head_stride | pool.value_stride;
     return pool.dtype == DType::float32 && pool.key_stride == 1 && multiples % 2 == 0;
   }
 
   template <int KeyDim, class Visit>
-  FOVEAL_DEVICE void for_each_pair(tile::Accumulator<KeyDim>& state, const StatePool& pool, int slot,
-                                   std::int64_t key_stride, const Visit& visit) const {
+  FOVEAL_DEVICE void for_each_pair(tile::Accumulator<KeyDim>& state, const StatePool& pool,
+                                   int slot, std::int64_t key_stride, const Visit& visit) const {
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
       const int value = first_row + tile::fragment_row(row);

@@ -26,7 +26,9 @@ using Four = tile::Vector<float, 4>;
 struct ColumnFactors {
   Four by_lane[tile::kRowLanes];
 
-  FOVEAL_DEVICE float& at(int column) { return by_lane[column % 8 / 2].elements[column / 8 * 2 + column % 2]; }
+  FOVEAL_DEVICE float& at(int column) {
+    return by_lane[column % 8 / 2].elements[column / 8 * 2 + column % 2];
+  }
   FOVEAL_DEVICE Four& own() { return by_lane[tile::lane_index() % tile::kRowLanes]; }
 };
 
@@ -35,7 +37,9 @@ template <int KeyDim>
 struct ChunkTiles {
   tile::SharedTile<BFloat16, 2 * kChunkTokens, KeyDim> queries_keys;  // then Q e^G over K e^G
   union {
-    tile::SharedTile<BFloat16, kChunkTokens, KeyDim> gates;  // then K e^(G_end - G)
+    // 16-bit gates land in the first. Then they hold K e^(G_end - G), and its rounding errors: when
+    // a key repeats, those would pile up in the state, in directions that no later token corrects.
+    tile::SharedTile<BFloat16, kChunkTokens, KeyDim> end_keys[2];
     tile::SharedTile<float, kChunkTokens, KeyDim> wide_gates;
   };
   tile::SharedTile<BFloat16, kChunkTokens, kBlockValues> values;  // then the output
