@@ -107,6 +107,6 @@ CASES = [
     case("kda-decode-1", Shape(tokens=1)),
     case("kda-decode-64", Shape(sequences=64, tokens=1)),
     case("kda-decode-256", Shape(sequences=256, tokens=1)),
-    case("cpu-kda", replace(CPU, tokens=512, heads=4), "cpu"),
+    case("cpu-kda", replace(CPU, tokens=256, heads=4), "cpu"),
     case("cpu-gdn", replace(CPU, group=2, per_channel=False), "cpu"),
 ]

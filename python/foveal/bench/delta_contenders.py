@@ -118,7 +118,7 @@ def transformers(problem: Problem) -> DeltaCall:
     model, name = "qwen3_next", "torch_chunk_gated_delta_rule"
     if problem.shape.per_channel:
         model, name = "kimi_linear", "chunk_kimi_delta_attention"
-    # Its decorators would hand the call to FLA if that is installed.
+    # In some versions its decorator would hand even a CPU call to FLA, if that is installed.
     function = inspect.unwrap(load(f"transformers.models.{model}.modeling_{model}", name))
     inputs = problem.inputs
     q, k = (x.repeat_interleave(problem.shape.group, 2) for x in (inputs.q, inputs.k))

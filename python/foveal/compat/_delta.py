@@ -100,7 +100,7 @@ class Batch:
     ) -> Tensor:
         """Returns the output. A missing g is no decay, and a missing beta is 1."""
         out = self.v.new_empty(self.v.shape)
-        arrays = {"q": self.q, "k": self.k, "v": self.v, "out": out}
+        arrays: dict[str, Any] = {"q": self.q, "k": self.k, "v": self.v, "out": out}
         for name, tensor, default in (("g", g, 0), ("beta", beta, 1)):
             if tensor is None:
                 tensor = self.v.new_full(self.v.shape[:3], default)

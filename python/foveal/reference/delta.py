@@ -96,7 +96,7 @@ def log_decay(g: Floats, decay: Any) -> Floats:
 
 def _sigmoid(x: Floats) -> Floats:
     with np.errstate(over="ignore"):
-        return 1 / (1 + np.exp(-x))
+        return np.asarray(1 / (1 + np.exp(-x)))
 
 
 def _advance(
