@@ -34,7 +34,7 @@ class DeviceGuard {
   DeviceGuard& operator=(DeviceGuard&&) = delete;
 
  private:
-  int previous_ = -1;  // -1 if there is nothing to restore
+  [[maybe_unused]] int previous_ = -1;  // -1 if there is nothing to restore
 };
 
 // Waits for the stream.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <bit>
+#include <cstdint>
 #include <limits>
 
 namespace foveal {
@@ -18,5 +20,33 @@ template <class Int>
 constexpr Int round_up(Int count, Int multiple) {
   return ceil_div(count, multiple) * multiple;
 }
+
+// Divides numbers below 2^31 with one multiplication. A GPU has no instruction for division.
+class Divisor {
+ public:
+  constexpr Divisor() = default;
+
+  constexpr explicit Divisor(int value)
+      : value_(value),
+        shift_(31 + static_cast<int>(std::bit_width(static_cast<unsigned>(value - 1)))),
+        multiplier_(static_cast<std::uint32_t>(
+            ceil_div<std::uint64_t>(std::uint64_t{1} << shift_, value))) {}
+
+  [[nodiscard]] constexpr int value() const { return value_; }
+
+  friend constexpr int operator/(int number, const Divisor& divisor) {
+    return static_cast<int>(
+        std::uint64_t{static_cast<std::uint32_t>(number)} * divisor.multiplier_ >> divisor.shift_);
+  }
+
+  friend constexpr int operator%(int number, const Divisor& divisor) {
+    return number - number / divisor * divisor.value_;
+  }
+
+ private:
+  int value_ = 1;
+  int shift_ = 0;
+  std::uint32_t multiplier_ = 1;
+};
 
 }  // namespace foveal

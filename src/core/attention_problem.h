@@ -61,6 +61,12 @@ struct AttentionProblem {
   IndexVector q_lens{};
   IndexVector kv_lens{};
 
+  // Whether any offsets or lengths are given, which only the device can read.
+  [[nodiscard]] constexpr bool is_ragged() const {
+    return cu_seqlens_q.present() || cu_seqlens_k.present() || q_lens.present() ||
+           kv_lens.present();
+  }
+
   // Packed rows before the first offset and after the last belong to no sequence. They count as two
   // more sequences, without keys, so that every output row is written.
   [[nodiscard]] constexpr int sequence_count() const {
@@ -73,6 +79,12 @@ struct AttentionProblem {
     if (index == batch) return {0, cu_seqlens_q.clamped(0, 0, q_tokens)};
     const int end = cu_seqlens_q.clamped(batch, 0, q_tokens);
     return {end, q_tokens - end};
+  }
+
+  // What `sequence` gives if the batch is not ragged.
+  [[nodiscard]] constexpr Sequence whole_sequence(int index) const {
+    return {index,    index,          {0, q_tokens},
+            q_tokens, {0, kv_tokens}, has_q_offset ? q_offset : kv_tokens - q_tokens};
   }
 
   [[nodiscard]] constexpr Sequence sequence(int index) const {

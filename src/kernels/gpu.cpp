@@ -93,6 +93,7 @@ void delta_rule(const DeltaProblem& problem, const Context& context) {
 
 std::vector<std::string> kernel_names() {
   std::vector<std::string> names;
+  names.reserve(dense::kConfigs.size());
   for (const dense::Config& config : dense::kConfigs) {
     names.push_back("sm_90a dense attention, bf16 and fp16, heads up to " +
                     std::to_string(config.head_dim) + "/" + std::to_string(config.value_dim) +

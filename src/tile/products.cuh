@@ -66,11 +66,9 @@ FOVEAL_DEVICE void multiply(Accumulator<N>& result, const Operand<T, K>& left,
 template <class T, int Rows, int Columns>
 FOVEAL_DEVICE void load(Operand<T, Columns>& operand, SharedTile<T, Rows, Columns>& source,
                         int first_row) {
-  const int row = first_row + lane_index() % kWarpRows;
 #pragma unroll
   for (int step = 0; step < Operand<T, Columns>::kSteps; ++step) {
-    arch::load_matrices(operand.steps[step],
-                        source.chunk(row, 2 * step + lane_index() / kWarpRows));
+    arch::load_matrices(operand.steps[step], source.fragment(first_row, step));
   }
 }
 

@@ -6,6 +6,7 @@
 #include "arch/sm80/memory.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
+#include "tile/warp.cuh"
 
 namespace foveal::tile {
 
@@ -28,6 +29,12 @@ struct alignas(kPanelBytes* kSwizzleRows) SharedTile {
 
   FOVEAL_DEVICE arch::Bytes16* chunk(int row, int chunk_idx) {
     return &chunks[chunk_idx / kPanelChunks][row][(chunk_idx ^ row) & (kPanelChunks - 1)];
+  }
+
+  // This lane's address for moving the 16 x 16 elements at (first_row, 16 * step) as a fragment.
+  FOVEAL_DEVICE arch::Bytes16* fragment(int first_row, int step) {
+    const int lane = lane_index();
+    return chunk(first_row + lane % kWarpRows, 2 * step + lane / kWarpRows);
   }
 
   // The descriptor of the 16 columns from 16 * step, for a product that sums over columns.
@@ -54,5 +61,14 @@ struct alignas(kPanelBytes* kSwizzleRows) SharedTile {
     return kSwizzle128 | kRowGroupStride | low;
   }
 };
+
+// The descriptor of a small operand that is stored as plain 8 x 8 matrices of 128 bytes each.
+// The strides are between matrices along the summed axis, and along the other.
+FOVEAL_DEVICE std::uint64_t unswizzled_descriptor(const void* first, int summed_stride_bytes,
+                                                  int other_stride_bytes) {
+  const std::uint32_t low =
+      ((arch::shared_address(first) & 0x3FFFFU) >> 4) + (summed_stride_bytes / 16 << 16);
+  return static_cast<std::uint64_t>(other_stride_bytes / 16) << 32 | low;
+}
 
 }  // namespace foveal::tile

@@ -38,7 +38,6 @@ FOVEAL_DEVICE void stage(SharedTile<T, Rows, TileColumns>& target, int first_row
                          const Accumulator<Columns>& values, int first_column,
                          const float (&factors)[kThreadRows]) {
   static_assert(sizeof(Out) == sizeof(T));
-  const int lane = lane_index();
 #pragma unroll
   for (int chunk = 0; chunk < TileColumns / 8; chunk += 2) {
     if (first_column + 8 * chunk >= Columns) continue;
@@ -50,8 +49,7 @@ FOVEAL_DEVICE void stage(SharedTile<T, Rows, TileColumns>& target, int first_row
       packed[i] = arch::pack<Out>(values.at(row, group, 0) * factors[row],
                                   values.at(row, group, 1) * factors[row]);
     }
-    arch::store_matrices(target.chunk(first_row + lane % kWarpRows, chunk + lane / kWarpRows),
-                         packed);
+    arch::store_matrices(target.fragment(first_row, chunk / 2), packed);
   }
 }
 

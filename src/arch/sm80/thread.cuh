@@ -10,11 +10,11 @@
 
 namespace foveal::arch {
 
-// Volatile, or the compiler hoists the address arithmetic of rare paths out of the main loop and
-// spills registers to hold the results.
+// Opaque, or the compiler hoists the address arithmetic of rare paths out of the main loop and
+// spills registers to hold the results. ptxas still hoists what it has room for.
 FOVEAL_DEVICE int thread_index() {
-  unsigned index;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  unsigned index = threadIdx.x;
+  asm volatile("" : "+r"(index));
   __builtin_assume(index < 1024);
   return static_cast<int>(index);
 }

@@ -9,6 +9,7 @@ struct Config {
   int warpgroups = 0;  // consumers, of 64 rows each
   int tile_keys = 0;
   int slots = 0;  // tiles of K or V in shared memory
+  // This leaves too few registers for a softcap or a bias, so such an instance has neither.
   bool q_in_registers = false;
   int early_steps = 0;      // of P V, 16 keys each, that go before the next Q K^T
   int staging_columns = 0;  // of the output in shared memory; 0 stores it from registers

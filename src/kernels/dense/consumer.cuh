@@ -53,6 +53,10 @@ class Consumer {
     return {params_, shared_.work[work_at_.slot], shared_.row_places, warp_};
   }
 
+  [[nodiscard]] FOVEAL_DEVICE bool capped() const {
+    return !Shared::kQInRegisters && params_.tanh_scale != 0;
+  }
+
   [[nodiscard]] FOVEAL_DEVICE bool noted(int flags) const { return (note_.flags & flags) != 0; }
 
   // Ends a turn with the next item's first Q K^T.
@@ -98,11 +102,11 @@ class Consumer {
       return false;
     }
     float sums[tile::kThreadRows];
-    if (params_.tanh_scale != 0) [[unlikely]] {
+    if (capped()) {
       try_weigh(tile::Softcap{params_.tanh_scale}, v_at, sums);
     } else {
       if (noted(TileNote::kEdge)) [[unlikely]]
-        rows().hide_edges(scores_, note_.first_key);
+        rows().hide(scores_, note_.first_key, false);
       try_weigh(tile::Unchanged{}, v_at, sums);
     }
     return softmax_.accept(sums, [&](int row) { return rows().is_live(row); });
@@ -181,15 +185,20 @@ class Consumer {
 
   FOVEAL_DEVICE void weigh_exactly() {
     float scale = params_.score_scale;
-    if (params_.tanh_scale != 0) [[unlikely]] {
+    if (capped()) {
       scores_.update(tile::Softcap{params_.tanh_scale});
     }
-    const bool biased = noted(TileNote::kMasked) && params_.problem.mask.dtype != DType::boolean;
+    const bool biased = !Shared::kQInRegisters && noted(TileNote::kMasked) &&
+                        params_.problem.mask.dtype != DType::boolean;
     if (biased || scale <= 0) [[unlikely]] {
       scores_.update([&](float score) { return arch::rounded_product(score, scale); });
       scale = 1;
     }
-    if (noted(TileNote::kEdge | TileNote::kMasked)) rows().template mask<T>(scores_, note_);
+    if (biased) {
+      rows().template add_bias<T>(scores_, note_.first_key);
+    } else if (noted(TileNote::kEdge | TileNote::kMasked)) {
+      rows().hide(scores_, note_.first_key, noted(TileNote::kMasked));
+    }
     float rescale[tile::kThreadRows];
     softmax_.weigh(weights_, scores_, scale, rescale);
     if (has_output_) output_.scale_rows(rescale);

@@ -18,7 +18,7 @@
 namespace foveal::gpu::dense {
 
 // A whole warp runs it. An item with nothing to see gets one tile that lies before its keys.
-template <int TileKeys>
+template <int TileKeys, bool Masked>
 class KeyTiles {
  public:
   FOVEAL_DEVICE KeyTiles(const Params& params, const Work& work)
@@ -57,10 +57,15 @@ class KeyTiles {
   }
 
   FOVEAL_DEVICE bool advance() {
-    if (params_.problem.mask.data == nullptr) {
+    if constexpr (Masked) {
+      return advance_to_seen_tile();
+    } else {
       upcoming_ -= TileKeys;
       return upcoming_ + TileKeys > work_.key_begin;
     }
+  }
+
+  FOVEAL_DEVICE bool advance_to_seen_tile() {
     while (unvisited_ == 0) {
       if (classified_from_ <= work_.key_begin) return false;
       classify_next_tiles();

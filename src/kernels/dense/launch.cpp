@@ -1,5 +1,6 @@
 #include "kernels/dense/launch.h"
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -95,6 +96,8 @@ StateStack as_stack(const SoftmaxOutputs& partials, int splits) {
 }  // namespace
 
 void launch(const AttentionProblem& problem, const Plan& plan, const Context& context) {
+  const int head_groups = problem.heads / plan.packed_heads;
+  const int query_tiles = ceil_div(problem.q_tokens, plan.block_tokens);
   const bool capped = problem.softcap > 0;
   Params params{.q_map = {},
                 .k_map = {},
@@ -102,8 +105,13 @@ void launch(const AttentionProblem& problem, const Plan& plan, const Context& co
                 .out_map = {},
                 .problem = problem,
                 .plan = plan,
-                .group_heads = problem.heads / problem.kv_heads,
-                .head_groups = problem.heads / plan.packed_heads,
+                .group_heads = Divisor(problem.heads / problem.kv_heads),
+                .head_groups = Divisor(head_groups),
+                .splits = Divisor(plan.splits),
+                .query_tiles = Divisor(query_tiles),
+                .tail_units = Divisor(count_tail_units(
+                    plan, std::max(problem.batch, 1) * head_groups * plan.splits, query_tiles)),
+                .ragged_batch = problem.is_ragged(),
                 .score_scale = capped ? problem.softcap : problem.scale,
                 .tanh_scale = capped ? problem.scale / problem.softcap : 0,
                 .exact_maximum = !problem.outputs.normalized()};

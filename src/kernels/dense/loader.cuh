@@ -30,7 +30,13 @@ class Loader {
       shared_.work_ring.wait_full(at);
       const Work& work = shared_.work[at.slot];
       if (!work.exists()) break;
-      load_item(work);
+      // Apart, so that the usual path is short and straight: it starts from a cold instruction
+      // cache.
+      if (params_.problem.mask.data == nullptr) {
+        load_item<false>(work);
+      } else {
+        load_item<true>(work);
+      }
       shared_.work_ring.release(at);
     }
     shared_.kv_ring.pass_empty(cursor_.take());  // see Consumer::run
@@ -41,8 +47,9 @@ class Loader {
   // Long enough for the planner to draw a ticket and read a sequence's lengths.
   static constexpr int kNoticeTiles = 2;
 
+  template <bool Masked>
   FOVEAL_DEVICE void load_item(const Work& work) {
-    KeyTiles<kTileKeys> tiles(params_, work);
+    KeyTiles<kTileKeys, Masked> tiles(params_, work);
     bool asked_for_next = false;
     bool last = false;
     while (!last) {
@@ -65,7 +72,7 @@ class Loader {
       const auto v_at = cursor_.take();
       auto& values = shared_.slots[v_at.slot].v;
       arch::Barrier& full = shared_.kv_ring.full[v_at.slot];
-      const bool holes = (note.flags & TileNote::kHoles) != 0;
+      const bool holes = Masked && (note.flags & TileNote::kHoles) != 0;
       shared_.kv_ring.wait_empty(v_at);
       if (arch::elect_one()) {
         load_tile(values, params_.v_map, work, note.first_key,

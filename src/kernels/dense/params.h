@@ -5,6 +5,7 @@
 
 #include "arch/runtime.h"
 #include "arch/sm90/tensor_map.h"
+#include "core/arithmetic.h"
 #include "core/attention_problem.h"
 #include "tile/key_bits.h"
 
@@ -26,6 +27,12 @@ struct Plan {
   bool dynamic = false;  // blocks draw items from a counter, instead of being dealt them
 };
 
+// How many of `units`, each of `query_tiles` items, go in the interleaved tail.
+constexpr int count_tail_units(const Plan& plan, int units, int query_tiles) {
+  const int wanted = plan.uneven ? ceil_div(kTailWaves * plan.blocks, query_tiles) : 1;
+  return wanted < units ? wanted : units;
+}
+
 struct Params {
   arch::TensorMap q_map;  // [channel, head, token, batch]
   // [channel, key, origin, head, batch]. Key and origin both step through tokens; the copy engine
@@ -37,10 +44,15 @@ struct Params {
 
   AttentionProblem problem;  // with splits, its outputs are the partial states
   Plan plan;
-  int group_heads = 0;    // heads / kv_heads
-  int head_groups = 0;    // heads / packed_heads
-  float score_scale = 1;  // turns a score, after the cap's tanh if any, into a logit
-  float tanh_scale = 0;   // 0 without a cap
+  Divisor group_heads;  // heads / kv_heads
+  Divisor head_groups;  // heads / packed_heads
+  Divisor splits;
+  // See scheduler.cuh. These two are for a batch that is not packed.
+  Divisor query_tiles;
+  Divisor tail_units;
+  bool ragged_batch = false;  // whether any lengths or offsets are on the device
+  float score_scale = 1;      // turns a score, after the cap's tanh if any, into a logit
+  float tanh_scale = 0;       // 0 without a cap
   float score_scale_log2 = 1;
   bool staged_output = false;
   bool exact_maximum = false;

@@ -92,16 +92,18 @@ int choose_splits(const AttentionProblem& problem, Count items, Count key_tiles,
 }
 
 // Whether only the device knows what an item costs.
-bool is_ragged(const AttentionProblem& problem) {
-  return problem.mask.data != nullptr || problem.cu_seqlens_q.present() ||
-         problem.cu_seqlens_k.present() || problem.q_lens.present() || problem.kv_lens.present();
+bool has_hidden_costs(const AttentionProblem& problem) {
+  return problem.mask.data != nullptr || problem.is_ragged();
 }
 
 }  // namespace
 
 int choose_config(const AttentionProblem& problem) {
+  const bool changes_scores =
+      problem.softcap > 0 || (problem.mask.data != nullptr && problem.mask.dtype != DType::boolean);
   const auto* const found = std::ranges::find_if(kConfigs, [&](const Config& config) {
-    return problem.head_dim <= config.head_dim && problem.value_dim <= config.value_dim;
+    return problem.head_dim <= config.head_dim && problem.value_dim <= config.value_dim &&
+           !(config.q_in_registers && changes_scores);
   });
   return static_cast<int>(found - kConfigs.begin());
 }
@@ -110,7 +112,7 @@ Plan make_plan(const AttentionProblem& problem, int config_idx, int multiprocess
   const Config& config = kConfigs.at(config_idx);
   const Lengths lengths = typical_lengths(problem);
   Plan plan{.config_idx = config_idx,
-            .uneven = is_ragged(problem) || problem.window_left < kUnbounded ||
+            .uneven = has_hidden_costs(problem) || problem.window_left < kUnbounded ||
                       problem.window_right < kUnbounded};
   plan.packed_heads =
       choose_packed_heads(problem.heads / problem.kv_heads, lengths.queries, config.warpgroups);
@@ -140,7 +142,7 @@ Plan make_plan(const AttentionProblem& problem, int config_idx, int multiprocess
   plan.blocks = static_cast<int>(std::min<Count>(most_items, multiprocessors));
   // The counter costs a launch. A few waves of known lengths are dealt out almost as well.
   plan.dynamic =
-      plan.uneven && most_items > Count{is_ragged(problem) ? 1 : kTailWaves} * plan.blocks;
+      plan.uneven && most_items > Count{has_hidden_costs(problem) ? 1 : kTailWaves} * plan.blocks;
   return plan;
 }
 

@@ -6,7 +6,7 @@
 
 namespace foveal::gpu::dense {
 
-// The first entry of kConfigs that fits the problem's heads.
+// The first entry of kConfigs that can serve the problem.
 int choose_config(const AttentionProblem& problem);
 
 Plan make_plan(const AttentionProblem& problem, int config_idx, int multiprocessors);

@@ -26,35 +26,45 @@ class Scheduler {
 
   // One lane writes `work`. Returns whether the ticket names an item.
   FOVEAL_DEVICE bool describe(std::uint32_t ticket, Work& work) {
-    const AttentionProblem& problem = params_.problem;
-    const bool packed = problem.cu_seqlens_q.present();
-    const auto sequence_units =
-        static_cast<std::uint32_t>(params_.head_groups * params_.plan.splits);
-    const std::uint32_t units = packed ? sequence_units : sequence_units * problem.batch;
-    const std::uint32_t tiles = packed ? seek(ticket, units) : tiles_of(problem.q_tokens);
-    const std::uint32_t place = ticket - tickets_before_;
-    if (place >= std::uint64_t{units} * tiles) {
-      if (tile::lane_index() == 0) work.tokens = -1;
-      return false;
+    const int sequence_units = params_.head_groups.value() * params_.plan.splits;
+    Place place{};
+    if (params_.problem.cu_seqlens_q.present()) [[unlikely]] {
+      const int tiles = static_cast<int>(seek(ticket, sequence_units));
+      if (tiles == 0) return no_more(work);
+      const int tail_units = count_tail_units(params_.plan, sequence_units, tiles);
+      place = locate(static_cast<int>(ticket - tickets_before_), sequence_units, tiles, tiles,
+                     tail_units, tail_units);
+    } else {
+      const int units = sequence_units * params_.problem.batch;
+      const int tiles = params_.query_tiles.value();
+      if (ticket >= static_cast<std::uint32_t>(units * tiles)) return no_more(work);
+      place = locate(static_cast<int>(ticket), units, tiles, params_.query_tiles,
+                     params_.tail_units.value(), params_.tail_units);
     }
-
-    const std::uint32_t tail_units =
-        params_.plan.uneven
-            ? std::min(units, ceil_div<std::uint32_t>(kTailWaves * params_.plan.blocks, tiles))
-            : 1;
-    const std::uint32_t tail_start = (units - tail_units) * tiles;
-    const bool in_tail = place >= tail_start;
-    const std::uint32_t unit =
-        in_tail ? units - tail_units + (place - tail_start) % tail_units : place / tiles;
-    const std::uint32_t from_last = in_tail ? (place - tail_start) / tail_units : place % tiles;
-    if (tile::lane_index() == 0) {
-      fill(work, sequence_idx_ + static_cast<int>(unit / sequence_units), unit % sequence_units,
-           static_cast<int>(tiles - 1 - from_last));
-    }
+    if (tile::lane_index() == 0) fill(work, place);
     return true;
   }
 
  private:
+  struct Place {
+    int unit;
+    int tile_idx;
+  };
+
+  FOVEAL_DEVICE static bool no_more(Work& work) {
+    if (tile::lane_index() == 0) work.tokens = -1;
+    return false;
+  }
+
+  // Each count comes with a way to divide by it.
+  template <class Divide>
+  FOVEAL_DEVICE static Place locate(int item, int units, int tiles, const Divide& by_tiles,
+                                    int tail_units, const Divide& by_tail_units) {
+    const int in_tail = item - (units - tail_units) * tiles;
+    if (in_tail < 0) return {item / by_tiles, tiles - 1 - item % by_tiles};
+    return {units - tail_units + in_tail % by_tail_units, tiles - 1 - in_tail / by_tail_units};
+  }
+
   [[nodiscard]] FOVEAL_DEVICE std::uint32_t tiles_of(int tokens) const {
     return ceil_div<std::uint32_t>(tokens, params_.plan.block_tokens);
   }
@@ -82,19 +92,23 @@ class Scheduler {
     return 0;
   }
 
-  FOVEAL_DEVICE void fill(Work& work, int sequence_idx, std::uint32_t unit, int tile_idx) const {
+  FOVEAL_DEVICE void fill(Work& work, Place place) const {
     const AttentionProblem& problem = params_.problem;
     const Plan& plan = params_.plan;
-    const int split = static_cast<int>(unit / params_.head_groups);
-    work.first_head = static_cast<int>(unit % params_.head_groups) * plan.packed_heads;
-    work.kv_head = static_cast<int>(static_cast<unsigned>(work.first_head) / params_.group_heads);
+    const int sequence_split = place.unit / params_.head_groups;
+    const int split = sequence_split % params_.splits;
+    const int first_head = place.unit % params_.head_groups * plan.packed_heads;
+    work.first_head = first_head;
+    work.kv_head = first_head / params_.group_heads;
 
-    const Sequence sequence = problem.sequence(sequence_idx);
+    const int sequence_idx = sequence_idx_ + sequence_split / params_.splits;
+    const Sequence sequence = params_.ragged_batch ? problem.sequence(sequence_idx)
+                                                   : problem.whole_sequence(sequence_idx);
     work.q_batch = sequence.q_batch;
     work.out_batch = sequence.q_batch * plan.splits + split;
     work.kv_batch = sequence.kv_batch;
 
-    const int block_first = tile_idx * plan.block_tokens;
+    const int block_first = place.tile_idx * plan.block_tokens;
     work.first_token = sequence.rows.first + block_first;
     work.tokens = std::clamp(sequence.rows.count - block_first, 0, plan.block_tokens);
     work.live_tokens = std::clamp(sequence.live_queries - block_first, 0, plan.block_tokens);
@@ -114,7 +128,7 @@ class Scheduler {
     int begin = std::max(window_begin, 0);
     int end = live > 0 ? std::clamp(window_end + live - 1, begin, sequence.keys.count) : begin;
     if (plan.splits > 1) {
-      const int split_keys = round_up(ceil_div(end - begin, plan.splits), TileKeys);
+      const int split_keys = round_up((end - begin + plan.splits - 1) / params_.splits, TileKeys);
       end = std::max(end - split * split_keys, begin);
       begin = std::max(end - split_keys, begin);
     }

@@ -47,26 +47,25 @@ struct WarpRows {
     return place(thread_row).token < work.live_tokens;
   }
 
-  // For a tile that the element mask leaves alone.
+  // Hides the keys outside each row's range, and if `masked` those that the boolean mask hides.
   template <int Keys>
-  FOVEAL_DEVICE void hide_edges(tile::Accumulator<Keys>& scores, int first_key) const {
+  FOVEAL_DEVICE void hide(tile::Accumulator<Keys>& scores, int first_key, bool masked) const {
+    tile::VisibleColumns visible[tile::kThreadRows] = {in_range(0, first_key),
+                                                       in_range(1, first_key)};
+    if (masked) intersect_with_mask(visible, first_key);
 #pragma unroll
-    for (int row = 0; row < tile::kThreadRows; ++row)
-      tile::hide(scores, row, in_range(row, first_key));
+    for (int row = 0; row < tile::kThreadRows; ++row) tile::hide(scores, row, visible[row]);
   }
 
+  // Adds the additive mask, which is fp32 or T, and hides the keys outside each row's range.
   template <class T, int Keys>
-  FOVEAL_DEVICE void mask(tile::Accumulator<Keys>& logits, const TileNote& note) const {
-    tile::VisibleColumns visible[tile::kThreadRows] = {in_range(0, note.first_key),
-                                                       in_range(1, note.first_key)};
-    if ((note.flags & TileNote::kMasked) != 0) [[unlikely]] {
-      const DType dtype = params.mask_summary.bias.dtype;
-      if (dtype == DType::float32) return add_bias<float>(logits, visible, note.first_key);
-      if (dtype != DType::boolean) return add_bias<T>(logits, visible, note.first_key);
-      intersect_with_mask(visible, note.first_key);
+  FOVEAL_DEVICE void add_bias(tile::Accumulator<Keys>& logits, int first_key) const {
+    const void* const bias = params.mask_summary.bias.data;
+    if (params.mask_summary.bias.dtype == DType::float32) {
+      add_bias(logits, first_key, static_cast<const float*>(bias));
+    } else {
+      add_bias(logits, first_key, static_cast<const T*>(bias));
     }
-#pragma unroll
-    for (int row = 0; row < tile::kThreadRows; ++row) tile::hide(logits, row, visible[row]);
   }
 
  private:
@@ -89,10 +88,9 @@ struct WarpRows {
     }
   }
 
-  template <class Bias, int Keys>
-  FOVEAL_DEVICE void add_bias(tile::Accumulator<Keys>& logits,
-                              const tile::VisibleColumns (&visible)[tile::kThreadRows],
-                              int first_key) const {
+  template <int Keys, class Bias>
+  FOVEAL_DEVICE void add_bias(tile::Accumulator<Keys>& logits, int first_key,
+                              const Bias* data) const {
     const ElementMask& bias = params.mask_summary.bias;
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
@@ -100,7 +98,7 @@ struct WarpRows {
       const std::int64_t offset =
           bias.strides.offset(work.q_batch, work.first_token + at.token, at.head) +
           first_key * bias.key_stride;
-      tile::add_bias(logits, row, visible[row], static_cast<const Bias*>(bias.data) + offset);
+      tile::add_bias(logits, row, in_range(row, first_key), data + offset);
     }
   }
 };

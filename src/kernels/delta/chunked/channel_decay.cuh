@@ -54,83 +54,79 @@ class ChannelDecay {
 
   // `rate` is exp(A_log).
   FOVEAL_DEVICE ChunkProducts prepare(const DeltaProblem& problem, float rate, int tokens) {
-    float raw[kGroups][4];
-    if (problem.g.dtype == DType::bfloat16) {
-      load_narrow_gates<BFloat16>(raw);
-    } else if (problem.g.dtype == DType::float16) {
-      load_narrow_gates<Half>(raw);
-    } else {
-      load_wide_gates(raw);
-    }
-
-    const DeltaGate& gate = problem.gate;
-    const float input_scale = gate_input_scale(gate, rate);
-    if (gate.kind == DecayKind::softplus) {
-      const float scale = -kGateUnit * rate;
-      activate(raw, input_scale, [&](float x) { return scale * softplus2(x); });
-    } else if (gate.kind == DecayKind::bounded) {
-      const float scale = kGateUnit * kLog2E * gate.lower_bound;
-      activate(raw, input_scale,
-               [&](float x) { return scale * arch::reciprocal(1 + arch::exp2(x)); });
-    } else {
-      activate(raw, input_scale, [](float x) { return x; });
-    }
+    // The loops stay rolled: eight warps at different places in long code would thrash its cache.
+#pragma unroll 1
+    for (int panel = 0; panel < kSteps / 2; ++panel) activate_gates(problem, rate, panel);
+    arch::sync_warp();
     return decay_tiles(tokens);
   }
 
  private:
   using T = typename Shared::Element;
   static constexpr int kSteps = Shared::kKeyDim / 16;
-  static constexpr int kGroups = 2 * kSteps;
 
-  template <class Tile>
-  FOVEAL_DEVICE static arch::Bytes16* fragment_address(Tile& source, int first_row, int step) {
-    const int lane = tile::lane_index();
-    return source.chunk(first_row + lane % kChunkTokens, 2 * step + lane / kChunkTokens);
-  }
+  // Gates are the right operand of their sum, so of 32 channels a thread has every eighth, and of
+  // each of those four tokens.
+  using Gates = tile::Accumulator<32>;
 
-  // Gates are the right operand of their sum, so a thread has four tokens of every eighth channel.
   template <class Gate>
-  FOVEAL_DEVICE void load_narrow_gates(float (&raw)[kGroups][4]) {
+  FOVEAL_DEVICE void load_narrow_gates(Gates& gates, int panel) {
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
+    for (int half = 0; half < 2; ++half) {
       Fragment words;
-      arch::load_transposed_matrices(words, fragment_address(tiles_.end_keys[0], 0, step));
+      arch::load_transposed_matrices(words, tiles_.end_keys[0].fragment(0, 2 * panel + half));
 #pragma unroll
       for (int i = 0; i < 8; ++i)
-        raw[2 * step + i / 4][i % 4] = tile::unpack<Gate>(words[i / 2], i % 2);
+        gates.values[8 * half + i] = tile::unpack<Gate>(words[i / 2], i % 2);
     }
   }
 
-  FOVEAL_DEVICE void load_wide_gates(float (&raw)[kGroups][4]) {
+  FOVEAL_DEVICE void load_wide_gates(Gates& gates, int panel) {
     const int first_token = tile::fragment_column();
     const int channel = tile::fragment_row(0);
 #pragma unroll
-    for (int i = 0; i < 4 * kGroups; ++i) {
-      const int token = first_token + i % 4 / 2 * 8 + i % 2;
-      raw[i / 4][i % 4] = arch::float_from_bits(
-          tiles_.wide_gates.chunk(token, i / 4 * 2 + channel / 4)->words[channel % 4]);
+    for (int i = 0; i < Gates::kValues; ++i) {
+      const arch::Bytes16* const chunk = tiles_.wide_gates.chunk(
+          first_token + i % 4 / 2 * 8 + i % 2, 8 * panel + i / 4 * 2 + channel / 4);
+      gates.values[i] = arch::float_from_bits(chunk->words[channel % 4]);
     }
     arch::sync_warp();  // before any lane overwrites them
   }
 
-  template <class Activation>
-  FOVEAL_DEVICE void activate(const float (&raw)[kGroups][4], float input_scale,
-                              const Activation& activation) {
+  // Leaves 32 channels' log decays, in base 2 and times kGateUnit, where 16-bit gates arrive.
+  FOVEAL_DEVICE void activate_gates(const DeltaProblem& problem, float rate, int panel) {
+    Gates gates;
+    if (problem.g.dtype == DType::bfloat16) {
+      load_narrow_gates<BFloat16>(gates, panel);
+    } else if (problem.g.dtype == DType::float16) {
+      load_narrow_gates<Half>(gates, panel);
+    } else {
+      load_wide_gates(gates, panel);
+    }
+
+    const DeltaGate& gate = problem.gate;
+    const float input_scale = gate_input_scale(gate, rate);
+    const Four bias = shared_.gate_bias[panel][tile::fragment_row(0)];
+#pragma unroll
+    for (int i = 0; i < Gates::kValues; ++i)
+      gates.values[i] = arch::fma(gates.values[i], input_scale, bias.elements[i / 4]);
+    if (gate.kind == DecayKind::softplus) {
+      gates.update([scale = -kGateUnit * rate](float x) { return scale * softplus2(x); });
+    } else if (gate.kind == DecayKind::bounded) {
+      gates.update([scale = kGateUnit * kLog2E * gate.lower_bound](float x) {
+        return scale * arch::reciprocal(1 + arch::exp2(x));
+      });
+    }
+
     const std::uint32_t floor = arch::pack<Half>(kGateFloor * kGateUnit, kGateFloor * kGateUnit);
-    const int channel = tile::fragment_row(0);
+    tile::Operand<Half, 32> packed;
+    packed.round(gates);
 #pragma unroll
-    for (int first = 0; first < kGroups; first += 4) {
-      const Four bias = shared_.gate_bias[first / 4][channel];
+    for (int half = 0; half < 2; ++half) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const int group = first + i / 2;
-        const auto gate = [&](int side) {
-          return activation(
-              arch::fma(raw[group][i % 2 * 2 + side], input_scale, bias.elements[i / 2]));
-        };
-        gates_[group][i % 2] = arch::max_halves(arch::pack<Half>(gate(0), gate(1)), floor);
-      }
+      for (int i = 0; i < 4; ++i)
+        packed.steps[half][i] = arch::max_halves(packed.steps[half][i], floor);
+      arch::store_matrices(tiles_.end_keys[0].fragment(0, 2 * panel + half), packed.steps[half]);
     }
   }
 
@@ -157,12 +153,14 @@ class ChannelDecay {
     ChunkProducts products;
     TokenMatrix key_squares{};
     TokenMatrix query_squares{};
-#pragma unroll
+#pragma unroll 2
     for (int step = 0; step < kSteps; ++step) {
-      arch::Bytes16* const query_address = fragment_address(tiles_.queries_keys, 0, step);
-      arch::Bytes16* const key_address = fragment_address(tiles_.queries_keys, kChunkTokens, step);
+      arch::Bytes16* const query_address = tiles_.readers.fragment(0, step);
+      arch::Bytes16* const key_address = tiles_.readers.fragment(kChunkTokens, step);
+      Fragment gates;
       Fragment queries;
       Fragment keys;
+      arch::load_matrices(gates, tiles_.end_keys[0].fragment(0, step));
       arch::load_matrices(queries, query_address);
       arch::load_matrices(keys, key_address);
       add_products<T>(query_squares, queries, queries);
@@ -174,9 +172,10 @@ class ChannelDecay {
       Four decay;
 #pragma unroll
       for (int group = 0; group < 2; ++group) {
-        const auto& gates = gates_[2 * step + group];
-        arch::mma<Half>(exponent.values + 4 * group, from_middle.steps[0], gates[0], gates[1]);
-        arch::mma<Half>(half_exponent.values + 4 * group, half_total.steps[0], gates[0], gates[1]);
+        arch::mma<Half>(exponent.values + 4 * group, from_middle.steps[0], gates[2 * group],
+                        gates[2 * group + 1]);
+        arch::mma<Half>(half_exponent.values + 4 * group, half_total.steps[0], gates[2 * group],
+                        gates[2 * group + 1]);
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -187,9 +186,9 @@ class ChannelDecay {
 
       // Each is rounded twice over: against the middle for the products, and against the chunk's
       // start or end for the state.
-      Scaled later_query;
-      Scaled later_key;
-      Scaled earlier_key;
+      TokenMatrix later_query;
+      TokenMatrix later_key;
+      TokenMatrix earlier_key;
 #pragma unroll
       for (int i = 0; i < TokenMatrix::kValues; ++i) {
         const float since_middle = arch::exp2(exponent.values[i]);
@@ -216,27 +215,18 @@ class ChannelDecay {
     return products;
   }
 
-  using Scaled = tile::Accumulator<16>;  // 16 tokens by 16 channels
-
-  FOVEAL_DEVICE static tile::Operand<BFloat16, 16> rounded(const Scaled& scaled) {
-    tile::Operand<BFloat16, 16> operand;
-    operand.round(scaled);
-    return operand;
-  }
-
-  FOVEAL_DEVICE void store_end_keys(int step, Scaled keys) {
+  FOVEAL_DEVICE void store_end_keys(int step, TokenMatrix keys) {
     const auto coarse = rounded(keys);
 #pragma unroll
-    for (int i = 0; i < Scaled::kValues; ++i)
+    for (int i = 0; i < TokenMatrix::kValues; ++i)
       keys.values[i] -= tile::unpack<BFloat16>(coarse.steps[0][i / 2], i % 2);
-    arch::store_matrices(fragment_address(tiles_.end_keys[0], 0, step), coarse.steps[0]);
-    arch::store_matrices(fragment_address(tiles_.end_keys[1], 0, step), rounded(keys).steps[0]);
+    arch::store_matrices(tiles_.end_keys[0].fragment(0, step), coarse.steps[0]);
+    arch::store_matrices(tiles_.end_keys[1].fragment(0, step), rounded(keys).steps[0]);
   }
 
   Shared& shared_;
   typename Shared::Tiles& tiles_;
   typename Shared::Factors& factors_;
-  std::uint32_t gates_[kGroups][2]{};  // in base 2, times kGateUnit
 };
 
 }  // namespace foveal::gpu::delta::chunked

@@ -7,6 +7,7 @@
 #include "arch/sm80/memory.cuh"
 #include "arch/sm80/mma.cuh"
 #include "arch/sm80/thread.cuh"
+#include "arch/sm90/memory.cuh"
 #include "core/delta_problem.h"
 #include "core/half.h"
 #include "kernels/delta/activations.cuh"
@@ -18,8 +19,14 @@
 
 namespace foveal::gpu::delta::chunked {
 
-using TokenMatrix = tile::Accumulator<kChunkTokens>;
-using Fragment = std::uint32_t[4];  // 16 tokens by 16 channels
+using TokenMatrix = tile::Accumulator<kChunkTokens>;  // 16 by 16, with tokens along a side
+using Fragment = std::uint32_t[4];                    // 16 tokens by 16 channels
+
+FOVEAL_DEVICE tile::Operand<BFloat16, kChunkTokens> rounded(const TokenMatrix& matrix) {
+  tile::Operand<BFloat16, kChunkTokens> operand;
+  operand.round(matrix);
+  return operand;
+}
 
 // sum += left * right^T
 template <class T>
@@ -46,54 +53,96 @@ struct ChunkProducts {
 
 // Forward substitution in fp32: lanes j and j + 16 find column j of T.
 template <class Factors>
-FOVEAL_DEVICE void solve(Factors& factors) {
-  const int lane = tile::lane_index();
-  float column[kChunkTokens];
+FOVEAL_DEVICE void solve(float (&column)[kChunkTokens], Factors& factors) {
+  const int own = tile::lane_index() % kChunkTokens;
 #pragma unroll
   for (int i = 0; i < kChunkTokens; ++i) {
-    Four row[kChunkTokens / 4];
+    float sum = 0;
 #pragma unroll
-    for (int part = 0; part <= i / 4; ++part) row[part] = factors.system[i][part];
-    column[i] = lane % kChunkTokens == i ? row[i / 4].elements[i % 4] : 0;
+    for (int part = 0; part < kChunkTokens / 4; ++part) {
+      if (4 * part > i) continue;
+      const Four row = factors.system[i][part];
 #pragma unroll
-    for (int j = 0; j < i; ++j)
-      column[i] = arch::fma(-row[j / 4].elements[j % 4], column[j], column[i]);
+      for (int j = 4 * part; j < 4 * part + 4; ++j) {
+        if (j < i) sum = arch::fma(-row.elements[j % 4], column[j], sum);
+        if (j == i) column[i] = own == i ? row.elements[j % 4] : sum;
+      }
+    }
   }
-  arch::sync_warp();
+}
 
-  // With repeated keys, T's rounding errors would add up along the chunk.
-  const float remove_rounded = lane < kChunkTokens ? 0 : -1;
+// Stores T with each column scaled. It goes as a bf16 number and that number's rounding error,
+// since with repeated keys the errors would add up along the chunk.
+template <class Factors>
+FOVEAL_DEVICE void store_transform(Factors& factors, const float (&column)[kChunkTokens],
+                                   float scale) {
+  const int lane = tile::lane_index();
+  const std::uint32_t remove_coarse = lane < kChunkTokens ? 0 : ~0U;
+  arch::sync_warp();
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     arch::Bytes16 packed;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float left = column[8 * half + 2 * i];
-      const float right = column[8 * half + 2 * i + 1];
-      const std::uint32_t rounded = arch::pack<BFloat16>(left, right);
-      packed.words[i] = arch::pack<BFloat16>(
-          arch::fma(tile::unpack<BFloat16>(rounded, 0), remove_rounded, left),
-          arch::fma(tile::unpack<BFloat16>(rounded, 1), remove_rounded, right));
+      const float left = column[8 * half + 2 * i] * scale;
+      const float right = column[8 * half + 2 * i + 1] * scale;
+      const std::uint32_t coarse = arch::pack<BFloat16>(left, right) & remove_coarse;
+      packed.words[i] = arch::pack<BFloat16>(left - tile::unpack<BFloat16>(coarse, 0),
+                                             right - tile::unpack<BFloat16>(coarse, 1));
     }
     arch::store_shared(&factors.transform[half][lane], packed);
   }
+  arch::sync_warp();
 }
 
-// Fills in T, P and the tokens' scales. The norms enter only here, as factors on rows.
-template <class Factors>
-FOVEAL_DEVICE void publish(Factors& factors, const DeltaProblem& problem,
-                           const ChunkProducts& products, const float (&beta)[tile::kThreadRows]) {
+// -W = T' K, where the stored T' has the keys' negated scales in it.
+template <class Shared>
+FOVEAL_DEVICE void transform_keys(typename Shared::Tiles& tiles,
+                                  typename Shared::Factors& factors) {
+  const int lane = tile::lane_index();
+  Fragment transform[2];
+#pragma unroll
+  for (int part = 0; part < 2; ++part) {
+    arch::load_transposed_matrices(
+        transform[part],
+        &factors.transform[lane / 8 % 2][part * kChunkTokens + lane / 16 * 8 + lane % 8]);
+  }
+  constexpr int kSteps = Shared::kKeyDim / 16;
+  Fragment keys[kSteps];
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    arch::load_transposed_matrices(keys[step], Shared::kPerChannel
+                                                   ? tiles.readers.fragment(kChunkTokens, step)
+                                                   : tiles.end_keys[0].fragment(0, step));
+  }
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    TokenMatrix product{};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      arch::mma<BFloat16>(product.values + i % 2 * 4, transform[i / 2], keys[step][i % 2 * 2],
+                          keys[step][i % 2 * 2 + 1]);
+    }
+    arch::store_matrices(tiles.readers.fragment(kChunkTokens, step), rounded(product).steps[0]);
+  }
+}
+
+// Fills in T, W, P and the queries' scales. The norms enter only here, as factors on rows.
+template <class Shared>
+FOVEAL_DEVICE void publish(typename Shared::Tiles& tiles, typename Shared::Factors& factors,
+                           const DeltaProblem& problem, const ChunkProducts& products,
+                           const float (&beta)[tile::kThreadRows]) {
+  const int lane = tile::lane_index();
   tile::Operand<BFloat16, kChunkTokens> scores;
+  float key_scale[tile::kThreadRows];
 #pragma unroll
   for (int row = 0; row < tile::kThreadRows; ++row) {
     const int token = tile::fragment_row(row);
     const float key_norm = norm_factor(problem, products.key_squares[row]);
     const float query_norm = norm_factor(problem, products.query_squares[row]) * problem.scale;
     const float right_side = key_norm * beta[row];
-    if (tile::fragment_column() == 0) {
-      factors.query_scale.at(token) = query_norm * products.decay[row];
-      factors.key_scale.at(token) = -key_norm * products.decay[row];
-    }
+    factors.query_scale.at(token) = query_norm * products.decay[row];
+    key_scale[row] = arch::shuffle(-key_norm * products.decay[row], lane % 8 * tile::kRowLanes);
 #pragma unroll
     for (int group = 0; group < 2; ++group) {
       const int first = 8 * group + tile::fragment_column();
@@ -103,7 +152,7 @@ FOVEAL_DEVICE void publish(Factors& factors, const DeltaProblem& problem,
       const auto coefficient = [&](int side) {
         return first + side == token
                    ? right_side
-                   : products.key_key.at(row, group, side) * key_norm * right_side;
+                   : products.key_key.at(row, group, side) * (key_norm * right_side);
       };
       if (group > row) {
         scores.set(row, group, 0, 0);
@@ -114,11 +163,14 @@ FOVEAL_DEVICE void publish(Factors& factors, const DeltaProblem& problem,
                             {{coefficient(0), coefficient(1)}});
     }
   }
-  const Fragment& words = scores.steps[0];
-  arch::store_shared(&factors.scores[tile::lane_index()],
-                     {{words[0], words[1], words[2], words[3]}});
+  arch::store_matrices(&factors.scores[lane / kChunkTokens][lane % kChunkTokens], scores.steps[0]);
   arch::sync_warp();
-  solve(factors);
+
+  float column[kChunkTokens];
+  solve(column, factors);
+  store_transform(factors, column, lane / 8 % 2 == 0 ? key_scale[0] : key_scale[1]);
+  transform_keys<Shared>(tiles, factors);
+  store_transform(factors, column, 1);
 }
 
 }  // namespace foveal::gpu::delta::chunked

@@ -21,15 +21,12 @@ namespace foveal::gpu::delta::chunked {
 template <class Shared>
 FOVEAL_DEVICE ChunkProducts plain_products(typename Shared::Tiles& tiles) {
   using T = typename Shared::Element;
-  const int lane = tile::lane_index();
   ChunkProducts products;
   TokenMatrix query_squares{};
 #pragma unroll
   for (int step = 0; step < Shared::kKeyDim / 16; ++step) {
     // The state's products are in bf16, for its range.
-    const auto load = [&](Fragment& words, int first_row) {
-      void* const address =
-          tiles.queries_keys.chunk(first_row + lane % kChunkTokens, 2 * step + lane / kChunkTokens);
+    const auto load = [](Fragment& words, void* address) {
       arch::load_matrices(words, address);
       if constexpr (!std::is_same_v<T, BFloat16>) {
         tile::convert<T, BFloat16>(words);
@@ -38,8 +35,8 @@ FOVEAL_DEVICE ChunkProducts plain_products(typename Shared::Tiles& tiles) {
     };
     Fragment queries;
     Fragment keys;
-    load(queries, 0);
-    load(keys, kChunkTokens);
+    load(queries, tiles.readers.fragment(0, step));
+    load(keys, tiles.end_keys[0].fragment(0, step));
     add_products<BFloat16>(query_squares, queries, queries);
     add_products<BFloat16>(products.query_key, queries, keys);
     add_products<BFloat16>(products.key_key, keys, keys);

@@ -4,7 +4,8 @@
 //   A_ij = beta_i n_i^2 sum_d k_id k_jd e^(G_id - G_jd)   for j < i
 //   P_ij = sum_d q_id k_jd e^(G_id - G_jd)                for j <= i
 //   T    = (I + A)^-1 diag(n beta)
-//   U    = T (V - n (K e^G) S^T)
+//   W    = T diag(n) (K e^G)
+//   U    = T V - W S^T
 //   O    = (Q e^G) S^T + P U                              then the queries' norm and scale
 //   S   <- S e^G_end + U^T (K e^(G_end - G))
 //
@@ -13,7 +14,7 @@
 //
 //   barrier      arrivals                     waiters              protects
 //   landed       a preparer and its bytes     the same preparer    the raw tiles
-//   ring.full    that preparer                state warps          the prepared chunk
+//   ring.full    that preparer and v's bytes  state warps          the prepared chunk
 //   ring.empty   state warps                  the next preparer    the output, and the free slot
 #pragma once
 
@@ -61,7 +62,7 @@ void chunked_kernel(const FOVEAL_GRID_CONSTANT Params params) {
 
   const int warp = tile::warp_index();
   if (warp < kStateWarps) {
-    arch::grow_registers<144>();
+    arch::grow_registers<152>();
     if (item.segment == 0 && arch::thread_index() < item.values) {
       clear_unowned_rows(params.problem, item.head, item.first_value + arch::thread_index(),
                          item.sequence, params.problem.sequences);
@@ -69,7 +70,7 @@ void chunked_kernel(const FOVEAL_GRID_CONSTANT Params params) {
     if (warp / tile::kWarpgroupWarps < item.state_warpgroups())
       Scanner<Shared>(params, shared, item, warp).run();
   } else {
-    arch::shrink_registers<112>();
+    arch::shrink_registers<104>();
     Preparer<Shared>(params, shared, item).run(warp - kStateWarps);
   }
 }

@@ -60,8 +60,8 @@ class Preparer {
       const bool loads = chunk < item_.chunks();
       shared_.ring.wait_empty(at);
       if (arch::elect_one()) {
+        if (loads) load_keys(at.slot, item_.chunk(chunk));
         if (chunk >= kSlots && item_.has_output) send_output(at.slot, item_.chunk(chunk - kSlots));
-        if (loads) load(at.slot, item_.chunk(chunk));
       }
       if (loads) prepare(at, item_.chunk(chunk));
     }
@@ -70,7 +70,6 @@ class Preparer {
 
  private:
   static constexpr int kPanelColumns = tile::kPanelBytes / 2;
-  static constexpr int kKeyPanels = Shared::kKeyDim / kPanelColumns;
 
   [[nodiscard]] FOVEAL_DEVICE arch::BoxOrigin origin(TokenRange tokens, int head,
                                                      int channel) const {
@@ -79,6 +78,7 @@ class Preparer {
   }
 
   FOVEAL_DEVICE void send_output(int slot, TokenRange tokens) const {
+#pragma unroll 1
     for (int panel = 0; panel < item_.state_warpgroups(); ++panel) {
       arch::store_box(params_.out_map,
                       origin(tokens, item_.head, item_.first_value + panel * kPanelColumns),
@@ -87,31 +87,51 @@ class Preparer {
     arch::commit_stores();
   }
 
-  FOVEAL_DEVICE void load(int slot, TokenRange tokens) const {
+  template <class Tile>
+  FOVEAL_DEVICE static void load_tile(Tile& target, int row, const arch::TensorMap& map,
+                                      arch::BoxOrigin at, arch::Barrier& landed) {
+#pragma unroll
+    for (int panel = 0; panel < Tile::kPanels; ++panel) {
+      at.at[0] = panel * Tile::kPanelColumns;
+      arch::load_box(target.panel_row(panel, row), map, at, landed);
+    }
+  }
+
+  // And the gates and queries: all that preparing needs.
+  FOVEAL_DEVICE void load_keys(int slot, TokenRange tokens) const {
     auto& tiles = shared_.tiles[slot];
     arch::Barrier& landed = shared_.landed[slot];
-    const int gate_bytes = problem_.g.dtype == DType::float32 ? 4 : 2;
-    const int query_panels = item_.has_output ? kKeyPanels : 0;
-    const int gate_panels = Shared::kPerChannel ? kKeyPanels * gate_bytes / 2 : 0;
-    const int value_panels = item_.finds_transition ? 0 : item_.state_warpgroups();
-    arch::arrive_expecting(landed, (query_panels + kKeyPanels + gate_panels + value_panels) *
-                                       kChunkTokens * tile::kPanelBytes);
-    const auto load_panels = [&](auto& target, int row, int panels, const arch::TensorMap& map,
-                                 int head, int first, int step) {
-#pragma unroll 1
-      for (int panel = 0; panel < panels; ++panel) {
-        arch::load_box(target.panel_row(panel, row), map,
-                       origin(tokens, head, first + panel * step), landed);
+    const arch::BoxOrigin keys = origin(tokens, key_head_, 0);
+    int narrow_tiles = item_.has_output ? 2 : 1;
+    if constexpr (Shared::kPerChannel) {
+      const bool wide = problem_.g.dtype == DType::float32;
+      narrow_tiles += wide ? 2 : 1;
+      if (wide) {
+        load_tile(tiles.wide_gates, 0, params_.gate_map, origin(tokens, item_.head, 0), landed);
+      } else {
+        load_tile(tiles.end_keys[0], 0, params_.gate_map, origin(tokens, item_.head, 0), landed);
       }
-    };
-    load_panels(tiles.wide_gates, 0, gate_panels, params_.gate_map, item_.head, 0,
-                gate_bytes == 4 ? kPanelColumns / 2 : kPanelColumns);
-    load_panels(tiles.queries_keys, 0, query_panels, params_.q_map, key_head_, 0, kPanelColumns);
-    load_panels(tiles.queries_keys, kChunkTokens, kKeyPanels, params_.k_map, key_head_, 0,
-                kPanelColumns);
+      load_tile(tiles.readers, kChunkTokens, params_.k_map, keys, landed);
+    } else {
+      load_tile(tiles.end_keys[0], 0, params_.k_map, keys, landed);
+    }
+    if (item_.has_output) load_tile(tiles.readers, 0, params_.q_map, keys, landed);
+    arch::arrive_expecting(landed, narrow_tiles * sizeof(tiles.end_keys[0]));
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE int value_panels() const {
+    return item_.finds_transition ? 0 : item_.state_warpgroups();
+  }
+
+  // Only the state warps wait for these.
+  FOVEAL_DEVICE void load_values(int slot, TokenRange tokens) const {
     arch::wait_for_store_sources();
-    load_panels(tiles.values, 0, value_panels, params_.v_map, item_.head, item_.first_value,
-                kPanelColumns);
+#pragma unroll 1
+    for (int panel = 0; panel < value_panels(); ++panel) {
+      arch::load_box(shared_.tiles[slot].values.panel_row(panel, 0), params_.v_map,
+                     origin(tokens, item_.head, item_.first_value + panel * kPanelColumns),
+                     shared_.ring.full[slot]);
+    }
   }
 
   // Lane j gets token j's number, and lanes past the chunk's end the last token's.
@@ -129,6 +149,7 @@ class Preparer {
     const float raw_gate = Shared::kPerChannel ? 0 : token_number(problem_.g, tokens);
     auto& factors = shared_.factors[at.slot];
     arch::wait(shared_.landed[at.slot], at.lap_parity);
+    if (arch::elect_one()) load_values(at.slot, tokens);
 
     ChunkProducts products;
     if constexpr (Shared::kPerChannel) {
@@ -139,13 +160,16 @@ class Preparer {
                        real ? log_decay(problem_.gate, raw_gate + head_bias_, rate_) : 0);
     }
     const float beta = real ? activated_beta(problem_, raw_beta) : 0;
-    publish(
-        factors, problem_, products,
+    publish<Shared>(
+        shared_.tiles[at.slot], factors, problem_, products,
         {arch::shuffle(beta, tile::fragment_row(0)), arch::shuffle(beta, tile::fragment_row(1))});
 
     arch::fence_async_proxy();
     arch::sync_warp();
-    if (tile::lane_index() == 0) arch::arrive(shared_.ring.full[at.slot]);
+    if (tile::lane_index() == 0) {
+      arch::arrive_expecting(shared_.ring.full[at.slot],
+                             value_panels() * kChunkTokens * tile::kPanelBytes);
+    }
   }
 
   const Params& params_;

@@ -5,7 +5,6 @@
 #include <cstdint>
 
 #include "arch/sm80/memory.cuh"
-#include "arch/sm80/mma.cuh"
 #include "arch/sm80/thread.cuh"
 #include "arch/sm90/memory.cuh"
 #include "arch/sm90/wgmma.cuh"
@@ -21,6 +20,7 @@
 #include "tile/fragments.cuh"
 #include "tile/products.cuh"
 #include "tile/ring.cuh"
+#include "tile/shared_tile.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::delta::chunked {
@@ -85,78 +85,67 @@ class Scanner {
     auto& tiles = shared_.tiles[at.slot];
     auto& factors = shared_.factors[at.slot];
     const int lane = tile::lane_index();
+    shared_.ring.wait_full(at);
+    void* const own_values = tiles.values.chunk(lane % 8 + lane / 16 * 8, 2 * warp_ + lane / 8 % 2);
+    Tokens values{};
+    if (!item_.finds_transition) arch::load_transposed_matrices(values.steps[0], own_values);
+    tile::convert<T, BFloat16>(values.steps[0]);
     tile::Operand<BFloat16, kKeyDim> rounded_state;
     rounded_state.round(state_);
     tile::pin<0, kKeyDim / 16>(rounded_state);
-    shared_.ring.wait_full(at);
+    tile::pin<0, 1>(values);
 
-    tile::Accumulator<2 * kChunkTokens> recalled;  // by the queries, then by the keys
+    tile::Accumulator<2 * kChunkTokens> recalled;  // by the queries, then by -W
+    TokenMatrix updates;
     arch::wgmma_fence();
-    tile::multiply_transposed(recalled, rounded_state, tiles.queries_keys);
+    tile::multiply_transposed(recalled, rounded_state, tiles.readers);
+#pragma unroll
+    for (int part = 0; part < 2; ++part) {
+      arch::wgmma<BFloat16, kChunkTokens, arch::Major::mn>(
+          updates.values, values.steps[0],
+          tile::unswizzled_descriptor(&factors.transform[0][part * kChunkTokens], 128,
+                                      sizeof(factors.transform[0])),
+          part > 0);
+    }
     arch::wgmma_commit();
-
-    void* const own_values = tiles.values.chunk(lane % 8 + lane / 16 * 8, 2 * warp_ + lane / 8 % 2);
-    Fragment transform[2];
-    arch::load_transposed_matrices(transform[0], &factors.transform[0][lane]);
-    arch::load_transposed_matrices(transform[1], &factors.transform[1][lane]);
-    Fragment values = {};
-    if (!item_.finds_transition) arch::load_transposed_matrices(values, own_values);
-    tile::convert<T, BFloat16>(values);
-    TokenMatrix updates{};
-    add_transformed(updates, values, transform);
     decay_state(factors);
-    const Four key_scale = factors.key_scale.own();
+    const Four query_scale = factors.query_scale.own();
     const Four update_scale = factors.update_scale.own();
 
     tile::await_product<0>(recalled);
-    Tokens operand;
-    operand.round(scaled_half(recalled, 1, key_scale));
-    add_transformed(updates, operand.steps[0], transform);
-    operand.round(updates);
-
-    Tokens writes = operand;
-    if constexpr (!Shared::kPerChannel) {
-      updates.scale_columns(0, update_scale.elements);
-      writes.round(updates);
+    tile::pin(updates);
+    TokenMatrix output;
+#pragma unroll
+    for (int i = 0; i < TokenMatrix::kValues; ++i) {
+      output.values[i] = recalled.values[i];
+      updates.values[i] += recalled.values[TokenMatrix::kValues + i];
     }
+    output.scale_columns(0, query_scale.elements);
+    Tokens reads = rounded(updates);
+    if constexpr (!Shared::kPerChannel) updates.scale_columns(0, update_scale.elements);
+    Tokens writes = rounded(updates);
     tile::pin(state_);
+    tile::pin(output);
+    tile::pin<0, 1>(reads);
     tile::pin<0, 1>(writes);
+
     arch::wgmma_fence();
-    if constexpr (Shared::kPerChannel) {
-      tile::multiply<0, 1>(state_, writes, tiles.end_keys[0], true);
+    arch::wgmma<BFloat16, kChunkTokens, arch::Major::k>(
+        output.values, reads.steps[0],
+        tile::unswizzled_descriptor(&factors.scores, sizeof(factors.scores[0]), 128), true);
+    arch::wgmma_commit();
+    tile::multiply<0, 1>(state_, writes, tiles.end_keys[0], true);
+    if constexpr (Shared::kPerChannel)
       tile::multiply<0, 1>(state_, writes, tiles.end_keys[1], true);
-    } else {
-      arch::wgmma<BFloat16, kKeyDim, arch::Major::mn>(state_.values, writes.steps[0],
-                                                      tiles.queries_keys.row_step(1), true);
-    }
     arch::wgmma_commit();
 
-    if (item_.has_output) {
-      write_output(own_values, scaled_half(recalled, 0, factors.query_scale.own()), operand,
-                   arch::load_shared(&factors.scores[lane]));
-    }
+    tile::await_product<1>(output);
+    tile::Operand<T, kChunkTokens> rounded_output;
+    rounded_output.round(output);
+    arch::store_transposed_matrices(own_values, rounded_output.steps[0]);
+    arch::fence_async_proxy();
     tile::await_product<0>(state_);
     shared_.ring.release(at);
-  }
-
-  FOVEAL_DEVICE static TokenMatrix scaled_half(const tile::Accumulator<2 * kChunkTokens>& recalled,
-                                               int half, const Four& scale) {
-    TokenMatrix part;
-#pragma unroll
-    for (int i = 0; i < TokenMatrix::kValues; ++i)
-      part.values[i] = recalled.values[half * TokenMatrix::kValues + i];
-    part.scale_columns(0, scale.elements);
-    return part;
-  }
-
-  // sum += tokens * T^T
-  FOVEAL_DEVICE static void add_transformed(TokenMatrix& sum, const Fragment& tokens,
-                                            const Fragment (&transform)[2]) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      arch::mma<BFloat16>(sum.values + i % 2 * 4, tokens, transform[i % 2][i / 2 * 2],
-                          transform[i % 2][i / 2 * 2 + 1]);
-    }
   }
 
   FOVEAL_DEVICE void decay_state(typename Shared::Factors& factors) {
@@ -170,15 +159,6 @@ class Scanner {
       const float decay = factors.decay[0].at(0);
       state_.scale_rows({decay, decay});
     }
-  }
-
-  FOVEAL_DEVICE static void write_output(void* address, TokenMatrix output, const Tokens& updates,
-                                         const arch::Bytes16& scores) {
-    add_products<BFloat16>(output, updates.steps[0], scores.words);
-    tile::Operand<T, kChunkTokens> rounded;
-    rounded.round(output);
-    arch::store_transposed_matrices(address, rounded.steps[0]);
-    arch::fence_async_proxy();
   }
 
   const Params& params_;

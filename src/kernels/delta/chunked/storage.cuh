@@ -35,10 +35,12 @@ struct ColumnFactors {
 // A chunk arrives raw, and is prepared in place. kernel.cuh defines the symbols.
 template <int KeyDim>
 struct ChunkTiles {
-  tile::SharedTile<BFloat16, 2 * kChunkTokens, KeyDim> queries_keys;  // then Q e^G over K e^G
+  // Q e^G over -W. With a decay per channel, k lands in the lower half.
+  tile::SharedTile<BFloat16, 2 * kChunkTokens, KeyDim> readers;
   union {
     // 16-bit gates land in the first. Then they hold K e^(G_end - G), and its rounding errors: when
     // a key repeats, those would pile up in the state, in directions that no later token corrects.
+    // With a decay per head, the first just holds k.
     tile::SharedTile<BFloat16, kChunkTokens, KeyDim> end_keys[2];
     tile::SharedTile<float, kChunkTokens, KeyDim> wide_gates;
   };
@@ -46,16 +48,15 @@ struct ChunkTiles {
 };
 
 template <int KeyDim>
-struct ChunkFactors {
+struct alignas(128) ChunkFactors {
   union {
     Four system[kChunkTokens][kChunkTokens / 4];  // A, with the right-hand side on its diagonal
     // T's rows 0 to 7, then 8 to 15. Each has 16 columns in bf16, then their rounding errors.
     arch::Bytes16 transform[2][2 * kChunkTokens];
   };
-  arch::Bytes16 scores[tile::kWarpThreads];  // P, as each lane's fragment
-  ColumnFactors decay[KeyDim / 16];          // e^G_end; a decay per head has only the first number
+  arch::Bytes16 scores[2][kChunkTokens];  // P's columns 0 to 7, then 8 to 15
+  ColumnFactors decay[KeyDim / 16];       // e^G_end; a decay per head has only the first number
   ColumnFactors query_scale;
-  ColumnFactors key_scale;     // negated
   ColumnFactors update_scale;  // only for a decay per head
 };
 
