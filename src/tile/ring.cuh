@@ -3,6 +3,7 @@
 
 #include "arch/sm80/thread.cuh"
 #include "arch/sm90/barrier.cuh"
+#include "arch/sm90/thread.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::tile {
@@ -51,7 +52,7 @@ struct Ring {
   // A whole warp calls it, once it has finished with the slot.
   FOVEAL_DEVICE void release(Cursor at) {
     arch::sync_warp();
-    if (lane_index() == 0) arch::arrive(empty[at.slot]);
+    if (arch::elect_one()) arch::arrive(empty[at.slot]);
   }
 };
 

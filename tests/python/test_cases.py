@@ -25,6 +25,18 @@ def test_emulator(case, order, monkeypatch):
         case.run(back_end.device)
 
 
+@pytest.mark.emulator
+@pytest.mark.parametrize(
+    "case",
+    [case for case in cases_for("emulator") if case.name.startswith("delta-long")],
+    ids=lambda case: case.name,
+)
+def test_emulator_cuts_sequences_into_several_segments(case, monkeypatch):
+    monkeypatch.setenv("FOVEAL_EMULATOR_SMS", "13")
+    with emulated() as back_end:
+        case.run(back_end.device)
+
+
 @pytest.mark.gpu
 @each_case("gpu")
 def test_gpu(case):

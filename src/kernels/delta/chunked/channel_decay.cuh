@@ -182,7 +182,7 @@ class ChannelDecay {
         half_decay.elements[i] = arch::exp2(half_exponent.at(0, i / 2, i % 2));
         decay.elements[i] = half_decay.elements[i] * half_decay.elements[i];
       }
-      factors_.decay[step].own() = decay;
+      factors_.decay[step].by_lane[tile::lane_index() % tile::kRowLanes] = decay;
 
       // Each is rounded twice over: against the middle for the products, and against the chunk's
       // start or end for the state.

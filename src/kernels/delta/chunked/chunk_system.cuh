@@ -100,6 +100,7 @@ template <class Shared>
 FOVEAL_DEVICE void transform_keys(typename Shared::Tiles& tiles,
                                   typename Shared::Factors& factors) {
   const int lane = tile::lane_index();
+  constexpr int kBatch = 4;  // steps of 16 channels: a panel
   Fragment transform[2];
 #pragma unroll
   for (int part = 0; part < 2; ++part) {
@@ -107,23 +108,26 @@ FOVEAL_DEVICE void transform_keys(typename Shared::Tiles& tiles,
         transform[part],
         &factors.transform[lane / 8 % 2][part * kChunkTokens + lane / 16 * 8 + lane % 8]);
   }
-  constexpr int kSteps = Shared::kKeyDim / 16;
-  Fragment keys[kSteps];
+#pragma unroll 1
+  for (int first = 0; first < Shared::kKeyDim / 16; first += kBatch) {
+    Fragment keys[kBatch];
 #pragma unroll
-  for (int step = 0; step < kSteps; ++step) {
-    arch::load_transposed_matrices(keys[step], Shared::kPerChannel
-                                                   ? tiles.readers.fragment(kChunkTokens, step)
-                                                   : tiles.end_keys[0].fragment(0, step));
-  }
-#pragma unroll
-  for (int step = 0; step < kSteps; ++step) {
-    TokenMatrix product{};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      arch::mma<BFloat16>(product.values + i % 2 * 4, transform[i / 2], keys[step][i % 2 * 2],
-                          keys[step][i % 2 * 2 + 1]);
+    for (int i = 0; i < kBatch; ++i) {
+      arch::load_transposed_matrices(keys[i], Shared::kPerChannel
+                                                  ? tiles.readers.fragment(kChunkTokens, first + i)
+                                                  : tiles.end_keys[0].fragment(0, first + i));
     }
-    arch::store_matrices(tiles.readers.fragment(kChunkTokens, step), rounded(product).steps[0]);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      TokenMatrix product{};
+#pragma unroll
+      for (int part = 0; part < 2; ++part) {
+        arch::mma<BFloat16>(product.values, transform[part], keys[i][0], keys[i][1]);
+        arch::mma<BFloat16>(product.values + 4, transform[part], keys[i][2], keys[i][3]);
+      }
+      arch::store_matrices(tiles.readers.fragment(kChunkTokens, first + i),
+                           rounded(product).steps[0]);
+    }
   }
 }
 

@@ -1,5 +1,5 @@
-// Chains a sequence's segments in fp32: end[s] = end[s - 1] F[s] + Z[s]. Rows of the state never
-// mix, so a block takes a few of them through every segment.
+// Chains a sequence's segments in fp32: the state before a piece is S F + Z, with S the state at
+// its segment's start. Rows of the state never mix, so a block takes a few through every piece.
 #include "arch/launch.cuh"
 #include "arch/sm80/math.cuh"
 #include "arch/sm80/thread.cuh"
@@ -17,9 +17,9 @@ constexpr int kOwnRows = kRows / kParts;
 constexpr int kComposeThreads = kParts * kMaxKeyDim;
 
 struct ComposeParams {
-  StatePool ends;
+  StatePool starts;
   StatePool transitions;
-  int segments;
+  Cut cut;
   int heads;
   int key_dim;
   int value_dim;
@@ -34,7 +34,8 @@ FOVEAL_KERNEL(kComposeThreads, 1) void compose_kernel(const ComposeParams params
   auto& shared = arch::shared_storage<ComposeStorage>();
   const int row_blocks = ceil_div(params.value_dim, kRows);
   const int head = arch::block_index() / row_blocks % params.heads;
-  const int first_slot = arch::block_index() / row_blocks / params.heads * (params.segments - 1);
+  const int first_slot =
+      arch::block_index() / row_blocks / params.heads * params.cut.later_pieces();
   const int key = arch::thread_index() % kMaxKeyDim;
   const int part = arch::thread_index() / kMaxKeyDim;
   const int first_row = arch::block_index() % row_blocks * kRows + part * kOwnRows;
@@ -42,17 +43,17 @@ FOVEAL_KERNEL(kComposeThreads, 1) void compose_kernel(const ComposeParams params
     return key < params.key_dim && first_row + row < params.value_dim;
   };
 
-  for (int segment = 0; segment + 1 < params.segments; ++segment) {
-    float* const own = static_cast<float*>(params.ends.data) +
-                       params.ends.offset(first_slot + segment, head, first_row, key);
+  for (int piece = 0; piece < params.cut.later_pieces(); ++piece) {
+    float* const own = static_cast<float*>(params.starts.data) +
+                       params.starts.offset(first_slot + piece, head, first_row, key);
     float end[kOwnRows];
 #pragma unroll
     for (int row = 0; row < kOwnRows; ++row) end[row] = inside(row) ? own[row * params.key_dim] : 0;
 
-    if (segment > 0) {
+    if (piece > 0) {
       const float* const transition =
           static_cast<const float*>(params.transitions.data) +
-          params.transitions.offset(first_slot + segment, head, part * kPartKeys, key);
+          params.transitions.offset(first_slot + piece, head, part * kPartKeys, key);
       float column[kPartKeys];
 #pragma unroll
       for (int i = 0; i < kPartKeys; ++i) {
@@ -78,6 +79,7 @@ FOVEAL_KERNEL(kComposeThreads, 1) void compose_kernel(const ComposeParams params
         if (inside(row)) own[row * params.key_dim] = end[row];
       }
     }
+    if (piece % params.cut.segment_pieces != 0) continue;
 #pragma unroll
     for (int row = 0; row < kOwnRows; ++row) shared.state[part * kOwnRows + row][key] = end[row];
   }
@@ -92,7 +94,7 @@ void launch_compose(const Params& params, void* stream) {
        .threads = kComposeThreads,
        .shared_bytes = sizeof(ComposeStorage)},
       stream,
-      ComposeParams{params.ends, params.transitions, params.segments, problem.value_heads,
+      ComposeParams{params.starts, params.transitions, params.cut, problem.value_heads,
                     problem.key_dim, problem.value_dim});
 }
 

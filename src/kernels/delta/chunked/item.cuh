@@ -15,7 +15,9 @@ namespace foveal::gpu::delta::chunked {
 struct Item {
   int sequence = 0;
   int head = 0;
-  int segment = 0;
+  int first_piece = 0;
+  int pieces = 1;
+  int piece_chunks = 0;
   int first_value = 0;
   int values = 0;         // rows of the state
   int tokens_before = 0;  // in the sequence
@@ -31,9 +33,10 @@ struct Item {
     const int role = static_cast<int>(block / problem.value_heads % params.head_blocks);
     sequence = static_cast<int>(block / problem.value_heads / params.head_blocks);
     if (params.pass == Pass::whole) first_value = role * kBlockValues;
-    if (params.pass == Pass::closing) segment = role + 1;
+    if (params.pass == Pass::closing) first_piece = params.cut.segment_pieces + role;
     if (params.pass == Pass::opening) {
-      segment = (role + 1) / 2;
+      pieces = params.cut.segment_pieces;
+      first_piece = (role + 1) / 2 * pieces;
       has_output = role == 0;
       finds_transition = role > 0 && role % 2 == 0;
     }
@@ -41,9 +44,11 @@ struct Item {
                               : std::min(problem.value_dim - first_value, int{kBlockValues});
 
     const TokenRange all = problem.tokens_of(sequence);
-    const int segment_tokens = round_up(ceil_div(all.count, params.segments), kDeltaChunkTokens);
-    tokens_before = std::min(segment * segment_tokens, all.count);
-    tokens = {all.first + tokens_before, std::min(segment_tokens, all.count - tokens_before)};
+    const int piece_tokens = round_up(ceil_div(all.count, params.cut.pieces()), kDeltaChunkTokens);
+    piece_chunks = piece_tokens / kChunkTokens;
+    tokens_before = std::min(first_piece * piece_tokens, all.count);
+    tokens = {all.first + tokens_before,
+              std::min(pieces * piece_tokens, all.count - tokens_before)};
   }
 
   [[nodiscard]] FOVEAL_DEVICE int chunks() const { return ceil_div(tokens.count, kChunkTokens); }

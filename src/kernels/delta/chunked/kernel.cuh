@@ -56,21 +56,23 @@ FOVEAL_DEVICE void set_up(const DeltaProblem& problem, Shared& shared, const Ite
 template <class Shared>
 FOVEAL_KERNEL(kThreads, 1)
 void chunked_kernel(const FOVEAL_GRID_CONSTANT Params params) {
+  constexpr int kStateRegisters = Shared::kPerChannel ? 152 : 160;  // the preparers get the rest
+
   auto& shared = arch::shared_storage<Shared>();
   const Item item(params);
   set_up(params.problem, shared, item);
 
   const int warp = tile::warp_index();
   if (warp < kStateWarps) {
-    arch::grow_registers<152>();
-    if (item.segment == 0 && arch::thread_index() < item.values) {
+    arch::grow_registers<kStateRegisters>();
+    if (item.first_piece == 0 && arch::thread_index() < item.values) {
       clear_unowned_rows(params.problem, item.head, item.first_value + arch::thread_index(),
                          item.sequence, params.problem.sequences);
     }
     if (warp / tile::kWarpgroupWarps < item.state_warpgroups())
       Scanner<Shared>(params, shared, item, warp).run();
   } else {
-    arch::shrink_registers<104>();
+    arch::shrink_registers<256 - kStateRegisters>();
     Preparer<Shared>(params, shared, item).run(warp - kStateWarps);
   }
 }

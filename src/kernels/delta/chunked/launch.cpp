@@ -18,25 +18,35 @@
 namespace foveal::gpu::delta::chunked {
 namespace {
 
-// A shorter segment saves less time than the two more launches take.
-constexpr int kMinSegmentTokens = 384;
+// Cutting finer than this saves less time than the two more launches take.
+constexpr int kMinPieceTokens = 160;
 
 RowsShape shape_of(const DeltaProblem& problem, int heads, int width) {
   return {problem.packed() ? 1 : problem.sequences, problem.tokens, heads, width};
 }
 
-// Two passes halve nothing, so it takes three segments to gain. The opening pass has 2 * segments -
-// 3 blocks for each head, and they should all run at once.
-int choose_segments(const DeltaProblem& problem, int multiprocessors) {
-  if (problem.value_dim > kBlockValues) return 1;
+// The cut with the shortest walk whose blocks all run at once, in both passes.
+Cut choose_cut(const DeltaProblem& problem, int multiprocessors) {
+  Cut best{};
+  if (problem.value_dim > kBlockValues) return best;
   const int head_blocks = multiprocessors / (problem.sequences * problem.value_heads);
-  const int segments = std::min((head_blocks + 3) / 2, problem.tokens / kMinSegmentTokens);
-  return segments >= 3 ? segments : 1;
+  double shortest = 1;
+  for (int middle = 1; 2 * middle + 1 <= head_blocks; ++middle) {
+    for (const int pieces : {1, (head_blocks - 1) / middle}) {
+      const Cut cut{middle, pieces};
+      const double walk = (pieces + 1.0) / cut.pieces();
+      if (walk < shortest && problem.tokens / cut.pieces() >= kMinPieceTokens) {
+        best = cut;
+        shortest = walk;
+      }
+    }
+  }
+  return best;
 }
 
 StatePool scratch_pool(const Params& params, int rows, const Context& context) {
   const DeltaProblem& problem = params.problem;
-  const int slots = problem.sequences * (params.segments - 1);
+  const int slots = problem.sequences * params.cut.later_pieces();
   const std::int64_t head_stride = std::int64_t{rows} * problem.key_dim;
   const std::int64_t slot_stride = head_stride * problem.value_heads;
   return {scratch<float>(context, slots * slot_stride),
@@ -70,7 +80,7 @@ void launch(const DeltaProblem& problem, int multiprocessors, const Context& con
                 .v_map = map(problem.v, problem.value_heads, problem.value_dim),
                 .out_map = map(problem.out, problem.value_heads, problem.value_dim),
                 .problem = problem,
-                .segments = choose_segments(problem, multiprocessors)};
+                .cut = choose_cut(problem, multiprocessors)};
   if (problem.gate.per_channel)
     params.gate_map = map(problem.g, problem.value_heads, problem.key_dim);
 
@@ -80,13 +90,13 @@ void launch(const DeltaProblem& problem, int multiprocessors, const Context& con
     problem.gate.per_channel ? launch_pass<true>(params, context.stream)
                              : launch_pass<false>(params, context.stream);
   };
-  if (params.segments == 1) return run(Pass::whole, ceil_div(problem.value_dim, kBlockValues));
+  if (params.cut.pieces() == 1) return run(Pass::whole, ceil_div(problem.value_dim, kBlockValues));
 
-  params.ends = scratch_pool(params, problem.value_dim, context);
+  params.starts = scratch_pool(params, problem.value_dim, context);
   params.transitions = scratch_pool(params, problem.key_dim, context);
-  run(Pass::opening, 2 * params.segments - 3);
+  run(Pass::opening, 2 * params.cut.middle_segments + 1);
   launch_compose(params, context.stream);
-  run(Pass::closing, params.segments - 1);
+  run(Pass::closing, params.cut.later_pieces());
 }
 
 }  // namespace foveal::gpu::delta::chunked

@@ -29,44 +29,38 @@ template <class Shared>
 class Scanner {
  public:
   FOVEAL_DEVICE Scanner(const Params& params, Shared& shared, const Item& item, int warp)
-      : params_(params), problem_(params.problem), shared_(shared), item_(item), warp_(warp) {}
+      : params_(params), problem_(params.problem), shared_(shared), item_(item), warp_(warp) {
+    const int lane = tile::lane_index();
+    auto& values = shared.tiles[0].values;
+    const auto own =
+        values.chunk(lane % 8 + lane / 16 * 8, 2 * warp + lane / 8 % 2) - values.chunk(0, 0);
+    values_chunk_ = arch::shuffle(static_cast<int>(own), lane);
+    row_lane_ = arch::shuffle(lane % tile::kRowLanes, lane);
+  }
 
   FOVEAL_DEVICE void run() {
+    const Cut& cut = params_.cut;
     const SequenceSlots slots = problem_.slots_of(item_.sequence);
-    const int segment_slot = item_.sequence * (params_.segments - 1) + item_.segment;
+    // Of the state before this block's first piece, if that is a later piece.
+    const int start_slot =
+        item_.sequence * cut.later_pieces() + item_.first_piece - cut.segment_pieces;
     if (item_.finds_transition) {
       rows().set_identity(state_);
     } else if (item_.has_output) {
-      const bool resumes = item_.segment > 0;
-      const int slot = resumes ? segment_slot - 1 : slots.initial;
+      const bool resumes = item_.first_piece > 0;
+      const int slot = resumes ? start_slot : slots.initial;
       if (slot != kNoSlot)
-        rows().load(state_, resumes ? params_.ends : problem_.initial_state, slot);
+        rows().load(state_, resumes ? params_.starts : problem_.initial_state, slot);
     }
 
-    const bool saves_chunks = item_.has_output && problem_.chunk_states.present();
-    std::int64_t entry = saves_chunks ? first_chunk_of(problem_, item_.sequence) +
-                                            item_.tokens_before / kDeltaChunkTokens
-                                      : 0;
-    const StatePool& end_pool = params_.pass != Pass::whole && item_.segment + 1 < params_.segments
-                                    ? (item_.finds_transition ? params_.transitions : params_.ends)
-                                    : problem_.final_state;
-    int end_slot = item_.segment + 1 == params_.segments ? slots.final : kNoSlot;
-    if (params_.pass == Pass::opening) end_slot = segment_slot;
-
-    // The state is stored from one place, which keeps that long code single.
-    tile::RingCursor<kSlots> cursor;
-    int chunks_left = item_.chunks();
-    while (true) {
-      const bool ended = chunks_left == 0;
-      int slot = ended ? end_slot : kNoSlot;
-      if (!ended && saves_chunks) slot = problem_.chunk_states.slot_or_none(entry++);
-      if (slot != kNoSlot) rows().store(state_, ended ? end_pool : problem_.chunk_states, slot);
-      if (ended) return;
-      const int chunks =
-          saves_chunks ? std::min(chunks_left, kDeltaChunkTokens / kChunkTokens) : chunks_left;
-      chunks_left -= chunks;
-#pragma unroll 1
-      for (int i = 0; i < chunks; ++i) advance(cursor.take());
+    const bool opening = params_.pass == Pass::opening;
+    const StatePool& scratch = item_.finds_transition ? params_.transitions : params_.starts;
+    for (int piece = 0; piece < item_.pieces; ++piece) {
+      scan(piece * item_.piece_chunks, std::min((piece + 1) * item_.piece_chunks, item_.chunks()));
+      const int done = item_.first_piece + piece + 1;
+      int slot = done == cut.pieces() ? slots.final : kNoSlot;
+      if (opening && done >= cut.segment_pieces) slot = start_slot + piece + 1;
+      if (slot != kNoSlot) rows().store(state_, opening ? scratch : problem_.final_state, slot);
     }
   }
 
@@ -80,13 +74,29 @@ class Scanner {
             item_.first_value + item_.values, problem_.key_dim};
   }
 
+  FOVEAL_DEVICE void scan(int chunk, int end) {
+    constexpr int kChunksPerEntry = kDeltaChunkTokens / kChunkTokens;
+    const bool saves = item_.has_output && problem_.chunk_states.present();
+    const std::int64_t first_entry =
+        saves ? first_chunk_of(problem_, item_.sequence) + item_.tokens_before / kDeltaChunkTokens
+              : 0;
+    while (chunk < end) {
+      if (saves) {
+        const int slot = problem_.chunk_states.slot_or_none(first_entry + chunk / kChunksPerEntry);
+        if (slot != kNoSlot) rows().store(state_, problem_.chunk_states, slot);
+      }
+      const int stop = saves ? std::min(chunk + kChunksPerEntry, end) : end;
+#pragma unroll 1
+      for (; chunk < stop; ++chunk) advance(cursor_.take());
+    }
+  }
+
   // Everything here has the state's rows as its rows, and tokens or keys as its columns.
   FOVEAL_DEVICE void advance(tile::RingCursor<kSlots> at) {
     auto& tiles = shared_.tiles[at.slot];
     auto& factors = shared_.factors[at.slot];
-    const int lane = tile::lane_index();
     shared_.ring.wait_full(at);
-    void* const own_values = tiles.values.chunk(lane % 8 + lane / 16 * 8, 2 * warp_ + lane / 8 % 2);
+    void* const own_values = tiles.values.chunk(0, 0) + values_chunk_;
     Tokens values{};
     if (!item_.finds_transition) arch::load_transposed_matrices(values.steps[0], own_values);
     tile::convert<T, BFloat16>(values.steps[0]);
@@ -109,8 +119,8 @@ class Scanner {
     }
     arch::wgmma_commit();
     decay_state(factors);
-    const Four query_scale = factors.query_scale.own();
-    const Four update_scale = factors.update_scale.own();
+    const Four query_scale = factors.query_scale.by_lane[row_lane_];
+    const Four update_scale = factors.update_scale.by_lane[row_lane_];
 
     tile::await_product<0>(recalled);
     tile::pin(updates);
@@ -152,7 +162,7 @@ class Scanner {
     if constexpr (Shared::kPerChannel) {
 #pragma unroll
       for (int step = 0; step < kKeyDim / 16; ++step) {
-        const Four decay = factors.decay[step].own();
+        const Four decay = factors.decay[step].by_lane[row_lane_];
         state_.scale_columns(step, decay.elements);
       }
     } else {
@@ -166,6 +176,11 @@ class Scanner {
   Shared& shared_;
   const Item& item_;
   int warp_;
+  // Within a slot. A shuffle hides their origin, or ptxas would derive them anew for every chunk,
+  // from a special register that is slow to read.
+  int values_chunk_;
+  int row_lane_;
+  tile::RingCursor<kSlots> cursor_;
   tile::Accumulator<kKeyDim> state_{};
 };
 

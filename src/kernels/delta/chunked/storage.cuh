@@ -29,7 +29,6 @@ struct ColumnFactors {
   FOVEAL_DEVICE float& at(int column) {
     return by_lane[column % 8 / 2].elements[column / 8 * 2 + column % 2];
   }
-  FOVEAL_DEVICE Four& own() { return by_lane[tile::lane_index() % tile::kRowLanes]; }
 };
 
 // A chunk arrives raw, and is prepared in place. kernel.cuh defines the symbols.
