@@ -26,7 +26,7 @@ using tile::kSpanWords;
 constexpr int kWarps = 8;
 
 struct SummaryParams {
-  ElementMask mask;
+  AttentionProblem problem;
   RowsShape shape;  // of the mask, with 1 along each axis that broadcasts
   RowsShape tiles;  // their counts, and the spans of a row
   int tile_tokens;
@@ -48,7 +48,7 @@ struct LaneBits {
 
 FOVEAL_DEVICE LaneBits read_keys(const SummaryParams& params, int batch, int token, int head,
                                  int first) {
-  const ElementMask& mask = params.mask;
+  const ElementMask& mask = params.problem.mask;
   const std::int64_t row_offset = mask.strides.offset(batch, token, head);
   LaneBits bits;
   if (first < 0 || first >= round_up(params.shape.width, tile::kSpanKeys)) return bits;
@@ -79,6 +79,20 @@ FOVEAL_DEVICE LaneBits read_keys(const SummaryParams& params, int batch, int tok
   return bits;
 }
 
+// The mask and the window together may hide a key from every row when neither does alone. A mask
+// that is the same for all tokens cannot, since their windows join into one range.
+FOVEAL_DEVICE std::uint32_t keys_in_range(const SummaryParams& params, const Sequence& sequence,
+                                          int token, int first) {
+  if (params.shape.tokens == 1) return ~0U;
+  if (token >= sequence.live_queries) return 0;
+  const auto bits_from = [&](std::int64_t key) {
+    return ~0U << std::clamp<std::int64_t>(key - first, 0, int{kSpanWords});
+  };
+  const std::int64_t position = sequence.q_offset + token;
+  return bits_from(position - params.problem.window_left) &
+         ~bits_from(position + params.problem.window_right + 1);
+}
+
 // Gives lane p (and p + 8, ...) the span's word p.
 FOVEAL_DEVICE std::uint32_t to_span_word(std::uint32_t lane_bits) {
   std::uint32_t own = 0;
@@ -106,13 +120,14 @@ void summarize_mask_kernel(const FOVEAL_GRID_CONSTANT SummaryParams params) {
   const int warp = tile::warp_index();
   const int word_idx = span * kSpanWords + lane;
   const int first_key = (span - 1) * tile::kSpanKeys + lane * kSpanWords;
+  const Sequence sequence = params.problem.sequence(batch);
   LaneBits all_rows{.visible = 0, .unchanged = ~0U};
 #pragma unroll 2
   for (int row = warp; row < tokens * heads; row += kWarps) {
     const int token = first_token + row / heads;
     const int head = head_tile * heads + row % heads;
     const LaneBits bits = read_keys(params, batch, token, head, first_key);
-    all_rows.visible |= bits.visible;
+    all_rows.visible |= bits.visible & keys_in_range(params, sequence, token, first_key);
     all_rows.unchanged &= bits.unchanged;
     if (params.summary.visible.words != nullptr) {
       const std::uint32_t word = to_span_word(bits.visible);
@@ -142,7 +157,8 @@ void summarize_mask_kernel(const FOVEAL_GRID_CONSTANT SummaryParams params) {
 tile::MaskSummary summarize_mask(const AttentionProblem& problem, int tile_tokens, int tile_heads,
                                  const Context& context) {
   const Strides& strides = problem.mask.strides;
-  const RowsShape shape{strides.batch == 0 ? 1 : problem.batch,
+  const bool same_for_batch = strides.batch == 0 && (strides.token == 0 || !problem.is_ragged());
+  const RowsShape shape{same_for_batch ? 1 : problem.batch,
                         strides.token == 0 ? 1 : problem.q_tokens,
                         strides.head == 0 ? 1 : problem.heads, problem.kv_tokens};
   const int spans = tile::spans_for(problem.kv_tokens);
@@ -180,7 +196,7 @@ tile::MaskSummary summarize_mask(const AttentionProblem& problem, int tile_token
        .threads = kWarps * tile::kWarpThreads,
        .shared_bytes = sizeof(WarpFindings)},
       context.stream,
-      SummaryParams{problem.mask, shape, tiles, tile_tokens, tile_heads, summary, bias_copy});
+      SummaryParams{problem, shape, tiles, tile_tokens, tile_heads, summary, bias_copy});
   return summary;
 }
 

@@ -3,6 +3,7 @@
 #include "arch/launch.cuh"
 #include "arch/sm80/math.cuh"
 #include "arch/sm80/thread.cuh"
+#include "arch/sm90/thread.cuh"
 #include "core/arithmetic.h"
 #include "core/delta_problem.h"
 #include "kernels/delta/chunked/params.h"
@@ -10,7 +11,7 @@
 namespace foveal::gpu::delta::chunked {
 namespace {
 
-constexpr int kRows = 16;
+constexpr int kRows = 8;
 constexpr int kParts = 4;  // of each sum over keys, so that a thread's loads all fly at once
 constexpr int kPartKeys = kMaxKeyDim / kParts;
 constexpr int kOwnRows = kRows / kParts;
@@ -30,7 +31,7 @@ struct alignas(16) ComposeStorage {
   float partial[kParts][kRows][kMaxKeyDim];
 };
 
-FOVEAL_KERNEL(kComposeThreads, 1) void compose_kernel(const ComposeParams params) {
+FOVEAL_KERNEL(kComposeThreads, 2) void compose_kernel(const ComposeParams params) {
   auto& shared = arch::shared_storage<ComposeStorage>();
   const int row_blocks = ceil_div(params.value_dim, kRows);
   const int head = arch::block_index() / row_blocks % params.heads;
@@ -43,45 +44,56 @@ FOVEAL_KERNEL(kComposeThreads, 1) void compose_kernel(const ComposeParams params
     return key < params.key_dim && first_row + row < params.value_dim;
   };
 
-  for (int piece = 0; piece < params.cut.later_pieces(); ++piece) {
-    float* const own = static_cast<float*>(params.starts.data) +
-                       params.starts.offset(first_slot + piece, head, first_row, key);
-    float end[kOwnRows];
+  const auto own_rows = [&](int piece) {
+    return static_cast<float*>(params.starts.data) +
+           params.starts.offset(first_slot + piece, head, first_row, key);
+  };
+  float column[kPartKeys] = {};
+  float next_rows[kOwnRows] = {};
+  const auto fetch = [&](int piece) {
+    if (piece == params.cut.later_pieces() || key >= params.key_dim) return;
 #pragma unroll
-    for (int row = 0; row < kOwnRows; ++row) end[row] = inside(row) ? own[row * params.key_dim] : 0;
-
-    if (piece > 0) {
-      const float* const transition =
-          static_cast<const float*>(params.transitions.data) +
-          params.transitions.offset(first_slot + piece, head, part * kPartKeys, key);
-      float column[kPartKeys];
-#pragma unroll
-      for (int i = 0; i < kPartKeys; ++i) {
-        column[i] = key < params.key_dim && part * kPartKeys + i < params.key_dim
-                        ? transition[i * params.key_dim]
-                        : 0;
-      }
-      arch::sync_block();
-#pragma unroll 4
-      for (int row = 0; row < kRows; ++row) {
-        float sum = 0;
-#pragma unroll
-        for (int i = 0; i < kPartKeys; ++i)
-          sum = arch::fma(shared.state[row][part * kPartKeys + i], column[i], sum);
-        shared.partial[part][row][key] = sum;
-      }
-      arch::sync_block();
-#pragma unroll
-      for (int row = 0; row < kOwnRows; ++row) {
-#pragma unroll
-        for (int other = 0; other < kParts; ++other)
-          end[row] += shared.partial[other][part * kOwnRows + row][key];
-        if (inside(row)) own[row * params.key_dim] = end[row];
-      }
+    for (int row = 0; row < kOwnRows; ++row) {
+      if (inside(row)) next_rows[row] = own_rows(piece)[row * params.key_dim];
     }
-    if (piece % params.cut.segment_pieces != 0) continue;
+    const float* element =
+        static_cast<const float*>(params.transitions.data) +
+        params.transitions.offset(first_slot + piece, head, part * kPartKeys, key);
 #pragma unroll
-    for (int row = 0; row < kOwnRows; ++row) shared.state[part * kOwnRows + row][key] = end[row];
+    for (int i = 0; i < kPartKeys; ++i, element += params.key_dim) {
+      if (part * kPartKeys + i < params.key_dim) column[i] = *element;
+    }
+  };
+
+  arch::allow_next_kernel();
+  arch::wait_for_previous_kernel();
+  fetch(1);
+#pragma unroll
+  for (int row = 0; row < kOwnRows; ++row) {
+    shared.state[part * kOwnRows + row][key] = inside(row) ? own_rows(0)[row * params.key_dim] : 0;
+  }
+  for (int piece = 1; piece < params.cut.later_pieces(); ++piece) {
+    arch::sync_block();
+#pragma unroll 2
+    for (int row = 0; row < kRows; ++row) {
+      float sum = row / kOwnRows == part ? next_rows[row % kOwnRows] : 0;
+#pragma unroll
+      for (int i = 0; i < kPartKeys; ++i)
+        sum = arch::fma(shared.state[row][part * kPartKeys + i], column[i], sum);
+      shared.partial[part][row][key] = sum;
+    }
+    fetch(piece + 1);
+    arch::sync_block();
+#pragma unroll
+    for (int row = 0; row < kOwnRows; ++row) {
+      if (!inside(row)) continue;
+      float sum = 0;
+#pragma unroll
+      for (int other = 0; other < kParts; ++other)
+        sum += shared.partial[other][part * kOwnRows + row][key];
+      own_rows(piece)[row * params.key_dim] = sum;
+      if (piece % params.cut.segment_pieces == 0) shared.state[part * kOwnRows + row][key] = sum;
+    }
   }
 }
 
@@ -92,7 +104,8 @@ void launch_compose(const Params& params, void* stream) {
   arch::launch<compose_kernel>(
       {.blocks = problem.sequences * problem.value_heads * ceil_div(problem.value_dim, kRows),
        .threads = kComposeThreads,
-       .shared_bytes = sizeof(ComposeStorage)},
+       .shared_bytes = sizeof(ComposeStorage),
+       .overlap_previous = true},
       stream,
       ComposeParams{params.starts, params.transitions, params.cut, problem.value_heads,
                     problem.key_dim, problem.value_dim});

@@ -44,7 +44,8 @@ struct Item {
                               : std::min(problem.value_dim - first_value, int{kBlockValues});
 
     const TokenRange all = problem.tokens_of(sequence);
-    const int piece_tokens = round_up(ceil_div(all.count, params.cut.pieces()), kDeltaChunkTokens);
+    const int multiple = problem.chunk_states.present() ? kDeltaChunkTokens : kChunkTokens;
+    const int piece_tokens = (ceil_div(all.count, params.cut.pieces()) + multiple - 1) & -multiple;
     piece_chunks = piece_tokens / kChunkTokens;
     tokens_before = std::min(first_piece * piece_tokens, all.count);
     tokens = {all.first + tokens_before,

@@ -59,6 +59,7 @@ void chunked_kernel(const FOVEAL_GRID_CONSTANT Params params) {
   constexpr int kStateRegisters = Shared::kPerChannel ? 152 : 160;  // the preparers get the rest
 
   auto& shared = arch::shared_storage<Shared>();
+  if (params.pass == Pass::opening) arch::allow_next_kernel();
   const Item item(params);
   set_up(params.problem, shared, item);
 
@@ -81,8 +82,11 @@ template <class Shared>
 void launch_kernel(const Params& params, void* stream) {
   static_assert(sizeof(Shared) <= 227 * 1024, "more shared memory than a Hopper block may have");
   const int blocks = params.problem.sequences * params.problem.value_heads * params.head_blocks;
-  arch::launch<chunked_kernel<Shared>>(
-      {.blocks = blocks, .threads = kThreads, .shared_bytes = sizeof(Shared)}, stream, params);
+  arch::launch<chunked_kernel<Shared>>({.blocks = blocks,
+                                        .threads = kThreads,
+                                        .shared_bytes = sizeof(Shared),
+                                        .overlap_previous = params.pass == Pass::closing},
+                                       stream, params);
 }
 
 template <bool PerChannel>

@@ -7,6 +7,7 @@
 #include "arch/sm80/memory.cuh"
 #include "arch/sm80/thread.cuh"
 #include "arch/sm90/memory.cuh"
+#include "arch/sm90/thread.cuh"
 #include "arch/sm90/wgmma.cuh"
 #include "core/delta_problem.h"
 #include "core/half.h"
@@ -48,6 +49,7 @@ class Scanner {
       rows().set_identity(state_);
     } else if (item_.has_output) {
       const bool resumes = item_.first_piece > 0;
+      if (resumes) arch::wait_for_previous_kernel();  // the preparers need not
       const int slot = resumes ? start_slot : slots.initial;
       if (slot != kNoSlot)
         rows().load(state_, resumes ? params_.starts : problem_.initial_state, slot);
