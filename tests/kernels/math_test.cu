@@ -20,7 +20,7 @@ constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 struct Evaluation {
   float a, b, c;
   float exp2, log2, reciprocal, reciprocal_sqrt, tanh, fma, abs, unfused, max, half, bfloat16;
-  std::uint32_t halves, bfloat16s, funnel;
+  std::uint32_t halves, bfloat16s, max_halves, shifted, funnel;
   int lowest_bit;
 };
 
@@ -42,6 +42,8 @@ FOVEAL_KERNEL(32, 1) void evaluate_all(Evaluation* it) {
   it->bfloat16 = arch::to_float(BFloat16{static_cast<std::uint16_t>(a_bits)});
   it->halves = arch::pack<Half>(a, b);
   it->bfloat16s = arch::pack<BFloat16>(a, b);
+  it->max_halves = arch::max_halves(a_bits, arch::float_bits(b));
+  it->shifted = arch::shift_left(a_bits, arch::float_bits(b));
   it->funnel = arch::funnel_shift_right(a_bits, arch::float_bits(b), arch::float_bits(c));
   it->lowest_bit = arch::lowest_bit(a_bits | 0x80000000U);
 }
@@ -101,6 +103,20 @@ TEST_F(Math, MaxIgnoresOneNaN) {
   EXPECT_EQ(evaluate(-1, kNaN).max, -1);
 }
 
+TEST_F(Math, MaxHalvesComparesEachHalfAsANumber) {
+  EXPECT_EQ(evaluate_bits(0x4000'3C00, 0x3C00'4200).max_halves, 0x4000'4200U);  // 2, 1 and 1, 3
+  EXPECT_EQ(evaluate_bits(0xC000'C200, 0xBC00'3C00).max_halves, 0xBC00'3C00U);  // -2, -3 and -1, 1
+  EXPECT_EQ(evaluate_bits(0xFC00'7C00, 0x0001'7BFF).max_halves, 0x0001'7C00U);  // the extremes
+}
+
+// The result is the canonical NaN, whichever NaN came in.
+TEST_F(Math, MaxHalvesKeepsANaN) {
+  EXPECT_EQ(evaluate_bits(0x3C00'7E00, 0x4000'7C00).max_halves, 0x4000'7FFFU);
+  EXPECT_EQ(evaluate_bits(0x4000'7C00, 0x3C00'7E00).max_halves, 0x4000'7FFFU);
+  EXPECT_EQ(evaluate_bits(0xFE00'3C00, 0x4000'4000).max_halves, 0x7FFF'4000U);
+  EXPECT_EQ(evaluate_bits(0x4000'4000, 0xFE00'3C00).max_halves, 0x7FFF'4000U);
+}
+
 TEST_F(Math, PackRoundsTiesToEven) {
   EXPECT_EQ(evaluate(1 + 0x1p-11F, 1 + 0x3p-11F).halves, 0x3C02'3C00U);
   EXPECT_EQ(evaluate(65519, -65520).halves, 0xFC00'7BFFU);
@@ -122,6 +138,15 @@ TEST_F(Math, BitsAreFoundAndShifted) {
   EXPECT_EQ(evaluate_bits(0x12345678, 0x0BCDEF01, 0).funnel, 0x12345678U);
   EXPECT_EQ(evaluate_bits(0x12345678, 0x0BCDEF01, 8).funnel, 0x01123456U);
   EXPECT_EQ(evaluate_bits(0x12345678, 0x0BCDEF01, 40).funnel, 0x0BCDEF01U);
+}
+
+TEST_F(Math, ShiftLeftGivesZeroFrom32On) {
+  EXPECT_EQ(evaluate_bits(0x12345679, 0).shifted, 0x12345679U);
+  EXPECT_EQ(evaluate_bits(0x12345679, 8).shifted, 0x34567900U);
+  EXPECT_EQ(evaluate_bits(0x12345679, 31).shifted, 0x80000000U);
+  for (const std::uint32_t shift : {32U, 33U, 64U, 256U, 0x80000000U, ~0U}) {
+    EXPECT_EQ(evaluate_bits(0x12345679, shift).shifted, 0U) << shift;
+  }
 }
 
 }  // namespace

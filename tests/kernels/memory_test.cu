@@ -55,6 +55,55 @@ TEST_F(Memory, StoreMatricesGathersRowsFromLanes) {
             }));
 }
 
+// As `numbered_words`, but it is the 32 x 8 elements of 16 bits that are numbered.
+FOVEAL_DEVICE Bytes16 numbered_elements(std::uint32_t lane) {
+  Bytes16 row = numbered_words(lane);
+  for (std::uint32_t& word : row.words) word = 2 * word | (2 * word + 1) << 16;
+  return row;
+}
+
+FOVEAL_KERNEL(32, 1) void load_transposed_fragments(std::uint16_t* out) {
+  auto& rows = arch::shared_storage<Bytes16[32]>();
+  const int lane = arch::thread_index();
+  arch::store_shared(&rows[lane], numbered_elements(lane));
+  arch::sync_warp();
+  Bytes16 fragment{};
+  arch::load_transposed_matrices(fragment.words, &rows[lane * 7 % 32]);
+  arch::store_global(out + 8 * lane, fragment);
+}
+
+// Of each matrix, lane l holds rows 2 * (l % 4) and the next of column l / 4.
+TEST_F(Memory, LoadTransposedMatricesDealsColumnsToLanes) {
+  const DeviceArray<std::uint16_t> out(256, 0xFFFF);
+  run<load_transposed_fragments>({.shared_bytes = 512}, out.data());
+  EXPECT_EQ(out.read(), tabulate<std::uint16_t>(256, [](int i) {
+              const int lane = i / 8;
+              const int matrix = i % 8 / 2;
+              const int naming_lane = 8 * matrix + 2 * (lane % 4) + i % 2;
+              return naming_lane * 7 % 32 * 8 + lane / 4;
+            }));
+}
+
+FOVEAL_KERNEL(32, 1) void store_transposed_fragments(std::uint16_t* out) {
+  auto& rows = arch::shared_storage<Bytes16[32]>();
+  const int lane = arch::thread_index();
+  arch::store_transposed_matrices(&rows[31 - lane], numbered_elements(lane).words);
+  arch::sync_warp();
+  arch::store_global(out + 8 * lane, arch::load_shared(&rows[lane]));
+}
+
+TEST_F(Memory, StoreTransposedMatricesGathersColumnsFromLanes) {
+  const DeviceArray<std::uint16_t> out(256, 0xFFFF);
+  run<store_transposed_fragments>({.shared_bytes = 512}, out.data());
+  EXPECT_EQ(out.read(), tabulate<std::uint16_t>(256, [](int i) {
+              const int naming_lane = 31 - i / 8;
+              const int matrix = naming_lane / 8;
+              const int row = naming_lane % 8;
+              const int holding_lane = 4 * (i % 8) + row / 2;
+              return 8 * holding_lane + 2 * matrix + row % 2;
+            }));
+}
+
 FOVEAL_KERNEL(32, 1) void copy_first_half_reversed(std::uint32_t* words) {
   const int lane = arch::thread_index();
   arch::store_global(words + 4 * lane, numbered_words(lane));
