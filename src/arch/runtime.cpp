@@ -2,7 +2,6 @@
 
 #include <cuda_runtime_api.h>
 
-#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -91,25 +90,16 @@ void launch_untyped(const void* kernel, const LaunchShape& shape, void* stream, 
     allow_all_shared_memory(kernel, prepared_devices);
   }
 
-  std::array<cudaLaunchAttribute, 2> attributes{};
-  unsigned attribute_count = 0;
-  if (shape.cluster_blocks > 1) {
-    cudaLaunchAttribute& cluster = attributes[attribute_count++];
-    cluster.id = cudaLaunchAttributeClusterDimension;
-    cluster.val.clusterDim = {.x = static_cast<unsigned>(shape.cluster_blocks), .y = 1, .z = 1};
-  }
-  if (shape.overlap_previous) {
-    cudaLaunchAttribute& overlap = attributes[attribute_count++];
-    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    overlap.val.programmaticStreamSerializationAllowed = 1;
-  }
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
 
   const cudaLaunchConfig_t config{.gridDim = dim3(shape.blocks),
                                   .blockDim = dim3(shape.threads),
                                   .dynamicSmemBytes = static_cast<std::size_t>(shape.shared_bytes),
                                   .stream = static_cast<cudaStream_t>(stream),
-                                  .attrs = attributes.data(),
-                                  .numAttrs = attribute_count};
+                                  .attrs = &overlap,
+                                  .numAttrs = shape.overlap_previous ? 1U : 0U};
   // CUDA only reads the argument.
   void* argument = const_cast<void*>(params);  // NOLINT(cppcoreguidelines-pro-type-const-cast)
   throw_if_failed(cudaLaunchKernelExC(&config, kernel, &argument), "launch a kernel");

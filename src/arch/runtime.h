@@ -44,7 +44,6 @@ struct LaunchShape {
   int blocks = 1;
   int threads = 32;
   int shared_bytes = 0;
-  int cluster_blocks = 1;
   // The kernel may start before the one ahead of it in the stream ends. It must call
   // `wait_for_previous_kernel` before it touches anything that the other kernel does.
   bool overlap_previous = false;

@@ -32,16 +32,14 @@ std::string describe(const Warp& warp) {
 
 }  // namespace
 
-std::string describe_deadlock(const Cluster& cluster) {
+std::string describe_deadlock(const Block& block) {
   std::string text = "deadlock";
-  for (const Block& block : cluster) {
-    for (std::size_t first = 0, last = 0; first < block.warps.size(); first = ++last) {
-      const std::string state = describe(block.warps[first]);
-      while (last + 1 < block.warps.size() && describe(block.warps[last + 1]) == state) ++last;
-      const std::string warps =
-          first == last ? join("warp ", first) : join("warps ", first, " to ", last);
-      text += join("\n  block ", block.index, ", ", warps, ": ", state);
-    }
+  for (std::size_t first = 0, last = 0; first < block.warps.size(); first = ++last) {
+    const std::string state = describe(block.warps[first]);
+    while (last + 1 < block.warps.size() && describe(block.warps[last + 1]) == state) ++last;
+    const std::string warps =
+        first == last ? join("warp ", first) : join("warps ", first, " to ", last);
+    text += join("\n  block ", block.index, ", ", warps, ": ", state);
   }
   return text;
 }

@@ -6,7 +6,7 @@
 
 namespace foveal::emulator {
 
-// Says what each warp of a cluster that cannot go on is waiting for.
-std::string describe_deadlock(const Cluster& cluster);
+// Says what each warp of a block that cannot go on is waiting for.
+std::string describe_deadlock(const Block& block);
 
 }  // namespace foveal::emulator

@@ -33,7 +33,7 @@ struct Launch {
   void (*body)(const void*) = nullptr;
   const void* params = nullptr;
   int started_blocks = 0;
-  std::vector<Cluster*> vacant;
+  std::vector<Block*> vacant;
   std::string failure;
 };
 
@@ -48,10 +48,6 @@ void validate(const arch::LaunchShape& shape) {
   require("blocks", shape.blocks, 1, INT32_MAX);
   require("threads", shape.threads, 1, 1024);
   require("shared_bytes", shape.shared_bytes, 0, 227 * 1024);
-  require("cluster_blocks", shape.cluster_blocks, 1, 8);
-  if (shape.blocks % shape.cluster_blocks != 0) {
-    fail("cannot launch ", shape.blocks, " blocks in clusters of ", shape.cluster_blocks);
-  }
 }
 
 bool has_exited(const Block& block) { return block.live == 0; }
@@ -62,7 +58,7 @@ void exit_block(Block& block) {
   }
   if (!block.stores.empty()) fail("the block exits while a store_box is in flight");
   check_register_budget(block);
-  if (std::ranges::all_of(*block.cluster, has_exited)) launch.vacant.push_back(block.cluster);
+  launch.vacant.push_back(&block);
 }
 
 void exit_thread() {
@@ -74,7 +70,6 @@ void exit_thread() {
   if (warp.live == 0) {
     block.live &= ~bit(warp.index);
     finish_block_sync(block);
-    finish_cluster_sync(*block.cluster);
     if (has_exited(block)) exit_block(block);
   } else if (warp.gathered == warp.live) {
     warp.leader = std::countr_zero(warp.live);
@@ -116,38 +111,35 @@ void start_block(Block& block) {
   wake_warps(block, block.live);
 }
 
-// The places in which the grid's clusters run, one after another.
-std::vector<Cluster> make_places(const arch::LaunchShape& shape, int multiprocessors) {
+// The places in which the grid's blocks run, one after another.
+std::vector<Block> make_places(const arch::LaunchShape& shape, int multiprocessors) {
   static std::deque<Fiber> fibers;  // kept, because mapping stacks costs more than most kernels
   const int resident_blocks = std::min({shape.blocks, multiprocessors, kMostResidentBlocks});
-  std::vector<Cluster> places(std::max(1, resident_blocks / shape.cluster_blocks));
+  std::vector<Block> places;
+  places.reserve(resident_blocks);
   std::size_t fibers_used = 0;
-  for (Cluster& cluster : places) {
-    for (int rank = 0; rank < shape.cluster_blocks; ++rank) {
-      Block& block = cluster.emplace_back(shape.threads, shape.shared_bytes);
-      block.cluster = &cluster;
-      block.rank = rank;
-      block.threads.resize(shape.threads);
-      for (Thread& thread : block.threads) {
-        if (fibers_used == fibers.size()) fibers.emplace_back();
-        thread.fiber = &fibers[fibers_used++];
-      }
+  for (int place = 0; place < resident_blocks; ++place) {
+    Block& block = places.emplace_back(shape.threads, shape.shared_bytes);
+    block.threads.resize(shape.threads);
+    for (Thread& thread : block.threads) {
+      if (fibers_used == fibers.size()) fibers.emplace_back();
+      thread.fiber = &fibers[fibers_used++];
     }
   }
   return places;
 }
 
-void run_clusters(std::vector<Cluster>& places) {
-  for (Cluster& cluster : places) launch.vacant.push_back(&cluster);
+void run_blocks(std::vector<Block>& places) {
+  for (Block& block : places) launch.vacant.push_back(&block);
   do {
     if (!launch.failure.empty()) fail(launch.failure);
     while (!launch.vacant.empty() && launch.started_blocks < launch.shape.blocks) {
-      for (Block& block : *launch.vacant.back()) start_block(block);
+      start_block(*launch.vacant.back());
       launch.vacant.pop_back();
     }
   } while (step());
-  for (const Cluster& cluster : places) {
-    if (!std::ranges::all_of(cluster, has_exited)) fail(describe_deadlock(cluster));
+  for (const Block& block : places) {
+    if (!has_exited(block)) fail(describe_deadlock(block));
   }
 }
 
@@ -160,9 +152,9 @@ void run_grid(const arch::LaunchShape& shape, void (*body)(const void*), const v
   const Settings settings = read_settings();
   reset_scheduler(settings);
   launch = {.shape = shape, .body = body, .params = params, .vacant = {}, .failure = {}};
-  std::vector<Cluster> places = make_places(shape, settings.multiprocessors);
+  std::vector<Block> places = make_places(shape, settings.multiprocessors);
   try {
-    run_clusters(places);
+    run_blocks(places);
   } catch (const Error& error) {
     fail("the emulated kernel failed: ", error.what());
   }

@@ -32,7 +32,6 @@ struct PhaseBarrier {
   int missing_arrivals = 0;
   int missing_bytes = 0;  // negative if bytes came before they were expected
   int phase = 0;
-  const Thread* unpublished_by = nullptr;  // its initialiser, until that publishes it
   std::vector<Thread*> waiters{};
 };
 
@@ -114,9 +113,7 @@ struct Block {
   Block(int thread_count, int shared_bytes) : shared(shared_bytes, thread_count) {}
 
   SharedMemory shared;
-  std::vector<Block>* cluster = nullptr;
   int index = 0;
-  int rank = 0;
   std::vector<Thread> threads;
   std::vector<Warp> warps;
   std::vector<Warpgroup> warpgroups;
@@ -125,10 +122,7 @@ struct Block {
   std::array<NamedBarrier, kNamedBarriers> named_barriers{};
   std::uint32_t live = 0;
   std::uint32_t at_block_sync = 0;
-  std::uint32_t at_cluster_sync = 0;
   int incoming_writes = 0;
 };
-
-using Cluster = std::vector<Block>;
 
 }  // namespace foveal::emulator

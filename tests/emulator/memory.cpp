@@ -79,10 +79,8 @@ namespace foveal::arch {
 using namespace emulator;
 
 std::uint32_t shared_address(const void* pointer) {
-  const Block& block = this_block();
-  // As on the GPU, the high bits name the block, and a matrix descriptor must leave them out.
-  return (block.rank << 24) + kFirstSharedAddress +
-         block.shared.offset_of(pointer, 1, "the argument of shared_address");
+  return kFirstSharedAddress +
+         this_block().shared.offset_of(pointer, 1, "the argument of shared_address");
 }
 
 Bytes16 load_shared(const void* address) {

@@ -1,12 +1,10 @@
-// The barriers that count warps: the block's, the cluster's and the named ones.
+// The barriers that count warps: the block's and the named ones.
 #include "sync.h"
 
-#include <algorithm>
 #include <bit>
 #include <utility>
 
 #include "arch/sm80/thread.cuh"
-#include "arch/sm90/thread.cuh"
 #include "failure.h"
 #include "machine.h"
 #include "scheduler.h"
@@ -44,12 +42,6 @@ void finish_block_sync(Block& block) {
   if (block.at_block_sync == block.live) wake_warps(block, std::exchange(block.at_block_sync, 0));
 }
 
-void finish_cluster_sync(Cluster& cluster) {
-  const auto is_ready = [](const Block& block) { return block.at_cluster_sync == block.live; };
-  if (!std::ranges::all_of(cluster, is_ready)) return;
-  for (Block& block : cluster) wake_warps(block, std::exchange(block.at_cluster_sync, 0));
-}
-
 }  // namespace foveal::emulator
 
 namespace foveal::arch {
@@ -62,14 +54,6 @@ void sync_block() {
   block.at_block_sync |= bit(this_warp().index);
   finish_block_sync(block);
   if (block.at_block_sync != 0) suspend();
-}
-
-void sync_cluster() {
-  if (!gather_warp("sync_cluster")) return;
-  Block& block = this_block();
-  block.at_cluster_sync |= bit(this_warp().index);
-  finish_cluster_sync(*block.cluster);
-  if (block.at_cluster_sync != 0) suspend();
 }
 
 void named_barrier_sync(int id, int threads) {

@@ -36,7 +36,6 @@ using namespace emulator;
 
 int thread_index() { return this_thread().index; }
 int block_index() { return this_block().index; }
-int cluster_rank() { return this_block().rank; }
 
 void sync_warp() {
   if (gather_warp("sync_warp")) release_warp();

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -144,21 +143,13 @@ TensorMap make_tensor_map(const TensorMapSpec& spec) {
 void prefetch_box_to_l2(const TensorMap& map, const BoxOrigin& origin) { decode(map, origin); }
 
 void load_box(void* destination, const TensorMap& map, const BoxOrigin& origin, Barrier& barrier) {
-  multicast_box(destination, map, origin, barrier,
-                static_cast<std::uint16_t>(bit(this_block().rank)));
-}
-
-void multicast_box(void* destination, const TensorMap& map, const BoxOrigin& origin,
-                   Barrier& barrier, std::uint16_t rank_mask) {
   const TensorMapSpec spec = decode(map, origin);
+  SharedMemory& shared = this_block().shared;
   const std::vector<int> chunks =
-      box_chunks(spec, this_block().shared.offset_of(destination, 128, "a copy's destination"));
-  for (std::uint32_t ranks = rank_mask; ranks != 0; ranks &= ranks - 1) {
-    Block& target = cluster_block(std::countr_zero(ranks));
-    target.shared.begin_copy(chunks);
-    write_async(target, barrier, static_cast<int>(chunks.size()) * kChunkBytes,
-                [spec, origin, chunks, &target] { land(spec, origin, chunks, target.shared); });
-  }
+      box_chunks(spec, shared.offset_of(destination, 128, "a copy's destination"));
+  shared.begin_copy(chunks);
+  write_async(barrier, static_cast<int>(chunks.size()) * kChunkBytes,
+              [spec, origin, chunks, &shared] { land(spec, origin, chunks, shared); });
 }
 
 void store_box(const TensorMap& map, const BoxOrigin& origin, const void* source) {

@@ -79,7 +79,6 @@ TEST(Emulator, BadSettingsAndShapesAreRefused) {
   EXPECT_TRUE(fails_with(launching({.blocks = 0}), "blocks = 0"));
   EXPECT_TRUE(fails_with(launching({.threads = 1025}), "threads = 1025"));
   EXPECT_TRUE(fails_with(launching({.shared_bytes = 227 * 1024 + 1}), "shared_bytes = 232449"));
-  EXPECT_TRUE(fails_with(launching({.blocks = 3, .cluster_blocks = 2}), "3 blocks in clusters"));
 }
 
 FOVEAL_KERNEL(32, 1) void read_then_write(float* out) {

@@ -79,110 +79,84 @@ TEST(BrokenPipeline, AccumulatorUsedTooSoon) {
 struct Storage {
   arch::Bytes16 tile[512];
   arch::Barrier barrier;
-  std::uint32_t word;
 };
 
 using Body = void (*)(Storage&);
 
 FOVEAL_KERNEL(384, 1) void call(Body body) { body(arch::shared_storage<Storage>()); }
 
-// Runs `body` as the kernel of one cluster.
-AssertionResult kernel_fails(const std::string& text, int threads, int blocks, Body body) {
+// Runs `body` as the kernel of one block.
+AssertionResult kernel_fails(const std::string& text, int threads, Body body) {
   const Setting setting("ORDER", "late");
-  const arch::LaunchShape shape{.blocks = blocks,
-                                .threads = threads,
-                                .shared_bytes = sizeof(Storage),
-                                .cluster_blocks = blocks};
+  const arch::LaunchShape shape{.threads = threads, .shared_bytes = sizeof(Storage)};
   return fails_with([&] { run<call>(shape, body); }, text);
 }
 
 void set_up_barrier(Storage& shared) {
   if (arch::thread_index() == 0) arch::init_barrier(shared.barrier, 1);
   arch::publish_barriers();
-  arch::sync_cluster();
+  arch::sync_block();
 }
 
 TEST(BrokenWarp, LanesDisagree) {
   EXPECT_TRUE(
-      kernel_fails("at a ballot while others of its warp are at sync_block", 32, 1, [](Storage&) {
+      kernel_fails("at a ballot while others of its warp are at sync_block", 32, [](Storage&) {
         if (arch::thread_index() < 9) arch::sync_block();
         arch::ballot(true);
       }));
-  EXPECT_TRUE(
-      kernel_fails("a shuffle needs all 32 lanes, but the warp has 20", 32, 1, [](Storage&) {
-        if (arch::thread_index() < 20) arch::shuffle(1, 0);
-      }));
+  EXPECT_TRUE(kernel_fails("a shuffle needs all 32 lanes, but the warp has 20", 32, [](Storage&) {
+    if (arch::thread_index() < 20) arch::shuffle(1, 0);
+  }));
 }
 
 TEST(BrokenNamedBarrier, WrongCounts) {
-  EXPECT_TRUE(kernel_fails("named barrier 3, which has 64 of 96 threads", 64, 1,
+  EXPECT_TRUE(kernel_fails("named barrier 3, which has 64 of 96 threads", 64,
                            [](Storage&) { arch::named_barrier_sync(3, 96); }));
-  EXPECT_TRUE(kernel_fails("in a warp that came before", 64, 1, [](Storage&) {
+  EXPECT_TRUE(kernel_fails("in a warp that came before", 64, [](Storage&) {
     arch::named_barrier_sync(3, arch::thread_index() < 32 ? 64 : 96);
   }));
-  EXPECT_TRUE(kernel_fails("again before it has completed", 32, 1, [](Storage&) {
+  EXPECT_TRUE(kernel_fails("again before it has completed", 32, [](Storage&) {
     arch::named_barrier_arrive(1, 64);
     arch::named_barrier_arrive(1, 64);
   }));
 }
 
 TEST(BrokenBarrier, NotInitialised) {
-  EXPECT_TRUE(kernel_fails("not initialised", 1, 1, [](Storage& s) { arch::arrive(s.barrier); }));
-  EXPECT_TRUE(kernel_fails("no publish_barriers", 1, 2, [](Storage& shared) {
-    arch::init_barrier(shared.barrier, 1);
-    arch::sync_cluster();
-    arch::arrive_in_block(shared.barrier, 1 - arch::cluster_rank());
-  }));
+  EXPECT_TRUE(kernel_fails("not initialised", 1, [](Storage& s) { arch::arrive(s.barrier); }));
 }
 
 TEST(BrokenBarrier, TooManyArrivals) {
-  EXPECT_TRUE(kernel_fails("gets more than its 1 arrivals", 2, 1, [](Storage& shared) {
+  EXPECT_TRUE(kernel_fails("gets more than its 1 arrivals", 2, [](Storage& shared) {
     set_up_barrier(shared);
     arch::arrive_expecting(shared.barrier, 16);
   }));
 }
 
 TEST(BrokenBarrier, TwoPhasesPassAWaiter) {
-  EXPECT_TRUE(kernel_fails("could miss both", 64, 1, [](Storage& shared) {
+  EXPECT_TRUE(kernel_fails("could miss both", 64, [](Storage& shared) {
     set_up_barrier(shared);
     if (arch::thread_index() < 32) arch::wait(shared.barrier, 0);
     if (arch::thread_index() >= 62) arch::arrive(shared.barrier);
   }));
 }
 
-TEST(BrokenCluster, ABlockExitsTooSoon) {
-  EXPECT_TRUE(kernel_fails("block 1 has exited", 1, 2, [](Storage& shared) {
-    set_up_barrier(shared);
-    if (arch::cluster_rank() == 1) return arch::send_to_block(shared.word, 1, shared.barrier, 0);
-    arch::arrive_expecting(shared.barrier, 4);
-    arch::wait(shared.barrier, 0);
-    arch::arrive_in_block(shared.barrier, 1);
-  }));
-  EXPECT_TRUE(kernel_fails("exits while a copy", 1, 2, [](Storage& shared) {
-    set_up_barrier(shared);
-    arch::send_to_block(shared.word, 1, shared.barrier, 1 - arch::cluster_rank());
-    arch::sync_cluster();
-  }));
-}
-
 TEST(BrokenRegisters, BudgetsDoNotAddUp) {
-  EXPECT_TRUE(
-      kernel_fails("add up to 65536, but the block has at most 64512", 384, 1, [](Storage&) {
-        arch::thread_index() < 128 ? arch::shrink_registers<32>() : arch::grow_registers<240>();
-      }));
-  EXPECT_TRUE(kernel_fails("share a warpgroup but not a register budget", 128, 1, [](Storage&) {
+  EXPECT_TRUE(kernel_fails("add up to 65536, but the block has at most 64512", 384, [](Storage&) {
+    arch::thread_index() < 128 ? arch::shrink_registers<32>() : arch::grow_registers<240>();
+  }));
+  EXPECT_TRUE(kernel_fails("share a warpgroup but not a register budget", 128, [](Storage&) {
     if (arch::thread_index() < 64) arch::shrink_registers<24>();
   }));
 }
 
 TEST(BrokenAccess, MisalignedOrOutOfBounds) {
-  EXPECT_TRUE(kernel_fails("not a multiple of 16", 1, 1,
+  EXPECT_TRUE(kernel_fails("not a multiple of 16", 1,
                            [](Storage& shared) { arch::load_shared(&shared.tile[0].words[1]); }));
-  EXPECT_TRUE(kernel_fails("outside the block's", 1, 1,
+  EXPECT_TRUE(kernel_fails("outside the block's", 1,
                            [](Storage& shared) { arch::store_shared(&shared + 1, {}); }));
-  EXPECT_TRUE(kernel_fails("needs a global address", 1, 1,
+  EXPECT_TRUE(kernel_fails("needs a global address", 1,
                            [](Storage& shared) { arch::store_global(&shared, {}); }));
-  EXPECT_TRUE(kernel_fails("shared storage has 9000 bytes", 1, 1,
+  EXPECT_TRUE(kernel_fails("shared storage has 9000 bytes", 1,
                            [](Storage&) { arch::shared_storage<char[9000]>(); }));
 }
 
@@ -199,29 +173,32 @@ void copy_rows(Storage& shared, int chunk, int first_element) {
 }
 
 TEST(BrokenCopy, MisalignedOrOutOfBounds) {
-  EXPECT_TRUE(kernel_fails("not a multiple of 128", 1, 1, [](Storage& s) { copy_rows(s, 4, 0); }));
-  EXPECT_TRUE(kernel_fails("outside the block's", 1, 1, [](Storage& s) { copy_rows(s, 504, 0); }));
-  EXPECT_TRUE(
-      kernel_fails("start at a multiple of 8", 1, 1, [](Storage& s) { copy_rows(s, 0, 4); }));
-  EXPECT_TRUE(kernel_fails("did not come from make_tensor_map", 1, 1,
+  EXPECT_TRUE(kernel_fails("not a multiple of 128", 1, [](Storage& s) { copy_rows(s, 4, 0); }));
+  EXPECT_TRUE(kernel_fails("outside the block's", 1, [](Storage& s) { copy_rows(s, 504, 0); }));
+  EXPECT_TRUE(kernel_fails("start at a multiple of 8", 1, [](Storage& s) { copy_rows(s, 0, 4); }));
+  EXPECT_TRUE(kernel_fails("did not come from make_tensor_map", 1,
                            [](Storage& s) { arch::load_box(&s, {}, {}, s.barrier); }));
 }
 
+TEST(BrokenCopy, TheBlockExitsTooSoon) {
+  EXPECT_TRUE(kernel_fails("exits while a copy", 1, [](Storage& s) { copy_rows(s, 0, 0); }));
+}
+
 TEST(BrokenStore, SourceIsNotReadyOrNotKept) {
-  EXPECT_TRUE(kernel_fails("no fence_async_proxy", 1, 1, [](Storage& shared) {
+  EXPECT_TRUE(kernel_fails("no fence_async_proxy", 1, [](Storage& shared) {
     arch::store_shared(&shared.tile[9], {});
     arch::store_box(repeated_row(), {}, &shared);
   }));
-  EXPECT_TRUE(kernel_fails("is reading it", 1, 1, [](Storage& shared) {
+  EXPECT_TRUE(kernel_fails("is reading it", 1, [](Storage& shared) {
     arch::store_box(repeated_row(), {}, &shared);
     arch::wait_for_store_sources();  // it was not committed
     arch::store_shared(&shared.tile[9], {});
   }));
-  EXPECT_TRUE(kernel_fails("exits while a store_box", 1, 1, [](Storage& shared) {
+  EXPECT_TRUE(kernel_fails("exits while a store_box", 1, [](Storage& shared) {
     arch::store_box(repeated_row(), {}, &shared);
     arch::commit_stores();
   }));
-  EXPECT_TRUE(kernel_fails("none may be negative", 1, 1, [](Storage& shared) {
+  EXPECT_TRUE(kernel_fails("none may be negative", 1, [](Storage& shared) {
     arch::store_box(repeated_row(), {{0, -1, 0, 0, 0}}, &shared);
   }));
 }
@@ -239,29 +216,29 @@ void multiply(std::uint64_t b, Meanwhile meanwhile) {
 }
 
 TEST(BrokenProduct, OperandChangesInFlight) {
-  EXPECT_TRUE(kernel_fails("changed the registers of an A operand", 128, 1, [](Storage& shared) {
+  EXPECT_TRUE(kernel_fails("changed the registers of an A operand", 128, [](Storage& shared) {
     multiply(start_field(&shared), [](auto& a) { a[2] = 1; });
   }));
-  EXPECT_TRUE(kernel_fails("is reading it", 128, 1, [](Storage& shared) {
+  EXPECT_TRUE(kernel_fails("is reading it", 128, [](Storage& shared) {
     multiply(start_field(&shared), [&](auto&) { arch::store_shared(&shared.tile[1], {}); });
   }));
 }
 
 TEST(BrokenProduct, BadDescriptor) {
-  EXPECT_TRUE(kernel_fails("outside the block's", 128, 1, [](Storage& shared) {
+  EXPECT_TRUE(kernel_fails("outside the block's", 128, [](Storage& shared) {
     multiply(start_field(&shared) | std::uint64_t{1000} << 32, [](auto&) {});
   }));
-  EXPECT_TRUE(kernel_fails("sets reserved bits", 128, 1, [](Storage& shared) {
+  EXPECT_TRUE(kernel_fails("sets reserved bits", 128, [](Storage& shared) {
     multiply(start_field(&shared) | 1 << 15, [](auto&) {});
   }));
-  EXPECT_TRUE(kernel_fails("disagree", 128, 1, [](Storage& shared) {
+  EXPECT_TRUE(kernel_fails("disagree", 128, [](Storage& shared) {
     multiply(start_field(&shared.tile[arch::thread_index() / 32]), [](auto&) {});
   }));
 }
 
 TEST(BrokenLoop, RunsOutOfTime) {
   const Setting timeout("TIMEOUT", "1");
-  EXPECT_TRUE(kernel_fails("still running after 1 s", 64, 1, [](Storage&) {
+  EXPECT_TRUE(kernel_fails("still running after 1 s", 64, [](Storage&) {
     while (arch::any_lane(true)) arch::sync_block();
   }));
 }

@@ -123,16 +123,13 @@ constexpr int kMostSharedBytes = 227 * 1024;
 
 FOVEAL_KERNEL(32, 1) void locate_shared_memory(std::uint32_t* out) {
   auto& bytes = arch::shared_storage<unsigned char[kMostSharedBytes]>();
-  out[arch::block_index()] = arch::shared_address(&bytes[kMostSharedBytes - 1]);
+  *out = arch::shared_address(&bytes[kMostSharedBytes - 1]);
 }
 
-// Descriptors hold 18 bits of an address, so kernels must drop the rank that is above them.
-TEST_F(Memory, SharedAddressesStartAtOneKilobyteAndCarryTheRank) {
-  const DeviceArray<std::uint32_t> out(2, 0);
-  run<locate_shared_memory>(
-      {.blocks = 2, .threads = 1, .shared_bytes = kMostSharedBytes, .cluster_blocks = 2},
-      out.data());
-  EXPECT_EQ(out.read(), (std::vector<std::uint32_t>{0x0003'8FFF, 0x0103'8FFF}));
+TEST_F(Memory, SharedAddressesStartAtOneKilobyte) {
+  const DeviceArray<std::uint32_t> out(1, 0);
+  run<locate_shared_memory>({.threads = 1, .shared_bytes = kMostSharedBytes}, out.data());
+  EXPECT_EQ(out.read()[0], 0x0003'8FFFU);
 }
 
 }  // namespace

@@ -17,17 +17,14 @@ FOVEAL_KERNEL(96, 1) void number_threads(int* out) {
   arch::wait_for_previous_kernel();
   const int block = arch::block_index();
   const int thread = arch::thread_index();
-  out[block * 96 + thread] =
-      arch::block_count() * 1000000 + arch::cluster_rank() * 100000 + block * 100 + thread;
+  out[block * 96 + thread] = arch::block_count() * 1000000 + block * 100 + thread;
 }
 
 TEST_F(Threads, KnowTheirPlace) {
   const DeviceArray<int> out(30 * 96, -1);
-  run<number_threads>({.blocks = 30, .threads = 96, .cluster_blocks = 2, .overlap_previous = true},
-                      out.data());
-  EXPECT_EQ(out.read(), tabulate<int>(30 * 96, [](int i) {
-              return 30000000 + i / 96 % 2 * 100000 + i / 96 * 100 + i % 96;
-            }));
+  run<number_threads>({.blocks = 30, .threads = 96, .overlap_previous = true}, out.data());
+  EXPECT_EQ(out.read(),
+            tabulate<int>(30 * 96, [](int i) { return 30000000 + i / 96 * 100 + i % 96; }));
 }
 
 struct WarpResults {

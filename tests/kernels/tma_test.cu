@@ -35,7 +35,7 @@ struct CopyParams {
   std::uint8_t* out;
 };
 
-// The last block copies a box, to every block if there are several. Each writes out its whole tile.
+// Copies a box, and writes out the whole tile.
 FOVEAL_KERNEL(32, 1) void copy_box(const FOVEAL_GRID_CONSTANT CopyParams params) {
   auto& shared = arch::shared_storage<Storage>();
   const int lane = arch::thread_index();
@@ -46,24 +46,16 @@ FOVEAL_KERNEL(32, 1) void copy_box(const FOVEAL_GRID_CONSTANT CopyParams params)
     arch::publish_barriers();
   }
   arch::sync_block();
-  arch::sync_cluster();
   if (arch::elect_one()) {
     arch::prefetch_tensor_map(params.map);
     arch::prefetch_box_to_l2(params.map, params.origin);
     arch::arrive_expecting(shared.full, params.box_bytes);
-    std::uint8_t* const destination = &shared.tile[params.offset];
-    if (arch::block_count() == 1) {
-      arch::load_box(destination, params.map, params.origin, shared.full);
-    } else if (arch::cluster_rank() == 1) {
-      arch::multicast_box(destination, params.map, params.origin, shared.full, 0b11);
-    }
+    arch::load_box(&shared.tile[params.offset], params.map, params.origin, shared.full);
   }
   arch::wait(shared.full, 0);
   for (int i = lane * 16; i < kTileBytes; i += 32 * 16) {
-    arch::store_global(&params.out[arch::block_index() * kTileBytes + i],
-                       arch::load_shared(&shared.tile[i]));
+    arch::store_global(&params.out[i], arch::load_shared(&shared.tile[i]));
   }
-  arch::sync_cluster();
 }
 
 // Which chunk of its 128-byte line holds chunk c is c XOR this table's entry for the line.
@@ -95,24 +87,22 @@ Bytes expected_tile(const TensorMapSpec& spec, const Bytes& tensor, const arch::
   return tile;
 }
 
-void check_copy(TensorMapSpec spec, const arch::BoxOrigin& origin, int offset = 0, int blocks = 1) {
+void check_copy(TensorMapSpec spec, const arch::BoxOrigin& origin, int offset = 0) {
   // It ends with its last element, so that a sanitizer sees any read beyond.
   std::int64_t tensor_bytes = spec.extents[0] * spec.element_bytes;
   for (int i = 0; i < 4; ++i) tensor_bytes += (spec.extents[i + 1] - 1) * spec.stride_bytes[i];
   const Bytes tensor =
       tabulate<std::uint8_t>(static_cast<int>(tensor_bytes), [](int i) { return 1 + i % 233; });
   const DeviceArray<std::uint8_t> input(tensor);
-  const DeviceArray<std::uint8_t> out(blocks * kTileBytes, 0xFF);
+  const DeviceArray<std::uint8_t> out(kTileBytes, 0xFF);
   spec.data = input.data();
-  run<copy_box>({.blocks = blocks, .shared_bytes = sizeof(Storage), .cluster_blocks = blocks},
+  run<copy_box>({.shared_bytes = sizeof(Storage)},
                 CopyParams{.map = arch::make_tensor_map(spec),
                            .origin = origin,
                            .offset = offset,
                            .box_bytes = box_elements(spec) * spec.element_bytes,
                            .out = out.data()});
-  const Bytes expected = expected_tile(spec, tensor, origin, offset);
-  EXPECT_EQ(out.read(), tabulate<std::uint8_t>(blocks * kTileBytes,
-                                               [&](int i) { return expected[i % kTileBytes]; }));
+  EXPECT_EQ(out.read(), expected_tile(spec, tensor, origin, offset));
 }
 
 TensorMapSpec matrix(int box_rows) {
@@ -158,8 +148,6 @@ TEST_F(Copies, StridesMayOverlapOrBeZero) {
   check_copy({.extents = {64, 6, 4, 9, 1}, .stride_bytes = {16, 0, 16, 0}, .box = {64, 5, 3, 2, 1}},
              {{0, 2, 2, 7, 0}});
 }
-
-TEST_F(Copies, MulticastReachesEachBlock) { check_copy(matrix(24), {{48, 20, 0, 0, 0}}, 1024, 2); }
 
 FOVEAL_KERNEL(32, 1) void store_numbered_tile(const FOVEAL_GRID_CONSTANT CopyParams params) {
   auto& shared = arch::shared_storage<Storage>();

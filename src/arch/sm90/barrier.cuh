@@ -17,7 +17,7 @@ FOVEAL_DEVICE void init_barrier(Barrier& barrier, int arrivals) {
                : "memory");
 }
 
-// Follows `init_barrier`, before the block or the cluster synchronises.
+// Follows `init_barrier`, before the block synchronises.
 FOVEAL_DEVICE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
@@ -32,35 +32,6 @@ FOVEAL_DEVICE void arrive_expecting(Barrier& barrier, int bytes) {
   asm volatile(
       "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),
       "r"(bytes)
-      : "memory");
-}
-
-namespace detail {
-
-FOVEAL_DEVICE std::uint32_t address_in_block(const void* pointer, int rank) {
-  std::uint32_t address;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;"
-      : "=r"(address)
-      : "r"(shared_address(pointer)), "r"(rank));
-  return address;
-}
-
-}  // namespace detail
-
-// Arrives at the same barrier in block `rank` of the cluster, which must still be running.
-FOVEAL_DEVICE void arrive_in_block(Barrier& barrier, int rank) {
-  asm volatile(
-      "mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(detail::address_in_block(&barrier, rank))
-      : "memory");
-}
-
-// Writes `word` in block `rank` asynchronously, and counts 4 bytes at that block's `barrier`.
-FOVEAL_DEVICE void send_to_block(std::uint32_t& word, std::uint32_t value, Barrier& barrier,
-                                 int rank) {
-  asm volatile(
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
-          detail::address_in_block(&word, rank)),
-      "r"(value), "r"(detail::address_in_block(&barrier, rank))
       : "memory");
 }
 

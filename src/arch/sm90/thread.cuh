@@ -1,5 +1,4 @@
-// Hopper's additions to a thread's life: elections, register budgets, clusters, overlapped
-// launches.
+// Hopper's additions to a thread's life: elections, register budgets, overlapped launches.
 #pragma once
 
 #include <cstdint>
@@ -25,19 +24,6 @@ FOVEAL_DEVICE void shrink_registers() {
 template <int Count>
 FOVEAL_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
-}
-
-// This block's index within its cluster.
-FOVEAL_DEVICE int cluster_rank() {
-  int rank;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  return rank;
-}
-
-// Every thread of the cluster that has not exited calls it. Between blocks it orders only barriers
-// that were published: ordering all memory would cost a fence across the whole GPU.
-FOVEAL_DEVICE void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
 // See `LaunchShape::overlap_previous`. Without it, both do nothing.

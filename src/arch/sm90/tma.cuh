@@ -2,8 +2,6 @@
 // included. A destination is aligned to 128 bytes, and its address decides the swizzle's phase.
 #pragma once
 
-#include <cstdint>
-
 #include "arch/sm80/thread.cuh"
 #include "arch/sm90/barrier.cuh"
 #include "arch/sm90/tensor_map.h"
@@ -33,18 +31,6 @@ FOVEAL_DEVICE void load_box(void* destination, const TensorMap& map, const BoxOr
       " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(destination)),
       "l"(&map), "r"(shared_address(&barrier)), "r"(origin.at[0]), "r"(origin.at[1]),
       "r"(origin.at[2]), "r"(origin.at[3]), "r"(origin.at[4])
-      : "memory");
-}
-
-// Writes the same place, and signals the same barrier, in each block of the cluster in `rank_mask`.
-FOVEAL_DEVICE void multicast_box(void* destination, const TensorMap& map, const BoxOrigin& origin,
-                                 Barrier& barrier, std::uint16_t rank_mask) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(
-          shared_address(destination)),
-      "l"(&map), "r"(shared_address(&barrier)), "r"(origin.at[0]), "r"(origin.at[1]),
-      "r"(origin.at[2]), "r"(origin.at[3]), "r"(origin.at[4]), "h"(rank_mask)
       : "memory");
 }
 

@@ -12,11 +12,9 @@ struct alignas(8) Barrier {
 };
 
 void init_barrier(Barrier& barrier, int arrivals);
-void publish_barriers();
+inline void publish_barriers() {}
 void arrive(Barrier& barrier);
 void arrive_expecting(Barrier& barrier, int bytes);
-void arrive_in_block(Barrier& barrier, int rank);
-void send_to_block(std::uint32_t& word, std::uint32_t value, Barrier& barrier, int rank);
 void wait(Barrier& barrier, int parity);
 
 }  // namespace foveal::arch

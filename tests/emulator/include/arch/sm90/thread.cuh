@@ -25,9 +25,6 @@ void grow_registers() {
   emulator::set_registers(Count);
 }
 
-int cluster_rank();
-void sync_cluster();
-
 // Launches never overlap here.
 inline void allow_next_kernel() {}
 inline void wait_for_previous_kernel() {}

@@ -1,8 +1,6 @@
 // Mirrors src/arch/sm90/tma.cuh.
 #pragma once
 
-#include <cstdint>
-
 #include "arch/sm80/thread.cuh"
 #include "arch/sm90/barrier.cuh"
 #include "arch/sm90/tensor_map.h"
@@ -16,8 +14,6 @@ struct BoxOrigin {
 inline void prefetch_tensor_map(const TensorMap& /*map*/) {}
 void prefetch_box_to_l2(const TensorMap& map, const BoxOrigin& origin);
 void load_box(void* destination, const TensorMap& map, const BoxOrigin& origin, Barrier& barrier);
-void multicast_box(void* destination, const TensorMap& map, const BoxOrigin& origin,
-                   Barrier& barrier, std::uint16_t rank_mask);
 void store_box(const TensorMap& map, const BoxOrigin& origin, const void* source);
 void commit_stores();
 void wait_for_store_sources();
