@@ -32,7 +32,8 @@ struct RowResult {
       if (target.data != nullptr) target.data[target.strides.offset(batch, token, head)] = value;
     };
     store_one(outputs.lse, reference + arch::log2(sum) * kLn2);
-    store_one(outputs.row_max, reference);
+    // A maximum drops NaN, and a merge would then take the row for empty.
+    store_one(outputs.row_max, sum >= 0 ? reference : sum);
     store_one(outputs.row_sum, sum);
   }
 };

@@ -51,12 +51,14 @@ struct OnlineSoftmax {
   }
 
   // Keeps the weights that were tried, unless some row of the warp for which `counts(row)` holds
-  // got too large a one. The tile must then go through `weigh`.
+  // got too large a one, or has too large a reference. The tile must then go through `weigh`.
   template <class Counts>
   FOVEAL_DEVICE bool accept(const float (&tile_sum)[kThreadRows], const Counts& counts) {
-    // A row that has seen no key yet gets infinities or NaN.
-    const bool too_large[kThreadRows] = {!(tile_sum[0] <= kLargestWeight),
-                                         !(tile_sum[1] <= kLargestWeight)};
+    // A row that has seen no key yet has an infinite reference.
+    const auto unfit = [&](int row) {
+      return tile_sum[row] > kLargestWeight || arch::abs(reference[row]) > kLargestFusedShift;
+    };
+    const bool too_large[kThreadRows] = {unfit(0), unfit(1)};
     if (arch::any_lane(too_large[0] || too_large[1])) [[unlikely]] {
       if (arch::any_lane((too_large[0] && counts(0)) || (too_large[1] && counts(1)))) return false;
     }
@@ -112,7 +114,7 @@ struct OnlineSoftmax {
  private:
   // One fused multiply-add both scales and shifts, but it cancels only to within the shift's
   // rounding. A larger shift (a bias may be -FLT_MAX) is subtracted first.
-  static constexpr float kLargestFusedShift = 1024;
+  static constexpr float kLargestFusedShift = 4096;
 
   template <int Begin, int End, class T, int Columns, class Transform>
   FOVEAL_DEVICE static void exponentiate(Operand<T, Columns>& weights,

@@ -90,3 +90,21 @@ def test_dsv4(back_end):
     assert_lse_close(state.lse, expected.lse)
     normalised = reference.to_numpy(acc) / reference.to_numpy(state.row_sum)[..., None]
     assert_close(normalised, expected.out)
+
+
+def test_a_nan_query_is_not_merged_into_an_empty_row(back_end):
+    q, k, v = qkv((1, 2), (1, 3000), heads=1, kv_heads=1)
+    q[0, 1] = np.nan
+    q, k, v = map(back_end.put, (q, k, v))
+    for out in (foveal.attention(q, k, v), foveal.merge([foveal.attention_state(q, k, v)]).out):
+        values = reference.to_numpy(out)
+        assert np.isfinite(values[0, 0]).all()
+        assert np.isnan(values[0, 1]).all()
+
+
+@pytest.mark.parametrize("size", [100, 700, 2000])
+def test_huge_equal_logits_weigh_alike_in_every_tile(back_end, size):
+    q, k, v = qkv((1, 640), (1, 640), heads=4, kv_heads=4)
+    q[...] = k[...] = size
+    mean = np.broadcast_to(v.astype(np.float64).mean(1, keepdims=True), v.shape)
+    assert_close(foveal.attention(*map(back_end.put, (q, k, v))), mean)

@@ -172,6 +172,12 @@ def boolean_masks() -> Iterator[Attention]:
         yield Attention(f"mask-over-{axes or 'nothing'}", batch=2, mask=masks.random(axes))
     yield Attention("mask-grouped", queries=50, heads=6, kv_heads=2, mask=masks.random())
     yield Attention("mask-causal", causal=True, mask=masks.random("qk"))
+    # Some keys are hidden from every row only by the mask and the window together.
+    narrow: Options = {"window": (1, 0), "mask": masks.random("qk"), "queries": 200, "keys": 200}
+    yield Attention("mask-narrow-window", **narrow)
+    yield Attention(
+        "mask-narrow-window-lens", batch=2, q_lens=(200, 70), kv_lens=(150, 200), **narrow
+    )
     yield Attention("mask-left-padding", batch=3, causal=True, mask=masks.left_padding)
     yield Attention("mask-padded-causal", batch=3, queries=270, mask=masks.padded_causal, heads=1)
     yield Attention("mask-nothing-visible", mask=masks.nothing_visible)
@@ -226,6 +232,7 @@ def scores() -> Iterator[Attention]:
         yield Attention(f"scale-{scale}", causal=True, **scaled)
         yield Attention(f"scale-{scale}-mask-state", mask=masks.random(), state=True, **scaled)
     yield Attention("scale-0.0-bias", scale=0.0, mask=masks.additive("float32", masks.random()))
+    yield Attention("scale-0.0-softcap", scale=0.0, softcap=30.0)
     yield Attention("scale-negative-softcap", scale=-0.3, softcap=2.0, causal=True)
     for cap in (0.5, 50.0):
         yield Attention(f"softcap-{cap}", softcap=cap, causal=True, state=True)

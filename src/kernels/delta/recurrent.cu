@@ -31,7 +31,6 @@
 #include "kernels/delta/recurrent_state.cuh"
 #include "kernels/delta/recurrent_token.cuh"
 #include "kernels/delta/sequences.cuh"
-#include "kernels/support/divisor.h"
 #include "tile/elements.cuh"
 #include "tile/warp.cuh"
 
@@ -48,11 +47,14 @@ struct RecurrentParams {
 
 template <class Shape>
 FOVEAL_DEVICE Work<Shape> work_of_thread(const RecurrentParams& params) {
-  const auto [state, part] = params.head_blocks.divide(arch::block_index());
-  const auto [sequence, head] = params.value_heads.divide(state);
+  const int state = arch::block_index() / params.head_blocks;
+  const auto part = static_cast<unsigned>(arch::block_index() % params.head_blocks);
+  const auto sequence = static_cast<unsigned>(state / params.value_heads);
+  const int value_head = state % params.value_heads;
+  const auto head = static_cast<unsigned>(value_head);
   return {.sequence = sequence,
           .head = head,
-          .key_head = params.group_heads.divide(head).quotient,
+          .key_head = static_cast<unsigned>(value_head / params.group_heads),
           .first_row = static_cast<int>(part) * Shape::kRows,
           .thread = static_cast<unsigned>(arch::thread_index())};
 }

@@ -98,7 +98,8 @@ StateStack as_stack(const SoftmaxOutputs& partials, int splits) {
 void launch(const AttentionProblem& problem, const Plan& plan, const Context& context) {
   const int head_groups = problem.heads / plan.packed_heads;
   const int query_tiles = ceil_div(problem.q_tokens, plan.block_tokens);
-  const bool capped = problem.softcap > 0;
+  // A tanh_scale of 0 means no cap, which under a scale of 0 changes nothing.
+  const bool capped = problem.softcap > 0 && problem.scale / problem.softcap != 0;
   Params params{.q_map = {},
                 .k_map = {},
                 .v_map = {},

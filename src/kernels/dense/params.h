@@ -23,6 +23,7 @@ struct Plan {
   int block_tokens = 0;
   int splits = 1;        // parts of the key range, merged by a second kernel
   int blocks = 1;        // in the grid
+  int most_items = 0;    // with offsets that rise; those that fall must not make the kernel run on
   bool uneven = false;   // items differ in cost, so their order matters
   bool dynamic = false;  // blocks draw items from a counter, instead of being dealt them
 };
@@ -42,7 +43,7 @@ struct Params {
   // For a staged output; see clipping_map.h.
   arch::TensorMap out_map;
 
-  AttentionProblem problem;  // with splits, its outputs are the partial states
+  AttentionProblem problem;  // its outputs are partial states if a merge follows
   Plan plan;
   Divisor group_heads;  // heads / kv_heads
   Divisor head_groups;  // heads / packed_heads

@@ -139,6 +139,7 @@ Plan make_plan(const AttentionProblem& problem, int config_idx, int multiprocess
                 "q has " + std::to_string(most_items) +
                     " tiles; the GPU takes fewer than 2^31 in one call");
   }
+  plan.most_items = static_cast<int>(most_items);
   plan.blocks = static_cast<int>(std::min<Count>(most_items, multiprocessors));
   // The counter costs a launch. A few waves of known lengths are dealt out almost as well.
   plan.dynamic =

@@ -26,6 +26,7 @@ class Scheduler {
 
   // One lane writes `work`. Returns whether the ticket names an item.
   FOVEAL_DEVICE bool describe(std::uint32_t ticket, Work& work) {
+    if (ticket >= static_cast<std::uint32_t>(params_.plan.most_items)) return no_more(work);
     const int sequence_units = params_.head_groups.value() * params_.plan.splits;
     Place place{};
     if (params_.problem.cu_seqlens_q.present()) [[unlikely]] {
@@ -37,7 +38,6 @@ class Scheduler {
     } else {
       const int units = sequence_units * params_.problem.batch;
       const int tiles = params_.query_tiles.value();
-      if (ticket >= static_cast<std::uint32_t>(units * tiles)) return no_more(work);
       place = locate(static_cast<int>(ticket), units, tiles, params_.query_tiles,
                      params_.tail_units.value(), params_.tail_units);
     }
