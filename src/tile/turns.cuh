@@ -10,16 +10,16 @@ namespace foveal::tile {
 template <int Warpgroups>
 class Turns {
  public:
-  FOVEAL_DEVICE explicit Turns(int warpgroup) : own_(1 + warpgroup) {
+  FOVEAL_DEVICE Turns(int warpgroup, bool enabled) : own_(1 + warpgroup), enabled_(enabled) {
     if (own_ == Warpgroups) pass();
   }
 
   FOVEAL_DEVICE void await() const {
-    if constexpr (Warpgroups > 1) arch::named_barrier_sync(own_, kThreads);
+    if (enabled_) arch::named_barrier_sync(own_, kThreads);
   }
 
   FOVEAL_DEVICE void pass() const {
-    if constexpr (Warpgroups > 1) {
+    if (enabled_) {
       arch::named_barrier_arrive(own_ == Warpgroups ? 1 : own_ + 1, kThreads);
     }
   }
@@ -28,6 +28,7 @@ class Turns {
   static constexpr int kThreads =
       2 * kWarpgroupThreads;  // the one who passes and the one who waits
   int own_;
+  bool enabled_;
 };
 
 }  // namespace foveal::tile

@@ -27,7 +27,10 @@ template <class Shared>
 class Consumer {
  public:
   FOVEAL_DEVICE Consumer(const Params& params, Shared& shared, int consumer_warp)
-      : params_(params), shared_(shared), warp_(consumer_warp), turns_(rows().warpgroup()) {}
+      : params_(params),
+        shared_(shared),
+        warp_(consumer_warp),
+        turns_(rows().warpgroup(), takes_turns()) {}
 
   // The end of the work comes as one more item, with a Q and a K that hold anything.
   FOVEAL_DEVICE void run() {
@@ -55,6 +58,11 @@ class Consumer {
 
   [[nodiscard]] FOVEAL_DEVICE bool capped() const {
     return !Shared::kQInRegisters && params_.tanh_scale != 0;
+  }
+
+  // A cap makes the special-function unit the limit. Two warpgroups keep it busier unsynchronised.
+  [[nodiscard]] FOVEAL_DEVICE bool takes_turns() const {
+    return Shared::kWarpgroups > 2 || !capped();
   }
 
   [[nodiscard]] FOVEAL_DEVICE bool noted(int flags) const { return (note_.flags & flags) != 0; }
