@@ -32,7 +32,7 @@ def test_emulator(case, order, monkeypatch):
     ids=lambda case: case.name,
 )
 def test_emulator_cuts_sequences_into_several_segments(case, monkeypatch):
-    monkeypatch.setenv("FOVEAL_EMULATOR_SMS", "13")
+    monkeypatch.setenv("FOVEAL_EMULATOR_SMS", "52")
     with emulated() as back_end:
         case.run(back_end.device)
 

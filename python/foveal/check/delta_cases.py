@@ -196,6 +196,7 @@ def long() -> Iterator[Delta]:
     yield Delta("long-one-slow-channel", **given(one_slow_channel), **one)
     yield Delta("long-gdn", a_log=SLOW, dtype="float16", pool=True, **one, **GDN)
     yield Delta("long-packed", tokens=(30, 1500, 0, 470), heads=1, a_log=SLOW, pool=True)
+    yield Delta("long-many-heads", tokens=850, heads=17, key_dim=24, value_dim=40, a_log=SLOW)
     yield Delta("long-fp32", dtype="float32", a_log=SLOW, key_dim=64, **one)
 
     repeated: Options = {"repeated_key": True, "beta": 0.98, "heads": 1, "initial": False}

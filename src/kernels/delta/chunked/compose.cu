@@ -2,6 +2,7 @@
 // its segment's start. Rows of the state never mix, so a block takes a few through every piece.
 #include "arch/launch.cuh"
 #include "arch/sm80/math.cuh"
+#include "arch/sm80/memory.cuh"
 #include "arch/sm80/thread.cuh"
 #include "arch/sm90/thread.cuh"
 #include "core/arithmetic.h"
@@ -11,10 +12,8 @@
 namespace foveal::gpu::delta::chunked {
 namespace {
 
-constexpr int kRows = 8;
 constexpr int kParts = 4;  // of each sum over keys, so that a thread's loads all fly at once
 constexpr int kPartKeys = kMaxKeyDim / kParts;
-constexpr int kOwnRows = kRows / kParts;
 constexpr int kComposeThreads = kParts * kMaxKeyDim;
 
 struct ComposeParams {
@@ -26,20 +25,25 @@ struct ComposeParams {
   int value_dim;
 };
 
+template <int BlockRows>
 struct alignas(16) ComposeStorage {
-  float state[kRows][kMaxKeyDim];
-  float partial[kParts][kRows][kMaxKeyDim];
+  float state[BlockRows][kMaxKeyDim];
+  float partial[kParts][BlockRows][kMaxKeyDim];
 };
 
-FOVEAL_KERNEL(kComposeThreads, 2) void compose_kernel(const ComposeParams params) {
-  auto& shared = arch::shared_storage<ComposeStorage>();
-  const int row_blocks = ceil_div(params.value_dim, kRows);
+template <int BlockRows>
+FOVEAL_KERNEL(kComposeThreads, 2)
+void compose_kernel(const ComposeParams params) {
+  constexpr int kOwnRows = BlockRows / kParts;
+  auto& shared = arch::shared_storage<ComposeStorage<BlockRows>>();
+  const int row_blocks = ceil_div(params.value_dim, BlockRows);
   const int head = arch::block_index() / row_blocks % params.heads;
   const int first_slot =
       arch::block_index() / row_blocks / params.heads * params.cut.later_pieces();
   const int key = arch::thread_index() % kMaxKeyDim;
   const int part = arch::thread_index() / kMaxKeyDim;
-  const int first_row = arch::block_index() % row_blocks * kRows + part * kOwnRows;
+  const int first_block_row = arch::block_index() % row_blocks * BlockRows;
+  const int first_row = first_block_row + part * kOwnRows;
   const auto inside = [&](int row) {
     return key < params.key_dim && first_row + row < params.value_dim;
   };
@@ -68,14 +72,27 @@ FOVEAL_KERNEL(kComposeThreads, 2) void compose_kernel(const ComposeParams params
   arch::allow_next_kernel();
   arch::wait_for_previous_kernel();
   fetch(1);
+  // The opening pass has pushed its earlier results out of L2. The head's blocks share the
+  // fetching.
+  for (int piece = 2 + part; piece < params.cut.later_pieces(); piece += kParts) {
+    constexpr int kLineFloats = 32;
+    const int element = first_block_row * params.key_dim + key * kLineFloats;
+    const auto prefetch = [&](const StatePool& pool) {
+      if (key * kLineFloats >= BlockRows * params.key_dim || element >= pool.head_stride) return;
+      arch::prefetch_global(static_cast<const float*>(pool.data) +
+                            pool.offset(first_slot + piece, head) + element);
+    };
+    prefetch(params.starts);
+    prefetch(params.transitions);
+  }
 #pragma unroll
   for (int row = 0; row < kOwnRows; ++row) {
     shared.state[part * kOwnRows + row][key] = inside(row) ? own_rows(0)[row * params.key_dim] : 0;
   }
   for (int piece = 1; piece < params.cut.later_pieces(); ++piece) {
     arch::sync_block();
-#pragma unroll 2
-    for (int row = 0; row < kRows; ++row) {
+#pragma unroll
+    for (int row = 0; row < BlockRows; ++row) {
       float sum = row / kOwnRows == part ? next_rows[row % kOwnRows] : 0;
 #pragma unroll
       for (int i = 0; i < kPartKeys; ++i)
@@ -97,18 +114,25 @@ FOVEAL_KERNEL(kComposeThreads, 2) void compose_kernel(const ComposeParams params
   }
 }
 
-}  // namespace
-
-void launch_compose(const Params& params, void* stream) {
+template <int BlockRows>
+void launch_rows(const Params& params, void* stream) {
   const DeltaProblem& problem = params.problem;
-  arch::launch<compose_kernel>(
-      {.blocks = problem.sequences * problem.value_heads * ceil_div(problem.value_dim, kRows),
+  arch::launch<compose_kernel<BlockRows>>(
+      {.blocks = problem.sequences * problem.value_heads * ceil_div(problem.value_dim, BlockRows),
        .threads = kComposeThreads,
-       .shared_bytes = sizeof(ComposeStorage),
+       .shared_bytes = sizeof(ComposeStorage<BlockRows>),
        .overlap_previous = true},
       stream,
       ComposeParams{params.starts, params.transitions, params.cut, problem.value_heads,
                     problem.key_dim, problem.value_dim});
+}
+
+}  // namespace
+
+// Each block reads the whole of F, so blocks take more rows once there are enough to fill the card.
+void launch_compose(const Params& params, void* stream) {
+  const bool many_heads = params.problem.sequences * params.problem.value_heads > 16;
+  many_heads ? launch_rows<16>(params, stream) : launch_rows<8>(params, stream);
 }
 
 }  // namespace foveal::gpu::delta::chunked
