@@ -31,6 +31,9 @@ struct OnlineSoftmax {
 
   float reference[kThreadRows];
   float partial_sum[kThreadRows];  // over this thread's columns
+  // What `try_weigh` adds to a logit in base 2. Infinite, so that it fails, if the reference is
+  // unfit.
+  float stale_intercept[kThreadRows];
 
   FOVEAL_DEVICE void reset() {
 #pragma unroll
@@ -46,19 +49,16 @@ struct OnlineSoftmax {
   FOVEAL_DEVICE void try_weigh(Operand<T, Columns>& weights, const Accumulator<Columns>& scores,
                                const Transform& transform, float scale_log2,
                                float (&tile_sum)[kThreadRows]) const {
-    exponentiate<Begin, End>(weights, scores, transform, {scale_log2, scale_log2}, reference,
+    exponentiate<Begin, End>(weights, scores, transform, {scale_log2, scale_log2}, stale_intercept,
                              tile_sum);
   }
 
   // Keeps the weights that were tried, unless some row of the warp for which `counts(row)` holds
-  // got too large a one, or has too large a reference. The tile must then go through `weigh`.
+  // got too large a one, or NaN. The tile must then go through `weigh`.
   template <class Counts>
   FOVEAL_DEVICE bool accept(const float (&tile_sum)[kThreadRows], const Counts& counts) {
-    // A row that has seen no key yet has an infinite reference.
-    const auto unfit = [&](int row) {
-      return tile_sum[row] > kLargestWeight || arch::abs(reference[row]) > kLargestFusedShift;
-    };
-    const bool too_large[kThreadRows] = {unfit(0), unfit(1)};
+    const bool too_large[kThreadRows] = {!(tile_sum[0] <= kLargestWeight),
+                                         !(tile_sum[1] <= kLargestWeight)};
     if (arch::any_lane(too_large[0] || too_large[1])) [[unlikely]] {
       if (arch::any_lane((too_large[0] && counts(0)) || (too_large[1] && counts(1)))) return false;
     }
@@ -81,6 +81,8 @@ struct OnlineSoftmax {
       shift[row] = maximum == -kInfinity ? 0 : maximum;
       rescale[row] = arch::exp2((reference[row] - shift[row]) * kLog2E);
       reference[row] = maximum;
+      stale_intercept[row] =
+          arch::abs(maximum) > kLargestFusedShift ? kInfinity : maximum * -kLog2E;
       huge = huge || arch::abs(shift[row]) > kLargestFusedShift;
     }
     float slope[kThreadRows] = {scale * kLog2E, scale * kLog2E};
@@ -95,7 +97,8 @@ struct OnlineSoftmax {
       }
     }
     float tile_sum[kThreadRows];
-    exponentiate<0, Columns / 16>(weights, scores, Unchanged{}, slope, shift, tile_sum);
+    exponentiate<0, Columns / 16>(weights, scores, Unchanged{}, slope,
+                                  {shift[0] * -kLog2E, shift[1] * -kLog2E}, tile_sum);
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
       partial_sum[row] = arch::fma(partial_sum[row], rescale[row], tile_sum[row]);
@@ -121,7 +124,7 @@ struct OnlineSoftmax {
                                          const Accumulator<Columns>& scores,
                                          const Transform& transform,
                                          const float (&slope)[kThreadRows],
-                                         const float (&shift)[kThreadRows],
+                                         const float (&intercept)[kThreadRows],
                                          float (&sum)[kThreadRows]) {
 #pragma unroll
     for (int group = 2 * Begin; group < 2 * End; ++group) {
@@ -129,7 +132,7 @@ struct OnlineSoftmax {
       for (int row = 0; row < kThreadRows; ++row) {
         const auto weight = [&](int side) {
           return arch::exp2(
-              arch::fma(transform(scores.at(row, group, side)), slope[row], shift[row] * -kLog2E));
+              arch::fma(transform(scores.at(row, group, side)), slope[row], intercept[row]));
         };
         const float left = weight(0);
         const float right = weight(1);

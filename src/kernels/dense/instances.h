@@ -8,14 +8,16 @@
 
 namespace foveal::gpu::dense {
 
+// Each shape was the fastest of several on the benchmark case of its head size; the second one for
+// 128, on softcap-causal.
 // clang-format off
 inline constexpr std::array kConfigs{
     //     D    Dv   warpgroups  keys  slots  Q in registers  early steps  staging
     Config{64,  64,  3,          128,  8,     false,          8,           64},
-    Config{96,  96,  2,          128,  5,     true,           4,           96},
+    Config{96,  96,  3,          96,   5,     false,          6,           96},
     Config{128, 128, 2,          128,  5,     true,           4,           128},
     Config{128, 128, 2,          128,  5,     false,          5,           128},
-    Config{192, 128, 2,          96,   4,     false,          6,           128},
+    Config{192, 128, 2,          96,   4,     true,           3,           128},
     Config{192, 192, 2,          96,   4,     false,          6,           128},
     Config{256, 256, 2,          64,   5,     false,          4,           0},
 };
