@@ -31,6 +31,20 @@ struct alignas(16) ComposeStorage {
   float partial[kParts][BlockRows][kMaxKeyDim];
 };
 
+// The opening pass has pushed its earlier results out of L2. The head's blocks share the fetching.
+template <int BlockRows>
+FOVEAL_DEVICE void prefetch_rows(const ComposeParams& params, int slot, int head, int first_row,
+                                 int line) {
+  constexpr int kLineFloats = 32;
+  const int element = first_row * params.key_dim + line * kLineFloats;
+  const auto prefetch = [&](const StatePool& pool) {
+    if (line * kLineFloats >= BlockRows * params.key_dim || element >= pool.head_stride) return;
+    arch::prefetch_global(static_cast<const float*>(pool.data) + pool.offset(slot, head) + element);
+  };
+  prefetch(params.starts);
+  prefetch(params.transitions);
+}
+
 template <int BlockRows>
 FOVEAL_KERNEL(kComposeThreads, 2)
 void compose_kernel(const ComposeParams params) {
@@ -72,18 +86,8 @@ void compose_kernel(const ComposeParams params) {
   arch::allow_next_kernel();
   arch::wait_for_previous_kernel();
   fetch(1);
-  // The opening pass has pushed its earlier results out of L2. The head's blocks share the
-  // fetching.
   for (int piece = 2 + part; piece < params.cut.later_pieces(); piece += kParts) {
-    constexpr int kLineFloats = 32;
-    const int element = first_block_row * params.key_dim + key * kLineFloats;
-    const auto prefetch = [&](const StatePool& pool) {
-      if (key * kLineFloats >= BlockRows * params.key_dim || element >= pool.head_stride) return;
-      arch::prefetch_global(static_cast<const float*>(pool.data) +
-                            pool.offset(first_slot + piece, head) + element);
-    };
-    prefetch(params.starts);
-    prefetch(params.transitions);
+    prefetch_rows<BlockRows>(params, first_slot + piece, head, first_block_row, key);
   }
 #pragma unroll
   for (int row = 0; row < kOwnRows; ++row) {
