@@ -29,21 +29,14 @@ template <int BlockRows>
 struct alignas(16) ComposeStorage {
   float state[BlockRows][kMaxKeyDim];
   float partial[kParts][BlockRows][kMaxKeyDim];
-};
 
-// The opening pass has pushed its earlier results out of L2. The head's blocks share the fetching.
-template <int BlockRows>
-FOVEAL_DEVICE void prefetch_rows(const ComposeParams& params, int slot, int head, int first_row,
-                                 int line) {
-  constexpr int kLineFloats = 32;
-  const int element = first_row * params.key_dim + line * kLineFloats;
-  const auto prefetch = [&](const StatePool& pool) {
-    if (line * kLineFloats >= BlockRows * params.key_dim || element >= pool.head_stride) return;
-    arch::prefetch_global(static_cast<const float*>(pool.data) + pool.offset(slot, head) + element);
-  };
-  prefetch(params.starts);
-  prefetch(params.transitions);
-}
+  [[nodiscard]] FOVEAL_DEVICE float total(int row, int key) const {
+    float sum = 0;
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) sum += partial[part][row][key];
+    return sum;
+  }
+};
 
 template <int BlockRows>
 FOVEAL_KERNEL(kComposeThreads, 2)
@@ -86,8 +79,18 @@ void compose_kernel(const ComposeParams params) {
   arch::allow_next_kernel();
   arch::wait_for_previous_kernel();
   fetch(1);
+  // The opening pass has pushed its earlier results out of L2. The head's blocks share the
+  // fetching.
   for (int piece = 2 + part; piece < params.cut.later_pieces(); piece += kParts) {
-    prefetch_rows<BlockRows>(params, first_slot + piece, head, first_block_row, key);
+    constexpr int kLineFloats = 32;
+    const int element = first_block_row * params.key_dim + key * kLineFloats;
+    const auto prefetch = [&](const StatePool& pool) {
+      if (key * kLineFloats >= BlockRows * params.key_dim || element >= pool.head_stride) return;
+      arch::prefetch_global(static_cast<const float*>(pool.data) +
+                            pool.offset(first_slot + piece, head) + element);
+    };
+    prefetch(params.starts);
+    prefetch(params.transitions);
   }
 #pragma unroll
   for (int row = 0; row < kOwnRows; ++row) {
@@ -108,10 +111,7 @@ void compose_kernel(const ComposeParams params) {
 #pragma unroll
     for (int row = 0; row < kOwnRows; ++row) {
       if (!inside(row)) continue;
-      float sum = 0;
-#pragma unroll
-      for (int other = 0; other < kParts; ++other)
-        sum += shared.partial[other][part * kOwnRows + row][key];
+      const float sum = shared.total(part * kOwnRows + row, key);
       own_rows(piece)[row * params.key_dim] = sum;
       if (piece % params.cut.segment_pieces == 0) shared.state[part * kOwnRows + row][key] = sum;
     }
