@@ -4,6 +4,7 @@
 #include <optional>
 #include <span>
 
+#include "foveal/block_mask.h"
 #include "foveal/context.h"
 #include "foveal/export.h"
 #include "foveal/tensor.h"
@@ -36,6 +37,13 @@ struct AttentionArgs {
   std::optional<Tensor> cu_seqlens_k{};  // [B + 1] offsets
   std::optional<Tensor> q_lens{};        // [B]; later queries of a sequence see no key
   std::optional<Tensor> kv_lens{};       // [B]; later keys of a sequence do not exist
+
+  std::optional<BlockMask> block_mask{};  // in place of `mask`
+
+  // For FP8 q, k and v: real = stored * scale. Each is fp32 and broadcasts to [B, 1, heads, 1].
+  std::optional<Tensor> q_scale{};
+  std::optional<Tensor> k_scale{};
+  std::optional<Tensor> v_scale{};
 };
 
 // What turns an un-normalised output into a result: out / row_sum, and row_max + ln(row_sum).

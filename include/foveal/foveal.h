@@ -2,8 +2,10 @@
 #pragma once
 
 #include "foveal/attention.h"   // IWYU pragma: export
+#include "foveal/block_mask.h"  // IWYU pragma: export
 #include "foveal/context.h"     // IWYU pragma: export
 #include "foveal/delta_rule.h"  // IWYU pragma: export
 #include "foveal/error.h"       // IWYU pragma: export
 #include "foveal/info.h"        // IWYU pragma: export
 #include "foveal/tensor.h"      // IWYU pragma: export
+#include "foveal/video.h"       // IWYU pragma: export

@@ -8,11 +8,22 @@
 
 namespace foveal {
 
-enum class DType : std::uint8_t { float32, float16, bfloat16, int32, int64, boolean };
+enum class DType : std::uint8_t {
+  float32,
+  float16,
+  bfloat16,
+  int32,
+  int64,
+  boolean,
+  float8_e4m3,
+  float8_e5m2
+};
 
 constexpr int size_of(DType dtype) {
   switch (dtype) {
     case DType::boolean:
+    case DType::float8_e4m3:
+    case DType::float8_e5m2:
       return 1;
     case DType::float16:
     case DType::bfloat16:

@@ -80,6 +80,10 @@ const char* name_of(DType dtype) {
       return "int64";
     case DType::boolean:
       return "bool";
+    case DType::float8_e4m3:
+      return "float8_e4m3fn";
+    case DType::float8_e5m2:
+      return "float8_e5m2";
   }
   return "unknown";
 }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/block_pattern.h"
 #include "core/views.h"
 #include "foveal/tensor.h"
 
@@ -47,6 +48,11 @@ struct AttentionProblem {
   Rows v{};
   SoftmaxOutputs outputs{};
 
+  // Only with FP8 inputs. `batch` steps through sequences, also when packed, and `token` is 0.
+  Scales q_scale{};
+  Scales k_scale{};
+  Scales v_scale{};
+
   float scale = 1;
   float softcap = 0;
   std::int64_t window_left = kUnbounded;
@@ -54,6 +60,7 @@ struct AttentionProblem {
   bool has_q_offset = false;
   std::int64_t q_offset = 0;
   ElementMask mask{};
+  BlockPattern blocks{};  // never with `mask`, nor with packed tensors
   FloatVector sinks{};
 
   IndexVector cu_seqlens_q{};

@@ -33,6 +33,16 @@ struct RowScalars {
   Strides strides{};
 };
 
+// What turns stored FP8 numbers into real ones. An axis that broadcasts has stride 0.
+struct Scales {
+  const float* data = nullptr;  // null stands for 1
+  Strides strides{};
+
+  [[nodiscard]] constexpr float at(std::int64_t batch, std::int64_t token, int head) const {
+    return data != nullptr ? data[strides.offset(batch, token, head)] : 1;
+  }
+};
+
 // A vector of fp32, fp16 or bf16 numbers. Null data means absent.
 struct FloatVector {
   const void* data = nullptr;
@@ -48,8 +58,12 @@ struct IndexVector {
 
   [[nodiscard]] constexpr bool present() const { return narrow != nullptr || wide != nullptr; }
 
+  [[nodiscard]] constexpr std::int64_t element(std::int64_t offset) const {
+    return narrow != nullptr ? narrow[offset] : wide[offset];
+  }
+
   [[nodiscard]] constexpr std::int64_t operator[](std::int64_t index) const {
-    return narrow != nullptr ? narrow[index * stride] : wide[index * stride];
+    return element(index * stride);
   }
 
   [[nodiscard]] constexpr int clamped(std::int64_t index, int low, int high) const {

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "foveal/tensor.h"
+
+namespace foveal {
+
+// Which blocks of the score matrix exist. There are ceil(Lq / block_rows) rows of blocks, and
+// ceil(Lk / block_keys) columns. Give `keep`, or `indices`, or `indices` and `indptr`.
+// A column listed twice counts once, and a negative one pads.
+struct BlockMask {
+  std::int64_t block_rows = 64;
+  std::int64_t block_keys = 64;
+
+  std::optional<Tensor> keep{};     // boolean [B or 1, H or 1, rows, columns]
+  std::optional<Tensor> indices{};  // [B or 1, H or 1, rows, any], or [blocks] with indptr
+  std::optional<Tensor> counts{};   // as indices without its last axis; later entries are not read
+  std::optional<Tensor> indptr{};   // [rows + 1] offsets, for every batch entry and head (BSR)
+  std::optional<Tensor> inner{};    // with indptr: boolean [blocks, block_rows, block_keys]
+
+  std::optional<Tensor> kv_block_sizes{};  // [columns]; a block's later keys are padding
+};
+
+}  // namespace foveal
