@@ -68,6 +68,22 @@ struct AttentionProblem {
   IndexVector q_lens{};
   IndexVector kv_lens{};
 
+  [[nodiscard]] constexpr RowsShape q_shape() const {
+    return {cu_seqlens_q.present() ? 1 : batch, q_tokens, heads, head_dim};
+  }
+
+  [[nodiscard]] constexpr RowsShape out_shape() const {
+    return {q_shape().batch, q_tokens, heads, value_dim};
+  }
+
+  [[nodiscard]] constexpr RowsShape k_shape() const {
+    return {cu_seqlens_k.present() ? 1 : batch, kv_tokens, kv_heads, head_dim};
+  }
+
+  [[nodiscard]] constexpr RowsShape v_shape() const {
+    return {k_shape().batch, kv_tokens, kv_heads, value_dim};
+  }
+
   // Whether any offsets or lengths are given, which only the device can read.
   [[nodiscard]] constexpr bool is_ragged() const {
     return cu_seqlens_q.present() || cu_seqlens_k.present() || q_lens.present() ||

@@ -21,19 +21,6 @@ struct StateStack {
   std::int64_t row_sum_stride = 0;
 };
 
-struct RowsShape {
-  int batch = 0;
-  int tokens = 0;
-  int heads = 0;
-  int width = 0;
-
-  [[nodiscard]] constexpr std::int64_t rows() const { return std::int64_t{batch} * tokens * heads; }
-
-  [[nodiscard]] constexpr Strides contiguous_strides() const {
-    return {std::int64_t{tokens} * heads * width, std::int64_t{heads} * width, width};
-  }
-};
-
 // A sink joins as one more state, with acc 0, row_max the logit and row_sum 1.
 struct MergeProblem {
   Device device{};

@@ -20,6 +20,19 @@ struct Strides {
   }
 };
 
+struct RowsShape {
+  int batch = 0;
+  int tokens = 0;
+  int heads = 0;
+  int width = 0;
+
+  [[nodiscard]] constexpr std::int64_t rows() const { return std::int64_t{batch} * tokens * heads; }
+
+  [[nodiscard]] constexpr Strides contiguous_strides() const {
+    return {std::int64_t{tokens} * heads * width, std::int64_t{heads} * width, width};
+  }
+};
+
 // A vector of adjacent elements for each (batch, token, head). Null data means absent.
 struct Rows {
   void* data = nullptr;

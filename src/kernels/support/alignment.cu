@@ -1,7 +1,5 @@
 #include "kernels/support/alignment.h"
 
-#include <cstdint>
-
 #include "arch/launch.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/merge_problem.h"
@@ -23,12 +21,12 @@ struct CopyParams {
 FOVEAL_KERNEL(kRowGridThreads, 1) void copy_rows_kernel(const CopyParams params) {
   const GridRow row(params.shape);
   if (row.batch >= params.shape.batch) return;
-  const int halves = size_of(params.source.dtype) / 2;
-  const auto* const source = static_cast<const std::uint16_t*>(params.source.data) +
-                             row.offset(params.source.strides) * halves;
+  const int bytes = size_of(params.source.dtype);
+  const auto* const source =
+      static_cast<const char*>(params.source.data) + row.offset(params.source.strides) * bytes;
   auto* const target =
-      static_cast<std::uint16_t*>(params.target.data) + row.offset(params.target.strides) * halves;
-  for (int column = tile::lane_index(); column < params.shape.width * halves;
+      static_cast<char*>(params.target.data) + row.offset(params.target.strides) * bytes;
+  for (int column = tile::lane_index(); column < params.shape.width * bytes;
        column += tile::kWarpThreads) {
     target[column] = source[column];
   }
@@ -36,11 +34,16 @@ FOVEAL_KERNEL(kRowGridThreads, 1) void copy_rows_kernel(const CopyParams params)
 
 }  // namespace
 
+void copy_rows(const Rows& source, const Rows& target, const RowsShape& shape,
+               const Context& context) {
+  arch::launch<copy_rows_kernel>(row_grid(shape), context.stream,
+                                 CopyParams{source, target, shape});
+}
+
 Rows mappable(const Rows& rows, const RowsShape& shape, const Context& context) {
   if (is_mappable(rows, shape)) return {rows.data, rows.dtype, used_strides(rows.strides, shape)};
-  const Rows copy{scratch<char>(context, shape.rows() * shape.width * size_of(rows.dtype)),
-                  rows.dtype, shape.contiguous_strides()};
-  arch::launch<copy_rows_kernel>(row_grid(shape), context.stream, CopyParams{rows, copy, shape});
+  const Rows copy = scratch_rows(context, rows.dtype, shape);
+  copy_rows(rows, copy, shape, context);
   return copy;
 }
 

@@ -31,6 +31,10 @@ inline bool is_mappable(const Rows& rows, const RowsShape& shape) {
   return is_aligned(rows, shape) && strides.batch >= 0 && strides.token >= 0 && strides.head >= 0;
 }
 
+// Both have the same type, and any strides.
+void copy_rows(const Rows& source, const Rows& target, const RowsShape& shape,
+               const Context& context);
+
 // `rows` if a tensor map can describe them, and otherwise a copy in scratch memory.
 Rows mappable(const Rows& rows, const RowsShape& shape, const Context& context);
 

@@ -29,6 +29,11 @@ T* scratch(const Context& context, std::int64_t count) {
   return static_cast<T*>(memory);
 }
 
+inline Rows scratch_rows(const Context& context, DType dtype, const RowsShape& shape) {
+  return {scratch<char>(context, shape.rows() * shape.width * size_of(dtype)), dtype,
+          shape.contiguous_strides()};
+}
+
 // Room for one un-normalised fp32 state.
 inline SoftmaxOutputs scratch_state(const Context& context, const RowsShape& shape) {
   const std::int64_t rows = shape.rows();
