@@ -2,13 +2,14 @@
 // do not change with the thread count or with the rest of the batch.
 #include <algorithm>
 #include <cstddef>
-#include <new>
 #include <vector>
 
 #include "core/arithmetic.h"
-#include "core/fail.h"
+#include "cpu/attention_tasks.h"
+#include "cpu/block_attention.h"
 #include "cpu/cpu.h"
 #include "cpu/kernels.h"
+#include "cpu/scratch.h"
 #include "cpu/thread_pool.h"
 
 namespace foveal::cpu {
@@ -21,11 +22,9 @@ constexpr int kMaxSplits = 32;
 // Larger tasks read the keys less often; smaller ones end together. Aim for this many.
 constexpr int kTasksPerThread = 6;
 
-// Reading a key and its value takes about as long as using them for this many rows.
-constexpr int kKeyReadRows = 8;
-
 struct SequencePlan {
   Sequence sequence;
+  int sequence_idx = 0;
   std::int64_t rows = 0;  // for each KV head
   TokenRange keys{};      // those that any row may see
   int splits = 1;
@@ -33,30 +32,17 @@ struct SequencePlan {
   std::vector<float> split_states{};
 };
 
-SequencePlan plan_sequence(const AttentionProblem& problem, const Sequence& sequence) {
-  SequencePlan plan{.sequence = sequence};
+SequencePlan plan_sequence(const AttentionProblem& problem, int sequence_idx) {
+  const Sequence sequence = problem.sequence(sequence_idx);
+  SequencePlan plan{.sequence = sequence, .sequence_idx = sequence_idx};
   plan.rows = std::int64_t{sequence.rows.count} * (problem.heads / problem.kv_heads);
   if (sequence.live_queries == 0) return plan;
 
-  const auto clamped = [&](std::int64_t key) {
-    return static_cast<int>(std::clamp<std::int64_t>(key, 0, sequence.keys.count));
-  };
-  const int first = clamped(sequence.q_offset - problem.window_left);
-  const int end = clamped(sequence.q_offset + sequence.live_queries + problem.window_right);
-  plan.keys = {first, end - first};
+  plan.keys = keys_in_window(problem, sequence, {0, sequence.live_queries});
   if (plan.rows <= kMinTaskRows) {
     plan.splits = std::clamp(plan.keys.count / kMinSplitKeys, 1, kMaxSplits);
   }
   return plan;
-}
-
-SoftmaxOutputs moved_to(SoftmaxOutputs outputs, int batch, int token) {
-  const std::int64_t offset = outputs.out.strides.offset(batch, token, 0);
-  outputs.out.data = static_cast<char*>(outputs.out.data) + offset * size_of(outputs.out.dtype);
-  for (RowScalars* scalars : {&outputs.lse, &outputs.row_max, &outputs.row_sum}) {
-    if (scalars->data != nullptr) scalars->data += scalars->strides.offset(batch, token, 0);
-  }
-  return outputs;
 }
 
 class Plan {
@@ -64,9 +50,8 @@ class Plan {
   explicit Plan(const AttentionProblem& problem) : problem_(problem), kernels_(chosen_kernels()) {
     double multiply_adds = 0;
     for (int index = 0; index < problem.sequence_count(); ++index) {
-      const Sequence sequence = problem.sequence(index);
-      if (sequence.rows.count == 0) continue;
-      SequencePlan& plan = sequences_.emplace_back(plan_sequence(problem, sequence));
+      if (problem.rows_of(index).count == 0) continue;
+      SequencePlan& plan = sequences_.emplace_back(plan_sequence(problem, index));
       multiply_adds += static_cast<double>(plan.rows + kKeyReadRows) * (plan.keys.count + 1) *
                        problem.kv_heads * (problem.head_dim + problem.value_dim);
       if (plan.splits > 1) {
@@ -113,10 +98,14 @@ class Plan {
       return plan.keys.first + static_cast<int>(at * plan.keys.count / plan.splits);
     };
     const bool whole = plan.splits == 1;
+    const int group = problem_.heads / problem_.kv_heads;
     return {.sequence = plan.sequence,
-            .kv_head = kv_head,
+            .sequence_idx = plan.sequence_idx,
+            .first_head = kv_head * group,
+            .group = group,
             .first_row = first_row,
             .row_count = static_cast<int>(std::min(task_rows_, plan.rows - first_row)),
+            .peer_rows = std::int64_t{plan.sequence.live_queries} * group,
             .keys = {split_start(split), split_start(split + 1) - split_start(split)},
             .outputs = whole ? final_outputs(plan) : moved_to(split_outputs(plan), split, 0),
             .sinks = whole ? problem_.sinks : FloatVector{}};
@@ -167,11 +156,10 @@ class Plan {
 }  // namespace
 
 void attention(const AttentionProblem& problem) {
-  try {
+  with_scratch("attention", [&] {
+    if (problem.blocks.present()) return block_attention(problem);
     Plan(problem).run();
-  } catch (const std::bad_alloc&) {
-    fail(ErrorKind::runtime, "attention ran out of host memory for its scratch space");
-  }
+  });
 }
 
 }  // namespace foveal::cpu

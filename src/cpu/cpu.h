@@ -4,11 +4,15 @@
 #include "core/attention_problem.h"
 #include "core/delta_problem.h"
 #include "core/merge_problem.h"
+#include "core/quantize_problem.h"
+#include "core/video_problem.h"
 
 namespace foveal::cpu {
 
 void attention(const AttentionProblem& problem);
 void merge(const MergeProblem& problem);
+void video_sparse_attention(const VideoProblem& problem);
+void quantize(const QuantizeProblem& problem);
 void delta_rule(const DeltaProblem& problem);
 
 // The name of the one that calls use.

@@ -5,13 +5,12 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
-#include <new>
 #include <vector>
 
 #include "core/arithmetic.h"
-#include "core/fail.h"
 #include "cpu/cpu.h"
 #include "cpu/kernels.h"
+#include "cpu/scratch.h"
 #include "cpu/thread_pool.h"
 
 #ifdef __x86_64__
@@ -121,11 +120,7 @@ void run(const DeltaProblem& problem) {
 }  // namespace
 
 void delta_rule(const DeltaProblem& problem) {
-  try {
-    run(problem);
-  } catch (const std::bad_alloc&) {
-    fail(ErrorKind::runtime, "delta_rule ran out of host memory for its scratch space");
-  }
+  with_scratch("delta_rule", [&] { run(problem); });
 }
 
 }  // namespace foveal::cpu

@@ -8,6 +8,8 @@
 #include "core/attention_problem.h"
 #include "core/delta_problem.h"
 #include "core/merge_problem.h"
+#include "core/quantize_problem.h"
+#include "core/video_problem.h"
 
 namespace foveal::cpu {
 
@@ -15,16 +17,61 @@ namespace foveal::cpu {
 inline constexpr int kMinTaskRows = 48;
 inline constexpr int kMaxTaskRows = 4 * kMinTaskRows;
 
-// Some rows of one sequence against some keys of one KV head. The query heads that share the KV
-// head are interleaved: row r is query r / group and the group's head r % group.
+inline constexpr int kMaxLanes = 16;
+
+// Which keys each query of a task sees. For the task's i-th query, that is bit i % kWordBits of the
+// key's word in plane i / kWordBits. A plane ends with kMaxLanes spare words.
+struct VisibleKeys {
+  static constexpr int kWordBits = 32;
+
+  const std::uint32_t* words = nullptr;  // null if the window alone decides
+  std::int64_t plane_stride = 0;
+};
+
+// Some rows of one sequence against some keys of one KV head. A group of query heads that share the
+// KV head is interleaved: row r is query r / group and head first_head + r % group.
 struct AttentionTask {
   Sequence sequence;
-  int kv_head;
+  int sequence_idx;
+  int first_head;
+  int group;
   std::int64_t first_row;
   int row_count;
-  TokenRange keys;         // counted from the sequence's first key
-  SoftmaxOutputs outputs;  // at the sequence's first query
-  FloatVector sinks;
+  std::int64_t peer_rows;  // these and all that might have shared their task; it picks the kernel
+  TokenRange keys;
+
+  // Queries and keys are the sequence's tokens, counted from its first, unless a list here says
+  // which token each is. Under a window, the keys' list ascends.
+  const int* query_tokens = nullptr;
+  const int* key_tokens = nullptr;
+  VisibleKeys visible{};
+
+  SoftmaxOutputs outputs;  // at query 0
+  FloatVector sinks{};
+};
+
+// Some tokens of one head of a video.
+struct TileTokens {
+  int batch;
+  int head;
+  const int* tokens;
+  int count;
+};
+
+// One query tile's mean against those of all key tiles. Each mean has head_dim adjacent numbers.
+struct CoarseTask {
+  const float* query_mean;
+  const float* key_means;
+  const float* value_means;
+  const int* key_sizes;
+  float* scores;  // one for each key tile
+  float* out;
+};
+
+// Some tokens of one batch entry, with all their heads.
+struct QuantizeTask {
+  int batch;
+  TokenRange tokens;
 };
 
 // A delta-rule task starts at a multiple of this many rows: whole panels at any width.
@@ -57,6 +104,17 @@ struct Kernels {
   // Rows are numbered in [batch, token, head] order.
   void (*merge_rows)(const MergeProblem& problem, const StateStack* stacks, std::size_t stack_count,
                      std::int64_t first_row, std::int64_t end_row);
+
+  void (*pool_tile)(const Rows& rows, int width, const TileTokens& tile, float* mean);
+  void (*attend_coarse)(const VideoProblem& problem, const CoarseTask& task);
+
+  // Writes gate * coarse + fine. `fine` has a row for each token, and `coarse` one for all.
+  void (*join_branches)(const VideoProblem& problem, const TileTokens& tile, const float* coarse,
+                        const float* fine);
+
+  // Writes each head's largest finite |x|.
+  void (*find_largest)(const QuantizeProblem& problem, const QuantizeTask& task, float* largest);
+  void (*quantize)(const QuantizeProblem& problem, const QuantizeTask& task);
 
   std::size_t delta_workspace_bytes;
   void (*delta_rule)(const DeltaProblem& problem, const DeltaTask& task, void* workspace);

@@ -33,6 +33,9 @@ struct Visibility {
 // The unmasked forms of these draw false warnings of uninitialised values from GCC 12.
 inline constexpr __mmask16 kAllLanes = 0xFFFF;
 
+FOVEAL_INLINE HalfWords to_half_words(Bytes x) {
+  return bits_as<HalfWords>(_mm256_cvtepu8_epi16(bits_as<__m128i>(x)));
+}
 FOVEAL_INLINE Words widen(Bytes x) {
   return bits_as<Words>(_mm512_maskz_cvtepu8_epi32(kAllLanes, bits_as<__m128i>(x)));
 }
@@ -48,6 +51,9 @@ FOVEAL_INLINE HalfWords to_half(Floats x) {
 
 #elif defined(FOVEAL_AVX2_CONVERSIONS)
 
+FOVEAL_INLINE HalfWords to_half_words(Bytes x) {
+  return bits_as<HalfWords>(_mm_cvtepu8_epi16(_mm_cvtsi64_si128(bits_as<std::int64_t>(x))));
+}
 FOVEAL_INLINE Words widen(Bytes x) {
   return bits_as<Words>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bits_as<std::int64_t>(x))));
 }
@@ -61,8 +67,9 @@ FOVEAL_INLINE HalfWords to_half(Floats x) {
 
 #else
 
+FOVEAL_INLINE HalfWords to_half_words(Bytes x) { return __builtin_convertvector(x, HalfWords); }
 FOVEAL_INLINE Words widen(HalfWords x) { return __builtin_convertvector(x, Words); }
-FOVEAL_INLINE Words widen(Bytes x) { return widen(__builtin_convertvector(x, HalfWords)); }
+FOVEAL_INLINE Words widen(Bytes x) { return widen(to_half_words(x)); }
 
 // fp32 has 13 more mantissa bits than fp16, and its exponent's bias is 112 more.
 inline constexpr std::uint32_t kExtraBias = 112U << 23;
@@ -98,6 +105,16 @@ FOVEAL_INLINE Floats load(const Half* source) { return from_half(read<HalfWords>
 FOVEAL_INLINE Floats load(const BFloat16* source) {
   return bits_as<Floats>(widen(read<HalfWords>(source)) << 16);
 }
+FOVEAL_INLINE Floats load(const E5M2* source) {
+  return from_half(to_half_words(read<Bytes>(source)) << 8);
+}
+// As the fp16 number with the same fields, whose exponent's bias is 8 more.
+FOVEAL_INLINE Floats load(const E4M3* source) {
+  const HalfWords bits = to_half_words(read<Bytes>(source));
+  const HalfWords magnitude = bits & 0x7F;
+  const HalfWords nan_exponent = (magnitude + 1) & 0x80;
+  return from_half((bits ^ magnitude) << 8 | (magnitude | nan_exponent) << 7) * 0x1p8F;
+}
 FOVEAL_INLINE Floats load(const Visibility* source) {
   return widen(read<Bytes>(source)) == 0 ? splat(-kInfinity) : Floats{};
 }
@@ -110,6 +127,28 @@ FOVEAL_INLINE void store(BFloat16* target, Floats x) {
   const Words result = (bits & 0x7FFFFFFFU) > 0x7F800000U ? bits | 0x00400000U : rounded;  // NaN
   write(target, __builtin_convertvector(result >> 16, HalfWords));
 }
+
+// Too large a number, even infinity, gives the largest.
+template <class Fp8, int kMantissaBits>
+FOVEAL_INLINE Bytes to_fp8(Floats x) {
+  constexpr std::uint32_t kBias = (1U << (6 - kMantissaBits)) - 1;
+  constexpr int kDropped = 23 - kMantissaBits;
+  constexpr float kLeastNormal = 1.0F / (1U << (kBias - 1));
+  constexpr float kRounder = kLeastNormal * (1U << kDropped);  // its last bit is a subnormal's
+
+  const Floats size = smaller(splat(Fp8::kLargest), absolute(x));
+  const auto bits = bits_as<Words>(size);
+  const Words half_way = (1U << (kDropped - 1)) - 1 + (bits >> kDropped & 1U);
+  Words result = (bits - ((127 - kBias) << 23) + half_way) >> kDropped;
+  const Words subnormal = bits_as<Words>(size + kRounder) - bits_as<std::uint32_t>(kRounder);
+  result = size < kLeastNormal ? subnormal : result;
+  result = bits > 0x7F800000U ? Words{} + 0x7FU : result;  // NaN
+  result |= bits_as<Words>(x) >> 24 & 0x80U;
+  return __builtin_convertvector(__builtin_convertvector(result, HalfWords), Bytes);
+}
+
+FOVEAL_INLINE void store(E4M3* target, Floats x) { write(target, to_fp8<E4M3, 3>(x)); }
+FOVEAL_INLINE void store(E5M2* target, Floats x) { write(target, to_fp8<E5M2, 2>(x)); }
 
 // Reads `count` elements, `stride` apart. The other lanes get an element of zero bits.
 template <class T>
@@ -185,6 +224,18 @@ FOVEAL_INLINE void with_typed(const void* data, DType dtype, Function function) 
   }
 }
 
+// The same for q, k and v, which may also be FP8.
+template <class Function>
+FOVEAL_INLINE void with_typed_input(const void* data, DType dtype, Function function) {
+  if (dtype == DType::float8_e4m3) {
+    function(static_cast<const E4M3*>(data));
+  } else if (dtype == DType::float8_e5m2) {
+    function(static_cast<const E5M2*>(data));
+  } else {
+    with_typed(data, dtype, function);
+  }
+}
+
 struct RowIndex {
   int batch;
   int token;
@@ -204,7 +255,7 @@ inline float element_of(const FloatVector& vector, int index) {
 
 // Converts one row. `target` is filled to a whole number of vectors, with zeros past the row's end.
 inline void convert_row(const Rows& rows, RowIndex row, int width, float* target) {
-  with_typed(rows.data, rows.dtype, [&](const auto* data) {
+  with_typed_input(rows.data, rows.dtype, [&](const auto* data) {
     data += offset_of(rows.strides, row);
     for (int at = 0; at < width; at += kLanes) store(target + at, load_from_row(data, at, width));
   });
@@ -217,9 +268,14 @@ FOVEAL_INLINE void prefetch_row(const T* row, int width) {
   __builtin_prefetch(row + width - 1, 0, 2);  // a row need not start a cache line
 }
 
+FOVEAL_INLINE int element_bytes(DType dtype) {
+  if (dtype == DType::float8_e4m3 || dtype == DType::float8_e5m2) return 1;
+  return dtype == DType::float32 ? 4 : 2;
+}
+
 FOVEAL_INLINE void prefetch_row(const Rows& rows, std::int64_t offset, int width) {
-  const int element_bytes = rows.dtype == DType::float32 ? 4 : 2;
-  prefetch_row(static_cast<const char*>(rows.data) + offset * element_bytes, width * element_bytes);
+  const int bytes = element_bytes(rows.dtype);
+  prefetch_row(static_cast<const char*>(rows.data) + offset * bytes, width * bytes);
 }
 
 }  // namespace foveal::cpu::FOVEAL_ISA

@@ -28,13 +28,8 @@ class FewRowsKernel {
         state.sums = Floats{};
         for (int at = 0; at < problem.value_dim; at += kLanes) store(state.acc + at, Floats{});
       }
-      with_typed(problem.k.data, problem.k.dtype, [&]<class T>(const T* k) {
-        const T* v = static_cast<const T*>(problem.v.data);
-        const Head<T> keys{k + rows.key_offset(problem.k, 0), problem.k.strides.token,
-                           problem.head_dim};
-        const Head<T> values{v + rows.key_offset(problem.v, 0), problem.v.strides.token,
-                             problem.value_dim};
-        for_each_piece<kTileKeys>(span, [&](KeyRange tile) { attend_tile(keys, values, tile); });
+      with_typed_input(problem.k.data, problem.k.dtype, [&]<class T>(const T* /*data*/) {
+        for_each_piece<kTileKeys>(span, [&](KeyRange tile) { attend_tile<T>(tile); });
       });
       for (int row = 0; row < count; ++row) {
         const Row& state = state_[row];
@@ -52,14 +47,11 @@ class FewRowsKernel {
 
   static constexpr int kPrefetchKeys = 16;
 
-  // The rows of one head of K or V.
   template <class T>
-  struct Head {
-    const T* data;
-    std::int64_t stride;
+  struct TileValues {
+    const T* rows[kTileKeys];
+    int count;
     int width;
-
-    [[nodiscard]] const T* operator[](int key) const { return data + key * stride; }
   };
 
   struct Row {
@@ -83,7 +75,7 @@ class FewRowsKernel {
   }
 
   template <class T>
-  void attend_tile(Head<T> k, Head<T> v, KeyRange tile) {
+  void attend_tile(KeyRange tile) {
     const int count = rows_->live_count();
     if (rows_->has_mask()) {
       MaskEffect effect;
@@ -91,6 +83,11 @@ class FewRowsKernel {
       if (effect.hides_all()) return;
     }
 
+    const KeyRows k = rows_->keys();
+    const KeyRows v = rows_->values();
+    TileValues<T> values;
+    values.count = tile.size();
+    values.width = v.width;
     for (int first = tile.first; first < tile.end; first += kLanes) {
       for (int lane = 0; lane < kLanes; lane += kStrip) {
         // Past the tile's end the last key stands in. The window hides those scores.
@@ -98,9 +95,10 @@ class FewRowsKernel {
         FOVEAL_UNROLL
         for (int i = 0; i < kStrip; ++i) {
           const int key = smaller(first + lane + i, tile.end - 1);
-          keys[i] = k[key];
-          prefetch_row(k[smaller(key + kPrefetchKeys, keys_.end - 1)], k.width);
-          prefetch_row(v[key], v.width);
+          keys[i] = k.row<T>(key);
+          values.rows[key - tile.first] = v.row<T>(key);
+          k.prefetch(smaller(key + kPrefetchKeys, keys_.end - 1));
+          v.prefetch(key);
         }
         for_each_batch([&]<int kRows>(Count<kRows>, Row* batch) {
           multiply_keys<kRows>(batch, keys, k.width, lane);
@@ -111,12 +109,11 @@ class FewRowsKernel {
 
     Ints weightless{};
     for (int row = 0; row < count; ++row) weightless |= compute_weights(state_[row], tile.size());
-    const Head<T> values{v[tile.first], v.stride, v.width};
     for_each_batch([&]<int kRows>(Count<kRows>, Row* batch) {
       if (any(weightless)) {
-        add_values<kRows, true>(batch, values, tile.size());
+        add_values<kRows, true>(batch, values);
       } else {
-        add_values<kRows, false>(batch, values, tile.size());
+        add_values<kRows, false>(batch, values);
       }
     });
   }
@@ -179,23 +176,22 @@ class FewRowsKernel {
   }
 
   template <int kRows, bool kGuarded, class T>
-  static void add_values(Row* batch, Head<T> values, int count) {
+  static void add_values(Row* batch, const TileValues<T>& values) {
     int at = 0;
     for (; at + kStrip * kLanes <= values.width; at += kStrip * kLanes) {
-      add_columns<kRows, kStrip, kGuarded>(batch, values, count, at);
+      add_columns<kRows, kStrip, kGuarded>(batch, values, at);
     }
-    for (; at < values.width; at += kLanes)
-      add_columns<kRows, 1, kGuarded>(batch, values, count, at);
+    for (; at < values.width; at += kLanes) add_columns<kRows, 1, kGuarded>(batch, values, at);
   }
 
   template <int kRows, int kVectors, bool kGuarded, class T>
-  FOVEAL_INLINE static void add_columns(Row* batch, Head<T> values, int count, int at) {
+  FOVEAL_INLINE static void add_columns(Row* batch, const TileValues<T>& values, int at) {
     Floats sums[kRows][kVectors] = {};
-    for (int key = 0; key < count; ++key) {
+    for (int key = 0; key < values.count; ++key) {
       FOVEAL_UNROLL
       for (int i = 0; i < kVectors; ++i) {
-        const Floats value = kVectors == 1 ? load_from_row(values[key], at, values.width)
-                                           : load(values[key] + at + i * kLanes);
+        const Floats value = kVectors == 1 ? load_from_row(values.rows[key], at, values.width)
+                                           : load(values.rows[key] + at + i * kLanes);
         FOVEAL_UNROLL
         for (int r = 0; r < kRows; ++r) {
           sums[r][i] += weighted<kGuarded>(splat(batch[r].scores[key]), value);

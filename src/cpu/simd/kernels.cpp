@@ -5,7 +5,9 @@
 #include "cpu/simd/few_rows.h"
 #include "cpu/simd/many_rows.h"
 #include "cpu/simd/merge_rows.h"
+#include "cpu/simd/quantize_rows.h"
 #include "cpu/simd/task_rows.h"
+#include "cpu/simd/video_tiles.h"
 #include "cpu/thread_pool.h"
 
 #define FOVEAL_QUOTED(text) #text
@@ -27,10 +29,7 @@ void attend(const AttentionProblem& problem, const AttentionTask& task, void* me
   TaskRows& rows = workspace.rows;
   rows.start(problem, task);
   if (rows.live_count() > 0 && task.keys.count > 0) {
-    // By the whole sequence, so that the choice does not depend on how its rows are shared out.
-    const std::int64_t sequence_rows =
-        std::int64_t{task.sequence.live_queries} * (problem.heads / problem.kv_heads);
-    if (sequence_rows <= FewRowsKernel::kMaxRows) {
+    if (task.peer_rows <= FewRowsKernel::kMaxRows) {
       workspace.few_rows.run(rows);
     } else {
       workspace.many_rows.run(rows);
@@ -51,6 +50,11 @@ constinit const Kernels kKernels{.instruction_set = FOVEAL_NAME_OF(FOVEAL_ISA),
                                  .workspace_bytes = sizeof(Workspace),
                                  .attend = attend,
                                  .merge_rows = merge_rows,
+                                 .pool_tile = pool_tile,
+                                 .attend_coarse = attend_coarse,
+                                 .join_branches = join_branches,
+                                 .find_largest = find_largest,
+                                 .quantize = quantize_rows,
                                  .delta_workspace_bytes = sizeof(DeltaKernel),
                                  .delta_rule = delta_rule};
 

@@ -20,6 +20,8 @@ class ManyRowsKernel {
  public:
   void run(TaskRows& rows) {
     rows_ = &rows;
+    k_ = rows.keys();
+    v_ = rows.values();
     panel_count_ = (rows.live_count() + kPanelRows - 1) / kPanelRows;
     for (int index = 0; index < panel_count_; ++index) start_panel(index);
 
@@ -131,8 +133,8 @@ class ManyRowsKernel {
       }
 
       if (!converted) {
-        convert_tile(problem.k, tile, problem.head_dim, k_tile_);
-        finite_values = convert_tile(problem.v, tile, problem.value_dim, v_tile_);
+        convert_tile(problem.k.dtype, k_, tile, k_tile_);
+        finite_values = convert_tile(problem.v.dtype, v_, tile, v_tile_);
         converted = true;
       }
       if (!panel.has_sums) start_sums(panel);
@@ -151,14 +153,14 @@ class ManyRowsKernel {
   }
 
   // Returns whether every element is finite.
-  bool convert_tile(const Rows& source, KeyRange tile, int width, float (*target)[kTilePitch]) {
+  static bool convert_tile(DType dtype, KeyRows source, KeyRange tile,
+                           float (*target)[kTilePitch]) {
     Ints not_finite{};
-    const std::int64_t start = rows_->key_offset(source, tile.first);
-    const std::int64_t stride = source.strides.token;
-    with_typed(source.data, source.dtype, [&](const auto* data) {
+    with_typed_input(source.data, dtype, [&]<class T>(const T* /*data*/) {
       for (int key = 0; key < tile.size(); ++key) {
-        for (int at = 0; at < width; at += kLanes) {
-          const Floats x = load_from_row(data + start + key * stride, at, width);
+        const T* row = source.row<T>(tile.first + key);
+        for (int at = 0; at < source.width; at += kLanes) {
+          const Floats x = load_from_row(row, at, source.width);
           not_finite |= x * 0 != 0;
           store(target[key] + at, x);
         }
@@ -169,7 +171,9 @@ class ManyRowsKernel {
 
   // Each strip of a product asks for one key of the next tile, which hides the wait for memory.
   FOVEAL_INLINE void prefetch_next_key() {
-    if (!upcoming_.empty()) rows_->prefetch_key(upcoming_.first++);
+    if (upcoming_.empty()) return;
+    k_.prefetch(upcoming_.first);
+    v_.prefetch(upcoming_.first++);
   }
 
   // The last strip may run past `count`, into scores that nothing reads.
@@ -287,6 +291,8 @@ class ManyRowsKernel {
   }
 
   TaskRows* rows_;
+  KeyRows k_;
+  KeyRows v_;
   int panel_count_;
   KeyRange upcoming_;  // of the next tile, and not yet prefetched
   Column shrink_;

@@ -32,7 +32,7 @@ class RowTotal {
 
   // A null `acc` stands for zeros.
   template <class T>
-  void add(const T* acc, float max, float sum) {
+  void add(const T* acc, float max, float sum, float acc_scale = 1) {
     if (is_empty_state(max, sum)) return;
     raise_max(max);
     const double weight = __builtin_expf(max - max_);
@@ -40,8 +40,9 @@ class RowTotal {
     sum_ += weight * sum;
     if (acc == nullptr) return;
     const int width = width_;
+    const double factor = weight * acc_scale;
     for (int at = 0; at < width; at += kLanes) {
-      acc_[at / kLanes] += weight * __builtin_convertvector(load_from_row(acc, at, width), Doubles);
+      acc_[at / kLanes] += factor * __builtin_convertvector(load_from_row(acc, at, width), Doubles);
     }
   }
 
@@ -66,8 +67,6 @@ class RowTotal {
   }
 
  private:
-  using Doubles = double __attribute__((vector_size(8 * kLanes)));
-
   static float& at(const RowScalars& scalars, RowIndex row) {
     return scalars.data[offset_of(scalars.strides, row)];
   }

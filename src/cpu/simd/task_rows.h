@@ -16,7 +16,7 @@ namespace foveal::cpu::FOVEAL_ISA {
 inline constexpr int kTileKeys = 64;
 inline constexpr int kSpanKeys = 64 * kTileKeys;
 
-// Keys count from the sequence's first.
+// Keys as the task numbers them: places in its list, if it has one.
 struct KeyRange {
   int first;
   int end;
@@ -41,10 +41,33 @@ FOVEAL_INLINE void for_each_piece(KeyRange keys, Function function) {
   }
 }
 
+// The rows of one head of K or V, by the task's numbers. Kernels find a key only through this.
+struct KeyRows {
+  const char* data;
+  std::int64_t stride_bytes;
+  int row_bytes;
+  int width;
+  const int* tokens;
+
+  template <class T>
+  [[nodiscard]] FOVEAL_INLINE const T* row(int key) const {
+    return reinterpret_cast<const T*>(data +
+                                      (tokens != nullptr ? tokens[key] : key) * stride_bytes);
+  }
+
+  FOVEAL_INLINE void prefetch(int key) const { prefetch_row(row<char>(key), row_bytes); }
+};
+
 // What the mask does to some scores.
 struct MaskEffect {
   Ints shows{};
   Ints changes{};
+
+  FOVEAL_INLINE void note(Floats bias, int count) {
+    const Ints real = counting_from(0) < count;
+    shows |= real & (bias != -kInfinity);
+    changes |= real & (bias != 0);
+  }
 
   [[nodiscard]] bool hides_all() const { return !any(shows); }
   [[nodiscard]] bool changes_any() const { return any(changes); }
@@ -55,23 +78,19 @@ class TaskRows {
   void start(const AttentionProblem& problem, const AttentionTask& task) {
     problem_ = &problem;
     task_ = &task;
-    const int group = problem.heads / problem.kv_heads;
+    kv_head_ = task.first_head / (problem.heads / problem.kv_heads);
+    const int group = task.group;
     const Sequence& sequence = task.sequence;
-    const auto clamped = [&](std::int64_t key) {
-      const int end = task.keys.first + task.keys.count;
-      return static_cast<int>(
-          smaller<std::int64_t>(larger<std::int64_t>(key, task.keys.first), end));
-    };
 
     auto query = static_cast<int>(task.first_row / group);
     auto member = static_cast<int>(task.first_row % group);
     live_count_ = 0;
     for (int row = 0; row < task.row_count; ++row) {
       query_[row] = query;
-      head_[row] = task.kv_head * group + member;
+      head_[row] = task.first_head + member;
       const std::int64_t position = sequence.q_offset + query;
-      first_key_[row] = clamped(position - problem.window_left);
-      end_key_[row] = clamped(position + problem.window_right + 1);
+      first_key_[row] = first_key_from(position - problem.window_left);
+      end_key_[row] = first_key_from(position + problem.window_right + 1);
       totals_[row].clear(problem.value_dim);
       if (query < sequence.live_queries) ++live_count_;
       if (++member == group) {
@@ -102,26 +121,26 @@ class TaskRows {
   [[nodiscard]] const int* first_keys() const { return first_key_; }
   [[nodiscard]] const int* end_keys() const { return end_key_; }
 
+  // The scales of FP8 queries and keys both go into the query.
   void load_query(int row, float* target) const {
-    convert_row(problem_->q, query_index(row), problem_->head_dim, target);
+    const int width = problem_->head_dim;
+    convert_row(problem_->q, query_index(row), width, target);
+    const float scale =
+        scale_of(problem_->q_scale, head_[row]) * scale_of(problem_->k_scale, kv_head_);
+    if (scale == 1) return;
+    for (int at = 0; at < width; at += kLanes) store(target + at, load(target + at) * scale);
   }
 
-  // Where a key of the task's KV head starts in k or v, in elements.
-  [[nodiscard]] std::int64_t key_offset(const Rows& k_or_v, int key) const {
-    const Sequence& sequence = task_->sequence;
-    return offset_of(k_or_v.strides,
-                     {sequence.kv_batch, sequence.keys.first + key, task_->kv_head});
-  }
+  [[nodiscard]] KeyRows keys() const { return rows_of(problem_->k, problem_->head_dim); }
+  [[nodiscard]] KeyRows values() const { return rows_of(problem_->v, problem_->value_dim); }
 
-  FOVEAL_INLINE void prefetch_key(int key) const {
-    prefetch_row(problem_->k, key_offset(problem_->k, key), problem_->head_dim);
-    prefetch_row(problem_->v, key_offset(problem_->v, key), problem_->value_dim);
+  [[nodiscard]] bool has_mask() const {
+    return problem_->mask.data != nullptr || task_->visible.words != nullptr;
   }
-
-  [[nodiscard]] bool has_mask() const { return problem_->mask.data != nullptr; }
 
   // What the mask adds to a row's scores, to a whole number of vectors.
   void load_bias(int row, KeyRange keys, float* bias, MaskEffect& effect) const {
+    if (task_->visible.words != nullptr) return load_visible(row, keys, bias, effect);
     const ElementMask& mask = problem_->mask;
     const std::int64_t stride = mask.key_stride;
     const std::int64_t start = offset_of(mask.strides, query_index(row)) + keys.first * stride;
@@ -132,9 +151,7 @@ class TaskRows {
         const auto* source = data + start + at * stride;
         const Floats x =
             stride == 1 && count == kLanes ? load(source) : gather(source, stride, count);
-        const Ints real = counting_from(0) < count;
-        seen.shows |= real & (x != -kInfinity);
-        seen.changes |= real & (x != 0);
+        seen.note(x, count);
         store(bias + at, x);
       }
       effect = seen;
@@ -148,16 +165,74 @@ class TaskRows {
 
   // Maxima pass over NaN scores, so a row of only those would look empty but for its sum.
   void add_span(int row, const float* acc, float max, float sum) {
-    totals_[row].add(acc, __builtin_isnan(sum) ? sum : max, sum);
+    totals_[row].add(acc, __builtin_isnan(sum) ? sum : max, sum,
+                     scale_of(problem_->v_scale, kv_head_));
   }
 
  private:
+  // The task's first key at this position or after it, or else the end of its keys.
+  [[nodiscard]] int first_key_from(std::int64_t position) const {
+    int low = task_->keys.first;
+    int high = low + task_->keys.count;
+    const int* tokens = task_->key_tokens;
+    if (tokens == nullptr) {
+      return static_cast<int>(smaller<std::int64_t>(larger<std::int64_t>(position, low), high));
+    }
+    if (low == high || position <= tokens[low]) return low;
+    if (position > tokens[high - 1]) return high;
+    while (low < high) {
+      const int middle = low + (high - low) / 2;
+      if (tokens[middle] < position) {
+        low = middle + 1;
+      } else {
+        high = middle;
+      }
+    }
+    return low;
+  }
+
   [[nodiscard]] RowIndex query_index(int row) const {
-    return {task_->sequence.q_batch, task_->sequence.rows.first + query_[row], head_[row]};
+    const int* tokens = task_->query_tokens;
+    const int token = tokens != nullptr ? tokens[query_[row]] : query_[row];
+    return {task_->sequence.q_batch, task_->sequence.rows.first + token, head_[row]};
+  }
+
+  [[nodiscard]] KeyRows rows_of(const Rows& k_or_v, int width) const {
+    const Sequence& sequence = task_->sequence;
+    const int bytes = element_bytes(k_or_v.dtype);
+    const std::int64_t start =
+        offset_of(k_or_v.strides, {sequence.kv_batch, sequence.keys.first, kv_head_});
+    return {.data = static_cast<const char*>(k_or_v.data) + start * bytes,
+            .stride_bytes = k_or_v.strides.token * bytes,
+            .row_bytes = width * bytes,
+            .width = width,
+            .tokens = task_->key_tokens};
+  }
+
+  [[nodiscard]] float scale_of(const Scales& scales, int head) const {
+    if (scales.data == nullptr) return 1;
+    return scales.data[offset_of(scales.strides, {task_->sequence_idx, 0, head})];
+  }
+
+  void load_visible(int row, KeyRange keys, float* bias, MaskEffect& effect) const {
+    static_assert(kLanes <= kMaxLanes);
+    const VisibleKeys& visible = task_->visible;
+    const int query = query_[row] - query_[0];
+    const std::uint32_t* words =
+        visible.words + query / VisibleKeys::kWordBits * visible.plane_stride + keys.first;
+    const std::uint32_t bit = 1U << query % VisibleKeys::kWordBits;
+    MaskEffect seen = effect;
+    for (int at = 0; at < keys.size(); at += kLanes) {
+      const Floats x = (read<Words>(words + at) & bit) == 0 ? splat(-kInfinity) : Floats{};
+      seen.note(x, keys.size() - at);
+      store(bias + at, x);
+    }
+    effect = seen;
   }
 
   const AttentionProblem* problem_;
   const AttentionTask* task_;
+  int kv_head_;
   int live_count_;
   int query_[kMaxTaskRows];
   int head_[kMaxTaskRows];

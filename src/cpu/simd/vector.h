@@ -20,6 +20,7 @@ namespace foveal::cpu::FOVEAL_ISA {
 inline constexpr int kLanes = FOVEAL_LANES;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Doubles = double __attribute__((vector_size(8 * kLanes)));
 using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 using HalfWords = std::uint16_t __attribute__((vector_size(2 * kLanes)));
@@ -71,6 +72,8 @@ FOVEAL_INLINE void write(void* target, Vector vector) {
 
 // Subtracting zero is exact even for -0, so it compiles to the broadcast alone.
 FOVEAL_INLINE Floats splat(float value) { return value - Floats{}; }
+
+FOVEAL_INLINE Floats absolute(Floats x) { return bits_as<Floats>(bits_as<Words>(x) & 0x7FFFFFFFU); }
 
 template <int... kLane>
 FOVEAL_INLINE Ints lane_numbers(std::integer_sequence<int, kLane...> /*lanes*/) {

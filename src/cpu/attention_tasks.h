@@ -1,0 +1,42 @@
+// What the planners of dense, block-sparse and video attention share.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/arithmetic.h"
+#include "core/attention_problem.h"
+#include "cpu/kernels.h"
+
+namespace foveal::cpu {
+
+// Reading a key and its value takes about as long as using them for this many rows.
+inline constexpr int kKeyReadRows = 8;
+
+// Cuts rows into the fewest tasks, of about one size.
+inline int even_task_rows(std::int64_t rows) {
+  const auto tasks = ceil_div<std::int64_t>(rows, kMaxTaskRows);
+  return round_up(static_cast<int>(ceil_div(rows, tasks)), kMinTaskRows);
+}
+
+// The keys that the window shows to any of these queries.
+inline TokenRange keys_in_window(const AttentionProblem& problem, const Sequence& sequence,
+                                 TokenRange queries) {
+  const auto clamped = [&](std::int64_t key) {
+    return static_cast<int>(std::clamp<std::int64_t>(key, 0, sequence.keys.count));
+  };
+  const std::int64_t position = sequence.q_offset + queries.first;
+  const int first = clamped(position - problem.window_left);
+  return {first, clamped(position + queries.count + problem.window_right) - first};
+}
+
+inline SoftmaxOutputs moved_to(SoftmaxOutputs outputs, int batch, int token) {
+  const std::int64_t offset = outputs.out.strides.offset(batch, token, 0);
+  outputs.out.data = static_cast<char*>(outputs.out.data) + offset * size_of(outputs.out.dtype);
+  for (RowScalars* scalars : {&outputs.lse, &outputs.row_max, &outputs.row_sum}) {
+    if (scalars->data != nullptr) scalars->data += scalars->strides.offset(batch, token, 0);
+  }
+  return outputs;
+}
+
+}  // namespace foveal::cpu
