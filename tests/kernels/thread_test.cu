@@ -113,6 +113,21 @@ TEST_F(Threads, AtomicAddGivesEachValueOnce) {
   EXPECT_EQ(values, tabulate<std::uint32_t>(1 + 7 * 32, [](int i) { return 3 * i; }));
 }
 
+FOVEAL_KERNEL(32, 1) void gather_bits(std::uint32_t* out) {
+  auto& bits = arch::shared_storage<std::uint32_t>();
+  if (arch::thread_index() == 0) bits = 0;
+  arch::sync_block();
+  arch::atomic_or(&bits, 1U << arch::thread_index() % 3);
+  arch::sync_block();
+  arch::atomic_or(out, bits << 4 * arch::block_index());
+}
+
+TEST_F(Threads, AtomicOrJoinsBitsInSharedAndGlobalMemory) {
+  const DeviceArray<std::uint32_t> out(1, 0x10009);
+  run<gather_bits>({.blocks = 3, .shared_bytes = 16}, out.data());
+  EXPECT_EQ(out.read()[0], 0x1077FU);
+}
+
 FOVEAL_KERNEL(384, 1) void trade_registers(int* out) {
   const int thread = arch::thread_index();
   if (thread < 128) {

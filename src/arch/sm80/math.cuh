@@ -85,6 +85,14 @@ FOVEAL_DEVICE float to_float(Half x) {
 // The index of the lowest bit that is set. `bits` is not 0.
 FOVEAL_DEVICE int lowest_bit(std::uint32_t bits) { return __ffs(static_cast<int>(bits)) - 1; }
 
+FOVEAL_DEVICE int count_bits(std::uint32_t bits) { return __popc(bits); }
+
+// Byte i of the result is the byte of (high:low) that digit i of `selector` names, from 0 to 7.
+FOVEAL_DEVICE std::uint32_t permute_bytes(std::uint32_t low, std::uint32_t high,
+                                          std::uint32_t selector) {
+  return __byte_perm(low, high, selector);
+}
+
 // Unlike <<, it gives 0 for a shift of 32 or more.
 FOVEAL_DEVICE std::uint32_t shift_left(std::uint32_t bits, std::uint32_t shift) {
   return __funnelshift_lc(0, bits, shift);

@@ -64,4 +64,8 @@ FOVEAL_DEVICE std::uint32_t atomic_add(std::uint32_t* address, std::uint32_t val
   return atomicAdd(address, value);
 }
 
+FOVEAL_DEVICE void atomic_or(std::uint32_t* address, std::uint32_t bits) {
+  atomicOr(address, bits);
+}
+
 }  // namespace foveal::arch

@@ -61,6 +61,16 @@ inline std::uint32_t max_halves(std::uint32_t a, std::uint32_t b) {
 
 inline int lowest_bit(std::uint32_t bits) { return __builtin_ffs(static_cast<int>(bits)) - 1; }
 
+inline int count_bits(std::uint32_t bits) { return __builtin_popcount(bits); }
+
+inline std::uint32_t permute_bytes(std::uint32_t low, std::uint32_t high, std::uint32_t selector) {
+  const std::uint64_t bytes = std::uint64_t{high} << 32 | low;
+  std::uint32_t result = 0;
+  for (int i = 0; i < 4; ++i)
+    result |= static_cast<std::uint32_t>(bytes >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
+  return result;
+}
+
 inline std::uint32_t shift_left(std::uint32_t bits, std::uint32_t shift) {
   return shift < 32 ? bits << shift : 0;
 }

@@ -53,5 +53,6 @@ std::uint32_t ballot(bool predicate);
 inline bool any_lane(bool predicate) { return ballot(predicate) != 0; }
 
 std::uint32_t atomic_add(std::uint32_t* address, std::uint32_t value);
+inline void atomic_or(std::uint32_t* address, std::uint32_t bits) { *address |= bits; }
 
 }  // namespace foveal::arch
