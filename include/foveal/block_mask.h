@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 
@@ -21,6 +22,10 @@ struct BlockMask {
   std::optional<Tensor> inner{};    // with indptr: boolean [blocks, block_rows, block_keys]
 
   std::optional<Tensor> kv_block_sizes{};  // [columns]; a block's later keys are padding
+
+  // What the mask was made for. If given, a call with other lengths is refused.
+  std::optional<std::array<std::int64_t, 2>> shape{};  // (Lq, Lk)
+  std::optional<std::int64_t> kv_blocks{};             // columns
 };
 
 }  // namespace foveal

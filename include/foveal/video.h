@@ -29,7 +29,7 @@ struct VideoSparseAttentionArgs {
   std::optional<std::int64_t> topk{};  // key tiles for each query tile; at most all of them
   std::optional<Tensor> blocks{};      // [B or 1, H or 1, query tiles, any]: the caller's choice
 
-  std::optional<Tensor> gate{};      // broadcasts to out; 1 if absent
+  std::optional<Tensor> gate{};      // of q's type; its axes but the last broadcast to out's
   std::optional<Tensor> selected{};  // receives topk's choice, ascending: int32 [B, H, tiles, topk]
 };
 

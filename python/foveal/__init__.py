@@ -1,14 +1,19 @@
 """Attention kernels for Hopper GPUs and CPUs, over torch, NumPy, CuPy and other DLPack arrays."""
 
 from foveal._attention import attention, attention_state
+from foveal._block_mask import BlockMask
 from foveal._delta_rule import Bounded, Softplus, delta_rule
 from foveal._info import Info, info, set_cpu_threads
+from foveal._quantize import Quantized, quantize
 from foveal._state import State, merge
 from foveal._version import __version__
+from foveal._video import video_sparse_attention
 
 __all__ = [
+    "BlockMask",
     "Bounded",
     "Info",
+    "Quantized",
     "Softplus",
     "State",
     "__version__",
@@ -17,5 +22,7 @@ __all__ = [
     "delta_rule",
     "info",
     "merge",
+    "quantize",
     "set_cpu_threads",
+    "video_sparse_attention",
 ]

@@ -1,8 +1,9 @@
-"""Dense attention. These functions allocate results; C++ validates and does the rest."""
+"""Softmax attention. These functions allocate results; C++ validates and does the rest."""
 
 from typing import Any, TypeAlias
 
 from foveal import _library
+from foveal._block_mask import ARRAY_NAMES, BlockMask
 from foveal._frameworks import (
     Array,
     DType,
@@ -11,23 +12,28 @@ from foveal._frameworks import (
     float_type_name,
     framework_of,
 )
+from foveal._quantize import Quantized, scale_array
 from foveal._state import State
 
 Window: TypeAlias = tuple[int | None, int | None]
+# The scales of q, k and v, and the block mask. Most calls have none, and pay nothing for them.
+_Extras: TypeAlias = tuple[tuple[Any, ...], BlockMask | None]
 
 _INPUTS = ("q", "k", "v", "mask", "sinks", "cu_seqlens_q", "cu_seqlens_k", "q_lens", "kv_lens")
 _ARRAYS = (*_INPUTS, "out", "lse", "row_max", "row_sum")
+_SCALES = ("q_scale", "k_scale", "v_scale")
+_EXTRA_ARRAYS = ("q", *_SCALES, *ARRAY_NAMES)
 
 
 def attention(
-    q: Array,
-    k: Array,
-    v: Array,
+    q: Array | Quantized,
+    k: Array | Quantized,
+    v: Array | Quantized,
     *,
     causal: bool = False,
     window: Window | None = None,
     q_offset: int | None = None,
-    mask: Array | None = None,
+    mask: Array | BlockMask | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Array | None = None,
@@ -44,11 +50,12 @@ def attention(
     Args:
         q: [B, Lq, H, D], or packed [Tq, H, D] with `cu_seqlens_q`.
         k: [B, Lk, Hkv, D], or packed [Tk, Hkv, D] with `cu_seqlens_k`. Hkv divides H.
-        v: as k, with Dv for D.
+        v: as k, with Dv for D. All three may be FP8: `Quantized`, or bare with a scale of 1.
         causal: the query at position p sees keys up to p.
         window: (left, right): it sees keys p - left to p + right. -1 or None leaves a side open.
         q_offset: the first query's position among the keys. The default is Lk - Lq.
-        mask: four axes that broadcast to [B, H, Lq, Lk]; boolean (true is visible) or additive.
+        mask: a `BlockMask`, or four axes that broadcast to [B, H, Lq, Lk]: boolean (true is
+            visible) or additive.
         scale: the default is D ** -0.5.
         softcap: c turns a score x into c * tanh(x / c), before any mask.
         sinks: [H] logits that join each row's softmax with a zero value.
@@ -58,11 +65,13 @@ def attention(
         kv_lens: [B] lengths; a sequence's later keys do not exist.
         return_lse: also return the fp32 natural-log LSE, shaped like out without its last axis.
         out: a buffer for the output, shaped like q with Dv for D.
-        out_dtype: bfloat16, float16 or float32. The default is the type of `out`, or else of q.
+        out_dtype: bfloat16, float16 or float32. The default is the type of `out`, or else of q,
+            or bfloat16 for FP8.
 
     Returns:
         out, or (out, lse).
     """
+    q, k, v, mask, extras = _unwrap(q, k, v, mask)
     framework = framework_of("q", q)
     if out is None and out_dtype is None:
         buffer = framework.empty_output(q, v, None)
@@ -71,21 +80,21 @@ def attention(
     lse = framework.empty_per_row(q) if return_lse else None
     inputs = (q, k, v, mask, sinks, cu_seqlens_q, cu_seqlens_k, q_lens, kv_lens)
     outputs = (buffer, lse, None, None)
-    _run(framework, inputs + outputs, causal, window, q_offset, scale, softcap)
+    _run(framework, inputs + outputs, extras, causal, window, q_offset, scale, softcap)
     if out is None:
         out = framework.result(q, buffer)
     return (out, framework.result(q, lse)) if return_lse else out
 
 
 def attention_state(
-    q: Array,
-    k: Array,
-    v: Array,
+    q: Array | Quantized,
+    k: Array | Quantized,
+    v: Array | Quantized,
     *,
     causal: bool = False,
     window: Window | None = None,
     q_offset: int | None = None,
-    mask: Array | None = None,
+    mask: Array | BlockMask | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     cu_seqlens_q: Array | None = None,
@@ -103,6 +112,7 @@ def attention_state(
         acc_dtype: the type of a newly allocated `acc`. float16 can overflow over many keys.
         out: a buffer for `acc`, of any of the three float types.
     """
+    q, k, v, mask, extras = _unwrap(q, k, v, mask)
     framework = framework_of("q", q)
     if out is not None and acc_dtype == "float32":
         acc_dtype = None  # the default gives way to the buffer's own type
@@ -111,7 +121,7 @@ def attention_state(
     row_sum = framework.empty_per_row(q)
     inputs = (q, k, v, mask, None, cu_seqlens_q, cu_seqlens_k, q_lens, kv_lens)
     outputs = (acc, None, row_max, row_sum)
-    _run(framework, inputs + outputs, causal, window, q_offset, scale, softcap)
+    _run(framework, inputs + outputs, extras, causal, window, q_offset, scale, softcap)
     if out is None:
         out = framework.result(q, acc)
     return State(out, framework.result(q, row_max), framework.result(q, row_sum))
@@ -130,10 +140,12 @@ def attention_into(
 
     With `row_max` and `row_sum` too, `out` is not normalised.
     """
-    ordered = tuple(arrays.pop(name, None) for name in _ARRAYS)
+    q, k, v, mask, *others = (arrays.pop(name, None) for name in _ARRAYS)
     if arrays:
         raise TypeError(f"unexpected arguments: {', '.join(arrays)}")
-    _run(framework_of("q", ordered[0]), ordered, causal, window, q_offset, scale, softcap)
+    q, k, v, mask, extras = _unwrap(q, k, v, mask)
+    ordered = (q, k, v, mask, *others)
+    _run(framework_of("q", q), ordered, extras, causal, window, q_offset, scale, softcap)
 
 
 def output_buffer(
@@ -148,9 +160,34 @@ def output_buffer(
     return out
 
 
+def _unwrap(q: Any, k: Any, v: Any, mask: Any) -> tuple[Array, Array, Array, Array, _Extras | None]:
+    """Plain arrays in place of any `Quantized` and `BlockMask`, and the rest of what those hold."""
+    wrappers = (Quantized, BlockMask)
+    if not any(isinstance(each, wrappers) for each in (q, k, v, mask)):
+        return q, k, v, mask, None
+    (q, k, v), scales = zip(
+        *(each if isinstance(each, Quantized) else (each, None) for each in (q, k, v)), strict=True
+    )
+    if isinstance(mask, BlockMask):
+        return q, k, v, None, (scales, mask)
+    return q, k, v, mask, (scales, None)
+
+
+def _lend_extras(framework: Framework, q: Array, extras: _Extras) -> tuple[Any, ...]:
+    scales, mask = extras
+    arrays = [q, *(scale_array(framework, q, each) for each in scales)]
+    arrays += [None] * len(ARRAY_NAMES) if mask is None else mask.arrays_for(framework, q)
+    _, q_scale, k_scale, v_scale, *pattern = framework.lend(_EXTRA_ARRAYS, arrays, 0)
+    if mask is None:
+        return q_scale, k_scale, v_scale
+    shape = mask.shape or (None, None)
+    return q_scale, k_scale, v_scale, *mask.block, *shape, mask.kv_blocks, *pattern
+
+
 def _run(
     framework: Framework,
     arrays: tuple[Array | None, ...],
+    extras: _Extras | None,
     causal: bool,
     window: Window | None,
     q_offset: int | None,
@@ -165,9 +202,10 @@ def _run(
             raise TypeError(f"window must be a pair (left, right), got {window!r}") from None
     stream, allocate = framework.context(arrays[0])
     lent = framework.lend(_ARRAYS, arrays, 4)
+    rest = () if extras is None else _lend_extras(framework, arrays[0], extras)
     try:
         _library.current.attention(
-            *lent, stream, allocate, causal, left, right, q_offset, scale, softcap
+            *lent, stream, allocate, causal, left, right, q_offset, scale, softcap, *rest
         )
     except (BufferError, RuntimeError):
         framework.explain_failure(_ARRAYS, arrays)

@@ -18,6 +18,14 @@ Shape: TypeAlias = Sequence[int]
 Context: TypeAlias = tuple[int | None, Callable[[int], Array] | None]
 
 FLOAT_TYPES = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, "float32": np.float32}
+FP8_TYPES = {"float8_e4m3fn": ml_dtypes.float8_e4m3fn, "float8_e5m2": ml_dtypes.float8_e5m2}
+_RESULT_TYPES = FLOAT_TYPES | FP8_TYPES | {"int32": np.int32}
+# The types that NumPy cannot export: an integer type of their size, and DLPack's code for them.
+_RELABELLED = {
+    np.dtype(ml_dtypes.bfloat16): (np.uint16, 4),
+    np.dtype(ml_dtypes.float8_e4m3fn): (np.uint8, 10),
+    np.dtype(ml_dtypes.float8_e5m2): (np.uint8, 12),
+}
 _DLPACK_CPU = 1
 _DLPACK_CUDA = 2
 
@@ -55,12 +63,32 @@ class Framework(ABC):
         """A row-major buffer on the device of `like`, and of its type if `dtype` is None."""
 
     def empty_output(self, q: Array, v: Array, dtype: str | None) -> Array:
+        """Shaped like q with v's last axis. The default type is q's, or bfloat16 for FP8."""
         self.require("v", v)
+        if dtype is None and self.is_fp8(q):
+            dtype = "bfloat16"
         return self.empty(q, tuple(q.shape)[:-1] + tuple(v.shape)[-1:], dtype)
 
     def empty_per_row(self, like: Array) -> Array:
         """An fp32 buffer shaped like `like` without its last axis."""
         return self.empty(like, tuple(like.shape)[:-1], "float32")
+
+    def is_fp8(self, array: Array) -> bool:
+        return bool(array.dtype.itemsize == 1)  # C++ refuses the other types of this size
+
+    def full(self, like: Array, shape: Shape, dtype: str | None, value: float) -> Array:
+        """An array of the caller's kind, filled on the device without a synchronisation."""
+        buffer = self.empty(like, shape, dtype)
+        buffer.fill(value)
+        return self.result(like, buffer)
+
+    @abstractmethod
+    def from_numpy(self, like: Array, array: Array) -> Array:
+        """`array`, of the kind of `like` and on its device. It waits for a copy to a GPU."""
+
+    @abstractmethod
+    def with_channels(self, array: Array, channels: int) -> Array:
+        """`array`, whose last axis broadcasts to `channels`, with that many adjacent elements."""
 
     @abstractmethod
     def context(self, like: Array) -> Context:
@@ -94,7 +122,7 @@ class Torch(Framework):
         self.array_type = torch.Tensor
         self._torch = torch
         self._empty_like = torch.empty_like
-        self._dtypes = {name: name and getattr(torch, name) for name in (None, *FLOAT_TYPES)}
+        self._dtypes = {name: name and getattr(torch, name) for name in (None, *_RESULT_TYPES)}
 
     def lend(self, names: Sequence[str], arrays: Sequence[Array], written: int) -> Sequence[Any]:
         tensor = self.array_type
@@ -126,7 +154,7 @@ class Torch(Framework):
         return like.new_empty(*sizes, dtype=self._dtypes[dtype])
 
     def empty_output(self, q: Array, v: Array, dtype: str | None) -> Array:
-        if dtype is None and type(v) is self.array_type:
+        if dtype is None and type(v) is self.array_type and q.itemsize > 1:
             try:
                 shape, value_dim = q.shape, v.shape[-1]
                 if shape[-1] == value_dim and q.is_contiguous():
@@ -136,6 +164,16 @@ class Torch(Framework):
             except IndexError:
                 pass  # a scalar, which C++ will refuse by name
         return super().empty_output(q, v, dtype)
+
+    def full(self, like: Array, shape: Shape, dtype: str | None, value: float) -> Array:
+        return like.new_full(shape, value, dtype=self._dtypes[dtype])
+
+    def from_numpy(self, like: Array, array: Array) -> Array:
+        return self._torch.tensor(array, device=like.device)
+
+    def with_channels(self, array: Array, channels: int) -> Array:
+        array = array.expand(*array.shape[:-1], channels)
+        return array if array.stride(-1) == 1 else array.contiguous()
 
     def explain_failure(self, names: Sequence[str], arrays: Sequence[Array]) -> None:
         for name, array in zip(names, arrays, strict=True):
@@ -174,17 +212,28 @@ class NumPy(Framework):
             raise TypeError(f"{name}, of type {array.dtype}, has no DLPack form: {error}") from None
 
     def export(self, array: Array) -> Any:
-        if array.dtype != ml_dtypes.bfloat16:
+        if array.dtype not in _RELABELLED:
             return self._from_dlpack(self._capsule(array))
-        tensor = self._from_dlpack(self._capsule(array.view(np.uint16)))
-        _library.current.relabel_as_bfloat16(tensor)
+        bits, code = _RELABELLED[array.dtype]
+        tensor = self._from_dlpack(self._capsule(array.view(bits)))
+        _library.current.relabel(tensor, code)
         return tensor
 
     def _capsule(self, array: Array) -> object:
         return array.__dlpack__(max_version=(1, 0))  # older versions exclude read-only arrays
 
     def empty(self, like: Array, shape: Shape, dtype: str | None) -> Array:
-        return np.empty(shape, like.dtype if dtype is None else FLOAT_TYPES[dtype])
+        return np.empty(shape, like.dtype if dtype is None else _RESULT_TYPES[dtype])
+
+    def from_numpy(self, like: Array, array: Array) -> Array:
+        return array
+
+    def with_channels(self, array: Array, channels: int) -> Array:
+        if array.shape[-1:] == (channels,) and array.strides[-1] == array.itemsize:
+            return array
+        buffer = self.empty(array, (*array.shape[:-1], channels), None)
+        buffer[...] = array
+        return buffer
 
     def context(self, like: Array) -> Context:
         return None, self.scratch
@@ -206,7 +255,11 @@ class CuPy(NumPy):
 
     def empty(self, like: Array, shape: Shape, dtype: str | None) -> Array:
         with like.device:
-            return self._cupy.empty(shape, like.dtype if dtype is None else FLOAT_TYPES[dtype])
+            return self._cupy.empty(shape, like.dtype if dtype is None else _RESULT_TYPES[dtype])
+
+    def from_numpy(self, like: Array, array: Array) -> Array:
+        with like.device:
+            return self._cupy.asarray(array, blocking=True)
 
     def context(self, like: Array) -> Context:
         def scratch(size: int) -> Any:
@@ -273,6 +326,18 @@ class Foreign(Framework):
         framework, array = self._stand_in(like)
         return framework.empty(array, shape, dtype or float_type_name("the inputs", like.dtype))
 
+    def is_fp8(self, array: Array) -> bool:
+        return dtype_name(array.dtype) in FP8_TYPES
+
+    def from_numpy(self, like: Array, array: Array) -> Array:
+        framework, stand_in = self._stand_in(like)
+        return self.result(like, framework.from_numpy(stand_in, array))
+
+    def with_channels(self, array: Array, channels: int) -> Array:
+        if tuple(array.shape)[-1:] == (channels,):
+            return array
+        return array * self.full(array, (channels,), None, 1)
+
     def context(self, like: Array) -> Context:
         framework, array = self._stand_in(like)
         return framework.context(array)
@@ -282,7 +347,7 @@ class Foreign(Framework):
             library = like.__array_namespace__()
         else:
             library = sys.modules[type(like).__module__.partition(".")[0]]
-        if isinstance(buffer, np.ndarray) and buffer.dtype == ml_dtypes.bfloat16:
+        if isinstance(buffer, np.ndarray) and buffer.dtype in _RELABELLED:
             (buffer,) = framework_of("out", buffer).lend(["out"], [buffer], 1)
         return library.from_dlpack(buffer)
 

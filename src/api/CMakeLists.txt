@@ -1,6 +1,8 @@
 add_library(foveal_api OBJECT
   argument.cpp
   attention.cpp
+  attention_inputs.cpp
+  block_mask.cpp
   delta_indices.cpp
   delta_rule.cpp
   dispatch.cpp
@@ -9,7 +11,9 @@ add_library(foveal_api OBJECT
   merge.cpp
   outputs.cpp
   overlap.cpp
-  tensor.cpp)
+  quantize.cpp
+  tensor.cpp
+  video.cpp)
 target_link_libraries(foveal_api PUBLIC foveal_options)
 
 if(NOT FOVEAL_VERSION)

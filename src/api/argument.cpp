@@ -160,6 +160,20 @@ int Argument::count(int axis, const char* what) const {
   return static_cast<int>(extent);
 }
 
+FourAxes Argument::broadcast_strides(const FourAxes& full, const char* layout) const {
+  const int missing = static_cast<int>(full.size()) - rank();
+  FourAxes result{};
+  for (int axis = 0; axis < rank(); ++axis) {
+    const std::int64_t extent = tensor_->shape[axis];
+    if (missing < 0 || (extent != 1 && extent != full[missing + axis])) {
+      fail(ErrorKind::value, name_, " has shape ", shape(), ", but must broadcast to ", layout,
+           " = ", Axes{full});
+    }
+    result[missing + axis] = stride(axis);
+  }
+  return result;
+}
+
 int Argument::head_size() const {
   const std::int64_t size = tensor_->shape[rank() - 1];
   if (size < kHeadSizeStep || size > kMaxHeadSize || size % kHeadSizeStep != 0) {

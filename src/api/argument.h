@@ -31,8 +31,11 @@ struct ByteRange {
   std::int64_t end = 0;
 };
 
+using FourAxes = std::array<std::int64_t, 4>;
+
 using DTypes = std::span<const DType>;
 inline constexpr std::array kFloatTypes{DType::float32, DType::float16, DType::bfloat16};
+inline constexpr std::array kFloat8Types{DType::float8_e4m3, DType::float8_e5m2};
 inline constexpr std::array kIndexTypes{DType::int32, DType::int64};
 inline constexpr std::array kFloat32Only{DType::float32};
 
@@ -75,6 +78,14 @@ class Argument {
 
   // An axis's extent, which must be below kMaxTokens. Negative axes count from the last.
   [[nodiscard]] int count(int axis, const char* what) const;
+
+  // An axis's stride, or 0 if it has one entry and so broadcasts.
+  [[nodiscard]] std::int64_t stride(int axis) const {
+    return tensor_->shape[axis] == 1 ? 0 : tensor_->strides[axis];
+  }
+
+  // The strides with which it broadcasts to `full`, by NumPy's rule. `layout` names those axes.
+  [[nodiscard]] FourAxes broadcast_strides(const FourAxes& full, const char* layout) const;
 
   // The last axis's extent, which must be a head size that the kernels take.
   [[nodiscard]] int head_size() const;

@@ -5,6 +5,8 @@
 #include <cmath>
 
 #include "api/argument.h"
+#include "api/attention_inputs.h"
+#include "api/block_mask.h"
 #include "api/dispatch.h"
 #include "api/index_values.h"
 #include "api/outputs.h"
@@ -18,41 +20,19 @@ namespace api {
 namespace {
 
 constexpr std::array kMaskTypes{DType::boolean, DType::float32, DType::float16, DType::bfloat16};
+constexpr std::array kInputTypes{DType::float32, DType::float16, DType::bfloat16,
+                                 DType::float8_e4m3, DType::float8_e5m2};
+constexpr int kGpuFloat8HeadStep = 16;
 
-void set_inputs(AttentionProblem& problem, const AttentionArgs& args, const Argument& q,
-                const Argument& k, const Argument& v) {
+bool is_float8(DType dtype) { return size_of(dtype) == 1; }
+
+void require_ranks(const AttentionArgs& args, const Argument& q, const Argument& k) {
   const bool q_batched = !args.cu_seqlens_q;
   const bool kv_batched = !args.cu_seqlens_k;
   q.require_rank(q_batched ? 4 : 3, q_batched ? "[B, Lq, H, D], or pass cu_seqlens_q to pack it"
                                               : "[Tq, H, D], since cu_seqlens_q is given");
   k.require_rank(kv_batched ? 4 : 3, kv_batched ? "[B, Lk, Hkv, D], or pass cu_seqlens_k to pack it"
                                                 : "[Tk, Hkv, D], since cu_seqlens_k is given");
-  v.require_rank(k.rank(), "the same as k");
-  k.require_dtype_of(q);
-  v.require_dtype_of(q);
-
-  problem.device = q.tensor().device;
-  problem.q_tokens = q.count(-3, "tokens");
-  problem.kv_tokens = k.count(-3, "tokens");
-  problem.heads = q.count(-2, "heads");
-  problem.kv_heads = k.count(-2, "heads");
-  problem.head_dim = q.head_size();
-  problem.value_dim = v.head_size();
-  if (k.head_size() != problem.head_dim) {
-    fail(ErrorKind::value, "k has head size ", k.head_size(), ", but must have q's head size, ",
-         problem.head_dim);
-  }
-  if (problem.kv_heads == 0 ? problem.heads != 0 : problem.heads % problem.kv_heads != 0) {
-    fail(ErrorKind::value, "q has ", problem.heads, " heads, but must have a multiple of k's ",
-         problem.kv_heads, " heads");
-  }
-  auto v_shape = k.tensor().shape;
-  v_shape[k.rank() - 1] = problem.value_dim;
-  v.require_shape(std::span(v_shape).first(k.shape().values.size()), "one value for each key of k");
-
-  problem.q = q.rows(q_batched);
-  problem.k = k.rows(kv_batched);
-  problem.v = v.rows(kv_batched);
 }
 
 // How many sequences q or k holds, and where they start if it is packed.
@@ -127,52 +107,79 @@ void set_window(AttentionProblem& problem, const AttentionArgs& args) {
 }
 
 ElementMask mask_of(const Argument& mask, const AttentionProblem& problem) {
-  if (problem.cu_seqlens_q.present() || problem.cu_seqlens_k.present()) {
-    fail(ErrorKind::value, "mask is given with ",
-         problem.cu_seqlens_q.present() ? "cu_seqlens_q" : "cu_seqlens_k",
-         ", but packed tensors take no mask: pad them to [B, L, H, D]");
-  }
   mask.require_rank(4, "[B, H, Lq, Lk], with 1 for an axis that broadcasts");
-  const Tensor& tensor = mask.tensor();
-  const std::array<std::int64_t, 4> full{problem.batch, problem.heads, problem.q_tokens,
-                                         problem.kv_tokens};
-  std::array<std::int64_t, 4> strides{};
-  for (std::size_t axis = 0; axis < full.size(); ++axis) {
-    if (tensor.shape[axis] == 1) continue;
-    if (tensor.shape[axis] != full[axis]) {
-      fail(ErrorKind::value, "mask has shape ", mask.shape(),
-           ", but must broadcast to [B, H, Lq, Lk] = ", Axes{full});
-    }
-    strides[axis] = tensor.strides[axis];
-  }
+  const auto [batch, head, query, key] = mask.broadcast_strides(
+      {problem.batch, problem.heads, problem.q_tokens, problem.kv_tokens}, "[B, H, Lq, Lk]");
   if (mask.empty()) return {};  // there is no score for it to change
-  return {.data = tensor.data,
-          .dtype = tensor.dtype,
-          .strides = {.batch = strides[0], .token = strides[2], .head = strides[1]},
-          .key_stride = strides[3]};
+  return {.data = mask.tensor().data,
+          .dtype = mask.tensor().dtype,
+          .strides = {.batch = batch, .token = query, .head = head},
+          .key_stride = key};
 }
 
-void check_index_values(const AttentionProblem& problem, Backend backend, const Context& context) {
-  const bool has_indices = problem.cu_seqlens_q.present() || problem.cu_seqlens_k.present() ||
-                           problem.q_lens.present() || problem.kv_lens.present();
-  if (!has_indices || !checks_index_values(backend)) return;
-  const auto read = [&](const char* name, const IndexVector& indices, int count) {
-    return HostIndices(name, indices, count, backend, problem.device, context);
-  };
-  const HostIndices q_offsets = read("cu_seqlens_q", problem.cu_seqlens_q, problem.batch + 1);
-  const HostIndices kv_offsets = read("cu_seqlens_k", problem.cu_seqlens_k, problem.batch + 1);
+void set_mask(AttentionProblem& problem, const AttentionArgs& args, const Outputs& outputs) {
+  if (!args.mask && !args.block_mask) return;
+  if (args.mask && args.block_mask) {
+    fail(ErrorKind::value, "mask is given with block_mask, but a call takes one of them");
+  }
+  if (args.cu_seqlens_q || args.cu_seqlens_k) {
+    fail(ErrorKind::value, "mask is given with ",
+         args.cu_seqlens_q ? "cu_seqlens_q" : "cu_seqlens_k",
+         ", but packed tensors take no mask: pad them to [B, L, H, D]");
+  }
+  if (args.mask) problem.mask = mask_of(outputs.input({"mask"}, *args.mask, kMaskTypes), problem);
+  if (args.block_mask) problem.blocks = pattern_of(*args.block_mask, problem, outputs);
+}
+
+Scales scales_of(const char* name, const std::optional<Tensor>& tensor, const Argument& data,
+                 int sequences, const Outputs& outputs) {
+  if (!tensor) return {};
+  if (!is_float8(data.tensor().dtype)) {
+    fail(ErrorKind::type, data.name(), " has a scale and dtype ", name_of(data.tensor().dtype),
+         ", but only float8_e4m3fn and float8_e5m2 take a scale");
+  }
+  const Argument scale = outputs.input({name}, *tensor, kFloat32Only);
+  const int heads = data.count(-2, "heads");
+  const auto [batch, token, head, channel] = scale.broadcast_strides(
+      {sequences, data.count(-3, "tokens"), heads, data.head_size()}, "[B, L, heads, D]");
+  if (token != 0 || channel != 0) {
+    fail(ErrorKind::value, name, " has shape ", scale.shape(), ", but must be constant along ",
+         data.name(), "'s tokens and channels: a scale for each head has shape [", heads, ", 1]");
+  }
+  if (scale.empty()) return {};
+  return {static_cast<const float*>(tensor->data), {.batch = batch, .head = head}};
+}
+
+void require_gpu_support(const Argument& q, const Argument& v) {
+  require_half_precision_on_gpu(q);
+  if (!is_float8(q.tensor().dtype)) return;
+  for (const Argument* input : {&q, &v}) {
+    if (input->head_size() % kGpuFloat8HeadStep == 0) continue;
+    fail(ErrorKind::not_implemented, input->name(), " has head size ", input->head_size(),
+         ", but for FP8 on a GPU it must be a multiple of ", kGpuFloat8HeadStep);
+  }
+}
+
+void check_index_values(const AttentionProblem& problem, const AttentionArgs& args,
+                        const IndexReader& reader) {
+  if (!(problem.is_ragged() || args.block_mask) || !checks_index_values(reader.backend)) return;
+  const int batch = problem.batch;
+  const HostIndices q_offsets = reader.vector("cu_seqlens_q", problem.cu_seqlens_q, batch + 1);
+  const HostIndices kv_offsets = reader.vector("cu_seqlens_k", problem.cu_seqlens_k, batch + 1);
   q_offsets.require_offsets(problem.q_tokens);
   kv_offsets.require_offsets(problem.kv_tokens);
-  read("q_lens", problem.q_lens, problem.batch).require_lengths(q_offsets, problem.q_tokens);
-  read("kv_lens", problem.kv_lens, problem.batch).require_lengths(kv_offsets, problem.kv_tokens);
+  reader.vector("q_lens", problem.q_lens, batch).require_lengths(q_offsets, problem.q_tokens);
+  reader.vector("kv_lens", problem.kv_lens, batch).require_lengths(kv_offsets, problem.kv_tokens);
+  if (args.block_mask) check_block_values(*args.block_mask, problem.blocks, reader);
 }
 
 void run(const AttentionArgs& args, const RowStatistics* statistics, const Context& context) {
-  const Argument q({"q"}, args.q, kFloatTypes);
-  const Argument k({"k"}, args.k, kFloatTypes);
-  const Argument v({"v"}, args.v, kFloatTypes);
+  const Argument q({"q"}, args.q, kInputTypes);
+  const Argument k({"k"}, args.k, kInputTypes);
+  const Argument v({"v"}, args.v, kInputTypes);
   AttentionProblem problem;
-  set_inputs(problem, args, q, k, v);
+  require_ranks(args, q, k);
+  set_inputs(problem, q, k, v);
 
   auto out_shape = args.q.shape;
   out_shape[q.rank() - 1] = problem.value_dim;
@@ -184,14 +191,15 @@ void run(const AttentionArgs& args, const RowStatistics* statistics, const Conte
   set_sequences(problem, args, q, k, outputs);
   set_scoring(problem, args);
   set_window(problem, args);
-  if (args.mask) problem.mask = mask_of(outputs.input({"mask"}, *args.mask, kMaskTypes), problem);
+  set_mask(problem, args, outputs);
   problem.sinks = outputs.sinks(args.sinks, problem.heads);
+  problem.q_scale = scales_of("q_scale", args.q_scale, q, problem.batch, outputs);
+  problem.k_scale = scales_of("k_scale", args.k_scale, k, problem.batch, outputs);
+  problem.v_scale = scales_of("v_scale", args.v_scale, v, problem.batch, outputs);
 
   const Backend backend = backend_for(q);
-  if (backend == Backend::gpu && args.q.dtype == DType::float32) {
-    fail(ErrorKind::type, "q has dtype float32, but on a GPU must be float16 or bfloat16");
-  }
-  check_index_values(problem, backend, context);
+  if (backend == Backend::gpu) require_gpu_support(q, v);
+  check_index_values(problem, args, {backend, problem.device, context});
 
   if (q.empty()) return;
   if (backend == Backend::gpu) {

@@ -13,4 +13,10 @@ Backend backend_for(const Argument& argument) {
        ", but this build of foveal has no CUDA back end: pass CPU tensors, or rebuild with nvcc");
 }
 
+void require_half_precision_on_gpu(const Argument& argument) {
+  if (argument.tensor().dtype != DType::float32) return;
+  fail(ErrorKind::type, argument.name(),
+       " has dtype float32, but on a GPU must be float16 or bfloat16");
+}
+
 }  // namespace foveal::api

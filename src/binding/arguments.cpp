@@ -54,12 +54,15 @@ DType dtype_of(DLDataType type, std::string_view name) {
     if (type.code == kDLBfloat && type.bits == 16) return DType::bfloat16;
     if (type.code == kDLFloat && type.bits == 16) return DType::float16;
     if (type.code == kDLFloat && type.bits == 32) return DType::float32;
+    if (type.code == kDLFloat8_e4m3fn && type.bits == 8) return DType::float8_e4m3;
+    if (type.code == kDLFloat8_e5m2 && type.bits == 8) return DType::float8_e5m2;
     if (type.code == kDLInt && type.bits == 32) return DType::int32;
     if (type.code == kDLInt && type.bits == 64) return DType::int64;
     if (type.code == kDLBool && type.bits == 8) return DType::boolean;
   }
   reject(ErrorKind::type, name,
-         "bfloat16, float16 or float32 (int32 or int64 for indices, or bool for a mask)",
+         "bfloat16, float16, float32, float8_e4m3fn or float8_e5m2 "
+         "(int32 or int64 for indices, or bool for a mask)",
          describe(type));
 }
 
@@ -97,7 +100,8 @@ const TVMFFIAny& Arguments::next(std::string_view name) {
 }
 
 bool Arguments::skip_none() {
-  if (values_.empty() || values_.front().type_index != kTVMFFINone) return false;
+  if (values_.empty()) return true;
+  if (values_.front().type_index != kTVMFFINone) return false;
   values_ = values_.subspan(1);
   return true;
 }

@@ -16,6 +16,8 @@
 #include "foveal/delta_rule.h"
 #include "foveal/error.h"
 #include "foveal/info.h"
+#include "foveal/quantize.h"
+#include "foveal/video.h"
 
 namespace foveal::binding {
 namespace {
@@ -26,6 +28,21 @@ std::optional<RowStatistics> read_statistics(Arguments& arguments) {
   if (row_max && row_sum) return RowStatistics{*row_max, *row_sum};
   if (row_max || row_sum) throw Error(ErrorKind::value, "row_max and row_sum go together");
   return std::nullopt;
+}
+
+std::optional<BlockMask> read_block_mask(Arguments& arguments) {
+  const auto block = arguments.optional_integers<2>("block");
+  if (!block) return std::nullopt;
+  BlockMask mask{.block_rows = block->front(), .block_keys = block->back()};
+  mask.shape = arguments.optional_integers<2>("shape");
+  mask.kv_blocks = arguments.optional_integer("kv_blocks");
+  mask.keep = arguments.optional_tensor("keep");
+  mask.indices = arguments.optional_tensor("indices");
+  mask.counts = arguments.optional_tensor("counts");
+  mask.indptr = arguments.optional_tensor("indptr");
+  mask.inner = arguments.optional_tensor("inner");
+  mask.kv_block_sizes = arguments.optional_tensor("kv_block_sizes");
+  return mask;
 }
 
 void attention(Arguments& arguments, TVMFFIAny& /*result*/) {
@@ -49,11 +66,43 @@ void attention(Arguments& arguments, TVMFFIAny& /*result*/) {
   args.q_offset = arguments.optional_integer("q_offset");
   args.scale = arguments.optional_number("scale");
   args.softcap = arguments.optional_number("softcap").value_or(0);
+  args.q_scale = arguments.optional_tensor("q_scale");
+  args.k_scale = arguments.optional_tensor("k_scale");
+  args.v_scale = arguments.optional_tensor("v_scale");
+  args.block_mask = read_block_mask(arguments);
   if (statistics) {
     foveal::attention_state(args, *statistics, caller.context());
   } else {
     foveal::attention(args, caller.context());
   }
+}
+
+void video_sparse_attention(Arguments& arguments, TVMFFIAny& /*result*/) {
+  VideoSparseAttentionArgs args;
+  args.q = arguments.tensor("q");
+  args.k = arguments.tensor("k");
+  args.v = arguments.tensor("v");
+  args.q_block_sizes = arguments.optional_tensor("q_block_sizes");
+  args.kv_block_sizes = arguments.optional_tensor("kv_block_sizes");
+  args.blocks = arguments.optional_tensor("blocks");
+  args.gate = arguments.optional_tensor("gate");
+  args.out = arguments.tensor("out");
+  args.selected = arguments.optional_tensor("selected");
+  CallerContext caller(arguments, args.q.device);
+  args.topk = arguments.optional_integer("topk");
+  for (std::int64_t& side : args.tile) side = arguments.integer("tile");
+  args.grid = arguments.optional_integers<3>("grid");
+  foveal::video_sparse_attention(args, caller.context());
+}
+
+void quantize(Arguments& arguments, TVMFFIAny& /*result*/) {
+  QuantizeArgs args;
+  args.x = arguments.tensor("x");
+  args.scale = arguments.tensor("scale");
+  args.out = arguments.tensor("out");
+  CallerContext caller(arguments, args.x.device);
+  args.find_scale = arguments.flag("find_scale");
+  foveal::quantize(args, caller.context());
 }
 
 void merge(Arguments& arguments, TVMFFIAny& /*result*/) {
@@ -118,11 +167,11 @@ void set_cpu_threads(Arguments& arguments, TVMFFIAny& /*result*/) {
   foveal::set_cpu_threads(static_cast<int>(std::clamp<std::int64_t>(count, INT_MIN, INT_MAX)));
 }
 
-// NumPy cannot export bfloat16, so Python exports the bits as uint16 and has them relabelled.
-void relabel_as_bfloat16(Arguments& arguments, TVMFFIAny& /*result*/) {
+// NumPy cannot export ml_dtypes' types, so Python exports the bits as unsigned integers, and has
+// them relabelled with DLPack's code for the type.
+void relabel(Arguments& arguments, TVMFFIAny& /*result*/) {
   DLDataType& type = arguments.dlpack_tensor("bits").dtype;
-  if (type.bits != 16) throw Error(ErrorKind::type, "bits must have 16-bit elements");
-  type.code = kDLBfloat;
+  type.code = static_cast<std::uint8_t>(arguments.integer("code"));
 }
 
 using Export = void(Arguments&, TVMFFIAny&);
@@ -147,10 +196,12 @@ int call(Export& function, const TVMFFIAny* values, std::int32_t count, TVMFFIAn
   }
 
 FOVEAL_EXPORT(attention)
+FOVEAL_EXPORT(video_sparse_attention)
+FOVEAL_EXPORT(quantize)
 FOVEAL_EXPORT(merge)
 FOVEAL_EXPORT(delta_rule)
 FOVEAL_EXPORT(info)
 FOVEAL_EXPORT(set_cpu_threads)
-FOVEAL_EXPORT(relabel_as_bfloat16)
+FOVEAL_EXPORT(relabel)
 
 }  // namespace foveal::binding

@@ -6,6 +6,8 @@
 #include "core/attention_problem.h"
 #include "core/delta_problem.h"
 #include "core/merge_problem.h"
+#include "core/quantize_problem.h"
+#include "core/video_problem.h"
 #include "core/views.h"
 #include "foveal/context.h"
 #include "foveal/error.h"
@@ -31,6 +33,10 @@ std::vector<std::int64_t> read_indices(const IndexVector& /*indices*/, int /*cou
 
 void attention(const AttentionProblem& /*problem*/, const Context& /*context*/) { refuse(); }
 void merge(const MergeProblem& /*problem*/, const Context& /*context*/) { refuse(); }
+void video_sparse_attention(const VideoProblem& /*problem*/, const Context& /*context*/) {
+  refuse();
+}
+void quantize(const QuantizeProblem& /*problem*/, const Context& /*context*/) { refuse(); }
 void delta_rule(const DeltaProblem& /*problem*/, const Context& /*context*/) { refuse(); }
 
 std::vector<std::string> kernel_names() { return {}; }

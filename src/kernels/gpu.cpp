@@ -9,6 +9,8 @@
 #include "core/attention_problem.h"
 #include "core/delta_problem.h"
 #include "core/merge_problem.h"
+#include "core/quantize_problem.h"
+#include "core/video_problem.h"
 #include "core/views.h"
 #include "foveal/context.h"
 #include "foveal/error.h"
@@ -70,6 +72,9 @@ std::vector<std::int64_t> read_indices(const IndexVector& indices, int count, De
 void attention(const AttentionProblem& problem, const Context& context) {
   const arch::DeviceInfo& info = supported_device(problem.device, "q");
   const arch::DeviceGuard guard(problem.device.index);
+  if (problem.blocks.present() || size_of(problem.q.dtype) == 1) {
+    throw Error(ErrorKind::not_implemented, "block masks and FP8 inputs have no GPU kernel");
+  }
   dense::launch(problem,
                 dense::make_plan(problem, dense::choose_config(problem), info.multiprocessors),
                 context);
@@ -79,6 +84,14 @@ void merge(const MergeProblem& problem, const Context& context) {
   supported_device(problem.device, "states");
   const arch::DeviceGuard guard(problem.device.index);
   launch_merge(problem, context);
+}
+
+void video_sparse_attention(const VideoProblem& /*problem*/, const Context& /*context*/) {
+  throw Error(ErrorKind::not_implemented, "video_sparse_attention has no GPU kernel");
+}
+
+void quantize(const QuantizeProblem& /*problem*/, const Context& /*context*/) {
+  throw Error(ErrorKind::not_implemented, "quantize has no GPU kernel");
 }
 
 void delta_rule(const DeltaProblem& problem, const Context& context) {

@@ -8,6 +8,8 @@
 #include "core/attention_problem.h"
 #include "core/delta_problem.h"
 #include "core/merge_problem.h"
+#include "core/quantize_problem.h"
+#include "core/video_problem.h"
 #include "foveal/context.h"
 #include "foveal/tensor.h"
 
@@ -21,9 +23,16 @@ std::vector<std::int64_t> read_indices(const IndexVector& indices, int count, De
                                        const Context& context);
 
 // Each throws, before any write, if the device has no kernel for the problem.
-// Inputs are 16-bit, head sizes are multiples of 8 up to 256, and there is at least one output row.
+// Inputs are 16-bit with head sizes that are multiples of 8, or FP8 with multiples of 16, up to
+// 256. There is at least one output row.
 void attention(const AttentionProblem& problem, const Context& context);
 void merge(const MergeProblem& problem, const Context& context);
+
+// Inputs are 16-bit, heads are at most 128 wide, and there are query tiles and key tiles.
+void video_sparse_attention(const VideoProblem& problem, const Context& context);
+
+// There are batch entries and heads. There are tokens too, unless scales are to be found.
+void quantize(const QuantizeProblem& problem, const Context& context);
 
 // Inputs are of any floating-point type, and there is an output row or a final state to write.
 void delta_rule(const DeltaProblem& problem, const Context& context);

@@ -45,6 +45,10 @@ void attention(const AttentionProblem& /*problem*/, const Context& /*context*/) 
   ++record.launches;
 }
 void merge(const MergeProblem& /*problem*/, const Context& /*context*/) { ++record.launches; }
+void video_sparse_attention(const VideoProblem& /*problem*/, const Context& /*context*/) {
+  ++record.launches;
+}
+void quantize(const QuantizeProblem& /*problem*/, const Context& /*context*/) { ++record.launches; }
 void delta_rule(const DeltaProblem& /*problem*/, const Context& /*context*/) { ++record.launches; }
 std::vector<std::string> kernel_names() { return {"a kernel"}; }
 std::vector<std::string> describe_devices() { return {"a device"}; }

@@ -1,0 +1,28 @@
+"""Checks of the integers that Python itself computes with. C++ checks the others."""
+
+import operator
+from typing import Any
+
+_LIMIT = 2**63
+
+
+def integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    result = operator.index(value)
+    if not -_LIMIT <= result < _LIMIT:
+        raise ValueError(f"{name} must fit 64 bits, got {result}")
+    return result
+
+
+def sides(name: str, value: Any, layout: tuple[str, ...], least: int = 1) -> tuple[int, ...]:
+    """One integer for each word of `layout`."""
+    try:
+        result = tuple(integer(name, each) for each in value)
+    except TypeError:
+        raise TypeError(f"{name} must be integers ({', '.join(layout)}), got {value!r}") from None
+    if len(result) != len(layout) or min(result) < least:
+        raise ValueError(
+            f"{name} must be ({', '.join(layout)}), each {least} or more, got {value!r}"
+        )
+    return result
