@@ -1,22 +1,34 @@
 """A call of `attention` or `attention_state`, described by data."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from foveal import reference
 from foveal._attention import Window, attention_into
-from foveal.check.case import BackEnd, Case, arrays_of, gaussian, poisoned_outputs, read_results
+from foveal.check.case import (
+    SHORT_NAMES,
+    BackEnd,
+    Case,
+    MaskMaker,
+    arrays_of,
+    gaussian,
+    poisoned_outputs,
+    read_results,
+)
 from foveal.check.compare import BOUNDS, compare
 from foveal.check.memory import ROW_MAJOR, Device, HostArray, Layout, Placed
+from foveal.check.patterns import PATTERN_ARRAYS, Pattern
 from foveal.reference.visibility import sequences
 
-# From a generator and (B, H, Lq, Lk) to a mask that broadcasts to that shape.
-MaskMaker: TypeAlias = Callable[[np.random.Generator, tuple[int, int, int, int]], HostArray]
-
 _TREND_QUERY = 32.0
+
+
+def _with_mask(arrays: dict[str, Any], mask: Any) -> dict[str, Any]:
+    """With `mask` in place of the arrays of a block pattern."""
+    return {name: x for name, x in arrays.items() if name not in PATTERN_ARRAYS} | {"mask": mask}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +58,7 @@ class AttentionCase(Case):
     softcap: float | None = None
     sinks: str | None = None  # their type
     mask: MaskMaker | None = None
+    blocks: Pattern | None = None
 
     # From the keys' positions to a term in their scores.
     trend: Callable[[HostArray], HostArray] | None = None
@@ -62,6 +75,17 @@ class AttentionCase(Case):
     # at the price of one copy's reference.
     copies: int = 1
 
+    def typed(self, dtype: str) -> "AttentionCase":
+        return replace(self, name=f"{self.name}/{SHORT_NAMES[dtype]}", dtype=dtype)
+
+    def taking_turn(self, head_dim: int, dtype: str) -> "AttentionCase":
+        """With this head size and type, unless the case depends on its own."""
+        if self.head_dim != AttentionCase.head_dim or self.scale is not None:
+            head_dim = self.head_dim
+        if self.has_negative_strides:
+            dtype = "float16"  # these need CuPy on a GPU, whose bfloat16 is recent
+        return replace(self.typed(dtype), head_dim=head_dim)
+
     def suits(self, back_end: BackEnd) -> bool:
         if self.copies > 1:
             return back_end == "gpu"
@@ -71,7 +95,10 @@ class AttentionCase(Case):
         arrays = self.inputs()
         expected = self.expected(arrays)
         inputs, outputs = self.place(device, arrays)
-        attention_into(**arrays_of(inputs), **arrays_of(outputs), **self.options)
+        call = arrays_of(inputs)
+        if self.blocks:
+            call = _with_mask(call, self.blocks.block_mask(call, self._lengths))
+        attention_into(**call, **arrays_of(outputs), **self.options)
         results = read_results(inputs, outputs)
 
         rounding = self.score_size * 2**-21
@@ -101,14 +128,15 @@ class AttentionCase(Case):
         for array, layout in ((q, self.q_layout), (k, self.kv_layout), (v, self.kv_layout)):
             for axis in layout.repeated:
                 array[...] = array.take([0], axis)
+        scores = (self.batch, self.heads, *self._lengths)
         if self.mask:
-            arrays["mask"] = self.mask(rng, (self.batch, self.heads, q_rows[-1], kv_rows[-1]))
+            arrays["mask"] = self.mask(rng, scores)
+        if self.blocks:
+            arrays |= self.blocks.arrays(rng, scores, self.index_dtype)
 
         live = np.zeros(q.shape[:-1], bool)
         seen = np.zeros(k.shape[:-1], bool)
-        limits: dict[str, Any] = {n: self.options[n] for n in ("causal", "window", "q_offset")}
-        limits.update(arrays)
-        for sequence in sequences(q.shape, k.shape, **limits):
+        for sequence in sequences(q.shape, k.shape, **self._limits(arrays)):
             live[sequence.queries] = True
             by_head = sequence.visible.any(axis=1)
             groups = by_head.reshape(kv_heads, self.heads // kv_heads, by_head.shape[-1])
@@ -119,8 +147,17 @@ class AttentionCase(Case):
             arrays["sinks"] = 4 * gaussian(rng, (self.heads,), self.sinks)
         return {"q": q, "k": k, "v": v, **arrays}
 
+    def _limits(self, arrays: dict[str, HostArray]) -> dict[str, Any]:
+        """What hides the keys that may hold NaN. A block that some row has must be finite."""
+        if not self.blocks:
+            return {n: self.options[n] for n in ("causal", "window", "q_offset")} | arrays
+        whole_blocks = {name: array for name, array in arrays.items() if name != "inner"}
+        return _with_mask(arrays, self.blocks.element_mask(whole_blocks, self._lengths))
+
     def expected(self, arrays: dict[str, HostArray]) -> reference.State:
         others: dict[str, Any] = {name: array for name, array in arrays.items() if name != "sinks"}
+        if self.blocks:
+            others = _with_mask(others, self.blocks.element_mask(arrays, self._lengths))
         state = reference.attention_state(**self.options, **others)
         if self.sinks:
             state = reference.merge([state], sinks=arrays["sinks"])
@@ -134,24 +171,24 @@ class AttentionCase(Case):
         self, device: Device, arrays: dict[str, HostArray]
     ) -> tuple[dict[str, Placed], dict[str, Placed]]:
         """The inputs, and poisoned outputs."""
-        layouts = {
-            "q": self.q_layout,
-            "k": self.kv_layout,
-            "v": self.kv_layout,
-            "mask": self.mask_layout,
-        }
+        layouts = {"q": self.q_layout, "k": self.kv_layout, "v": self.kv_layout}
         head_axes = {"q": -2, "k": -2, "v": -2, "sinks": -1}
         inputs = {}
         for name, array in arrays.items():
             if name in head_axes:
                 array = self._copied(array, head_axes[name])
-            inputs[name] = Placed(device, array, layouts.get(name, self.vector_layout))
+            other_layout = self.mask_layout if array.ndim > 1 else self.vector_layout
+            inputs[name] = Placed(device, array, layouts.get(name, other_layout))
         shape = (*inputs["q"].array.shape[:-1], arrays["v"].shape[-1])
         dtype = self.out_dtype or self.dtype
         return inputs, poisoned_outputs(device, shape, dtype, self.out_layout, self.state)
 
     def _copied(self, array: HostArray, head_axis: int) -> HostArray:
         return np.concatenate([array] * self.copies, head_axis)
+
+    @property
+    def _lengths(self) -> tuple[int, int]:
+        return self._rows(self.queries)[-1], self._rows(self.keys)[-1]
 
     def _rows(self, tokens: int | Sequence[int]) -> tuple[int, ...]:
         if isinstance(tokens, int):

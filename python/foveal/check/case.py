@@ -2,7 +2,7 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -13,6 +13,9 @@ from foveal.check.memory import Device, HostArray, Layout, Placed
 
 BackEnd: TypeAlias = Literal["cpu", "emulator", "gpu"]
 Options: TypeAlias = dict[str, Any]
+ScoreShape: TypeAlias = tuple[int, int, int, int]  # B, H, Lq, Lk
+# Makes a mask that broadcasts to the shape.
+MaskMaker: TypeAlias = Callable[[np.random.Generator, ScoreShape], HostArray]
 
 SHORT_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 

@@ -7,11 +7,10 @@ in pairs, a tile has 64 to 192 keys, a group's heads share a tile, and few queri
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from foveal.check import delta_cases, masks
+from foveal.check import block_cases, delta_cases, masks, video_cases
 from foveal.check.attention_case import AttentionCase as Attention
 from foveal.check.case import (
     ALIGNED_GAPS,
@@ -313,27 +312,19 @@ def merges() -> Iterator[Merge]:
     yield Merge("merge-unaligned", dtype="bfloat16", layout=UNALIGNED, out_layout=UNALIGNED)
 
 
-def _typed(case: Attention, dtype: str, **changes: Any) -> Attention:
-    return replace(case, name=f"{case.name}/{SHORT_NAMES[dtype]}", dtype=dtype, **changes)
-
-
 def all_cases() -> list[Case]:
     cases: list[Case] = []
     for case in (*head_sizes(), *options_by_head_size()):
-        cases += [_typed(case, dtype) for dtype in SHORT_NAMES]
+        cases += [case.typed(dtype) for dtype in SHORT_NAMES]
 
     # The rest take turns at the types and, unless they name one, at the head sizes.
     families = [lengths, groups, positions, padded_batches, packed, split_keys]
     families += [boolean_masks, additive_masks, scores, layouts, outputs]
     turns = itertools.cycle(itertools.product((64, 128, 256, 128, 64), ("bfloat16", "float16")))
     for case in itertools.chain.from_iterable(family() for family in families):
-        head_dim, dtype = next(turns)
-        if case.head_dim != Attention.head_dim or case.scale is not None:
-            head_dim = case.head_dim
-        if case.has_negative_strides:
-            dtype = "float16"  # these need CuPy on a GPU, whose bfloat16 is recent
-        cases += [_typed(case, dtype, head_dim=head_dim), _typed(case, "float32")]
+        cases += [case.taking_turn(*next(turns)), case.typed("float32")]
 
     # The shape and types of the un-normalised attention in the dsv4 package.
     cases.append(Attention("dsv4", queries=128, keys=128, heads=1, state=True))
-    return [*cases, *large(), *merges(), *delta_cases.all_cases()]
+    cases += [*large(), *merges(), *block_cases.all_cases(), *video_cases.all_cases()]
+    return [*cases, *delta_cases.all_cases()]

@@ -5,17 +5,14 @@ import numpy as np
 from numpy.random import Generator
 
 from foveal._frameworks import FLOAT_TYPES
-from foveal.check.attention_case import MaskMaker
-from foveal.check.case import gaussian
+from foveal.check.case import MaskMaker, ScoreShape, gaussian
 from foveal.check.memory import HostArray
-
-Shape = tuple[int, int, int, int]
 
 
 def random(axes: str = "bhqk") -> MaskMaker:
     """It varies along `axes`, and has size 1 along the others."""
 
-    def make(rng: Generator, shape: Shape) -> HostArray:
+    def make(rng: Generator, shape: ScoreShape) -> HostArray:
         sizes = [size if axis in axes else 1 for axis, size in zip("bhqk", shape, strict=True)]
         keep = rng.random(sizes) < 0.6
         keep.flat[0] = True
@@ -24,24 +21,24 @@ def random(axes: str = "bhqk") -> MaskMaker:
     return make
 
 
-def nothing_visible(rng: Generator, shape: Shape) -> HostArray:
+def nothing_visible(rng: Generator, shape: ScoreShape) -> HostArray:
     return np.zeros((1, 1, *shape[2:]), bool)
 
 
-def left_padding(rng: Generator, shape: Shape) -> HostArray:
+def left_padding(rng: Generator, shape: ScoreShape) -> HostArray:
     """Batch entries are padded by more and more, the first not at all."""
     batch, _, _, keys = shape
     padding = np.linspace(0, keys - 3, batch, dtype=int)
     return np.arange(keys) >= padding[:, None, None, None]
 
 
-def padded_causal(rng: Generator, shape: Shape) -> HostArray:
+def padded_causal(rng: Generator, shape: ScoreShape) -> HostArray:
     """What a language model passes for a left-padded batch. Padding's own rows are empty."""
     _, _, queries, keys = shape
     return np.asarray(left_padding(rng, shape) & np.tri(queries, keys, keys - queries, bool))
 
 
-def patches(rng: Generator, shape: Shape) -> HostArray:
+def patches(rng: Generator, shape: ScoreShape) -> HostArray:
     """Areas larger than a tile that are all hidden, all visible or mixed, and some empty rows."""
     batch, _, queries, keys = shape
     kinds = (np.arange(queries)[:, None] // 200 + np.arange(keys) // 400) % 3
@@ -50,7 +47,7 @@ def patches(rng: Generator, shape: Shape) -> HostArray:
     return np.asarray(keep)
 
 
-def few_keys(rng: Generator, shape: Shape) -> HostArray:
+def few_keys(rng: Generator, shape: ScoreShape) -> HostArray:
     """A handful of keys in all, the very last among them, so that most tiles are empty."""
     batch, _, queries, keys = shape
     columns = rng.random((batch, 1, 1, keys)) < 12 / keys
@@ -61,7 +58,7 @@ def few_keys(rng: Generator, shape: Shape) -> HostArray:
 def additive(dtype: str, keep: MaskMaker | None = None, finite: bool = False) -> MaskMaker:
     """Gaussian, with -inf where `keep` hides a key, or with `finite` the type's lowest number."""
 
-    def make(rng: Generator, shape: Shape) -> HostArray:
+    def make(rng: Generator, shape: ScoreShape) -> HostArray:
         visible = keep(rng, shape) if keep else np.ones(shape, bool)
         bias = gaussian(rng, visible.shape, dtype)
         bias[~visible] = ml_dtypes.finfo(FLOAT_TYPES[dtype]).min if finite else -np.inf

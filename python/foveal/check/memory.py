@@ -29,7 +29,8 @@ class Layout:
         """The size of each stride, and the elements that the view spans."""
         order = list(range(-len(shape), 0))
         first, second = self.swapped
-        order[first], order[second] = order[second], order[first]
+        if first != second:
+            order[first], order[second] = order[second], order[first]
         strides, span = [0] * len(shape), 1
         for axis in reversed(order):
             if axis not in self.repeated:
@@ -134,10 +135,8 @@ class Placed:
         strides, span = layout.strides((*shape, 1) if per_row else shape)
         offset = _GUARD_ELEMENTS + layout.shift
         self._geometry = (values.dtype, offset, shape, strides[: len(shape)])
-        self._flips = tuple(
-            slice(None, None, -1 if axis - per_row in layout.flipped else 1)
-            for axis in range(-len(shape), 0)
-        )
+        steps = [-1 if axis - per_row in layout.flipped else 1 for axis in range(-len(shape), 0)]
+        self._flips = (..., *(slice(None, None, step) for step in steps))
         size = offset + span + _GUARD_ELEMENTS
         self._before = np.full(size, _poison(values.dtype), values.dtype).view(np.uint8)
         self._host_view(self._before)[...] = values

@@ -5,17 +5,28 @@ validate their arguments.
 """
 
 from foveal.reference.arrays import relative_error, to_numpy
+from foveal.reference.blocks import mask_from_blocks, mask_from_bsr, mask_from_indices
 from foveal.reference.delta import delta_rule, delta_rule_results
 from foveal.reference.dense import attention, attention_state
+from foveal.reference.quantization import dequantize, quantize
 from foveal.reference.state import State, merge
+from foveal.reference.video import coarse_scores, top_blocks, video_sparse_attention
 
 __all__ = [
     "State",
     "attention",
     "attention_state",
+    "coarse_scores",
     "delta_rule",
     "delta_rule_results",
+    "dequantize",
+    "mask_from_blocks",
+    "mask_from_bsr",
+    "mask_from_indices",
     "merge",
+    "quantize",
     "relative_error",
     "to_numpy",
+    "top_blocks",
+    "video_sparse_attention",
 ]

@@ -2,6 +2,7 @@
 
 from typing import Any, TypeAlias
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,6 +18,16 @@ def to_numpy(array: Any) -> NDArray[Any]:
         array = array.get()
     result = np.asarray(array)
     return result if result.dtype.kind in "biu" else result.astype(np.float64, copy=False)
+
+
+def element_type(array: Any) -> np.dtype[Any]:
+    name = str(array.dtype).removeprefix("torch.")
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def rounded(values: NDArray[Any], dtype: Any) -> Floats:
+    """The nearest numbers of a narrower type, with ties to even."""
+    return values.astype(dtype).astype(np.float64)
 
 
 def relative_error(actual: Any, expected: Any) -> float:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from foveal.reference.arrays import to_numpy
+from foveal.reference.quantization import dequantize
 from foveal.reference.state import State, merge, shifted_exp
 from foveal.reference.visibility import sequences
 
@@ -19,7 +19,7 @@ def attention_state(
     **visibility: Any,
 ) -> State:
     """As `foveal.attention_state`. `visibility` holds the keywords of `visibility.sequences`."""
-    q, k, v = to_numpy(q), to_numpy(k), to_numpy(v)
+    q, k, v = dequantize(q), dequantize(k), dequantize(v)
     heads, kv_heads = q.shape[-2], k.shape[-2]
     if scale is None:
         scale = q.shape[-1] ** -0.5

@@ -1,0 +1,121 @@
+"""Video Sparse Attention.
+
+The tiles' means and the coarse scores are rounded to the inputs' type, as FastVideo rounds them,
+because those roundings decide which tiles a trained model attends to. Nothing else is rounded.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foveal.reference.arrays import Floats, element_type, rounded, to_numpy
+from foveal.reference.dense import attention
+from foveal.reference.state import shifted_exp
+
+VideoShape: TypeAlias = tuple[int, int, int]
+Integers: TypeAlias = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Tiles:
+    slots: Integers  # [tiles, volume]: the token in each slot, or -1. The real ones come first.
+    sizes: Integers  # [tiles]
+
+    @classmethod
+    def of_grid(cls, grid: VideoShape, tile: VideoShape) -> "Tiles":
+        tokens = np.arange(math.prod(grid)).reshape(grid)
+        cuts = [
+            [slice(first, first + side) for first in range(0, length, side)]
+            for length, side in zip(grid, tile, strict=True)
+        ]
+        boxes = [tokens[box].ravel() for box in itertools.product(*cuts)]
+        slots = np.full((len(boxes), math.prod(tile)), -1)
+        for row, box in zip(slots, boxes, strict=True):
+            row[: box.size] = box
+        return cls(slots, (slots >= 0).sum(axis=1))
+
+    @classmethod
+    def padded(cls, sizes: Any, tile: VideoShape) -> "Tiles":
+        volume = math.prod(tile)
+        return cls(np.arange(len(sizes) * volume).reshape(-1, volume), to_numpy(sizes))
+
+    @property
+    def real(self) -> NDArray[np.bool_]:
+        return np.arange(self.slots.shape[1]) < self.sizes[:, None]
+
+    def means(self, x: Floats, heads: int) -> Floats:
+        """From [B, L, a divisor of H, D] to [B, H, tiles, D]. An empty tile gives 0."""
+        sums = x[:, self.slots].sum(axis=2, where=self.real[:, :, None, None])
+        means: Floats = sums.swapaxes(1, 2) / np.maximum(self.sizes, 1)[:, None]
+        return means.repeat(heads // x.shape[2], axis=1)
+
+
+def tilings(
+    grid: VideoShape | None, tile: VideoShape, q_block_sizes: Any, kv_block_sizes: Any
+) -> tuple[Tiles, Tiles]:
+    """The queries' tiles and the keys'."""
+    if grid is None:
+        return Tiles.padded(q_block_sizes, tile), Tiles.padded(kv_block_sizes, tile)
+    tiles = Tiles.of_grid(grid, tile)
+    return tiles, tiles
+
+
+def coarse_scores(q: Any, k: Any, queries: Tiles, keys: Tiles) -> Floats:
+    """[B, H, query tiles, key tiles]. An empty key tile scores -inf."""
+    dtype, (_, _, heads, head_dim) = element_type(q), q.shape
+    q_means = rounded(queries.means(to_numpy(q), heads), dtype)
+    k_means = rounded(keys.means(to_numpy(k), heads), dtype)
+    scores = rounded(rounded(q_means @ k_means.mT, dtype) / math.sqrt(head_dim), dtype)
+    return np.where(keys.sizes > 0, scores, -np.inf)
+
+
+def top_blocks(scores: Floats, topk: int) -> Integers:
+    """Where each row's largest scores are, ascending. Of equal scores, the earlier wins."""
+    return np.sort(np.argsort(-scores, axis=-1, kind="stable")[..., :topk], axis=-1)
+
+
+def video_sparse_attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    grid: VideoShape | None = None,
+    tile: VideoShape = (4, 4, 4),
+    topk: int | None = None,
+    sparsity: float = 0,
+    gate: Any = None,
+    blocks: Any = None,
+    return_blocks: bool = False,
+    q_block_sizes: Any = None,
+    kv_block_sizes: Any = None,
+) -> Any:
+    """As `foveal.video_sparse_attention`."""
+    queries, keys = tilings(grid, tile, q_block_sizes, kv_block_sizes)
+    scores = coarse_scores(q, k, queries, keys)
+    if blocks is None:
+        if topk is None:
+            topk = max(math.ceil((1 - sparsity) * len(keys.sizes)), 1)
+        blocks = top_blocks(scores, topk)
+    blocks = np.broadcast_to(to_numpy(blocks), (*scores.shape[:-1], blocks.shape[-1]))
+
+    dtype, heads, group = element_type(q), q.shape[2], q.shape[2] // k.shape[2]
+    q, k, v = to_numpy(q), to_numpy(k), to_numpy(v)
+    weights = shifted_exp(scores, scores.max(axis=-1, keepdims=True, initial=-np.inf))
+    weights /= np.maximum(weights.sum(axis=-1, keepdims=True), 1)  # only an empty row's is less
+    coarse = weights @ rounded(keys.means(v, heads), dtype)
+
+    gate = np.broadcast_to(1.0 if gate is None else to_numpy(gate), q.shape)
+    out = np.empty(q.shape)
+    real_keys = keys.real
+    for batch, head, tile_idx in np.ndindex(scores.shape[:-1]):
+        slots, chosen = queries.slots[tile_idx], np.unique(blocks[batch, head, tile_idx])
+        chosen = chosen[chosen >= 0]
+        rows = (batch, slots[slots >= 0], head)
+        seen = (batch, keys.slots[chosen][real_keys[chosen]], head // group)
+        fine = attention(*(x[None, :, None] for x in (q[rows], k[seen], v[seen])))[0, :, 0]
+        out[rows] = gate[rows] * coarse[batch, head, tile_idx] + fine
+    return (out, blocks) if return_blocks else out
