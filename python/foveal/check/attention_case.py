@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from foveal import reference
+from foveal import Quantized, reference
 from foveal._attention import Window, attention_into
 from foveal.check.case import (
+    FP8_TYPES,
     SHORT_NAMES,
     BackEnd,
     Case,
@@ -21,9 +22,11 @@ from foveal.check.case import (
 from foveal.check.compare import BOUNDS, compare
 from foveal.check.memory import ROW_MAJOR, Device, HostArray, Layout, Placed
 from foveal.check.patterns import PATTERN_ARRAYS, Pattern
+from foveal.check.scaling import token_scales, unequal_scales
 from foveal.reference.visibility import sequences
 
 _TREND_QUERY = 32.0
+_OFFSETS = {"q": "cu_seqlens_q", "k": "cu_seqlens_k", "v": "cu_seqlens_k"}
 
 
 def _with_mask(arrays: dict[str, Any], mask: Any) -> dict[str, Any]:
@@ -36,6 +39,8 @@ class AttentionCase(Case):
     dtype: str = "bfloat16"
     out_dtype: str | None = None
     state: bool = False
+    # With FP8 inputs: the axes that the scales of q, k and v vary along, or None for no scale.
+    scales: tuple[str | None, ...] = ("h", "h", "h")
 
     # A length makes a batched tensor. A list of lengths makes a packed one, with `margins` tokens
     # before its first sequence and after its last.
@@ -69,6 +74,7 @@ class AttentionCase(Case):
     kv_layout: Layout = ROW_MAJOR
     out_layout: Layout = ROW_MAJOR
     mask_layout: Layout = ROW_MAJOR
+    scale_layout: Layout = ROW_MAJOR
     vector_layout: Layout = ROW_MAJOR  # of offsets, lengths and sinks
 
     # The call has this many copies of all the heads. It fills a GPU, yet every output is checked
@@ -76,7 +82,7 @@ class AttentionCase(Case):
     copies: int = 1
 
     def typed(self, dtype: str) -> "AttentionCase":
-        return replace(self, name=f"{self.name}/{SHORT_NAMES[dtype]}", dtype=dtype)
+        return replace(self, name=f"{self.name}/{SHORT_NAMES.get(dtype, dtype)}", dtype=dtype)
 
     def taking_turn(self, head_dim: int, dtype: str) -> "AttentionCase":
         """With this head size and type, unless the case depends on its own."""
@@ -96,16 +102,21 @@ class AttentionCase(Case):
         expected = self.expected(arrays)
         inputs, outputs = self.place(device, arrays)
         call = arrays_of(inputs)
+        for name in "qkv":
+            if f"{name}_scale" in call:
+                call[name] = Quantized(call[name], call.pop(f"{name}_scale"))
         if self.blocks:
             call = _with_mask(call, self.blocks.block_mask(call, self._lengths))
         attention_into(**call, **arrays_of(outputs), **self.options)
         results = read_results(inputs, outputs)
 
-        rounding = self.score_size * 2**-21
-        bound = max(BOUNDS[self.dtype], BOUNDS[self.out_dtype or self.dtype]) + rounding
+        # FP8 tensor cores keep about 13 bits of a sum, so even a Gaussian's scores are blurred.
+        rounding = self.score_size * (2**-11 if self._is_fp8 else 2**-21)
+        blur = 2**-8 if self._is_fp8 else 0
+        bound = max(BOUNDS[self.dtype], BOUNDS[self._out_dtype]) + rounding
         # The GPU's tanh is good to 2^-11, which shows in the fp32 statistics alone.
         tanh_error = 2**-9 if self.softcap and self.dtype != "float32" else 0
-        return compare(results, expected, bound, rounding + tanh_error)
+        return compare(results, expected, bound, rounding + blur + tanh_error)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -118,9 +129,10 @@ class AttentionCase(Case):
         arrays = self._indices()
         q_rows, kv_rows = self._rows(self.queries), self._rows(self.keys)
         kv_heads = self.kv_heads or self.heads
-        q = gaussian(rng, (*q_rows, self.heads, self.head_dim), self.dtype)
-        k = gaussian(rng, (*kv_rows, kv_heads, self.head_dim), self.dtype)
-        v = gaussian(rng, (*kv_rows, kv_heads, self.value_dim or self.head_dim), self.dtype)
+        dtype = "float32" if self._is_fp8 else self.dtype
+        q = gaussian(rng, (*q_rows, self.heads, self.head_dim), dtype)
+        k = gaussian(rng, (*kv_rows, kv_heads, self.head_dim), dtype)
+        v = gaussian(rng, (*kv_rows, kv_heads, self.value_dim or self.head_dim), dtype)
         if self.trend:
             scale = self.scale or self.head_dim**-0.5
             q[..., -1] = _TREND_QUERY
@@ -145,7 +157,20 @@ class AttentionCase(Case):
 
         if self.sinks:  # from far below the scores to far above
             arrays["sinks"] = 4 * gaussian(rng, (self.heads,), self.sinks)
-        return {"q": q, "k": k, "v": v, **arrays}
+        arrays = {"q": q, "k": k, "v": v, **arrays}
+        return self._quantized(rng, arrays) if self._is_fp8 else arrays
+
+    def _quantized(
+        self, rng: np.random.Generator, arrays: dict[str, HostArray]
+    ) -> dict[str, HostArray]:
+        batch = self.batch if isinstance(self.queries, int) else len(self.queries)
+        for (name, offsets), axes in zip(_OFFSETS.items(), self.scales, strict=True):
+            x = arrays[name]
+            if axes is not None:
+                arrays[f"{name}_scale"] = scale = unequal_scales(rng, x, self.dtype, axes, batch)
+                x = x / token_scales(scale, x, arrays.get(offsets))
+            arrays[name] = x.astype(FP8_TYPES[self.dtype])
+        return arrays
 
     def _limits(self, arrays: dict[str, HostArray]) -> dict[str, Any]:
         """What hides the keys that may hold NaN. A block that some row has must be finite."""
@@ -156,6 +181,9 @@ class AttentionCase(Case):
 
     def expected(self, arrays: dict[str, HostArray]) -> reference.State:
         others: dict[str, Any] = {name: array for name, array in arrays.items() if name != "sinks"}
+        for name, offsets in _OFFSETS.items():
+            scale = token_scales(others.pop(f"{name}_scale", 1), arrays[name], arrays.get(offsets))
+            others[name] = reference.to_numpy(arrays[name]) * scale
         if self.blocks:
             others = _with_mask(others, self.blocks.element_mask(arrays, self._lengths))
         state = reference.attention_state(**self.options, **others)
@@ -172,19 +200,27 @@ class AttentionCase(Case):
     ) -> tuple[dict[str, Placed], dict[str, Placed]]:
         """The inputs, and poisoned outputs."""
         layouts = {"q": self.q_layout, "k": self.kv_layout, "v": self.kv_layout}
-        head_axes = {"q": -2, "k": -2, "v": -2, "sinks": -1}
+        layouts |= {f"{name}_scale": self.scale_layout for name in "qkv"}
+        head_axes = dict.fromkeys(layouts, -2) | {"sinks": -1}
         inputs = {}
         for name, array in arrays.items():
-            if name in head_axes:
+            if name in head_axes and self.copies > 1:
                 array = self._copied(array, head_axes[name])
             other_layout = self.mask_layout if array.ndim > 1 else self.vector_layout
             inputs[name] = Placed(device, array, layouts.get(name, other_layout))
         shape = (*inputs["q"].array.shape[:-1], arrays["v"].shape[-1])
-        dtype = self.out_dtype or self.dtype
-        return inputs, poisoned_outputs(device, shape, dtype, self.out_layout, self.state)
+        return inputs, poisoned_outputs(device, shape, self._out_dtype, self.out_layout, self.state)
 
     def _copied(self, array: HostArray, head_axis: int) -> HostArray:
         return np.concatenate([array] * self.copies, head_axis)
+
+    @property
+    def _is_fp8(self) -> bool:
+        return self.dtype in FP8_TYPES
+
+    @property
+    def _out_dtype(self) -> str:
+        return self.out_dtype or ("bfloat16" if self._is_fp8 else self.dtype)
 
     @property
     def _lengths(self) -> tuple[int, int]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+import ml_dtypes
 import numpy as np
 
 from foveal._frameworks import FLOAT_TYPES
@@ -18,6 +19,7 @@ ScoreShape: TypeAlias = tuple[int, int, int, int]  # B, H, Lq, Lk
 MaskMaker: TypeAlias = Callable[[np.random.Generator, ScoreShape], HostArray]
 
 SHORT_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+FP8_TYPES = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
 
 HEADS_FIRST = Layout(swapped=(-3, -2))
 ALIGNED_GAPS = Layout(gap=8)

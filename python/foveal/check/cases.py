@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from foveal.check import block_cases, delta_cases, masks, video_cases
+from foveal.check import block_cases, delta_cases, fp8_cases, masks, quantize_case, video_cases
 from foveal.check.attention_case import AttentionCase as Attention
 from foveal.check.case import (
     ALIGNED_GAPS,
@@ -327,4 +327,12 @@ def all_cases() -> list[Case]:
     # The shape and types of the un-normalised attention in the dsv4 package.
     cases.append(Attention("dsv4", queries=128, keys=128, heads=1, state=True))
     cases += [*large(), *merges(), *block_cases.all_cases(), *video_cases.all_cases()]
-    return [*cases, *delta_cases.all_cases()]
+
+    # FP8 differs in its loads and products, and meets the options that are nearest to those.
+    near = [groups, padded_batches, packed, block_cases.bsr, block_cases.options, layouts]
+    far = [lengths, positions, split_keys, boolean_masks, additive_masks, scores]
+    far += [block_cases.block_shapes, block_cases.densities]
+    borrowed = [case for family in near for case in family()]
+    borrowed += [case for family in far for case in family()][::3]
+    cases += fp8_cases.all_cases(borrowed, [*large(), *block_cases.large()])
+    return [*cases, *quantize_case.all_cases(), *delta_cases.all_cases()]

@@ -9,7 +9,7 @@ from foveal import reference
 from foveal.reference.arrays import Floats
 
 # Relative L2 error against fp64 on the same stored inputs.
-BOUNDS = {"bfloat16": 3e-3, "float16": 5e-4, "float32": 2e-6}
+BOUNDS = {"bfloat16": 3e-3, "float16": 5e-4, "float32": 2e-6, "e4m3": 3e-2, "e5m2": 3e-2}
 DELTA_BOUNDS = {"bfloat16": 5e-3, "float16": 5e-3, "float32": 1e-5}
 
 # One wrong row among thousands hardly moves the whole error, so each row has a bound too.
@@ -75,6 +75,18 @@ def compare_values(name: str, actual: Floats, wanted: Floats, bound: float) -> f
     live = wanted.any(axis=-1)
     _require_empty_rows(name, actual, ~live)
     return _require_rows(name, actual, wanted, live, bound) if live.any() else 0.0
+
+
+def require_equal(name: str, actual: Floats, wanted: Floats) -> None:
+    if actual.shape != wanted.shape:
+        raise Mismatch(f"{name} has shape {actual.shape}, but should have {wanted.shape}")
+    wrong = (actual != wanted) & ~(np.isnan(actual) & np.isnan(wanted))
+    if wrong.any():
+        at = _first(wrong)
+        raise Mismatch(
+            f"{name}{list(at)} is {actual[at]:.9g}, but should be {wanted[at]:.9g} "
+            f"({wrong.sum()} of {wrong.size} are wrong)"
+        )
 
 
 def _first(wrong: Any) -> tuple[int, ...]:
