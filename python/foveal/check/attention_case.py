@@ -137,9 +137,6 @@ class AttentionCase(Case):
             scale = self.scale or self.head_dim**-0.5
             q[..., -1] = _TREND_QUERY
             k[..., -1] = self.trend(np.arange(kv_rows[-1]))[:, None] / (scale * _TREND_QUERY)
-        for array, layout in ((q, self.q_layout), (k, self.kv_layout), (v, self.kv_layout)):
-            for axis in layout.repeated:
-                array[...] = array.take([0], axis)
         scores = (self.batch, self.heads, *self._lengths)
         if self.mask:
             arrays["mask"] = self.mask(rng, scores)
@@ -158,11 +155,16 @@ class AttentionCase(Case):
         if self.sinks:  # from far below the scores to far above
             arrays["sinks"] = 4 * gaussian(rng, (self.heads,), self.sinks)
         arrays = {"q": q, "k": k, "v": v, **arrays}
-        return self._quantized(rng, arrays) if self._is_fp8 else arrays
+        if self._is_fp8:
+            self._quantize(rng, arrays)
+        for name, layout in zip(
+            "qkv", (self.q_layout, self.kv_layout, self.kv_layout), strict=True
+        ):
+            for axis in layout.repeated:
+                arrays[name][...] = arrays[name].take([0], axis)
+        return arrays
 
-    def _quantized(
-        self, rng: np.random.Generator, arrays: dict[str, HostArray]
-    ) -> dict[str, HostArray]:
+    def _quantize(self, rng: np.random.Generator, arrays: dict[str, HostArray]) -> None:
         batch = self.batch if isinstance(self.queries, int) else len(self.queries)
         for (name, offsets), axes in zip(_OFFSETS.items(), self.scales, strict=True):
             x = arrays[name]
@@ -170,7 +172,6 @@ class AttentionCase(Case):
                 arrays[f"{name}_scale"] = scale = unequal_scales(rng, x, self.dtype, axes, batch)
                 x = x / token_scales(scale, x, arrays.get(offsets))
             arrays[name] = x.astype(FP8_TYPES[self.dtype])
-        return arrays
 
     def _limits(self, arrays: dict[str, HostArray]) -> dict[str, Any]:
         """What hides the keys that may hold NaN. A block that some row has must be finite."""

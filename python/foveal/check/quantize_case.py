@@ -49,13 +49,20 @@ class QuantizeCase(Case):
             name: Placed(device, array, self.layout if name == "x" else ROW_MAJOR)
             for name, array in arrays.items()
         }
-        out = Placed.poisoned(device, self.shape, FP8_TYPES[self.target], self.out_layout)
-        result = foveal.quantize(**arrays_of(inputs), dtype=self.target, out=out.array, **options)
-        actual = reference.to_numpy(read_results(inputs, {"out": out})["out"])
-
         data, scale = reference.quantize(**arrays, dtype=self.target, **options)
-        require_equal("scale", reference.to_numpy(result.scale), scale)
-        require_equal("data", actual, data)
+        outputs = {
+            "data": Placed.poisoned(device, self.shape, FP8_TYPES[self.target], self.out_layout)
+        }
+        out = outputs["data"].array
+        if "scale" not in arrays:
+            outputs["scale"] = Placed.poisoned(device, scale.shape, np.float32, ROW_MAJOR)
+            out = foveal.Quantized(**arrays_of(outputs))
+        foveal.quantize(**arrays_of(inputs), dtype=self.target, out=out, **options)
+
+        results = read_results(inputs, outputs)
+        for name, wanted in (("scale", scale), ("data", data)):
+            if name in results:
+                require_equal(name, reference.to_numpy(results[name]), wanted)
         return 0.0
 
     def inputs(self) -> dict[str, Any]:
