@@ -66,6 +66,7 @@ void exit_thread() {
   Warp& warp = this_warp();
   Block& block = this_block();
   if (thread.products_in_flight != 0) fail("the thread exits while a wgmma is in flight");
+  if (!thread.copies.empty()) fail("the thread exits while a copy_async is in flight");
   warp.live &= ~bit(thread.lane);
   if (warp.live == 0) {
     block.live &= ~bit(warp.index);

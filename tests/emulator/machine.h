@@ -75,6 +75,13 @@ struct Warpgroup {
   std::uint32_t waiting = 0;
 };
 
+// A `copy_async` in flight.
+struct ThreadCopy {
+  int offset;
+  const void* source;  // null for zeros
+  int group;
+};
+
 struct Thread {
   Fiber* fiber = nullptr;
   Warp* warp = nullptr;
@@ -86,6 +93,8 @@ struct Thread {
   int products_in_flight = 0;
   int committed_groups = 0;
   bool wgmma_fenced = false;
+  std::vector<ThreadCopy> copies{};  // oldest first
+  int committed_copy_groups = 0;
 };
 
 // A copy to global memory. It owns its source until its thread waits for it, and happens then.

@@ -8,6 +8,7 @@
 #include "arch/sm80/thread.cuh"
 #include "arch/sm90/memory.cuh"
 #include "failure.h"
+#include "global_memory.h"
 #include "machine.h"
 #include "scheduler.h"
 #include "shared_memory.h"
@@ -52,14 +53,6 @@ void transpose(std::uint32_t (&fragment)[4]) {
     release_warp();
   }
   std::memcpy(&fragment, &mine.after, sizeof(fragment));
-}
-
-void require_global(const char* function, const void* address) {
-  if (address == nullptr ||
-      reinterpret_cast<std::uintptr_t>(address) % sizeof(arch::Bytes16) != 0 ||
-      this_block().shared.contains(address)) {
-    fail(function, " got ", address, "; it needs a global address that is a multiple of 16");
-  }
 }
 
 }  // namespace

@@ -26,6 +26,7 @@ constexpr Position fragment_position(int thread, int index) {
 
 // The shared offsets of the 16-byte chunks of an operand that has `extent` rows (A) or columns (B).
 // If it is K-major they are ordered as [extent][16 / 8], and otherwise as [16][extent / 8].
+// An FP8 operand has the chunks of a 16-bit one, with twice the elements in each.
 std::vector<int> operand_chunks(std::uint64_t descriptor, arch::Major major, int extent);
 
 // Adds the product to its accumulator's sums, or replaces them.

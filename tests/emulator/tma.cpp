@@ -15,6 +15,7 @@
 #include "arch/sm90/tensor_map.h"
 #include "barrier.h"
 #include "failure.h"
+#include "global_memory.h"
 #include "machine.h"
 #include "scheduler.h"
 #include "shared_memory.h"
@@ -150,6 +151,22 @@ void load_box(void* destination, const TensorMap& map, const BoxOrigin& origin, 
   shared.begin_copy(chunks);
   write_async(barrier, static_cast<int>(chunks.size()) * kChunkBytes,
               [spec, origin, chunks, &shared] { land(spec, origin, chunks, shared); });
+}
+
+void load_bytes(void* destination, const void* source, int bytes, Barrier& barrier) {
+  require_global("load_bytes", source);
+  if (bytes <= 0 || bytes % kChunkBytes != 0) {
+    fail("load_bytes got ", bytes, " bytes; it needs a positive multiple of 16");
+  }
+  SharedMemory& shared = this_block().shared;
+  const int start = shared.offset_of(destination, kChunkBytes, "a copy's destination");
+  std::vector<int> chunks(bytes / kChunkBytes);
+  for (int i = 0; i < std::ssize(chunks); ++i) chunks[i] = start + i * kChunkBytes;
+  shared.begin_copy(chunks);
+  write_async(barrier, bytes, [destination, source, bytes, chunks, &shared] {
+    std::memcpy(destination, source, bytes);
+    shared.end_copy(chunks);
+  });
 }
 
 void store_box(const TensorMap& map, const BoxOrigin& origin, const void* source) {

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "arch/sm80/async_copy.cuh"
 #include "arch/sm80/memory.cuh"
 #include "arch/sm90/barrier.cuh"
 #include "arch/sm90/memory.cuh"
@@ -182,6 +183,46 @@ TEST(BrokenCopy, MisalignedOrOutOfBounds) {
 
 TEST(BrokenCopy, TheBlockExitsTooSoon) {
   EXPECT_TRUE(kernel_fails("exits while a copy", 1, [](Storage& s) { copy_rows(s, 0, 0); }));
+}
+
+constexpr arch::Bytes16 kSource[2]{};
+
+void copy_bytes(Storage& shared, int chunk, const void* source, int bytes) {
+  set_up_barrier(shared);
+  arch::load_bytes(&shared.tile[chunk], source, bytes, shared.barrier);
+}
+
+TEST(BrokenCopy, PlainBytes) {
+  EXPECT_TRUE(kernel_fails("got 24 bytes", 1, [](Storage& s) { copy_bytes(s, 0, kSource, 24); }));
+  EXPECT_TRUE(kernel_fails("needs a global address", 1,
+                           [](Storage& s) { copy_bytes(s, 0, &kSource[0].words[2], 16); }));
+  EXPECT_TRUE(
+      kernel_fails("outside the block's", 1, [](Storage& s) { copy_bytes(s, 511, kSource, 48); }));
+  EXPECT_TRUE(kernel_fails("a copy to it is in flight", 1, [](Storage& shared) {
+    copy_bytes(shared, 0, kSource, 32);
+    arch::load_shared(&shared.tile[1]);
+  }));
+}
+
+TEST(BrokenAsyncCopy, UsedTooSoonOrLeftBehind) {
+  EXPECT_TRUE(kernel_fails("a copy to it is in flight", 1, [](Storage& shared) {
+    arch::copy_async(&shared, kSource);
+    arch::commit_copies();
+    arch::wait_for_copies<1>();
+    arch::load_shared(&shared);
+  }));
+  EXPECT_TRUE(kernel_fails("exits while a copy_async", 1, [](Storage& shared) {
+    arch::copy_async(&shared, kSource);
+    arch::wait_for_copies<0>();  // it was not committed
+  }));
+  EXPECT_TRUE(kernel_fails("no fence_async_proxy", 1, [](Storage& shared) {
+    arch::copy_async(&shared, kSource);
+    arch::commit_copies();
+    arch::wait_for_copies<0>();
+    arch::store_box(repeated_row(), {}, &shared);
+  }));
+  EXPECT_TRUE(kernel_fails("needs a global address", 1,
+                           [](Storage& s) { arch::copy_async(&s, &kSource[0].words[1]); }));
 }
 
 TEST(BrokenStore, SourceIsNotReadyOrNotKept) {

@@ -30,17 +30,25 @@ struct Matrix {
 };
 
 template <class T>
-std::uint16_t encode(int value) {
+using Bits = decltype(T::bits);
+
+template <class T>
+Bits<T> encode(int value) {
+  constexpr int kWidth = 8 * sizeof(T);
+  constexpr int kExponentBits = std::is_same_v<T, BFloat16> ? 8 : (std::is_same_v<T, E4M3> ? 4 : 5);
+  constexpr int kFractionBits = kWidth - 1 - kExponentBits;
+  constexpr int kBias = (1 << (kExponentBits - 1)) - 1;
+  if (value == 0) return 0;
   const auto bits = std::bit_cast<std::uint32_t>(static_cast<float>(value));
-  if (std::is_same_v<T, BFloat16> || value == 0) return static_cast<std::uint16_t>(bits >> 16);
-  const std::uint32_t magnitude = ((bits & 0x7FFFFFFF) >> 13) - ((127 - 15) << 10);
-  return static_cast<std::uint16_t>((value < 0 ? 0x8000 : 0) | magnitude);
+  const std::uint32_t magnitude =
+      ((bits & 0x7FFFFFFF) >> (23 - kFractionBits)) - ((127 - kBias) << kFractionBits);
+  return static_cast<Bits<T>>((value < 0 ? 1 << (kWidth - 1) : 0) | magnitude);
 }
 
 template <class T>
-std::vector<std::uint16_t> encode(const Matrix& matrix) {
-  return tabulate<std::uint16_t>(matrix.rows * matrix.depth,
-                                 [&](int i) { return encode<T>(matrix.values[i]); });
+std::vector<Bits<T>> encode(const Matrix& matrix) {
+  return tabulate<Bits<T>>(matrix.rows * matrix.depth,
+                           [&](int i) { return encode<T>(matrix.values[i]); });
 }
 
 inline std::vector<float> reference_product(const Matrix& a, const Matrix& b, double start = 0) {

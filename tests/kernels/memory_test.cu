@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "arch/sm80/async_copy.cuh"
 #include "arch/sm90/memory.cuh"
 #include "device.h"
 
@@ -117,6 +118,33 @@ TEST_F(Memory, StreamingLoadsSeeEarlierStores) {
   run<copy_first_half_reversed>({}, words.data());
   EXPECT_EQ(words.read(), tabulate<std::uint32_t>(
                               256, [](int i) { return i < 128 ? i : (63 - i / 4) * 4 + i % 4; }));
+}
+
+// Two groups of 32 rows are on their way at once. Each is written back reversed as soon as it
+// lands.
+FOVEAL_KERNEL(32, 1) void reverse_through_copies(std::uint32_t* words) {
+  auto& rows = arch::shared_storage<Bytes16[64]>();
+  const int lane = arch::thread_index();
+  for (int row = lane; row < 64; row += 32) {
+    arch::copy_async(&rows[row], words + 4 * row, row % 3 != 0);
+    arch::commit_copies();
+  }
+  arch::commit_copies();  // an empty group counts too
+  arch::wait_for_copies<2>();
+  arch::sync_warp();
+  arch::store_global(words + 4 * lane, arch::load_shared(&rows[31 - lane]));
+  arch::wait_for_copies<1>();
+  arch::sync_warp();
+  arch::store_global(words + 128 + 4 * lane, arch::load_shared(&rows[63 - lane]));
+}
+
+TEST_F(Memory, AsyncCopiesLandByGroupAndFillWithZeros) {
+  const DeviceArray<std::uint32_t> words(tabulate<std::uint32_t>(256, [](int i) { return i + 1; }));
+  run<reverse_through_copies>({.shared_bytes = 1024}, words.data());
+  EXPECT_EQ(words.read(), tabulate<std::uint32_t>(256, [](int i) {
+              const int row = i / 4 ^ 31;
+              return row % 3 != 0 ? 4 * row + i % 4 + 1 : 0;
+            }));
 }
 
 constexpr int kMostSharedBytes = 227 * 1024;

@@ -149,6 +149,31 @@ TEST_F(Copies, StridesMayOverlapOrBeZero) {
              {{0, 2, 2, 7, 0}});
 }
 
+// Swaps two unequal parts of a buffer, whose ends are multiples of no more than 16.
+FOVEAL_KERNEL(32, 1) void rotate_bytes(std::uint8_t* bytes) {
+  auto& shared = arch::shared_storage<Storage>();
+  if (arch::thread_index() == 0) {
+    arch::init_barrier(shared.full, 1);
+    arch::publish_barriers();
+    arch::arrive_expecting(shared.full, kTileBytes);
+    arch::load_bytes(&shared.tile[0], bytes + 48, kTileBytes - 48, shared.full);
+    arch::load_bytes(&shared.tile[kTileBytes - 48], bytes, 48, shared.full);
+  }
+  arch::sync_block();
+  arch::wait(shared.full, 0);
+  for (int i = arch::thread_index() * 16; i < kTileBytes; i += 32 * 16) {
+    arch::store_global(bytes + i, arch::load_shared(&shared.tile[i]));
+  }
+}
+
+TEST_F(Copies, PlainBytesKeepTheirOrder) {
+  const DeviceArray<std::uint8_t> bytes(
+      tabulate<std::uint8_t>(kTileBytes, [](int i) { return i % 233; }));
+  run<rotate_bytes>({.shared_bytes = sizeof(Storage)}, bytes.data());
+  EXPECT_EQ(bytes.read(),
+            tabulate<std::uint8_t>(kTileBytes, [](int i) { return (i + 48) % kTileBytes % 233; }));
+}
+
 FOVEAL_KERNEL(32, 1) void store_numbered_tile(const FOVEAL_GRID_CONSTANT CopyParams params) {
   auto& shared = arch::shared_storage<Storage>();
   for (int i = arch::thread_index(); i < kTileBytes; i += 32) shared.tile[i] = i % 233;

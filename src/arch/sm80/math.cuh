@@ -66,6 +66,44 @@ FOVEAL_DEVICE std::uint32_t pack(float low, float high) {
   return pair;
 }
 
+// Rounds four numbers to the nearest E4M3 or E5M2. `a` is first in memory. Too large a number, or
+// an infinity, gives the largest of its sign, and NaN gives 0x7F. It needs compute capability 8.9.
+template <class T>
+FOVEAL_DEVICE std::uint32_t pack(float a, float b, float c, float d) {
+  std::uint32_t word;
+  // With the halves joined in the same statement, ptxas has the second conversion join them.
+#define FOVEAL_PACK(type)          \
+  asm("{ .reg .b16 low, high;\n"   \
+      "cvt.rn.satfinite." type     \
+      ".f32 low, %2, %1;\n"        \
+      "cvt.rn.satfinite." type     \
+      ".f32 high, %4, %3;\n"       \
+      "mov.b32 %0, {low, high}; }" \
+      : "=r"(word)                 \
+      : "f"(a), "f"(b), "f"(c), "f"(d))
+  if constexpr (std::is_same_v<T, E4M3>) {
+    FOVEAL_PACK("e4m3x2");
+  } else {
+    static_assert(std::is_same_v<T, E5M2>);
+    FOVEAL_PACK("e5m2x2");
+  }
+#undef FOVEAL_PACK
+  return word;
+}
+
+// Two E4M3 or E5M2 numbers as two Half, exactly. It needs compute capability 8.9.
+template <class T>
+FOVEAL_DEVICE std::uint32_t to_halves(std::uint16_t pair) {
+  std::uint32_t halves;
+  if constexpr (std::is_same_v<T, E4M3>) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  } else {
+    static_assert(std::is_same_v<T, E5M2>);
+    asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  }
+  return halves;
+}
+
 // The larger of each of two pairs of Half. Unlike `max`, it keeps a NaN.
 FOVEAL_DEVICE std::uint32_t max_halves(std::uint32_t a, std::uint32_t b) {
   std::uint32_t pair;
@@ -80,6 +118,14 @@ FOVEAL_DEVICE float to_float(Half x) {
   float y;
   asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));
   return y;
+}
+
+FOVEAL_DEVICE float to_float(E4M3 x) {
+  return to_float(Half{static_cast<std::uint16_t>(to_halves<E4M3>(x.bits))});
+}
+
+FOVEAL_DEVICE float to_float(E5M2 x) {
+  return to_float(Half{static_cast<std::uint16_t>(x.bits << 8)});
 }
 
 // The index of the lowest bit that is set. `bits` is not 0.

@@ -1,5 +1,5 @@
 // Copies by the copy engine. One thread issues each. The whole box counts at the barrier, zeros
-// included. A destination is aligned to 128 bytes, and its address decides the swizzle's phase.
+// included. A box is aligned to 128 bytes, and its address decides the swizzle's phase.
 #pragma once
 
 #include "arch/sm80/thread.cuh"
@@ -31,6 +31,15 @@ FOVEAL_DEVICE void load_box(void* destination, const TensorMap& map, const BoxOr
       " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(destination)),
       "l"(&map), "r"(shared_address(&barrier)), "r"(origin.at[0]), "r"(origin.at[1]),
       "r"(origin.at[2]), "r"(origin.at[3]), "r"(origin.at[4])
+      : "memory");
+}
+
+// Copies adjacent bytes, with no tensor map. Both addresses and `bytes` are multiples of 16.
+FOVEAL_DEVICE void load_bytes(void* destination, const void* source, int bytes, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(destination)),
+      "l"(source), "r"(bytes), "r"(shared_address(&barrier))
       : "memory");
 }
 

@@ -1,6 +1,6 @@
 // Warpgroup matrix products: D (64 x N, fp32) = A (64 x 16) * B (16 x N), plus D if `accumulate`.
-// T is Half or BFloat16. Operands in shared memory are named by the PTX manual's matrix
-// descriptors.
+// T is Half or BFloat16; FP8 products are 32 deep. Operands in shared memory are named by the PTX
+// manual's matrix descriptors.
 #pragma once
 
 #include <cstdint>
@@ -72,22 +72,40 @@ struct Wgmma;
 #define FOVEAL_OUTPUTS_256 FOVEAL_OUTPUTS_240, FOVEAL_EIGHT(120)
 
 // i0 to i6 are the numbers of the asm operands that follow the accumulator.
-#define FOVEAL_WGMMA_HEAD(N, type, flag)                                                     \
+#define FOVEAL_WGMMA_HEAD(N, form, flag)                                                     \
   "{ .reg .pred p; setp.ne.b32 p, %" #flag ", 0;\n"                                          \
-  "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type "." type " {" FOVEAL_NAMES_##N "}, "
+  "wgmma.mma_async.sync.aligned.m64n" #N form " {" FOVEAL_NAMES_##N "}, "
 
 #define FOVEAL_WGMMA_SHARED(N, type, i0, i1, i2, i3, i4)                                     \
-  asm volatile(FOVEAL_WGMMA_HEAD(N, type, i0)                                                \
+  asm volatile(FOVEAL_WGMMA_HEAD(N, "k16.f32." type "." type, i0)                            \
                "%" #i1 ", %" #i2 ", p, 1, 1, %" #i3 ", %" #i4 "; }"                          \
                : FOVEAL_OUTPUTS_##N                                                          \
                : "r"(accumulate), "l"(a), "l"(b), "n"(TransposeA), "n"(TransposeB))
 
 #define FOVEAL_WGMMA_REGISTERS(N, type, i0, i1, i2, i3, i4, i5, i6)                          \
-  asm volatile(FOVEAL_WGMMA_HEAD(N, type, i0)                                                \
+  asm volatile(FOVEAL_WGMMA_HEAD(N, "k16.f32." type "." type, i0)                            \
                "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", p, 1, 1, %" #i6 "; }"    \
                : FOVEAL_OUTPUTS_##N                                                          \
                : "r"(accumulate), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),        \
                  "n"(TransposeB))
+
+#define FOVEAL_WGMMA_FP8_SHARED(types, N, i0, i1, i2)                                        \
+  asm volatile(FOVEAL_WGMMA_HEAD(N, "k32.f32." types, i0)                                    \
+               "%" #i1 ", %" #i2 ", p, 1, 1; }"                                              \
+               : FOVEAL_OUTPUTS_##N                                                          \
+               : "r"(accumulate), "l"(a), "l"(b))
+
+#define FOVEAL_WGMMA_FP8_REGISTERS(types, N, i0, i1, i2, i3, i4, i5)                         \
+  asm volatile(FOVEAL_WGMMA_HEAD(N, "k32.f32." types, i0)                                    \
+               "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", p, 1, 1; }"              \
+               : FOVEAL_OUTPUTS_##N                                                          \
+               : "r"(accumulate), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+
+#define FOVEAL_WITH_FP8_TYPES(INSTRUCTION, ...)                                              \
+  if constexpr (AIsE4M3 && BIsE4M3) INSTRUCTION("e4m3.e4m3", __VA_ARGS__);                   \
+  else if constexpr (AIsE4M3) INSTRUCTION("e4m3.e5m2", __VA_ARGS__);                         \
+  else if constexpr (BIsE4M3) INSTRUCTION("e5m2.e4m3", __VA_ARGS__);                         \
+  else INSTRUCTION("e5m2.e5m2", __VA_ARGS__)
 
 #define FOVEAL_WGMMA(N, i0, i1, i2, i3, i4, i5, i6)                                          \
   template <>                                                                                \
@@ -103,6 +121,16 @@ struct Wgmma;
                                         std::uint64_t b, int accumulate) {                   \
       if constexpr (IsHalf) FOVEAL_WGMMA_REGISTERS(N, "f16", i0, i1, i2, i3, i4, i5, i6);    \
       else FOVEAL_WGMMA_REGISTERS(N, "bf16", i0, i1, i2, i3, i4, i5, i6);                    \
+    }                                                                                        \
+    template <bool AIsE4M3, bool BIsE4M3>                                                    \
+    static FOVEAL_DEVICE void fp8(float* d, std::uint64_t a, std::uint64_t b,                \
+                                  int accumulate) {                                          \
+      FOVEAL_WITH_FP8_TYPES(FOVEAL_WGMMA_FP8_SHARED, N, i0, i1, i2);                         \
+    }                                                                                        \
+    template <bool AIsE4M3, bool BIsE4M3>                                                    \
+    static FOVEAL_DEVICE void fp8(float* d, const std::uint32_t (&a)[4], std::uint64_t b,    \
+                                  int accumulate) {                                          \
+      FOVEAL_WITH_FP8_TYPES(FOVEAL_WGMMA_FP8_REGISTERS, N, i0, i1, i2, i3, i4, i5);          \
     }                                                                                        \
   };
 
@@ -139,6 +167,22 @@ template <class T, int N, Major BMajor>
 FOVEAL_DEVICE void wgmma(float* d, const std::uint32_t (&a)[4], std::uint64_t b, bool accumulate) {
   detail::Wgmma<N>::template registers<std::is_same_v<T, Half>, BMajor == Major::mn>(d, a, b,
                                                                                      accumulate);
+}
+
+// A and B are each E4M3 or E5M2, and both are K-major. The sums keep fewer bits than fp32 has.
+template <class A, class B, int N>
+FOVEAL_DEVICE void wgmma_fp8(float* d, std::uint64_t a, std::uint64_t b, bool accumulate) {
+  detail::Wgmma<N>::template fp8<std::is_same_v<A, E4M3>, std::is_same_v<B, E4M3>>(d, a, b,
+                                                                                   accumulate);
+}
+
+// In lane l of warp w, a[i] has row 16 * w + l / 4 + 8 * (i % 2), and the four columns from
+// 16 * (i / 2) + 4 * (l % 4).
+template <class A, class B, int N>
+FOVEAL_DEVICE void wgmma_fp8(float* d, const std::uint32_t (&a)[4], std::uint64_t b,
+                             bool accumulate) {
+  detail::Wgmma<N>::template fp8<std::is_same_v<A, E4M3>, std::is_same_v<B, E4M3>>(d, a, b,
+                                                                                   accumulate);
 }
 
 }  // namespace foveal::arch

@@ -6,11 +6,13 @@
 
 #include "arch/sm80/thread.cuh"
 #include "core/half.h"
+#include "foveal/tensor.h"
 
 namespace foveal::emulator {
 
 std::uint32_t pack_halves(float low, float high);
 std::uint32_t pack_bfloat16s(float low, float high);
+std::uint32_t round_to_fp8(DType dtype, float x);
 
 }  // namespace foveal::emulator
 
@@ -49,6 +51,22 @@ std::uint32_t pack(float low, float high) {
 inline float to_float(float x) { return x; }
 inline float to_float(BFloat16 x) { return float_from_bits(std::uint32_t{x.bits} << 16); }
 float to_float(Half x);
+float to_float(E4M3 x);
+float to_float(E5M2 x);
+
+template <class T>
+std::uint32_t pack(float a, float b, float c, float d) {
+  static_assert(is_fp8(T::kDType));
+  const auto byte = [](float x) { return emulator::round_to_fp8(T::kDType, x); };
+  return byte(a) | byte(b) << 8 | byte(c) << 16 | byte(d) << 24;
+}
+
+template <class T>
+std::uint32_t to_halves(std::uint16_t pair) {
+  static_assert(is_fp8(T::kDType));
+  return pack<Half>(to_float(T{static_cast<std::uint8_t>(pair)}),
+                    to_float(T{static_cast<std::uint8_t>(pair >> 8)}));
+}
 
 inline std::uint32_t max_halves(std::uint32_t a, std::uint32_t b) {
   const auto larger = [&](int shift) {
