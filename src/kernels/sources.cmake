@@ -14,7 +14,9 @@ set(FOVEAL_KERNEL_SOURCES
     "${_kernels}/mask/summarize.cu"
     "${_kernels}/merge/merge.cu"
     "${_kernels}/support/alignment.cu"
-    "${_kernels}/support/counter.cu")
+    "${_kernels}/support/counter.cu"
+    "${_kernels}/video/coarse.cu"
+    "${_kernels}/video/pool.cu")
 
 # A file for each instance: they compile in parallel, and a first call loads only its own.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${_kernels}/dense/instances.h")

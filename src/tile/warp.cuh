@@ -39,14 +39,14 @@ FOVEAL_DEVICE float sum_over_lanes(float value) {
   return value;
 }
 
-// The sum over this lane and those before it.
-template <class Int>
+// The sum over this lane and those before it in its group.
+template <int Lanes = kWarpThreads, class Int>
 FOVEAL_DEVICE Int running_sum(Int value) {
   const int lane = lane_index();
 #pragma unroll
-  for (int distance = 1; distance < kWarpThreads; distance *= 2) {
+  for (int distance = 1; distance < Lanes; distance *= 2) {
     const Int earlier = arch::shuffle(value, (lane - distance) & (kWarpThreads - 1));
-    if (lane >= distance) value += earlier;
+    if (lane % Lanes >= distance) value += earlier;
   }
   return value;
 }

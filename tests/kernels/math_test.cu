@@ -21,6 +21,7 @@ struct Evaluation {
   float a, b, c;
   float exp2, log2, reciprocal, reciprocal_sqrt, tanh, fma, abs, unfused, max, half, bfloat16;
   std::uint32_t halves, bfloat16s, max_halves, shifted, funnel, permuted;
+  std::uint32_t chosen;
   int lowest_bit, bit_count;
 };
 
@@ -46,6 +47,7 @@ FOVEAL_KERNEL(32, 1) void evaluate_all(Evaluation* it) {
   it->shifted = arch::shift_left(a_bits, arch::float_bits(b));
   it->funnel = arch::funnel_shift_right(a_bits, arch::float_bits(b), arch::float_bits(c));
   it->lowest_bit = arch::lowest_bit(a_bits | 0x80000000U);
+  it->chosen = arch::choose_bits(a_bits, arch::float_bits(b), arch::float_bits(c));
   it->bit_count = arch::count_bits(a_bits);
   it->permuted = arch::permute_bytes(a_bits, arch::float_bits(b), arch::float_bits(c));
 }
@@ -142,7 +144,8 @@ TEST_F(Math, BitsAreFoundAndShifted) {
   EXPECT_EQ(evaluate_bits(0x12345678, 0x0BCDEF01, 40).funnel, 0x0BCDEF01U);
 }
 
-TEST_F(Math, BitsAreCountedAndBytesPermuted) {
+TEST_F(Math, BitsAreChosenCountedAndPermuted) {
+  EXPECT_EQ(evaluate_bits(0x0F0F00FF, 0x12345678, 0x3ABCDEF0).chosen, 0x32B4DE78U);
   EXPECT_EQ(evaluate_bits(0).bit_count, 0);
   EXPECT_EQ(evaluate_bits(0x80F00A01).bit_count, 8);
   EXPECT_EQ(evaluate_bits(0x33221180, 0x776655F4, 0x4072).permuted, 0xF4807722U);

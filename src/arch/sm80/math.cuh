@@ -139,6 +139,15 @@ FOVEAL_DEVICE std::uint32_t permute_bytes(std::uint32_t low, std::uint32_t high,
   return __byte_perm(low, high, selector);
 }
 
+// The bits of `set` where `mask` has ones, and of `clear` elsewhere. With a constant mask the
+// compiler would spend two instructions.
+FOVEAL_DEVICE std::uint32_t choose_bits(std::uint32_t mask, std::uint32_t set,
+                                        std::uint32_t clear) {
+  std::uint32_t bits;
+  asm("lop3.b32 %0, %1, %2, %3, 0xCA;" : "=r"(bits) : "r"(mask), "r"(set), "r"(clear));
+  return bits;
+}
+
 // Unlike <<, it gives 0 for a shift of 32 or more.
 FOVEAL_DEVICE std::uint32_t shift_left(std::uint32_t bits, std::uint32_t shift) {
   return __funnelshift_lc(0, bits, shift);

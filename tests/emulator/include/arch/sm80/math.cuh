@@ -89,6 +89,10 @@ inline std::uint32_t permute_bytes(std::uint32_t low, std::uint32_t high, std::u
   return result;
 }
 
+inline std::uint32_t choose_bits(std::uint32_t mask, std::uint32_t set, std::uint32_t clear) {
+  return (mask & set) | (~mask & clear);
+}
+
 inline std::uint32_t shift_left(std::uint32_t bits, std::uint32_t shift) {
   return shift < 32 ? bits << shift : 0;
 }

@@ -1,0 +1,292 @@
+// Attention among the tiles' means, and each query tile's choice of key tiles.
+//
+// A block takes kItemRows query tiles of one head, and keeps all their scores: in shared memory if
+// they fit, and otherwise in scratch. A barrier separates each of these steps from the next.
+//
+//   score    warps share out the keys                     products.cuh
+//   weigh    warps share out the keys and the channels    products.cuh
+//   select   warps share out the rows                     select.cuh
+//   store    the warps' partial outputs take the scores' place
+//   add      warps share out the rows and the channels
+#include "kernels/video/coarse.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+
+#include "arch/launch.cuh"
+#include "arch/sm80/math.cuh"
+#include "arch/sm80/memory.cuh"
+#include "arch/sm80/thread.cuh"
+#include "arch/sm90/thread.cuh"
+#include "core/arithmetic.h"
+#include "kernels/support/scratch.h"
+#include "kernels/video/means.h"
+#include "kernels/video/pool.h"
+#include "kernels/video/products.cuh"
+#include "kernels/video/score_rows.cuh"
+#include "kernels/video/select.cuh"
+#include "tile/elements.cuh"
+#include "tile/fragments.cuh"
+#include "tile/warp.cuh"
+
+namespace foveal::gpu::video {
+namespace {
+
+constexpr int kThreads = kItemRows * kSelectLanes;
+constexpr int kWarps = kThreads / tile::kWarpThreads;
+constexpr int kMostSharedBytes = 99 * 1024;  // every GPU since Ampere allows this
+constexpr int kMostSpillingBlocks = 1024;    // more than any GPU runs at once
+
+using Floats4 = tile::Vector<float, 4>;
+
+struct CoarseParams {
+  Means means;
+  Divisor row_tiles;  // items in a head
+  Divisor heads;
+  Divisor group_heads;
+  int items;
+  int rows;
+  int keys;
+  int head_dim;
+  ScoreScale scale;
+  std::uint32_t* spilled_scores;  // a part for each block; null if they are in shared memory
+  float* output;
+  int topk;  // 0 if nothing is to be chosen
+  std::int32_t* lists;
+  Strides list_strides;
+};
+
+// A row's statistic from each warp.
+struct RowStatistics {
+  Floats4 of_thread_rows[kWarps][8];
+
+  FOVEAL_DEVICE Floats4& of(int warp) { return of_thread_rows[warp][tile::fragment_row(0)]; }
+};
+
+struct Storage {
+  RowStatistics maxima;
+  RowStatistics sums;
+  // The scores lie here first, and may reach further.
+  Floats4 partials[kWarps][kThreadRows][4][tile::kWarpThreads];
+};
+
+struct Item {
+  int batch;
+  int head;
+  int first_row;
+};
+
+// A row with no key gets 0, so that its weights are 0 too.
+FOVEAL_DEVICE void share_maxima(RowStatistics& shared, float (&maxima)[kThreadRows], int own_warp) {
+  Floats4 own;
+#pragma unroll
+  for (int row = 0; row < kThreadRows; ++row)
+    own.elements[row] = tile::max_over_lanes<tile::kRowLanes>(maxima[row]);
+  if (tile::fragment_column() == 0) shared.of(own_warp) = own;
+  arch::sync_block();
+#pragma unroll
+  for (int warp = 0; warp < kWarps; ++warp) {
+    const Floats4 other = shared.of(warp);
+#pragma unroll
+    for (int row = 0; row < kThreadRows; ++row)
+      maxima[row] = arch::max(maxima[row], other.elements[row]);
+  }
+#pragma unroll
+  for (int row = 0; row < kThreadRows; ++row) {
+    if (maxima[row] == -kInfinity) maxima[row] = 0;
+  }
+}
+
+FOVEAL_DEVICE void store_sums(Storage& shared, const PartialOutput& output, int warp) {
+  Floats4 sums;
+#pragma unroll
+  for (int row = 0; row < kThreadRows; ++row)
+    sums.elements[row] = tile::sum_over_lanes<tile::kRowLanes>(output.weight_sums[row]);
+  if (tile::fragment_column() == 0) shared.sums.of(warp) = sums;
+}
+
+FOVEAL_DEVICE void store_partials(Storage& shared, const PartialOutput& output, int warp) {
+#pragma unroll
+  for (int i = 0; i < 4 * kThreadRows; ++i) {
+    Floats4 values;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) values.elements[j] = output.at(i / 4, i % 4 * 4 + j);
+    shared.partials[warp][i / 4][i % 4][tile::lane_index()] = values;
+  }
+}
+
+// Warp w has weighed part w % Parts of the channels.
+template <int Parts>
+FOVEAL_DEVICE void add_partials(const CoarseParams& params, Storage& shared, const Item& item,
+                                int warp) {
+  const int part = warp / kThreadRows;
+  const int thread_row = warp % kThreadRows;
+  const int row = item.first_row + tile::fragment_row(thread_row);
+  if (part >= Parts || row >= params.rows) return;
+
+  float sum = 0;
+#pragma unroll
+  for (int other = 0; other < kWarps; other += Parts)
+    sum += shared.sums.of(other).elements[thread_row];
+  const float factor = sum == 0 ? 0 : arch::reciprocal(sum);
+  float* const output =
+      params.output +
+      ((std::int64_t{item.batch} * params.heads.value() + item.head) * params.rows + row) *
+          params.head_dim;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    Floats4 total{};
+#pragma unroll
+    for (int other = 0; other < kWarps; other += Parts) {
+      const Floats4 partial = shared.partials[other + part][thread_row][i][tile::lane_index()];
+#pragma unroll
+      for (int j = 0; j < 4; ++j)
+        total.elements[j] = arch::fma(partial.elements[j], factor, total.elements[j]);
+    }
+    const int channel = part * kPartChannels + tile::fragment_column() * kChunkChannels + 4 * i;
+    if (channel < params.head_dim) tile::store_vector(output + channel, total);
+  }
+}
+
+template <class T>
+FOVEAL_DEVICE void select_keys(const CoarseParams& params, const ScoreRows& scores,
+                               const Item& item) {
+  const int item_row = arch::thread_index() / kSelectLanes;
+  const int row = item.first_row + item_row;
+  if (!arch::any_lane(row < params.rows)) return;
+  RowSelector<T>(scores.row(item_row), params.keys)
+      .select(params.topk, row < params.rows ? params.lists + params.list_strides.offset(
+                                                                  item.batch, row, item.head)
+                                             : nullptr);
+}
+
+template <class T, int Dim>
+FOVEAL_DEVICE void run_item(const CoarseParams& params, Storage& shared, const ScoreRows& scores,
+                            const Item& item) {
+  constexpr int kParts = Dim / kPartChannels;
+  constexpr int kTileChunks = Dim / kChunkChannels;
+  const Means& means = params.means;
+  const int lane = tile::lane_index();
+  const int warp = tile::warp_index();
+  const int kv_head = item.head / params.group_heads;
+  const int steps = means.k.tiles / kStepKeys;
+
+  float maxima[kThreadRows];
+  score_keys<T, Dim>(scores, maxima,
+                     means.q.of_head(item.batch, item.head) + (item.first_row * kTileChunks + lane),
+                     means.k.of_head(item.batch, kv_head) + lane, means.empty_keys, params.scale,
+                     {warp, kWarps, steps});
+  const int first_value = value_chunk_index(0, warp % kParts * 8, kTileChunks) + lane;
+  ValueWeigher<T, Dim> weigher(means.v.of_head(item.batch, kv_head) + first_value,
+                               {warp / kParts, kWarps / kParts, steps});
+  share_maxima(shared.maxima, maxima, warp);
+
+  PartialOutput output;
+  weigher.weigh(output, scores, maxima);
+  store_sums(shared, output, warp);
+  if (params.topk > 0) {
+    arch::sync_block();
+    select_keys<T>(params, scores, item);
+  }
+  arch::sync_block();
+  store_partials(shared, output, warp);
+  arch::sync_block();
+  add_partials<kParts>(params, shared, item, warp);
+}
+
+template <class T, int Dim>
+FOVEAL_KERNEL(kThreads, 2)
+void coarse_kernel(const FOVEAL_GRID_CONSTANT CoarseParams params) {
+  auto& shared = arch::shared_storage<Storage>();
+  const int row_words = ScoreRows::row_words_for(params.means.k.tiles);
+  const ScoreRows scores{
+      params.spilled_scores == nullptr
+          ? reinterpret_cast<std::uint32_t*>(shared.partials)
+          : params.spilled_scores + std::int64_t{arch::block_index()} * kItemRows * row_words,
+      row_words};
+  arch::wait_for_previous_kernel();
+  arch::allow_next_kernel();
+  // Only blocks whose scores are in scratch take more than one item.
+  for (int index = arch::block_index(); index < params.items; index += arch::block_count()) {
+    const int head = index / params.row_tiles;
+    run_item<T, Dim>(
+        params, shared, scores,
+        {head / params.heads, head % params.heads, index % params.row_tiles * kItemRows});
+  }
+}
+
+ScoreScale score_scale(int head_dim) {
+  const float divisor = std::sqrt(static_cast<float>(head_dim));
+  const float high = std::nextafter(1 / divisor, 0.0F);
+  return {high, static_cast<float>(1 / static_cast<double>(divisor) - high)};
+}
+
+// Decides where the scores go.
+arch::LaunchShape plan_launch(const AttentionProblem& problem, CoarseParams& params,
+                              const Context& context) {
+  arch::LaunchShape shape{.blocks = params.items,
+                          .threads = kThreads,
+                          .shared_bytes = sizeof(Storage),
+                          .overlap_previous = true};
+  const std::int64_t score_words =
+      std::int64_t{kItemRows} * ScoreRows::row_words_for(params.means.k.tiles);
+  const std::int64_t wanted_bytes = 4 * score_words + 2 * std::int64_t{sizeof(RowStatistics)};
+  if (wanted_bytes <= kMostSharedBytes) {
+    shape.shared_bytes = std::max(shape.shared_bytes, static_cast<int>(wanted_bytes));
+    return shape;
+  }
+  // They take at most half the memory of k.
+  const std::int64_t k_words =
+      std::int64_t{problem.batch} * problem.kv_tokens * problem.kv_heads * problem.head_dim / 2;
+  shape.blocks = static_cast<int>(std::clamp<std::int64_t>(
+      k_words / 2 / score_words, 1, std::min(params.items, kMostSpillingBlocks)));
+  params.spilled_scores = scratch<std::uint32_t>(context, shape.blocks * score_words);
+  return shape;
+}
+
+}  // namespace
+
+CoarseResults run_coarse(const VideoProblem& problem, const Context& context) {
+  const AttentionProblem& attention = problem.attention;
+  const Pooled pooled = pool(problem, context);
+  const int rows = problem.queries.count;
+  const std::int64_t head_count = std::int64_t{attention.batch} * attention.heads;
+  const int row_tiles = ceil_div(rows, kItemRows);
+  CoarseParams params{.means = pooled.means,
+                      .row_tiles = Divisor(row_tiles),
+                      .heads = Divisor(attention.heads),
+                      .group_heads = Divisor(attention.heads / attention.kv_heads),
+                      .items = static_cast<int>(head_count * row_tiles),
+                      .rows = rows,
+                      .keys = problem.keys.count,
+                      .head_dim = attention.head_dim,
+                      .scale = score_scale(attention.head_dim),
+                      .spilled_scores = nullptr,
+                      .output = scratch<float>(context, head_count * rows * attention.head_dim),
+                      .topk = problem.selects ? problem.topk : 0,
+                      .lists = problem.selected,
+                      .list_strides = problem.selected_strides};
+
+  BlockPattern blocks = attention.blocks;
+  if (problem.selects) {
+    if (params.lists == nullptr) {
+      const std::int64_t head_stride = std::int64_t{rows} * params.topk;
+      params.lists =
+          scratch<std::int32_t>(context, std::max<std::int64_t>(head_count * head_stride, 1));
+      params.list_strides = {
+          .batch = head_stride * attention.heads, .token = params.topk, .head = head_stride};
+    }
+    blocks.indices = {.narrow = params.lists, .stride = 1};
+    blocks.strides = params.list_strides;
+    blocks.list_length = params.topk;
+  }
+
+  const arch::LaunchShape shape = plan_launch(attention, params, context);
+  with_instance(attention, [&]<class T>(T /*element*/, auto dim) {
+    arch::launch<coarse_kernel<T, decltype(dim)::value>>(shape, context.stream, params);
+  });
+  return {params.output, blocks, pooled.k, pooled.v};
+}
+
+}  // namespace foveal::gpu::video
