@@ -22,8 +22,8 @@ from foveal.bench import (  # noqa: E402
     report,
     timing,
 )
-from foveal.bench.case import OURS, Workload  # noqa: E402
-from foveal.bench.dense_contenders import refuse, workload  # noqa: E402
+from foveal.bench.case import OURS, Target, Workload  # noqa: E402
+from foveal.bench.dense_contenders import workload  # noqa: E402
 from foveal.bench.dense_problem import Shape  # noqa: E402
 
 SMALL = Shape(batch=2, tokens=40, heads=4, group=2, head_dim=16)
@@ -57,7 +57,9 @@ class ScriptedClock:
 def scripted(flops=12, **contenders):
     """Each contender is (seconds, error), or the reason that it cannot run."""
     calls = {
-        name: refuse(script) if isinstance(script, str) else lambda s=script: torch.tensor(s)
+        name: harness.refuse(script)
+        if isinstance(script, str)
+        else lambda s=script: torch.tensor(s)
         for name, script in contenders.items()
     }
     return Workload(calls, lambda out: float(out[1]), 0.5, flops, bytes_moved=60)
@@ -126,7 +128,7 @@ def test_the_best_peer_is_the_fastest_that_is_right():
     result = harness.compare(work, "cpu", ScriptedClock(), 2, baseline)
     result.flops, result.bytes_moved = work.flops, work.bytes_moved
     case = dense.variant("scripted", SMALL)
-    record = report.case_record(case, result, machine.Ceilings(24, 40))
+    record = report.case_record(case, result, machine.Ceilings(24, 40, 48))
 
     assert (record["best_peer"], record["speedup"]) == ("fast", 1.5)
     assert record["share_of_baseline"] == 0.5
@@ -152,6 +154,45 @@ def test_peers_can_be_left_out(listed, peers, monkeypatch):
     work = scripted(foveal=(1.0, 0), a=(2.0, 0), b=(3.0, 0))
     result = harness.compare(work, "cpu", ScriptedClock(), 1)
     assert [each.contender for each in result.measurements] == [OURS, *peers]
+
+
+def test_a_peer_that_cannot_be_set_up_is_reported():
+    def broken(_problem):
+        raise ImportError("undefined symbol")
+
+    calls = harness.prepare_calls({"peer": broken}, None)
+    measurement = harness.check("peer", replace(scripted(), contenders=calls), "cpu")
+    assert (measurement.status, measurement.note) == ("cannot run", "undefined symbol")
+
+
+@pytest.mark.parametrize(
+    ("peers", "recorded_card", "verdict"),
+    [
+        ({"rival a": (8.0, 0), "other": (9.0, 0)}, True, "4.000x rival a (floor 3 met, goal 5)"),
+        ({"rival a": (8.0, 0), "other": (4.0, 0)}, True, "2.000x other (floor 3 MISSED, goal 5)"),
+        (
+            {"rival a": (1.0, 1), "other": (9.0, 0)},
+            True,
+            "2.500x rival's recorded time (floor 3 MISSED, goal 5)",
+        ),
+        ({"other": (9.0, 0)}, False, "4.500x other"),
+    ],
+)
+def test_a_floor_is_judged_against_its_own_peer_at_least(peers, recorded_card, verdict):
+    result = harness.compare(scripted(foveal=(2.0, 0), **peers), "cpu", ScriptedClock(), 1)
+    case = replace(dense.case("scripted", SMALL), target=Target(3, 5, "rival", 5e6))
+    ceilings = machine.Ceilings(24, 40, 48) if recorded_card else None
+    assert report.verdict(report.case_record(case, result, ceilings)) == verdict
+
+
+def test_an_fp8_case_has_its_own_limit_and_a_floor_on_its_baseline():
+    work, baseline = scripted(foveal=(2.0, 0), flops=96), scripted(foveal=(1.0, 0), flops=96)
+    result = harness.compare(work, "cpu", ScriptedClock(), 1, baseline)
+    result.flops, result.bytes_moved = work.flops, work.bytes_moved
+    (case,) = cli.select(cli.CASES, "fp8-d128")
+    record = report.case_record(case, result, machine.Ceilings(24, 40, 48))
+    assert record["limit_seconds"] == 2
+    assert "0.500x our bf16 (it takes 1000000.0 us; floor 1 MISSED)" in report.verdict(record)
 
 
 SMALL_DELTA = delta_problem.Shape(sequences=2, tokens=70, heads=4, head_dim=64)
@@ -182,7 +223,7 @@ def test_a_wrong_final_state_is_caught(activation):
         ("dense-d128", ["dense-d128"]),
         ("decode-1*", ["decode-1", "decode-16"]),
         ("*-mask", ["padded-mask"]),
-        ("d64|d256", ["dense-d64", "dense-d256"]),
+        ("d64|d256", ["dense-d64", "dense-d256", "fp8-d64", "fp8-d256"]),
         ("window", ["window-4096", "window-1024"]),
         ("(", []),
     ],
@@ -214,5 +255,6 @@ def test_without_a_gpu_the_cpu_cases_run(capsys):
     for case in cases:
         statuses = {each["contender"]: each["status"] for each in case["contenders"]}
         peer = "transformers" if case["name"] in ("cpu-kda", "cpu-gdn") else "PyTorch"
-        assert statuses == {OURS: "ok", peer: "ok"}
+        names = [OURS] if case["name"] == "cpu-first-call-sparse" else [OURS, peer]
+        assert statuses == dict.fromkeys(names, "ok")
         assert case["limit_seconds"] is None

@@ -44,6 +44,7 @@ class Result:
     bytes_moved: int | None = None
     # Our FLOP/s over our FLOP/s on the case's baseline, timed in the same rounds.
     share_of_baseline: float | None = None
+    baseline_seconds: float | None = None
 
     @property
     def ours(self) -> Measurement:
@@ -64,9 +65,24 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Target:
+    """The speed-up over the fastest peer that a case must reach, and the one that it aims for."""
+
+    floor: float
+    goal: float
+    peer: str  # its back ends' names start with this
+    # The peer's time on an H100 80GB HBM3, which stands in when it does not run.
+    recorded_microseconds: float | None = None
+
+
+@dataclass(frozen=True)
 class Case:
     name: str
     device: str
     description: str
     run: Callable[[int], Result]  # takes the number of rounds
     baseline: str | None = None  # what `Result.share_of_baseline` refers to
+    baseline_floor: float | None = None
+    per_score: bool = True  # false if the baseline is credited with this case's work
+    target: Target | None = None
+    fp8: bool = False  # which tensor cores set the limit

@@ -9,10 +9,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from foveal.bench import delta, dense, latency, machine, report
+from foveal.bench import blocks, delta, dense, latency, machine, report, video
 from foveal.bench.case import Case
 
-CASES = [*dense.CASES, *delta.CASES, *latency.CASES]
+CASES = [*dense.CASES, *video.CASES, *blocks.CASES, *delta.CASES, *latency.CASES]
 DEFAULT_ROUNDS = 24  # whole turns of the order, for up to four contenders
 
 
@@ -31,6 +31,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         prog="python -m foveal bench",
         description="Checks and times foveal beside every peer that is installed.",
         epilog="FOVEAL_BENCH_PEERS names the peers to run, with commas between, or is 'none'. "
+        "FlexAttention, which is slow to compile, runs only if it is named. "
         "The exit status is 1 if foveal is wrong on a case or cannot run it.",
     )
     parser.add_argument(
@@ -85,7 +86,7 @@ def main(argv: list[str]) -> int:
         return 2
     if arguments.list:
         for case in cases:
-            print(f"{case.name:20}{case.description}")
+            print(f"{case.name:24}{case.description}")
         return 0
     host = machine.prepare()
     runnable = [case for case in cases if host.has(case.device)]

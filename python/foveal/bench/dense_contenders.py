@@ -16,17 +16,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import foveal
 from foveal.bench.case import OURS, Call, Workload
 from foveal.bench.dense_problem import TOLERANCES, Problem, Shape
+from foveal.bench.harness import prepare_calls, refuse
 
 FA3_MODULES = ("flash_attn_interface", "fa3_fwd_interface")
 
 Contender = Callable[[Problem], Call]
-
-
-def refuse(reason: str) -> Call:
-    def call() -> torch.Tensor:
-        raise NotImplementedError(reason)
-
-    return call
 
 
 def ours(problem: Problem) -> Call:
@@ -52,11 +46,7 @@ def flash_attention_3(module_name: str, problem: Problem) -> Call:
     shape, q, k, v = problem.shape, problem.q, problem.k, problem.v
     if shape.bias or shape.layout in ("left mask", "right mask"):
         return refuse("it takes no mask")
-    try:
-        module = importlib.import_module(module_name)
-    except Exception as error:  # built for another PyTorch, as a rule
-        return refuse(f"importing {module_name} failed: {error}")
-
+    module = importlib.import_module(module_name)
     options: dict[str, Any] = {"causal": shape.causal, "softcap": shape.softcap or 0.0}
     if shape.window:
         options["window_size"] = (shape.window - 1, 0)
@@ -80,9 +70,13 @@ def sdpa(backend: SDPBackend | None, problem: Problem) -> Call:
     unaligned = shape.layout != "equal" or shape.q_tokens != shape.tokens
     if shape.window or shape.layout == "packed" or (shape.causal and (unaligned or shape.bias)):
         return refuse("it would need a mask of every score")
-
-    q, k, v = (each.transpose(1, 2) for each in (problem.q, problem.k, problem.v))
     mask = problem.bias if shape.layout == "equal" else problem.padding_mask
+    return masked_sdpa(backend, problem, mask)
+
+
+def masked_sdpa(backend: SDPBackend | None, problem: Problem, mask: torch.Tensor | None) -> Call:
+    shape = problem.shape
+    q, k, v = (each.transpose(1, 2) for each in (problem.q, problem.k, problem.v))
     choice = contextlib.nullcontext if backend is None else partial(sdpa_kernel, backend)
 
     def call() -> torch.Tensor:
@@ -94,10 +88,13 @@ def sdpa(backend: SDPBackend | None, problem: Problem) -> Call:
     return call
 
 
+def installed_fa3() -> str | None:
+    return next(filter(importlib.util.find_spec, FA3_MODULES), None)
+
+
 def contenders(device: str, each_backend: bool) -> dict[str, Contender]:
     found: dict[str, Contender] = {OURS: ours}
-    fa3 = next(filter(importlib.util.find_spec, FA3_MODULES), None)
-    if device == "cuda" and fa3:
+    if device == "cuda" and (fa3 := installed_fa3()):
         found["FlashAttention-3"] = partial(flash_attention_3, fa3)
     if device == "cuda" and each_backend:
         found["PyTorch cuDNN"] = partial(sdpa, SDPBackend.CUDNN_ATTENTION)
@@ -110,7 +107,7 @@ def contenders(device: str, each_backend: bool) -> dict[str, Contender]:
 def workload(shape: Shape, device: str, *, each_backend: bool = True) -> Workload:
     """Choosing a PyTorch back end takes host time, so latencies set `each_backend` to false."""
     problem = Problem(shape, device)
-    calls = {name: prepare(problem) for name, prepare in contenders(device, each_backend).items()}
+    calls = prepare_calls(contenders(device, each_backend), problem)
     return Workload(
         calls, problem.error_of, TOLERANCES[shape.dtype], shape.flops, shape.bytes_moved
     )

@@ -56,6 +56,10 @@ class Shape:
         return self.value_dim or self.head_dim
 
     @property
+    def dtype_name(self) -> str:
+        return DTYPE_NAMES[self.dtype]
+
+    @property
     def offsets(self) -> list[int]:
         return [0, *itertools.accumulate(self.lengths)]
 
@@ -96,7 +100,7 @@ class Shape:
         heads = f"{self.heads}/{self.kv_heads}" if self.group > 1 else self.heads
         width = f"{self.head_dim}/{self.value_dim}" if self.value_dim else self.head_dim
         parts = [
-            DTYPE_NAMES[self.dtype],
+            self.dtype_name,
             f"batch {self.batch}",
             f"{heads} heads of {width}",
             f"{self.queries} x {self.tokens} tokens" if self.queries else f"{self.tokens} tokens",
@@ -173,8 +177,13 @@ class Problem:
         if self.bias is not None:
             bias = self.bias[0, :, sequence.queries, sequence.keys][:, rows]
             scores = scores + bias.unflatten(0, (shape.kv_heads, shape.group))
-        first, end = (each.to(self.device)[rows, None] for each in shape.visible_keys(sequence))
-        keys = torch.arange(len(k), device=self.device)
-        hidden = (keys < first) | (keys >= end)
+        hidden = self._hidden(sequence, rows)
         weights = scores.masked_fill(hidden, -math.inf).softmax(-1).masked_fill(hidden, 0)
         return torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1, 2)
+
+    def _hidden(self, sequence: Sequence, rows: torch.Tensor) -> torch.Tensor:
+        """Which of the sequence's keys each of `rows` does not see."""
+        ranges = self.shape.visible_keys(sequence)
+        first, end = (each.to(self.device)[rows, None] for each in ranges)
+        keys = torch.arange(sequence.keys.stop - sequence.keys.start, device=self.device)
+        return (keys < first) | (keys >= end)

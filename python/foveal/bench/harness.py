@@ -4,11 +4,15 @@ import math
 import os
 import time
 import warnings
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import torch
 
 from foveal.bench.case import OURS, Call, Measurement, Result, Workload
 from foveal.bench.timing import Clock, CpuClock, GpuClock, interleave, synchronize
+
+Problem = TypeVar("Problem")
 
 
 def first_line(error: BaseException) -> str:
@@ -16,10 +20,33 @@ def first_line(error: BaseException) -> str:
     return lines[0] if lines else type(error).__name__
 
 
+def is_listed(name: str) -> bool:
+    return name.lower() in os.environ.get("FOVEAL_BENCH_PEERS", "").lower().split(",")
+
+
 def is_invited(name: str) -> bool:
     """Every peer takes part, unless FOVEAL_BENCH_PEERS lists some."""
-    listed = os.environ.get("FOVEAL_BENCH_PEERS")
-    return name == OURS or not listed or name.lower() in listed.lower().split(",")
+    return name == OURS or not os.environ.get("FOVEAL_BENCH_PEERS") or is_listed(name)
+
+
+def refuse(reason: str) -> Call:
+    def call() -> torch.Tensor:
+        raise NotImplementedError(reason)
+
+    return call
+
+
+def prepare_calls(
+    contenders: Mapping[str, Callable[[Problem], Call]], problem: Problem
+) -> dict[str, Call]:
+    """The invited contenders' calls. One that cannot be set up says why when it is called."""
+    calls = {}
+    for name in filter(is_invited, contenders):
+        try:
+            calls[name] = contenders[name](problem)
+        except Exception as error:  # built for another PyTorch, as a rule
+            calls[name] = refuse(first_line(error))
+    return calls
 
 
 def check(name: str, workload: Workload, device: str) -> Measurement:
@@ -70,7 +97,8 @@ def compare(
     for measurement, timing in zip(running, timings, strict=False):
         measurement.seconds, measurement.spread = timing.median, timing.spread
     if baseline and len(calls) > len(running) and result.ours.seconds:
-        baseline_rate = baseline.flops / timings[-1].median
+        result.baseline_seconds = timings[-1].median
+        baseline_rate = baseline.flops / result.baseline_seconds
         result.share_of_baseline = workload.flops / result.ours.seconds / baseline_rate
     return result
 

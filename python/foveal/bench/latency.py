@@ -1,17 +1,19 @@
 """What a call costs apart from its arithmetic: the first one, and each later one on the host.
 
-Run as a module, with a device, this is the fresh process that makes the first calls.
+Run as a module, with a key of `FIRST_CALLS` and a device, this is the fresh process that makes
+the first calls.
 """
 
 import json
 import os
 import subprocess
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
 import torch
 
+from foveal.bench import blocks_contenders, blocks_problem, video_contenders, video_problem
 from foveal.bench.case import OURS, Case, Measurement, Result, Workload
 from foveal.bench.dense_contenders import workload
 from foveal.bench.dense_problem import Shape
@@ -33,9 +35,9 @@ def host_time(device: str, rounds: int) -> Result:
     return compare(small_workload(device), device, HostClock(device), rounds)
 
 
-def first_call(device: str, _rounds: int) -> Result:
+def first_call(operations: str, device: str, _rounds: int) -> Result:
     process = subprocess.run(
-        [sys.executable, "-m", __name__, device],
+        [sys.executable, "-m", __name__, operations, device],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         capture_output=True,
         text=True,
@@ -48,21 +50,54 @@ def first_call(device: str, _rounds: int) -> Result:
     return Result([Measurement(**each) for each in json.loads(process.stdout.splitlines()[-1])])
 
 
-def make_first_calls(device: str) -> None:
+def first_dense_calls(device: str) -> list[Measurement]:
     """Drawing the inputs creates PyTorch's CUDA context. We go first, and so pay for whatever
     else the contenders share."""
     small = small_workload(device)
-    print(json.dumps([asdict(check(name, small, device)) for name in small.contenders]))
+    return [check(name, small, device) for name in small.contenders]
 
+
+def first_sparse_calls(device: str) -> list[Measurement]:
+    """Our slowest first call, or the first that fails, with a note of each time."""
+    os.environ["FOVEAL_BENCH_PEERS"] = "none"
+    video = video_problem.Shape((5, 8, 8), heads=2, topk=3, form="layer")
+    dense = blocks_problem.Shape(tokens=256, heads=2)
+    workloads = {
+        "video": video_contenders.workload(video_problem.Problem(video, device)),
+        "blocks": video_contenders.workload(
+            video_problem.Problem(replace(video, form="fine"), device)
+        ),
+        "BSR": blocks_contenders.workload(replace(dense, block=4), device),
+        "quantize": blocks_contenders.quantize_workload(dense, device),
+        "FP8": blocks_contenders.workload(replace(dense, fp8=True), device),
+    }
+    checked = {name: check(OURS, each, device) for name, each in workloads.items()}
+    for name, each in checked.items():
+        if each.status != "ok":
+            return [replace(each, note=f"{name}: {each.note}")]
+    times = (f"{name} {(each.seconds or 0) * 1e6:.0f} us" for name, each in checked.items())
+    return [replace(max(checked.values(), key=lambda m: m.seconds or 0), note="; ".join(times))]
+
+
+FIRST_CALLS = {"dense": first_dense_calls, "sparse": first_sparse_calls}
+PREFIXES = {"cuda": "", "cpu": "cpu-"}
 
 CASES = [
     Case(prefix + name, device, f"{what}; {SHAPES[device]}", partial(run, device))
-    for device, prefix in (("cuda", ""), ("cpu", "cpu-"))
+    for device, prefix in PREFIXES.items()
     for name, what, run in (
-        ("first-call", "the first call of a process, after import", first_call),
+        ("first-call", "the first call of a process, after import", partial(first_call, "dense")),
         ("host-time", "the host's time for an eager call", host_time),
     )
+] + [
+    Case(
+        f"{prefix}first-call-sparse",
+        device,
+        "the slowest first call of the sparse and FP8 operations, in one fresh process",
+        partial(first_call, "sparse", device),
+    )
+    for device, prefix in PREFIXES.items()
 ]
 
 if __name__ == "__main__":
-    make_first_calls(sys.argv[1])
+    print(json.dumps([asdict(each) for each in FIRST_CALLS[sys.argv[1]](sys.argv[2])]))

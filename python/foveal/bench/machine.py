@@ -12,13 +12,16 @@ from foveal.bench.harness import first_line
 class Ceilings:
     flops_per_second: float
     bytes_per_second: float
+    fp8_flops_per_second: float
 
-    def limit_seconds(self, flops: int, bytes_moved: int) -> float:
-        return max(flops / self.flops_per_second, bytes_moved / self.bytes_per_second)
+    def limit_seconds(self, flops: int, bytes_moved: int, fp8: bool) -> float:
+        rate = self.fp8_flops_per_second if fp8 else self.flops_per_second
+        return max(flops / rate, bytes_moved / self.bytes_per_second)
 
 
-# Measured on random data: 16-bit wgmma, and bulk reads of 2 GB. Other H100 boards differ.
-CEILINGS = {"NVIDIA H100 80GB HBM3": Ceilings(880e12, 3.2e12)}
+# Measured on random data: 16-bit wgmma, bulk reads of 2 GB, and FP8 wgmma.
+# Other H100 boards differ.
+CEILINGS = {"NVIDIA H100 80GB HBM3": Ceilings(880e12, 3.2e12, 1650e12)}
 
 
 @dataclass(frozen=True)

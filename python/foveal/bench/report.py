@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from foveal.bench.case import Case, Measurement, Result
+from foveal.bench.case import OURS, Case, Measurement, Result, Target
 from foveal.bench.machine import Ceilings, Machine
 
 Record = dict[str, Any]
@@ -22,10 +22,25 @@ NAME_WIDTH = 18
 COLUMN_WIDTH = 11
 
 
+def target_record(target: Target, result: Result, recorded_card: bool) -> Record:
+    """Our speed-up, for the target. Without its peer, a slower one must not flatter us."""
+    ours = result.ours.seconds if result.ours.status == "ok" else None
+    rivals = {m.contender: m.seconds for m in result.measurements if m.status == "ok" and m.seconds}
+    rivals.pop(OURS, None)
+    if not any(name.startswith(target.peer) for name in rivals):
+        if recorded_card and target.recorded_microseconds:
+            rivals[f"{target.peer}'s recorded time"] = target.recorded_microseconds * 1e-6
+        else:
+            rivals.clear()
+    fastest = min(rivals, key=rivals.__getitem__, default=None)
+    speedup = rivals[fastest] / ours if fastest and ours else None
+    return asdict(target) | {"against": fastest, "speedup": speedup}
+
+
 def case_record(case: Case, result: Result, ceilings: Ceilings | None) -> Record:
     limit_seconds = None
     if ceilings and case.device == "cuda" and result.flops and result.bytes_moved:
-        limit_seconds = ceilings.limit_seconds(result.flops, result.bytes_moved)
+        limit_seconds = ceilings.limit_seconds(result.flops, result.bytes_moved, case.fp8)
 
     def contender_record(measurement: Measurement) -> Record:
         def over_time(amount: float | None) -> float | None:
@@ -46,6 +61,10 @@ def case_record(case: Case, result: Result, ceilings: Ceilings | None) -> Record
         "speedup": result.speedup,
         "baseline": case.baseline,
         "share_of_baseline": result.share_of_baseline,
+        "baseline_seconds": result.baseline_seconds,
+        "baseline_floor": case.baseline_floor,
+        "per_score": case.per_score,
+        "target": case.target and target_record(case.target, result, ceilings is not None),
         "contenders": [contender_record(each) for each in result.measurements],
     }
 
@@ -60,7 +79,8 @@ def heading(machine: Machine, rounds: int) -> str:
     elif machine.ceilings:
         lines.append(
             f"{machine.gpu}: the limit is the time at"
-            f" {machine.ceilings.flops_per_second * 1e-12:g} TFLOP/s or"
+            f" {machine.ceilings.flops_per_second * 1e-12:g} TFLOP/s"
+            f" ({machine.ceilings.fp8_flops_per_second * 1e-12:g} in FP8) or"
             f" {machine.ceilings.bytes_per_second * 1e-12:g} TB/s, whichever is longer"
         )
     else:
@@ -81,12 +101,27 @@ def contender_line(contender: Record) -> str:
     return f"{line}  {contender['note']}" if contender["note"] else line
 
 
+def against_floor(ratio: float, floor: float) -> str:
+    return f"floor {floor:.3g} {'met' if ratio >= floor else 'MISSED'}"
+
+
 def verdict(record: Record) -> str:
     parts = []
-    if record["speedup"]:
+    if (target := record["target"]) and target["speedup"]:
+        floor = against_floor(target["speedup"], target["floor"])
+        parts.append(
+            f"{target['speedup']:.3f}x {target['against']} ({floor}, goal {target['goal']:g})"
+        )
+    elif record["speedup"]:
         parts.append(f"{record['speedup']:.3f}x {record['best_peer']}")
-    if record["share_of_baseline"]:
-        parts.append(f"{record['share_of_baseline']:.3f}x {record['baseline']} per visible score")
+    if share := record["share_of_baseline"]:
+        part = f"{share:.3f}x {record['baseline']}"
+        if record["per_score"]:
+            part += " per visible score"
+        if floor := record["baseline_floor"]:
+            microseconds = record["baseline_seconds"] * 1e6
+            part += f" (it takes {microseconds:.1f} us; {against_floor(share, floor)})"
+        parts.append(part)
     return "; ".join(parts)
 
 

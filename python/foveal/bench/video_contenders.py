@@ -1,0 +1,94 @@
+"""How foveal and FastVideo compute a video problem.
+
+Each function prepares the arguments, outside the timing, and returns the call to time. Both read
+the same memory: [B, S, H, D] in raster order, or FastVideo's [B, H, S, D] in padded tiles.
+"""
+
+import importlib
+import importlib.util
+import os
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+
+import torch
+
+import foveal
+from foveal.bench.case import OURS, Call, Workload
+from foveal.bench.dense_problem import TOLERANCES
+from foveal.bench.harness import prepare_calls
+from foveal.bench.video_problem import Problem
+
+FASTVIDEO = "fastvideo_kernel"
+
+
+def ours(problem: Problem) -> Call:
+    shape, sizes = problem.shape, problem.sizes
+    operator = partial(foveal.video_sparse_attention, tile=shape.tile, topk=shape.topk)
+    if shape.form == "layer":
+        q, k, v, gate = problem.raster
+        return partial(operator, q, k, v, gate=gate, grid=shape.grid)
+    q, k, v, gate = problem.tiled.transpose(2, 3)
+    if shape.form == "operator":
+        return partial(operator, q, k, v, gate=gate, q_block_sizes=sizes, kv_block_sizes=sizes)
+    mask = foveal.BlockMask.from_indices(
+        problem.blocks[None].int(), kv_blocks=shape.tiles, block=shape.volume, kv_block_sizes=sizes
+    )
+    return partial(foveal.attention, q, k, v, mask=mask)
+
+
+def fastvideo(package: ModuleType, problem: Problem) -> Call:
+    shape, sizes = problem.shape, problem.sizes
+
+    def operator(*inputs: torch.Tensor) -> torch.Tensor:
+        *qkv, gate = inputs
+        out: torch.Tensor = package.video_sparse_attn(
+            *qkv, sizes, sizes, shape.topk, shape.tile, gate
+        )
+        return out.transpose(1, 2)
+
+    if shape.form == "operator":
+        return partial(operator, *problem.tiled)
+    if shape.form == "fine":
+        lists = problem.blocks[None].int()
+        counts = lists.new_full(lists.shape[:3], shape.topk)
+        fine = partial(package.block_sparse_attn_from_indices, *problem.tiled[:3], lists, counts)
+        return lambda: fine(sizes)[0].transpose(1, 2)
+
+    # Its layer tiles the four inputs together, in a buffer that it keeps between calls.
+    inputs = problem.raster[:, 0]
+    real_slots, tile_order = problem.slots.sort()
+    padded = inputs.new_zeros(4, shape.tiles * shape.volume, shape.heads, shape.head_dim)
+
+    def layer() -> torch.Tensor:
+        padded[:, real_slots] = inputs[:, tile_order]
+        out = operator(*(each.transpose(1, 2).contiguous() for each in padded.chunk(4)))
+        return out[:, problem.slots]
+
+    return layer
+
+
+def fastvideo_back_end(triton: bool, problem: Problem) -> Call:
+    call = fastvideo(importlib.import_module(FASTVIDEO), problem)
+    if not triton:
+        # If this import fails, the package turns to Triton and says nothing.
+        importlib.import_module(f"{FASTVIDEO}._C.fastvideo_kernel_ops")
+
+    def on_back_end() -> torch.Tensor:
+        os.environ["FASTVIDEO_VSA_TRITON"] = str(int(triton))
+        return call()
+
+    return on_back_end
+
+
+def workload(problem: Problem, *, with_peers: bool = True) -> Workload:
+    shape = problem.shape
+    contenders: dict[str, Callable[[Problem], Call]] = {OURS: ours}
+    if with_peers and problem.device == "cuda" and importlib.util.find_spec(FASTVIDEO):
+        if shape.volume == 64:  # ThunderKittens has no other size
+            contenders["FastVideo TK"] = partial(fastvideo_back_end, False)
+        contenders["FastVideo Triton"] = partial(fastvideo_back_end, True)
+    calls = prepare_calls(contenders, problem)
+    return Workload(
+        calls, problem.error_of, TOLERANCES[torch.bfloat16], problem.flops, shape.bytes_moved
+    )
