@@ -21,6 +21,7 @@
 #include "kernels/dense/instances.h"
 #include "kernels/dense/launch.h"
 #include "kernels/dense/plan.h"
+#include "kernels/fp8/quantize.h"
 #include "kernels/merge/merge.h"
 
 namespace foveal::gpu {
@@ -90,8 +91,10 @@ void video_sparse_attention(const VideoProblem& /*problem*/, const Context& /*co
   throw Error(ErrorKind::not_implemented, "video_sparse_attention has no GPU kernel");
 }
 
-void quantize(const QuantizeProblem& /*problem*/, const Context& /*context*/) {
-  throw Error(ErrorKind::not_implemented, "quantize has no GPU kernel");
+void quantize(const QuantizeProblem& problem, const Context& context) {
+  const arch::DeviceInfo& info = supported_device(problem.device, "x");
+  const arch::DeviceGuard guard(problem.device.index);
+  launch_quantize(problem, info.multiprocessors, context);
 }
 
 void delta_rule(const DeltaProblem& problem, const Context& context) {
@@ -114,6 +117,7 @@ std::vector<std::string> kernel_names() {
                     std::to_string(config.tile_keys));
   }
   names.emplace_back("sm_90a merge");
+  names.emplace_back("sm_90a quantize");
   names.emplace_back("sm_90a chunked delta rule, bf16 and fp16, key heads up to 128");
   names.emplace_back("sm_90a recurrent delta rule, fp32, bf16 and fp16, heads up to 256");
   return names;

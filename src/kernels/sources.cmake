@@ -10,6 +10,8 @@ set(FOVEAL_KERNEL_SOURCES
     "${_kernels}/delta/recurrent.cu"
     "${_kernels}/dense/launch.cpp"
     "${_kernels}/dense/plan.cpp"
+    "${_kernels}/fp8/quantize.cu"
+    "${_kernels}/fp8/quantize_plan.cpp"
     "${_kernels}/fp8/transpose.cu"
     "${_kernels}/mask/summarize.cu"
     "${_kernels}/merge/merge.cu"

@@ -1,12 +1,14 @@
-# Tests of src/arch. The same sources, with the same expected values, run on the emulator and a GPU.
+# Tests of src/arch, and of kernels whose results are exact. The same sources, with the same expected
+# values, run on the emulator and a GPU.
 set(FOVEAL_PRIMITIVE_TESTS
   barrier_test.cu fp8_test.cu math_test.cu memory_test.cu mma_test.cu pipeline_test.cu
-  thread_test.cu tma_test.cu wgmma_test.cu)
+  quantize_test.cu thread_test.cu tma_test.cu transpose_test.cu wgmma_test.cu)
 list(TRANSFORM FOVEAL_PRIMITIVE_TESTS PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/")
 
 set_source_files_properties(${FOVEAL_PRIMITIVE_TESTS} PROPERTIES LANGUAGE CXX)
 add_executable(foveal_primitives_emulated ${FOVEAL_PRIMITIVE_TESTS} emulated_device.cpp)
-target_link_libraries(foveal_primitives_emulated PRIVATE foveal_emulator GTest::gtest_main)
+target_link_libraries(foveal_primitives_emulated PRIVATE
+  foveal_gpu_emulated foveal_emulator GTest::gtest_main)
 foreach(order early late random)
   add_test(NAME primitives.emulated.${order} COMMAND foveal_primitives_emulated)
   set_tests_properties(primitives.emulated.${order} PROPERTIES

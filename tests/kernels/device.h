@@ -4,12 +4,14 @@
 #include <gtest/gtest.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "arch/launch.cuh"
 #include "arch/runtime.h"
+#include "foveal/context.h"
 
 namespace foveal::testing {
 
@@ -48,6 +50,19 @@ class DeviceArray {
   std::shared_ptr<void> memory_;
 };
 
+// A launcher's scratch memory, every byte of which starts as 0xFF.
+class Scratch {
+ public:
+  [[nodiscard]] Context context() {
+    return {.allocate = [this](std::size_t bytes) -> void* {
+      return arrays_.emplace_back(bytes, 0xFF).data();
+    }};
+  }
+
+ private:
+  std::vector<DeviceArray<std::uint8_t>> arrays_;
+};
+
 template <auto Kernel, class Params>
 void run(const arch::LaunchShape& shape, const Params& params) {
   arch::launch<Kernel>(shape, nullptr, params);
@@ -60,6 +75,18 @@ std::vector<T> tabulate(int count, Function value) {
   std::vector<T> values(count);
   for (int i = 0; i < count; ++i) values[i] = static_cast<T>(value(i));
   return values;
+}
+
+// For arrays that are too long to print. It reports the first difference.
+template <class T>
+int count_differences(const std::vector<T>& actual, const std::vector<T>& expected) {
+  int count = 0;
+  for (std::size_t i = 0; i < expected.size(); ++i) {
+    if (actual.at(i) != expected[i] && count++ == 0) {
+      ADD_FAILURE() << "element " << i << " is " << +actual[i] << ", not " << +expected[i];
+    }
+  }
+  return count;
 }
 
 }  // namespace foveal::testing

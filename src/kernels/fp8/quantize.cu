@@ -1,0 +1,265 @@
+// With given scales, one kernel converts. Otherwise the blocks of a set first find the largest
+// magnitude in their tiles: in a kernel of its own, unless the set has a single block. The second
+// pass runs backwards, so that it starts with what the first has left in L2.
+#include "kernels/fp8/quantize.h"
+
+#include <bit>
+#include <cstdint>
+
+#include "arch/launch.cuh"
+#include "arch/runtime.h"
+#include "arch/sm80/math.cuh"
+#include "arch/sm80/memory.cuh"
+#include "arch/sm80/thread.cuh"
+#include "arch/sm90/thread.cuh"
+#include "core/arithmetic.h"
+#include "core/half.h"
+#include "core/quantize_problem.h"
+#include "foveal/context.h"
+#include "foveal/tensor.h"
+#include "kernels/fp8/quantize_plan.h"
+#include "kernels/support/scratch.h"
+#include "tile/elements.cuh"
+#include "tile/warp.cuh"
+
+namespace foveal::gpu {
+namespace {
+
+using namespace quantizer;
+using tile::Vector;
+
+struct Params {
+  QuantizeProblem problem;
+  Plan plan;
+  float* maxima;  // [set][part]; null unless a kernel of its own finds them
+};
+
+using WarpMaxima = float[kMostThreads / tile::kWarpThreads];
+
+struct BlockShare {
+  int set;
+  int part;
+  Step start;  // of the set
+
+  FOVEAL_DEVICE explicit BlockShare(const Plan& plan)
+      : set(arch::block_index() % plan.sets),
+        part(arch::block_index() / plan.sets),
+        start(plan.head.step * (set % plan.head.sets) + plan.batch.step * (set / plan.head.sets)) {}
+};
+
+// A thread's chunks in one tile. They are `rows_at_once` rows apart.
+struct ThreadShare {
+  Step first;
+  int rows_left;  // from the first chunk's row on; 0 if the thread is idle
+};
+
+template <int Count>
+FOVEAL_DEVICE ThreadShare find_chunks(const Plan& plan, const BlockShare& block, int tile_idx) {
+  const auto take = [&tile_idx](const Divisor& extent) {
+    const int index = tile_idx % extent;
+    tile_idx = tile_idx / extent;
+    return index;
+  };
+  const int thread = arch::thread_index();
+  const int thread_row = thread / plan.row_threads;
+  const int column =
+      (take(plan.column_tiles) * plan.row_threads.value() + thread % plan.row_threads) * Count;
+  const int head = take(plan.head.tiles);
+  const int row = take(plan.row_tiles) * plan.rows_at_once * thread_rows(Count) + thread_row;
+  const int batch = tile_idx;
+  return {block.start + plan.batch.step * batch + plan.head.step * head + plan.row_step * row +
+              Step{column, column, 0},
+          thread_row < plan.rows_at_once && column < plan.width ? plan.rows - row : 0};
+}
+
+FOVEAL_DEVICE float max_over_block(float value, int threads) {
+  auto& maxima = arch::shared_storage<WarpMaxima>();
+  value = tile::max_over_lanes<tile::kWarpThreads>(value);
+  if (tile::lane_index() == 0) maxima[arch::thread_index() / tile::kWarpThreads] = value;
+  arch::sync_block();
+#pragma unroll
+  for (int warp = 0; warp < kMostThreads / tile::kWarpThreads; ++warp) {
+    if (warp * tile::kWarpThreads < threads) value = arch::max(value, maxima[warp]);
+  }
+  return value;
+}
+
+// The largest finite magnitude among this thread's chunks.
+template <class T, int Count>
+FOVEAL_DEVICE float measure(const Params& params, const BlockShare& block) {
+  constexpr int kRows = thread_rows(Count);
+  const Plan& plan = params.plan;
+  float largest = 0;
+#pragma unroll 1
+  for (int tile_idx = block.part; tile_idx < plan.tiles; tile_idx += plan.parts) {
+    const ThreadShare mine = find_chunks<Count>(plan, block, tile_idx);
+    const T* x = static_cast<const T*>(params.problem.x.data) + mine.first.x;
+    Vector<T, Count> chunks[kRows] = {};
+#pragma unroll
+    for (int i = 0; i < kRows; ++i, x += plan.row_step.x * plan.rows_at_once) {
+      if (i * plan.rows_at_once < mine.rows_left) chunks[i] = tile::load_vector<Count>(x);
+    }
+#pragma unroll
+    for (int i = 0; i < kRows * Count; ++i) {
+      const float size = arch::abs(arch::to_float(chunks[i / Count].elements[i % Count]));
+      if (size < kInfinity) largest = arch::max(largest, size);
+    }
+  }
+  return largest;
+}
+
+// Leads to the FP8 numbers that a division would, with one reciprocal for all the values. A product
+// with the rounded reciprocal, corrected once by its exact remainder, is the rounded quotient.
+template <int Count>
+FOVEAL_DEVICE void divide(float (&values)[Count], float scale) {
+  // For these scales, the remainder is exact for every quotient that FP8 can tell from zero.
+  const bool moderate = scale >= 0x1p-60F && scale <= 0x1p60F;
+  if (Count == 1 || !moderate) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) values[i] /= scale;
+    return;
+  }
+  constexpr float kSaturated = 0x1p20F;  // left as they are, since correcting an infinity gives NaN
+  const float reciprocal = 1 / scale;
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    const float estimate = arch::rounded_product(values[i], reciprocal);
+    const float excess = arch::fma(estimate, scale, -values[i]);  // with these signs, -0 stays -0
+    values[i] =
+        arch::abs(estimate) < kSaturated ? arch::fma(excess, -reciprocal, estimate) : estimate;
+  }
+}
+
+template <int Count>
+FOVEAL_DEVICE void store_chunk(std::uint8_t* out, DType dtype, const float (&values)[Count]) {
+  Vector<std::uint32_t, ceil_div(Count, 4)> words;
+#pragma unroll
+  for (int i = 0; i < Count; i += 4) {
+    const auto at = [&](int offset) { return values[(i + offset) % Count]; };
+    words.elements[i / 4] = dtype == E4M3::kDType ? arch::pack<E4M3>(at(0), at(1), at(2), at(3))
+                                                  : arch::pack<E5M2>(at(0), at(1), at(2), at(3));
+  }
+  if constexpr (Count == 1) {
+    *out = static_cast<std::uint8_t>(words.elements[0]);
+  } else {
+    tile::store_vector(reinterpret_cast<std::uint32_t*>(out), words);
+  }
+}
+
+template <class T, int Count>
+FOVEAL_DEVICE Vector<T, Count> load_for_the_last_time(const T* x) {
+  if constexpr (Count == 1) {
+    return {{*x}};
+  } else {
+    return std::bit_cast<Vector<T, Count>>(arch::load_streaming(x));
+  }
+}
+
+template <class T, int Count>
+FOVEAL_DEVICE void convert(const Params& params, const ThreadShare& mine, float found_scale) {
+  constexpr int kRows = thread_rows(Count);
+  const QuantizeProblem& problem = params.problem;
+  const int rows_at_once = params.plan.rows_at_once;
+  const Step step = params.plan.row_step * rows_at_once;
+  const T* x = static_cast<const T*>(problem.x.data) + mine.first.x;
+  const float* scale = problem.scale.data + mine.first.scale;
+  Vector<T, Count> chunks[kRows] = {};
+  float scales[kRows];
+#pragma unroll
+  for (int i = 0; i < kRows; ++i, x += step.x, scale += step.scale) {
+    const bool live = i * rows_at_once < mine.rows_left;
+    if (live) chunks[i] = load_for_the_last_time<T, Count>(x);
+    scales[i] = live && !problem.finds_scale ? *scale : found_scale;
+  }
+  std::uint8_t* out = static_cast<std::uint8_t*>(problem.out.data) + mine.first.out;
+#pragma unroll
+  for (int i = 0; i < kRows; ++i, out += step.out) {
+    if (i * rows_at_once >= mine.rows_left) break;
+    float values[Count];
+#pragma unroll
+    for (int j = 0; j < Count; ++j) values[j] = arch::to_float(chunks[i].elements[j]);
+    divide(values, scales[i]);
+    store_chunk(out, problem.out.dtype, values);
+  }
+}
+
+template <class T, int Count>
+FOVEAL_DEVICE float find_scale(const Params& params, const BlockShare& block) {
+  const Plan& plan = params.plan;
+  float largest = 0;
+  if (params.maxima == nullptr) {
+    largest = measure<T, Count>(params, block);
+  } else {
+    arch::wait_for_previous_kernel();
+    for (int part = arch::thread_index(); part < plan.parts; part += plan.threads) {
+      largest = arch::max(largest, params.maxima[block.set * plan.parts + part]);
+    }
+  }
+  const float limit = params.problem.out.dtype == E4M3::kDType ? E4M3::kLargest : E5M2::kLargest;
+  const float scale = arch::max(max_over_block(largest, plan.threads) / limit, kSmallestScale);
+  if (block.part == 0 && arch::thread_index() == 0)
+    params.problem.scale.data[block.start.scale] = scale;
+  return scale;
+}
+
+template <class T, int Count>
+FOVEAL_KERNEL(kMostThreads, kBlocksPerSm)
+void measure_kernel(const FOVEAL_GRID_CONSTANT Params params) {
+  arch::allow_next_kernel();
+  const BlockShare block(params.plan);
+  const float largest = max_over_block(measure<T, Count>(params, block), params.plan.threads);
+  if (arch::thread_index() == 0)
+    params.maxima[block.set * params.plan.parts + block.part] = largest;
+}
+
+template <class T, int Count>
+FOVEAL_KERNEL(kMostThreads, kBlocksPerSm)
+void convert_kernel(const FOVEAL_GRID_CONSTANT Params params) {
+  const Plan& plan = params.plan;
+  const BlockShare block(plan);
+  const float scale = params.problem.finds_scale ? find_scale<T, Count>(params, block) : 1;
+#pragma unroll 1
+  for (int tile_idx = plan.tiles - 1 - block.part; tile_idx >= 0; tile_idx -= plan.parts) {
+    convert<T, Count>(params, find_chunks<Count>(plan, block, tile_idx), scale);
+  }
+}
+
+template <class T, int Count>
+void launch_kernels(const Params& params, void* stream) {
+  arch::LaunchShape shape{.blocks = params.plan.sets.value() * params.plan.parts,
+                          .threads = params.plan.threads,
+                          .shared_bytes = sizeof(WarpMaxima)};
+  if (params.maxima != nullptr) {
+    arch::launch<measure_kernel<T, Count>>(shape, stream, params);
+    shape.overlap_previous = true;
+  }
+  arch::launch<convert_kernel<T, Count>>(shape, stream, params);
+}
+
+template <class T>
+void launch_for(const Params& params, void* stream) {
+  if (params.plan.chunk_elements == 1) {
+    launch_kernels<T, 1>(params, stream);
+  } else {
+    launch_kernels<T, sizeof(arch::Bytes16) / sizeof(T)>(params, stream);
+  }
+}
+
+}  // namespace
+
+void launch_quantize(const QuantizeProblem& problem, int multiprocessors, const Context& context) {
+  Params params{problem, make_plan(problem, multiprocessors), nullptr};
+  if (problem.finds_scale && params.plan.parts > 1) {
+    params.maxima =
+        scratch<float>(context, std::int64_t{params.plan.sets.value()} * params.plan.parts);
+  }
+  if (problem.x.dtype == DType::float32) {
+    launch_for<float>(params, context.stream);
+  } else if (problem.x.dtype == DType::float16) {
+    launch_for<Half>(params, context.stream);
+  } else {
+    launch_for<BFloat16>(params, context.stream);
+  }
+}
+
+}  // namespace foveal::gpu
