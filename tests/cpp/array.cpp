@@ -7,32 +7,39 @@
 namespace foveal::test {
 namespace {
 
-// A 16-bit format, worked from its definition rather than by moving bits.
+// A 16-bit or 8-bit format, worked from its definition rather than by moving bits.
 struct Format {
+  int exponent_bits;
   int mantissa_bits;
+  bool has_infinity = true;
 
   [[nodiscard]] int one() const { return 1 << mantissa_bits; }
-  [[nodiscard]] int infinity() const { return 0x8000 - one(); }
-  [[nodiscard]] int least_exponent() const { return 2 - (1 << (14 - mantissa_bits)); }
+  [[nodiscard]] int sign() const { return one() << exponent_bits; }
+  [[nodiscard]] int overflow() const { return sign() - (has_infinity ? one() : 1); }
+  [[nodiscard]] int least_exponent() const { return 2 - (1 << (exponent_bits - 1)); }
 
   [[nodiscard]] double decode(int bits) const {
-    if (bits >= 0x8000) return -decode(bits - 0x8000);
-    if (bits >= infinity()) return bits == infinity() ? kInf : kNaN;
+    if (bits >= sign()) return -decode(bits - sign());
+    if (bits >= overflow()) return has_infinity && bits == overflow() ? kInf : kNaN;
     const int octave = std::max(bits / one() - 1, 0);
     return std::ldexp(bits - octave * one(), least_exponent() + octave - mantissa_bits);
   }
 
   [[nodiscard]] int encode(double value) const {
-    if (std::isnan(value)) return 0x7FFF;
-    if (std::signbit(value)) return 0x8000 + encode(-value);
-    if (std::isinf(value)) return infinity();
+    if (std::isnan(value)) return sign() - 1;
+    if (std::signbit(value)) return sign() + encode(-value);
+    if (std::isinf(value)) return overflow();
     const int exponent = std::max(std::ilogb(value), least_exponent());
     const auto units = static_cast<int>(std::rint(std::ldexp(value, mantissa_bits - exponent)));
-    return std::min((exponent - least_exponent()) * one() + units, infinity());
+    return std::min((exponent - least_exponent()) * one() + units, overflow());
   }
 };
 
-Format format_of(DType dtype) { return {dtype == DType::float16 ? 10 : 7}; }
+Format format_of(DType dtype) {
+  if (dtype == DType::float8_e4m3) return {4, 3, false};
+  if (dtype == DType::float8_e5m2) return {5, 2};
+  return dtype == DType::float16 ? Format{5, 10} : Format{8, 7};
+}
 
 void* address_of(const Tensor& tensor, const Index& index) {
   std::int64_t offset = 0;
@@ -67,6 +74,9 @@ double get(const Tensor& tensor, const Index& index) {
       return static_cast<double>(*static_cast<const std::int64_t*>(address));
     case DType::boolean:
       return *static_cast<const std::uint8_t*>(address);
+    case DType::float8_e4m3:
+    case DType::float8_e5m2:
+      return format_of(tensor.dtype).decode(*static_cast<const std::uint8_t*>(address));
     default:
       return format_of(tensor.dtype).decode(*static_cast<const std::uint16_t*>(address));
   }
@@ -85,9 +95,17 @@ void set(const Tensor& tensor, const Index& index, double value) {
       return put(static_cast<std::int64_t>(value));
     case DType::boolean:
       return put(static_cast<std::uint8_t>(value > 0));
+    case DType::float8_e4m3:
+    case DType::float8_e5m2:
+      return put(static_cast<std::uint8_t>(format_of(tensor.dtype).encode(value)));
     default:
       return put(static_cast<std::uint16_t>(format_of(tensor.dtype).encode(value)));
   }
+}
+
+double rounded(double value, DType dtype) {
+  if (dtype == DType::float32) return static_cast<float>(value);
+  return format_of(dtype).decode(format_of(dtype).encode(value));
 }
 
 std::vector<Index> indices_of(const Tensor& tensor) {
@@ -148,6 +166,16 @@ Tensor Arrays::gaussian(const Index& shape, DType dtype) {
   const Tensor tensor = filled(shape, 0, dtype);
   std::normal_distribution<double> normal;
   for_each_index(tensor, [&](const Index& index) { set(tensor, index, normal(random_)); });
+  return tensor;
+}
+
+Tensor Arrays::uniform_integers(const Index& shape, std::int64_t low, std::int64_t high,
+                                DType dtype) {
+  const Tensor tensor = filled(shape, 0, dtype);
+  std::uniform_int_distribution<std::int64_t> uniform(low, high);
+  for_each_index(tensor, [&](const Index& index) {
+    set(tensor, index, static_cast<double>(uniform(random_)));
+  });
   return tensor;
 }
 

@@ -20,6 +20,9 @@ inline constexpr double kInf = std::numeric_limits<double>::infinity();
 double get(const Tensor& tensor, const Index& index);
 void set(const Tensor& tensor, const Index& index, double value);
 
+// The nearest number of a floating-point type.
+double rounded(double value, DType dtype);
+
 // Every index of the tensor, and its values, in row-major order.
 std::vector<Index> indices_of(const Tensor& tensor);
 std::vector<double> values_of(const Tensor& tensor);
@@ -38,6 +41,9 @@ class Arrays {
     return filled(shape, kNaN, dtype);
   }
   Tensor gaussian(const Index& shape, DType dtype = DType::float32);
+  // From `low` to `high`, inclusive. As booleans, the positive ones are true.
+  Tensor uniform_integers(const Index& shape, std::int64_t low, std::int64_t high,
+                          DType dtype = DType::int32);
   Tensor integers(const Index& values, DType dtype = DType::int32);
 
  private:

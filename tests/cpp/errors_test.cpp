@@ -42,6 +42,39 @@ TEST_F(AttentionErrors, Shapes) {
   expect([&](auto& a) { a.sinks = gaussian({2}); }, kValue, {"sinks has shape [2]", "[4]"});
 }
 
+TEST_F(AttentionErrors, BlockMasks) {
+  // Five queries and seven keys make three rows and two columns of these blocks.
+  const auto expect_for = [&](BlockMask mask, std::initializer_list<const char*> phrases) {
+    mask.block_rows = 2;
+    mask.block_keys = 4;
+    expect([&](auto& a) { a.block_mask = mask; }, kValue, phrases);
+  };
+  const Tensor lists = filled({1, 1, 3, 2}, 1, DType::int32);
+  expect_for({}, {"neither keep nor indices"});
+  expect_for({.keep = filled({1, 1, 3, 3}, 1, DType::boolean)},
+             {"keep has shape [1, 1, 3, 3]", "end with 2"});
+  expect_for({.indices = filled({1, 3, 3, 1}, 0, DType::int32)}, {"indices has shape", "4 or 1"});
+  expect_for({.indices = filled({1, 1, 3, 1}, 2, DType::int32)},
+             {"indices[0, 0, 0, 0] is 2", "below 2"});
+  expect_for({.indices = lists, .counts = filled({1, 1, 3}, 3, DType::int32)},
+             {"counts[0, 0, 0] is 3"});
+  expect_for({.indices = lists, .kv_block_sizes = integers({4, 5})}, {"kv_block_sizes[1] is 5"});
+  expect_for({.indices = integers({0, 1}), .indptr = integers({0, 2, 1, 2})}, {"indptr[2] is 1"});
+  expect_for({.indices = integers({0, 2}), .indptr = integers({0, 1, 1, 2})}, {"indices[1] is 2"});
+  expect([&](auto& a) { a.block_mask = {.block_rows = 0, .indices = lists}; }, kValue,
+         {"block is (0, 64)"});
+}
+
+TEST_F(AttentionErrors, Float8) {
+  constexpr Shape kE4M3{.dtype = DType::float8_e4m3};
+  expect([](auto& a) { a.k.dtype = DType::float8_e5m2; }, kType, {"k has dtype float8_e5m2"},
+         kE4M3);
+  expect([&](auto& a) { a.k_scale = gaussian({4, 1}); }, kValue, {"k_scale has shape [4, 1]"},
+         kE4M3);
+  expect([&](auto& a) { a.v_scale = gaussian({7, 2, 1}); }, kValue, {"v_scale", "tokens"}, kE4M3);
+  expect([&](auto& a) { a.q_scale = gaussian({}); }, kType, {"q has a scale and dtype float32"});
+}
+
 TEST_F(AttentionErrors, Heads) {
   const auto unchanged = [](auto&) {};
   expect(unchanged, kValue, {"q has 4 heads", "multiple of k's 3"}, {.kv_heads = 3});
@@ -53,7 +86,7 @@ TEST_F(AttentionErrors, Heads) {
 
 TEST_F(AttentionErrors, TypesAndDevices) {
   expect([](auto& a) { a.q.dtype = DType::int32; }, kType,
-         {"q has dtype int32", "float32, float16 or bfloat16"});
+         {"q has dtype int32", "float32, float16, bfloat16"});
   expect([](auto& a) { a.v.dtype = DType::float16; }, kType, {"v has dtype float16", "float32"});
   expect([](auto& a) { a.out.dtype = DType::boolean; }, kType, {"out has dtype bool"});
   expect([&](auto& a) { a.lse = poisoned({2, 5, 4}, DType::float16); }, kType, {"lse has dtype"});

@@ -44,10 +44,11 @@ class ApiTest : public testing::Test, protected Arrays {
  protected:
   // Gaussian inputs, and an output and an LSE full of NaN.
   AttentionArgs make_args(const Shape& s = {}) {
+    const DType out_dtype = size_of(s.dtype) == 1 ? DType::float32 : s.dtype;
     return {.q = gaussian({s.batch, s.queries, s.heads, s.head_dim}, s.dtype),
             .k = gaussian({s.batch, s.keys, s.kv_heads, s.head_dim}, s.dtype),
             .v = gaussian({s.batch, s.keys, s.kv_heads, s.value_dim}, s.dtype),
-            .out = poisoned({s.batch, s.queries, s.heads, s.value_dim}, s.dtype),
+            .out = poisoned({s.batch, s.queries, s.heads, s.value_dim}, out_dtype),
             .lse = poisoned({s.batch, s.queries, s.heads})};
   }
 

@@ -30,6 +30,28 @@ Span span_of(const Tensor& tokens, const std::optional<Tensor>& offsets,
   return span;
 }
 
+// Calls `function(entry, column)` for each block in a row of blocks, and for padding.
+template <class Function>
+void for_each_block(const BlockMask& mask, Index row, Function function) {
+  std::int64_t first = 0;
+  std::int64_t end = mask.keep ? mask.keep->shape[3] : mask.indices.value().shape[3];
+  if (mask.counts) end = static_cast<std::int64_t>(get(*mask.counts, row));
+  if (mask.indptr) {
+    first = integer_at(*mask.indptr, row[2]);
+    end = integer_at(*mask.indptr, row[2] + 1);
+    row.clear();
+  }
+  for (row.push_back(first); row.back() < end; ++row.back()) {
+    if (mask.indices) function(row.back(), static_cast<std::int64_t>(get(*mask.indices, row)));
+    if (mask.keep && get(*mask.keep, row) != 0) function(row.back(), row.back());
+  }
+}
+
+double scale_at(const std::optional<Tensor>& scale, std::int64_t sequence, std::int64_t head) {
+  const Index index{sequence, 0, head, 0};
+  return scale ? get(*scale, {index.end() - scale->rank, index.end()}) : 1;
+}
+
 class Reference {
  public:
   explicit Reference(const AttentionArgs& args)
@@ -57,7 +79,7 @@ class Reference {
         const double weight = std::exp(term.score - max);
         sum += weight;
         for (int d = 0; term.value != nullptr && d < value_dim_; ++d) {
-          acc[d] += weight * term.value[d];
+          acc[d] += weight * term.value_scale * term.value[d];
         }
       }
       for (const double element : acc) {
@@ -75,6 +97,7 @@ class Reference {
   struct Term {
     double score;
     const double* value;
+    double value_scale = 1;
   };
 
   [[nodiscard]] std::vector<Term> terms_of(std::int64_t token, std::int64_t head) const {
@@ -87,11 +110,19 @@ class Reference {
       const std::int64_t i = token - queries.first;
       if (i < 0 || i >= queries.count) continue;
       const std::int64_t position = i + args_.q_offset.value_or(keys.count - queries.count);
+      const std::int64_t kv_head = head / (heads_ / kv_heads_);
+      const double dot_scale =
+          scale_at(args_.q_scale, sequence, head) * scale_at(args_.k_scale, sequence, kv_head);
+      const double value_scale = scale_at(args_.v_scale, sequence, kv_head);
+      const std::vector<bool> in_blocks =
+          args_.block_mask ? keys_in_blocks(*args_.block_mask, sequence, head, i, keys.count)
+                           : std::vector<bool>(keys.count, true);
       for (std::int64_t j = 0; j < keys.count; ++j) {
         const double bias = bias_at({sequence, head, i, j});
-        if (!in_window(j - position) || bias == -kInf) continue;
-        const std::int64_t key_row = (keys.first + j) * kv_heads_ + head / (heads_ / kv_heads_);
-        terms.push_back({score(token * heads_ + head, key_row) + bias, &v_[key_row * value_dim_]});
+        if (!in_window(j - position) || bias == -kInf || !in_blocks[j]) continue;
+        const std::int64_t key_row = (keys.first + j) * kv_heads_ + kv_head;
+        terms.push_back({score(token * heads_ + head, key_row, dot_scale) + bias,
+                         &v_[key_row * value_dim_], value_scale});
       }
     }
     return terms;
@@ -110,12 +141,12 @@ class Reference {
     return element != 0 ? 0 : -kInf;
   }
 
-  [[nodiscard]] double score(std::int64_t query_row, std::int64_t key_row) const {
+  [[nodiscard]] double score(std::int64_t query_row, std::int64_t key_row, double dot_scale) const {
     double dot = 0;
     for (int d = 0; d < head_dim_; ++d) {
       dot += q_[query_row * head_dim_ + d] * k_[key_row * head_dim_ + d];
     }
-    const double scaled = dot * (args_.scale ? *args_.scale : 1 / std::sqrt(head_dim_));
+    const double scaled = dot * dot_scale * (args_.scale ? *args_.scale : 1 / std::sqrt(head_dim_));
     return args_.softcap > 0 ? args_.softcap * std::tanh(scaled / args_.softcap) : scaled;
   }
 
@@ -130,6 +161,23 @@ class Reference {
 };
 
 }  // namespace
+
+std::vector<bool> keys_in_blocks(const BlockMask& mask, std::int64_t batch, std::int64_t head,
+                                 std::int64_t query, std::int64_t keys) {
+  std::vector<bool> visible(keys);
+  for_each_block(
+      mask, {batch, head, query / mask.block_rows}, [&](std::int64_t entry, std::int64_t column) {
+        if (column < 0) return;
+        const std::int64_t first = column * mask.block_keys;
+        const std::int64_t size =
+            mask.kv_block_sizes ? integer_at(*mask.kv_block_sizes, column) : mask.block_keys;
+        for (std::int64_t at = 0; at < std::min(size, keys - first); ++at) {
+          if (!mask.inner || get(*mask.inner, {entry, query % mask.block_rows, at}) != 0)
+            visible[first + at] = true;
+        }
+      });
+  return visible;
+}
 
 Expected reference_attention(const AttentionArgs& args) { return Reference(args).run(); }
 

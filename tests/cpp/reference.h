@@ -1,6 +1,7 @@
 // Attention by its definition, in fp64.
 #pragma once
 
+#include <cstdint>
 #include <vector>
 
 #include "foveal/attention.h"
@@ -17,6 +18,10 @@ struct Expected {
 };
 
 Expected reference_attention(const AttentionArgs& args);
+
+// Which keys a block mask shows to one query.
+std::vector<bool> keys_in_blocks(const BlockMask& mask, std::int64_t batch, std::int64_t head,
+                                 std::int64_t query, std::int64_t keys);
 
 // Relative L2 error. It is infinite if a NaN appears or an infinity is not matched.
 double error_of(const Tensor& actual, const std::vector<double>& expected);

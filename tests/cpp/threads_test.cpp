@@ -29,6 +29,17 @@ class Threads : public InstructionSetTest {
  protected:
   void TearDown() override { set_cpu_threads(threads_before_); }
 
+  template <class Compute>
+  static void expect_one_result(Compute compute) {
+    set_cpu_threads(1);
+    const auto alone = compute();
+    for (const int threads : {2, 3, 16}) {
+      set_cpu_threads(threads);
+      EXPECT_EQ(info().cpu_threads, threads);
+      EXPECT_TRUE(compute() == alone) << threads << " threads";
+    }
+  }
+
  private:
   int threads_before_ = [] {
     const ScopedVariable any_instruction_set("FOVEAL_CPU_ISA", "");
@@ -45,16 +56,33 @@ TEST_P(Threads, TheirNumberDoesNotChangeABit) {
     // The caller's rounding mode must reach workers that were started under another.
     for (const int rounding : {FE_TONEAREST, FE_UPWARD}) {
       std::fesetround(rounding);
-      set_cpu_threads(1);
-      const std::vector<float> alone = result_of(args);
-      for (const int threads : {2, 3, 16}) {
-        set_cpu_threads(threads);
-        EXPECT_EQ(info().cpu_threads, threads);
-        EXPECT_TRUE(result_of(args) == alone) << threads << " threads";
-      }
+      expect_one_result([&] { return result_of(args); });
       std::fesetround(FE_TONEAREST);
     }
   }
+}
+
+TEST_P(Threads, TheirNumberDoesNotChangeABitUnderABlockMask) {
+  for (const std::int64_t block : {1, 5, 64, 200}) {
+    AttentionArgs args = make_args(kPrefill);
+    const Index blocks{1, 1, (kPrefill.queries - 1) / block + 1, (kPrefill.keys - 1) / block + 1};
+    args.block_mask = {block, block, uniform_integers(blocks, 0, 3, DType::boolean)};
+    expect_one_result([&] { return result_of(args); });
+  }
+}
+
+TEST_P(Threads, TheirNumberDoesNotChangeABitOfVideoAttention) {
+  const AttentionArgs inputs = make_args({.queries = 378, .keys = 378});
+  expect_one_result([&] {
+    fill(inputs.out, kNaN);
+    video_sparse_attention({.q = inputs.q,
+                            .k = inputs.k,
+                            .v = inputs.v,
+                            .out = inputs.out,
+                            .grid = VideoShape{6, 7, 9},
+                            .topk = 3});
+    return values_of(inputs.out);
+  });
 }
 
 TEST_P(Threads, TheRestOfTheBatchDoesNotChangeABit) {
