@@ -195,24 +195,27 @@ FOVEAL_DEVICE void run_item(const CoarseParams& params, Storage& shared, const S
   add_partials<kParts>(params, shared, item, warp);
 }
 
-template <class T, int Dim>
+FOVEAL_DEVICE Item item_of(const CoarseParams& params, int index) {
+  const int head = index / params.row_tiles;
+  return {head / params.heads, head % params.heads, index % params.row_tiles * kItemRows};
+}
+
+template <class T, int Dim, bool Spills>
 FOVEAL_KERNEL(kThreads, 2)
 void coarse_kernel(const FOVEAL_GRID_CONSTANT CoarseParams params) {
   auto& shared = arch::shared_storage<Storage>();
   const int row_words = ScoreRows::row_words_for(params.means.k.tiles);
-  const ScoreRows scores{
-      params.spilled_scores == nullptr
-          ? reinterpret_cast<std::uint32_t*>(shared.partials)
-          : params.spilled_scores + std::int64_t{arch::block_index()} * kItemRows * row_words,
-      row_words};
+  const int block = arch::block_index();
   arch::wait_for_previous_kernel();
   arch::allow_next_kernel();
-  // Only blocks whose scores are in scratch take more than one item.
-  for (int index = arch::block_index(); index < params.items; index += arch::block_count()) {
-    const int head = index / params.row_tiles;
-    run_item<T, Dim>(
-        params, shared, scores,
-        {head / params.heads, head % params.heads, index % params.row_tiles * kItemRows});
+  if constexpr (Spills) {
+    const ScoreRows scores{params.spilled_scores + std::int64_t{block} * kItemRows * row_words,
+                           row_words};
+    for (int index = block; index < params.items; index += arch::block_count())
+      run_item<T, Dim>(params, shared, scores, item_of(params, index));
+  } else {
+    const ScoreRows scores{reinterpret_cast<std::uint32_t*>(shared.partials), row_words};
+    run_item<T, Dim>(params, shared, scores, item_of(params, block));
   }
 }
 
@@ -284,7 +287,12 @@ CoarseResults run_coarse(const VideoProblem& problem, const Context& context) {
 
   const arch::LaunchShape shape = plan_launch(attention, params, context);
   with_instance(attention, [&]<class T>(T /*element*/, auto dim) {
-    arch::launch<coarse_kernel<T, decltype(dim)::value>>(shape, context.stream, params);
+    constexpr int kDim = decltype(dim)::value;
+    if (params.spilled_scores == nullptr) {
+      arch::launch<coarse_kernel<T, kDim, false>>(shape, context.stream, params);
+    } else {
+      arch::launch<coarse_kernel<T, kDim, true>>(shape, context.stream, params);
+    }
   });
   return {params.output, blocks, pooled.k, pooled.v};
 }

@@ -76,6 +76,24 @@ FOVEAL_DEVICE void add_tokens(float (&sums)[kChunkChannels], const Source& sourc
   }
 }
 
+// This lane's chunk of it.
+FOVEAL_DEVICE void store_mean(arch::Bytes16* means, int source_idx, int tile_idx, int tile_chunks,
+                              const arch::Bytes16& mean) {
+  const int chunk = tile::lane_index();
+  if (source_idx == kQueries) {
+#pragma unroll
+    for (int word = 0; word < 4; ++word) {
+      const int index = query_word_index(tile_idx, chunk, word, tile_chunks);
+      means[index / 4].words[index % 4] = mean.words[word];
+    }
+    return;
+  }
+  arch::store_global(
+      means + (source_idx == kKeys ? key_chunk_index(tile_idx, chunk, tile_chunks)
+                                   : value_chunk_index(tile_idx, chunk, tile_chunks)),
+      mean);
+}
+
 template <class T, int Dim>
 FOVEAL_KERNEL(kRowGridThreads, 8)
 void pool_kernel(const FOVEAL_GRID_CONSTANT PoolParams params) {
@@ -107,9 +125,7 @@ void pool_kernel(const FOVEAL_GRID_CONSTANT PoolParams params) {
 #pragma unroll
   for (int i = 0; i < 4; ++i)
     mean.words[i] = arch::pack<T>(sums[2 * i] / size, sums[2 * i + 1] / size);
-  const int index = source_idx == kValues ? value_chunk_index(tile_idx, chunk, kTileChunks)
-                                          : score_chunk_index(tile_idx, chunk, kTileChunks);
-  arch::store_global(source.means.of_head(row.batch, head) + index, mean);
+  store_mean(source.means.of_head(row.batch, head), source_idx, tile_idx, kTileChunks, mean);
   if (source_idx == kKeys && row.batch == 0 && head == 0 && chunk == 0)
     params.empty_keys[tile_idx] = box.size == 0 ? 0xFFFF : 0;
 }

@@ -38,7 +38,7 @@ struct Steps {
   int end;
 };
 
-// Each points to this lane's first chunk; see means.h.
+// `first` is this lane's first chunk; see means.h.
 template <int Count>
 FOVEAL_DEVICE void load_chunks(arch::Bytes16 (&chunks)[Count], const arch::Bytes16* first) {
 #pragma unroll
@@ -52,42 +52,40 @@ FOVEAL_DEVICE void score_keys(const ScoreRows& scores, float (&maxima)[kThreadRo
                               const arch::Bytes16* q, const arch::Bytes16* k,
                               const std::uint16_t* empty_keys, ScoreScale scale, Steps steps) {
   constexpr int kLoads = Dim / 32;  // for 8 tiles
-  constexpr int kGroupChunks = kLoads * tile::kWarpThreads;
   const std::uint32_t hidden = tile::hidden_bias<T>().bits * 0x10001U;
 #pragma unroll
   for (int row = 0; row < kThreadRows; ++row) maxima[row] = -kInfinity;
   if (steps.first >= steps.end) return;
 
-  arch::Bytes16 queries[kThreadRows][kLoads];
+  // Each half of a step's keys is loaded a step ahead.
   arch::Bytes16 keys[2][kLoads];
-#pragma unroll
-  for (int half = 0; half < 2; ++half)
-    load_chunks(keys[half], k + (2 * steps.first + half) * kGroupChunks);
-#pragma unroll
-  for (int row = 0; row < kThreadRows; ++row) load_chunks(queries[row], q + row * kGroupChunks);
+  std::uint32_t empty_pairs[2];
+  const auto load_half = [&](int step, int half) {
+    const int group = 2 * step + half;
+    empty_pairs[half] =
+        reinterpret_cast<const std::uint32_t*>(empty_keys + tile::fragment_column())[4 * group];
+    load_chunks(keys[half], k + group * kLoads * tile::kWarpThreads);
+  };
+  load_half(steps.first, 0);
+  load_half(steps.first, 1);
+  arch::Bytes16 queries[kThreadRows * kLoads];
+  load_chunks(queries, q);
 
 #pragma unroll 1
   for (int step = steps.first; step < steps.end; step += steps.stride) {
     ScoreRows::StepWords rounded[kThreadRows];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const auto empty = *reinterpret_cast<const std::uint32_t*>(
-          empty_keys + (step * kStepKeys + 8 * half + tile::fragment_column()));
       float dots[2 * kThreadRows] = {};
 #pragma unroll
       for (int i = 0; i < 2 * kLoads; ++i) {
-        const auto word = [&](const arch::Bytes16(&chunks)[kLoads], int side) {
-          return chunks[i / 2].words[i % 2 * 2 + side];
-        };
+        const std::uint32_t* const right = keys[half][i / 2].words + i % 2 * 2;
 #pragma unroll
-        for (int row = 0; row < kThreadRows; row += 2) {
-          const std::uint32_t left[4] = {word(queries[row], 0), word(queries[row + 1], 0),
-                                         word(queries[row], 1), word(queries[row + 1], 1)};
-          arch::mma<T>(&dots[2 * row], left, word(keys[half], 0), word(keys[half], 1));
-        }
+        for (int row = 0; row < kThreadRows; row += 2)
+          arch::mma<T>(&dots[2 * row], queries[row * kLoads + i].words, right[0], right[1]);
       }
-      if (const int next = step + steps.stride; next < steps.end)
-        load_chunks(keys[half], k + (2 * next + half) * kGroupChunks);
+      const std::uint32_t empty = empty_pairs[half];
+      if (step + steps.stride < steps.end) load_half(step + steps.stride, half);
 #pragma unroll
       for (int row = 0; row < kThreadRows; ++row) {
         const std::uint32_t dot = arch::pack<T>(dots[2 * row], dots[2 * row + 1]);
@@ -120,25 +118,16 @@ class ValueWeigher {
  public:
   // The first loads need no scores, so they start at once.
   FOVEAL_DEVICE ValueWeigher(const arch::Bytes16* v, Steps steps) : v_(v), steps_(steps) {
-    load(values_, steps.first);
+    load(steps.first);
   }
 
   FOVEAL_DEVICE void weigh(PartialOutput& output, const ScoreRows& scores,
                            const float (&maxima)[kThreadRows]) {
 #pragma unroll 1
     for (int step = steps_.first; step < steps_.end; step += steps_.stride) {
-      // The tensor cores want a channel of two keys in each word.
       std::uint32_t right[kChunkChannels][2];
-#pragma unroll
-      for (int i = 0; i < 2 * kChunkChannels; ++i) {
-        const int channel = i / 2;
-        const int half = i % 2;
-        right[channel][half] = arch::permute_bytes(values_[2 * half].words[channel / 2],
-                                                   values_[2 * half + 1].words[channel / 2],
-                                                   channel % 2 == 0 ? 0x5410 : 0x7632);
-      }
-      load(values_, step + steps_.stride);
-
+      pair_keys(right);
+      load(step + steps_.stride);
 #pragma unroll
       for (int first_row = 0; first_row < kThreadRows; first_row += 2) {
         std::uint32_t weights[4];
@@ -147,13 +136,8 @@ class ValueWeigher {
           const ScoreRows::StepWords pairs = scores.of_step(row, step);
 #pragma unroll
           for (int half = 0; half < 2; ++half) {
-            const auto weight = [&](int side) {
-              return arch::exp2((tile::unpack<T>(pairs.elements[half], side) - maxima[row]) *
-                                kLog2E);
-            };
-            const float pair[2] = {weight(0), weight(1)};
-            output.weight_sums[row] += pair[0] + pair[1];
-            weights[2 * half + row % 2] = arch::pack<T>(pair[0], pair[1]);
+            weights[2 * half + row % 2] =
+                weigh_pair(pairs.elements[half], maxima[row], output.weight_sums[row]);
           }
         }
 #pragma unroll
@@ -166,13 +150,32 @@ class ValueWeigher {
   }
 
  private:
-  FOVEAL_DEVICE void load(arch::Bytes16 (&chunks)[4], int step) const {
-    if (step < steps_.end) load_chunks(chunks, v_ + step * (kStepKeys * Dim / kChunkChannels));
+  FOVEAL_DEVICE static std::uint32_t weigh_pair(std::uint32_t scores, float maximum, float& sum) {
+    const float low = arch::exp2((tile::unpack<T>(scores, 0) - maximum) * kLog2E);
+    const float high = arch::exp2((tile::unpack<T>(scores, 1) - maximum) * kLog2E);
+    sum += low + high;
+    return arch::pack<T>(low, high);
+  }
+
+  FOVEAL_DEVICE void load(int step) {
+    if (step < steps_.end) load_chunks(loaded_, v_ + step * (kStepKeys * Dim / kChunkChannels));
+  }
+
+  // The tensor cores want one channel of two keys in each word.
+  FOVEAL_DEVICE void pair_keys(std::uint32_t (&right)[kChunkChannels][2]) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kChunkChannels; ++i) {
+      const int channel = i / 2;
+      const int half = i % 2;
+      right[channel][half] = arch::permute_bytes(loaded_[2 * half].words[channel / 2],
+                                                     loaded_[2 * half + 1].words[channel / 2],
+                                                     channel % 2 == 0 ? 0x5410 : 0x7632);
+    }
   }
 
   const arch::Bytes16* v_;
   Steps steps_;
-  arch::Bytes16 values_[4] = {};
+  arch::Bytes16 loaded_[4] = {};
 };
 
 }  // namespace foveal::gpu::video

@@ -142,12 +142,12 @@ class RowSelector {
     // In pairs, since a load cannot pass an earlier store.
 #pragma unroll 1
     for (int span = 0; span < spans_; span += 2) {
-      const bool pair = span + 1 < spans_;
+      const int next = std::min(span + 1, spans_ - 1);
       const std::uint32_t first = reaching(span);
-      const std::uint32_t second = pair ? reaching(span + 1) : 0;
+      const std::uint32_t second = reaching(next);
       plane(span, bit) = first;
-      if (pair) plane(span + 1, bit) = second;
-      count += arch::count_bits(first) + arch::count_bits(second);
+      plane(next, bit) = second;
+      count += arch::count_bits(first) + arch::count_bits(next > span ? second : 0);
     }
 #pragma unroll
     for (int distance = 1; distance < kSelectLanes; distance *= 2)
