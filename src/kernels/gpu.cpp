@@ -73,8 +73,8 @@ std::vector<std::int64_t> read_indices(const IndexVector& indices, int count, De
 void attention(const AttentionProblem& problem, const Context& context) {
   const arch::DeviceInfo& info = supported_device(problem.device, "q");
   const arch::DeviceGuard guard(problem.device.index);
-  if (problem.blocks.present() || size_of(problem.q.dtype) == 1) {
-    throw Error(ErrorKind::not_implemented, "block masks and FP8 inputs have no GPU kernel");
+  if (size_of(problem.q.dtype) == 1) {
+    throw Error(ErrorKind::not_implemented, "FP8 inputs have no GPU kernel");
   }
   dense::launch(problem,
                 dense::make_plan(problem, dense::choose_config(problem), info.multiprocessors),

@@ -20,21 +20,25 @@ constexpr int spans_for(int keys) { return ceil_div(keys, kSpanKeys) + 2; }
 
 struct KeyBits {
   std::uint32_t* words = nullptr;
-  Strides strides{};  // 0 along an axis that broadcasts
+  Strides strides{};    // 0 along an axis that broadcasts
+  int first_token = 0;  // earlier rows are not stored
 
   [[nodiscard]] constexpr std::uint32_t* row(int batch, int token, int head) const {
-    return words + strides.offset(batch, token, head);
+    return words + strides.offset(batch, token - first_token, head);
   }
 };
 
-// An element mask, digested for a kernel whose tiles are some tokens by some heads.
+// An element mask or a block pattern, digested for a kernel whose tiles are some tokens by some
+// heads.
 struct MaskSummary {
   // An additive mask, in fp32 or the inputs' type, with a tile's keys adjacent. If its key stride
   // is 0, every tile reads the same kSpanKeys elements.
   ElementMask bias{};
-  KeyBits visible{};    // by (batch, token, head); only for a boolean mask
+  KeyBits visible{};  // by (batch, token / row_tokens, head); not for an additive mask
+  Divisor row_tokens{};
   KeyBits seen{};       // by (batch, token tile, head group): some row of the tile sees the key
   KeyBits unchanged{};  // likewise: every row sees it, with no bias
+  KeyBits real{};       // likewise: the key's value may be used. The others' may hold NaN
 };
 
 }  // namespace foveal::tile

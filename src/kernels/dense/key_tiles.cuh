@@ -1,7 +1,7 @@
 // The tiles of keys that a work item visits, from its last key back to its first.
 //
 // Tiles are aligned to the item's last key, so a causal diagonal costs one masked tile at any
-// offset, and only the final tile can be partial. With an element mask, empty tiles are skipped.
+// offset, and only the final tile can be partial. With a mask, empty tiles are skipped.
 #pragma once
 
 #include <algorithm>
@@ -43,9 +43,9 @@ class KeyTiles {
     return note;
   }
 
-  // Bit i says whether some row sees key first + 8 * i.
-  [[nodiscard]] FOVEAL_DEVICE std::uint32_t seen_keys(int first) const {
-    return tile::every_eighth_bit(summary_row(params_.mask_summary.seen), first);
+  // Bit i says whether the value of key first + 8 * i may be used.
+  [[nodiscard]] FOVEAL_DEVICE std::uint32_t real_keys(int first) const {
+    return tile::every_eighth_bit(summary_row(params_.mask_summary.real), first);
   }
 
  private:
@@ -82,23 +82,23 @@ class KeyTiles {
     const int first_key = classified_from_ - (tile::lane_index() + 1) * TileKeys;
     classified_from_ -= tile::kWarpThreads * TileKeys;
     std::uint32_t seen = 0;
-    std::uint32_t unseen = 0;
+    std::uint32_t holes = 0;
     std::uint32_t changed = 0;
     if (first_key + TileKeys > work_.key_begin) {
       const std::uint32_t* const seen_row = summary_row(params_.mask_summary.seen);
       const std::uint32_t* const unchanged_row = summary_row(params_.mask_summary.unchanged);
+      const std::uint32_t* const real_row = summary_row(params_.mask_summary.real);
 #pragma unroll 2
       for (int first = first_key; first < first_key + tile::kSpanWords; ++first) {
         const std::uint32_t loaded =
             (~0U >> (32 - TileKeys / 8)) & tile::every_eighth_from(first, work_.key_begin);
-        const std::uint32_t bits = tile::every_eighth_bit(seen_row, first);
-        seen |= loaded & bits;
-        unseen |= loaded & ~bits;
+        seen |= loaded & tile::every_eighth_bit(seen_row, first);
+        holes |= loaded & ~tile::every_eighth_bit(real_row, first);
         changed |= loaded & ~tile::every_eighth_bit(unchanged_row, first);
       }
     }
     unvisited_ = arch::ballot(seen != 0);
-    lane_flags_ = (changed != 0 ? TileNote::kMasked : 0) | (unseen != 0 ? TileNote::kHoles : 0);
+    lane_flags_ = (changed != 0 ? TileNote::kMasked : 0) | (holes != 0 ? TileNote::kHoles : 0);
   }
 
   const Params& params_;

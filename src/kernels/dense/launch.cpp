@@ -14,6 +14,7 @@
 #include "foveal/context.h"
 #include "kernels/dense/instances.h"
 #include "kernels/dense/params.h"
+#include "kernels/mask/block_digest.h"
 #include "kernels/mask/summarize.h"
 #include "kernels/merge/merge.h"
 #include "kernels/support/alignment.h"
@@ -93,6 +94,26 @@ StateStack as_stack(const SoftmaxOutputs& partials, int splits) {
   return stack;
 }
 
+// A launch for each band of query tiles that the digest has room for; usually there is one.
+void launch_bands(Params params, const Context& context) {
+  const Plan whole = params.plan;
+  const int query_tiles = params.query_tiles.value();
+  const int units = whole.most_items / query_tiles;
+  const BlockDigest digest(params.problem, whole.block_tokens, whole.packed_heads,
+                           ceil_div(whole.blocks, units), context);
+  if (whole.dynamic) params.tickets_drawn = digest.counter();
+  for (int first = 0; first < query_tiles; first += digest.band_tiles()) {
+    const int tiles = std::min(digest.band_tiles(), query_tiles - first);
+    params.plan.most_items = units * tiles;
+    params.plan.blocks = std::min(whole.blocks, units * tiles);
+    params.query_tiles = Divisor(tiles);
+    params.tail_units = Divisor(count_tail_units(params.plan, units, tiles));
+    params.first_query_tile = first;
+    params.mask_summary = digest.summarize({first, tiles}, context.stream);
+    kLaunchers.at(whole.config_idx)(params, context.stream);
+  }
+}
+
 }  // namespace
 
 void launch(const AttentionProblem& problem, const Plan& plan, const Context& context) {
@@ -140,8 +161,12 @@ void launch(const AttentionProblem& problem, const Plan& plan, const Context& co
   if (params.problem.mask.data != nullptr) {
     params.mask_summary = summarize_mask(problem, plan.block_tokens, plan.packed_heads, context);
   }
-  if (plan.dynamic) params.tickets_drawn = zeroed_counter(context);
-  kLaunchers.at(plan.config_idx)(params, context.stream);
+  if (problem.blocks.present() && problem.kv_tokens > 0) {
+    launch_bands(params, context);
+  } else {
+    if (plan.dynamic) params.tickets_drawn = zeroed_counter(context);
+    kLaunchers.at(plan.config_idx)(params, context.stream);
+  }
 
   if (merged) {
     const StateStack stack = as_stack(outputs, plan.splits);

@@ -32,9 +32,10 @@ class Loader {
       if (!work.exists()) break;
       // Apart, so that the usual path is short and straight: it starts from a cold instruction
       // cache.
-      if (params_.problem.mask.data == nullptr) {
+      if (params_.mask_summary.seen.words == nullptr) {
         load_item<false>(work);
       } else {
+        arch::wait_for_previous_kernel();  // which may be writing the summary
         load_item<true>(work);
       }
       shared_.work_ring.release(at);
@@ -65,8 +66,8 @@ class Loader {
       shared_.kv_ring.wait_empty(k_at);
       if (arch::elect_one()) {
         shared_.notes[k_at.slot] = note;
-        load_tile(shared_.slots[k_at.slot].k, params_.k_map, work, note.first_key,
-                  shared_.kv_ring.full[k_at.slot]);
+        load_tile<Masked>(shared_.slots[k_at.slot].k, params_.k_map, work, note.first_key,
+                          shared_.kv_ring.full[k_at.slot]);
       }
 
       const auto v_at = cursor_.take();
@@ -75,21 +76,24 @@ class Loader {
       const bool holes = Masked && (note.flags & TileNote::kHoles) != 0;
       shared_.kv_ring.wait_empty(v_at);
       if (arch::elect_one()) {
-        load_tile(values, params_.v_map, work, note.first_key,
-                  holes ? shared_.holed_tile_landed : full);
+        load_tile<Masked>(values, params_.v_map, work, note.first_key,
+                          holes ? shared_.holed_tile_landed : full);
       }
       if (holes) {
-        clear_holes(values, tiles.seen_keys(note.first_key + tile::lane_index() % 8));
+        clear_holes(values, tiles.real_keys(note.first_key + tile::lane_index() % 8));
         if (tile::lane_index() == 0) arch::arrive(full);
       }
     }
   }
 
-  template <class Tile>
+  template <bool Masked, class Tile>
   FOVEAL_DEVICE static void load_tile(Tile& destination, const arch::TensorMap& map,
                                       const Work& work, int first_key, arch::Barrier& landed) {
-    arch::BoxOrigin origin{
-        {0, first_key - work.key_begin, work.kv_origin, work.kv_head, work.kv_batch}};
+    // A block pattern's tile may pass the tensor's end, which the copy engine sees only from origin
+    // 0.
+    const int origin_key = Masked && first_key >= work.key_begin ? 0 : work.key_begin;
+    arch::BoxOrigin origin{{0, first_key - origin_key, work.kv_origin - work.key_begin + origin_key,
+                            work.kv_head, work.kv_batch}};
     arch::arrive_expecting(landed, sizeof(Tile));
 #pragma unroll
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
@@ -99,14 +103,14 @@ class Loader {
   }
 
   // A weight of zero does not cancel a NaN, so the values of keys that no row sees are zeroed.
-  // `seen` has a bit for every eighth row, from row lane % 8.
-  FOVEAL_DEVICE void clear_holes(typename Shared::VTile& values, std::uint32_t seen) {
+  // `real` has a bit for every eighth row, from row lane % 8.
+  FOVEAL_DEVICE void clear_holes(typename Shared::VTile& values, std::uint32_t real) {
     constexpr int kLanesPerRow = tile::kWarpThreads / 8;
     arch::wait(shared_.holed_tile_landed, holed_tiles_.take().lap_parity);
     const int lane = tile::lane_index();
 #pragma unroll 1
-    for (int row = lane % 8; row < kTileKeys; row += 8, seen >>= 1) {
-      if ((seen & 1) != 0) continue;
+    for (int row = lane % 8; row < kTileKeys; row += 8, real >>= 1) {
+      if ((real & 1) != 0) continue;
 #pragma unroll
       for (int chunk = 0; chunk < Shared::kValueDim / 8; chunk += kLanesPerRow) {
         arch::store_shared(values.chunk(row, chunk + lane / 8), arch::Bytes16{});

@@ -51,6 +51,7 @@ struct Params {
   // See scheduler.cuh. These two are for a batch that is not packed.
   Divisor query_tiles;
   Divisor tail_units;
+  int first_query_tile = 0;   // of the band that this launch covers; see block_digest.h
   bool ragged_batch = false;  // whether any lengths or offsets are on the device
   float score_scale = 1;      // turns a score, after the cap's tanh if any, into a logit
   float tanh_scale = 0;       // 0 without a cap

@@ -93,7 +93,7 @@ int choose_splits(const AttentionProblem& problem, Count items, Count key_tiles,
 
 // Whether only the device knows what an item costs.
 bool has_hidden_costs(const AttentionProblem& problem) {
-  return problem.mask.data != nullptr || problem.is_ragged();
+  return problem.mask.data != nullptr || problem.blocks.present() || problem.is_ragged();
 }
 
 }  // namespace

@@ -108,7 +108,7 @@ class Scheduler {
     work.out_batch = sequence.q_batch * plan.splits + split;
     work.kv_batch = sequence.kv_batch;
 
-    const int block_first = place.tile_idx * plan.block_tokens;
+    const int block_first = (params_.first_query_tile + place.tile_idx) * plan.block_tokens;
     work.first_token = sequence.rows.first + block_first;
     work.tokens = std::clamp(sequence.rows.count - block_first, 0, plan.block_tokens);
     work.live_tokens = std::clamp(sequence.live_queries - block_first, 0, plan.block_tokens);
@@ -127,6 +127,11 @@ class Scheduler {
     const int live = std::min(sequence.live_queries - block_first, plan.block_tokens);
     int begin = std::max(window_begin, 0);
     int end = live > 0 ? std::clamp(window_end + live - 1, begin, sequence.keys.count) : begin;
+    if (problem.blocks.present() && end > begin) [[unlikely]] {
+      // Tiles then coincide with blocks. The summary hides the keys past the sequence's end.
+      begin -= begin % TileKeys;
+      end = round_up(end, TileKeys);
+    }
     if (plan.splits > 1) {
       const int split_keys = round_up((end - begin + plan.splits - 1) / params_.splits, TileKeys);
       end = std::max(end - split * split_keys, begin);

@@ -47,8 +47,8 @@ struct alignas(8) TileNote {
   enum Flag : std::uint8_t {
     kLast = 1,    // of its work item
     kEdge = 2,    // some row's range of keys starts or ends inside it
-    kMasked = 4,  // the element mask changes some score
-    kHoles = 8,   // the element mask hides some key from every row
+    kMasked = 4,  // the mask changes some score
+    kHoles = 8,   // some key's value may hold NaN, since no row sees it
     kExact = 16,  // the softmax must find its true maximum
   };
 

@@ -47,7 +47,7 @@ struct WarpRows {
     return place(thread_row).token < work.live_tokens;
   }
 
-  // Hides the keys outside each row's range, and if `masked` those that the boolean mask hides.
+  // Hides the keys outside each row's range, and if `masked` those that the mask hides.
   template <int Keys>
   FOVEAL_DEVICE void hide(tile::Accumulator<Keys>& scores, int first_key, bool masked) const {
     tile::VisibleColumns visible[tile::kThreadRows] = {in_range(0, first_key),
@@ -83,7 +83,8 @@ struct WarpRows {
       const RowPlace at = place(row);
       // A row past the item's end sees nothing already, but needs an address that exists.
       const int token = work.first_token + std::min(at.token, work.tokens - 1);
-      visible[row].intersect(params.mask_summary.visible.row(work.q_batch, token, at.head),
+      const tile::MaskSummary& summary = params.mask_summary;
+      visible[row].intersect(summary.visible.row(work.q_batch, token / summary.row_tokens, at.head),
                              first_key);
     }
   }

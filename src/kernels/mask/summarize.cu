@@ -179,6 +179,7 @@ tile::MaskSummary summarize_mask(const AttentionProblem& problem, int tile_token
                             .visible = boolean ? take_bits(shape) : tile::KeyBits{},
                             .seen = take_bits(tiles),
                             .unchanged = take_bits(tiles)};
+  summary.real = summary.seen;
 
   float* bias_copy = nullptr;
   const ElementMask& mask = problem.mask;

@@ -1,0 +1,52 @@
+// Turns a block pattern into the summary that the dense kernel reads for a boolean mask.
+#pragma once
+
+#include <cstdint>
+
+#include "core/arithmetic.h"
+#include "core/attention_problem.h"
+#include "core/views.h"
+#include "foveal/context.h"
+#include "tile/key_bits.h"
+
+namespace foveal::gpu {
+
+// A summary has a bit for each key in each row of blocks, however few blocks are present. So a long
+// pattern is digested one band of token tiles at a time, into the same memory.
+class BlockDigest {
+ public:
+  // What both kernels read.
+  struct Params {
+    AttentionProblem problem{};
+    tile::MaskSummary summary{};
+    std::uint32_t* counter = nullptr;
+    int batches = 1;  // these are 1 along an axis that broadcasts
+    Divisor heads{};
+    Divisor head_tiles{};
+    int tile_heads = 1;
+    int group_head_tiles = 1;  // that share a KV head
+    int tile_tokens = 1;
+    int row_words = 0;
+    TokenRange rows{};   // the band's, in `summary.visible`
+    TokenRange tiles{};  // the band's
+  };
+
+  // The summary is for tiles of `tile_tokens` tokens by `tile_heads` heads. It takes no more memory
+  // than q, k and v, unless a band would then have fewer than `least_tiles` tiles.
+  BlockDigest(const AttentionProblem& problem, int tile_tokens, int tile_heads, int least_tiles,
+              const Context& context);
+
+  [[nodiscard]] int band_tiles() const { return band_tiles_; }
+
+  // `summarize` sets it to 0, which saves its reader a launch.
+  [[nodiscard]] std::uint32_t* counter() const { return params_.counter; }
+
+  // Queues two kernels, which the next may overlap. Bands go in order, from tile 0.
+  [[nodiscard]] tile::MaskSummary summarize(TokenRange band, void* stream) const;
+
+ private:
+  Params params_;
+  int band_tiles_ = 0;
+};
+
+}  // namespace foveal::gpu
