@@ -3,8 +3,8 @@
 // pass runs backwards, so that it starts with what the first has left in L2.
 #include "kernels/fp8/quantize.h"
 
-#include <bit>
 #include <cstdint>
+#include <type_traits>
 
 #include "arch/launch.cuh"
 #include "arch/runtime.h"
@@ -20,13 +20,13 @@
 #include "kernels/fp8/quantize_plan.h"
 #include "kernels/support/scratch.h"
 #include "tile/elements.cuh"
+#include "tile/fragments.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu {
 namespace {
 
 using namespace quantizer;
-using tile::Vector;
 
 struct Params {
   QuantizeProblem problem;
@@ -35,6 +35,34 @@ struct Params {
 };
 
 using WarpMaxima = float[kMostThreads / tile::kWarpThreads];
+
+// Held as whole words. If it were elements, ptxas would wait for each load, to split it, before it
+// issued the next.
+template <class T, int Count>
+struct Chunk {
+  using Bits = std::conditional_t<Count == 1, T, arch::Bytes16>;
+  Bits bits{};
+
+  FOVEAL_DEVICE void load(const T* x) { bits = *reinterpret_cast<const Bits*>(x); }
+
+  FOVEAL_DEVICE void load_for_the_last_time(const T* x) {
+    if constexpr (Count == 1) {
+      bits = *x;
+    } else {
+      bits = arch::load_streaming(x);
+    }
+  }
+
+  FOVEAL_DEVICE float operator[](int i) const {
+    if constexpr (Count == 1) {
+      return arch::to_float(bits);
+    } else if constexpr (std::is_same_v<T, float>) {
+      return arch::float_from_bits(bits.words[i]);
+    } else {
+      return tile::unpack<T>(bits.words[i / 2], i % 2);
+    }
+  }
+};
 
 struct BlockShare {
   int set;
@@ -94,14 +122,14 @@ FOVEAL_DEVICE float measure(const Params& params, const BlockShare& block) {
   for (int tile_idx = block.part; tile_idx < plan.tiles; tile_idx += plan.parts) {
     const ThreadShare mine = find_chunks<Count>(plan, block, tile_idx);
     const T* x = static_cast<const T*>(params.problem.x.data) + mine.first.x;
-    Vector<T, Count> chunks[kRows] = {};
+    Chunk<T, Count> chunks[kRows];
 #pragma unroll
     for (int i = 0; i < kRows; ++i, x += plan.row_step.x * plan.rows_at_once) {
-      if (i * plan.rows_at_once < mine.rows_left) chunks[i] = tile::load_vector<Count>(x);
+      if (i * plan.rows_at_once < mine.rows_left) chunks[i].load(x);
     }
 #pragma unroll
     for (int i = 0; i < kRows * Count; ++i) {
-      const float size = arch::abs(arch::to_float(chunks[i / Count].elements[i % Count]));
+      const float size = arch::abs(chunks[i / Count][i % Count]);
       if (size < kInfinity) largest = arch::max(largest, size);
     }
   }
@@ -132,7 +160,7 @@ FOVEAL_DEVICE void divide(float (&values)[Count], float scale) {
 
 template <int Count>
 FOVEAL_DEVICE void store_chunk(std::uint8_t* out, DType dtype, const float (&values)[Count]) {
-  Vector<std::uint32_t, ceil_div(Count, 4)> words;
+  tile::Vector<std::uint32_t, ceil_div(Count, 4)> words;
 #pragma unroll
   for (int i = 0; i < Count; i += 4) {
     const auto at = [&](int offset) { return values[(i + offset) % Count]; };
@@ -147,15 +175,6 @@ FOVEAL_DEVICE void store_chunk(std::uint8_t* out, DType dtype, const float (&val
 }
 
 template <class T, int Count>
-FOVEAL_DEVICE Vector<T, Count> load_for_the_last_time(const T* x) {
-  if constexpr (Count == 1) {
-    return {{*x}};
-  } else {
-    return std::bit_cast<Vector<T, Count>>(arch::load_streaming(x));
-  }
-}
-
-template <class T, int Count>
 FOVEAL_DEVICE void convert(const Params& params, const ThreadShare& mine, float found_scale) {
   constexpr int kRows = thread_rows(Count);
   const QuantizeProblem& problem = params.problem;
@@ -163,12 +182,12 @@ FOVEAL_DEVICE void convert(const Params& params, const ThreadShare& mine, float 
   const Step step = params.plan.row_step * rows_at_once;
   const T* x = static_cast<const T*>(problem.x.data) + mine.first.x;
   const float* scale = problem.scale.data + mine.first.scale;
-  Vector<T, Count> chunks[kRows] = {};
+  Chunk<T, Count> chunks[kRows];
   float scales[kRows];
 #pragma unroll
   for (int i = 0; i < kRows; ++i, x += step.x, scale += step.scale) {
     const bool live = i * rows_at_once < mine.rows_left;
-    if (live) chunks[i] = load_for_the_last_time<T, Count>(x);
+    if (live) chunks[i].load_for_the_last_time(x);
     scales[i] = live && !problem.finds_scale ? *scale : found_scale;
   }
   std::uint8_t* out = static_cast<std::uint8_t*>(problem.out.data) + mine.first.out;
@@ -177,7 +196,7 @@ FOVEAL_DEVICE void convert(const Params& params, const ThreadShare& mine, float 
     if (i * rows_at_once >= mine.rows_left) break;
     float values[Count];
 #pragma unroll
-    for (int j = 0; j < Count; ++j) values[j] = arch::to_float(chunks[i].elements[j]);
+    for (int j = 0; j < Count; ++j) values[j] = chunks[i][j];
     divide(values, scales[i]);
     store_chunk(out, problem.out.dtype, values);
   }
