@@ -71,7 +71,7 @@ BlockDigest::BlockDigest(const AttentionProblem& problem, int tile_tokens, int t
              .heads = Divisor(heads),
              .head_tiles = Divisor(head_tiles),
              .tile_heads = std::min(tile_heads, heads),
-             .group_head_tiles = heads > 1 ? heads / problem.kv_heads / tile_heads : 1,
+             .group_head_tiles = Divisor(heads > 1 ? heads / problem.kv_heads / tile_heads : 1),
              .tile_tokens = tile_tokens,
              .row_words = row_words};
 }

@@ -24,7 +24,7 @@ class BlockDigest {
     Divisor heads{};
     Divisor head_tiles{};
     int tile_heads = 1;
-    int group_head_tiles = 1;  // that share a KV head
+    Divisor group_head_tiles{};  // that share a KV head
     int tile_tokens = 1;
     int row_words = 0;
     TokenRange rows{};   // the band's, in `summary.visible`

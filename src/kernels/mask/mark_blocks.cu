@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <type_traits>
 
 #include "arch/launch.cuh"
 #include "arch/sm80/memory.cuh"
@@ -42,12 +43,11 @@ struct Window {
   int begin;
   int end;
 
+  // The key is in the window.
   FOVEAL_DEVICE void mark(int key) const {
     const auto place = static_cast<unsigned>(key - begin);
-    if (place < static_cast<unsigned>(end - begin)) {
-      arch::atomic_or(words + (place / kSpanKeys * kSpanWords + place % kSpanWords),
-                      1U << place % kSpanKeys / kSpanWords);
-    }
+    arch::atomic_or(words + (place / kSpanKeys * kSpanWords + place % kSpanWords),
+                    1U << place / kSpanWords % 32);
   }
 
   // Marks those of `keys` that equal keys.first + phase, modulo 8.
@@ -65,30 +65,26 @@ struct Window {
   }
 };
 
-// Calls `mark(entry, column)` for every `stride`-th entry from `first` that names a column.
+// Calls `mark(entry, column)` for every `stride`-th entry from `first` that names one of `columns`.
 // `list` is a map's row, or a list of indices.
 template <class Element, class Mark>
 FOVEAL_DEVICE void for_each_entry(const Element* list, std::int64_t list_stride, int entries,
-                                  int columns, unsigned first, unsigned stride, const Mark& mark) {
+                                  TokenRange columns, int first, int stride, const Mark& mark) {
   constexpr bool kIsMap = sizeof(Element) == 1;
+  using Unsigned = std::conditional_t<sizeof(Element) == 8, std::uint64_t, std::uint32_t>;
+  const Element* next = list + first * list_stride;
 #pragma unroll 1
-  for (; first < static_cast<unsigned>(entries); first += kLoadsInFlight * stride) {
+  for (int left = entries - first; left > 0; left -= kLoadsInFlight * stride) {
     Element loaded[kLoadsInFlight];
 #pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-      const unsigned entry = first + i * stride;
-      loaded[i] = entry < static_cast<unsigned>(entries) ? list[entry * list_stride]
-                                                         : static_cast<Element>(kIsMap ? 0 : -1);
-    }
+    for (int i = 0; i < kLoadsInFlight; ++i, next += stride * list_stride)
+      loaded[i] = i * stride < left ? *next : static_cast<Element>(kIsMap ? 0 : -1);
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
-      const auto entry = static_cast<int>(first + i * stride);
-      if constexpr (kIsMap) {
-        if (loaded[i] != 0) mark(entry, entry);
-      } else {
-        if (static_cast<std::uint64_t>(loaded[i]) < static_cast<std::uint64_t>(columns))
-          mark(entry, static_cast<int>(loaded[i]));
-      }
+      const int entry = entries - left + i * stride;
+      const auto column = static_cast<Unsigned>(kIsMap ? (loaded[i] != 0 ? entry : -1) : loaded[i]);
+      if (column - static_cast<Unsigned>(columns.first) < static_cast<Unsigned>(columns.count))
+        mark(entry, static_cast<int>(column));
     }
   }
 }
@@ -105,6 +101,9 @@ FOVEAL_DEVICE void mark_row(const MarkParams& params, const Window& window, int 
   const BlockRow block_row = pattern.row(batch, block_row_idx, head);
   const int entry_lanes = 1 << params.entry_lanes_log2;
   const int entry_lane = arch::thread_index() & (entry_lanes - 1);
+  const int first_key = std::max(window.begin, 0);
+  const TokenRange columns = Kind == Entry::kOneKey ? TokenRange{first_key, window.end - first_key}
+                                                    : TokenRange{0, pattern.columns};
 
   const auto mark = [&](int entry, int column) {
     if constexpr (Kind == Entry::kOneKey) {
@@ -117,7 +116,8 @@ FOVEAL_DEVICE void mark_row(const MarkParams& params, const Window& window, int 
           pattern.inner + pattern.inner_strides.offset(block_row.offset + entry,
                                                        row - block_row_idx * pattern.block_rows, 0);
 #pragma unroll 1
-      for (int key = entry_lane; key < keys.count; key += entry_lanes) {
+      for (int key = std::max(first_key - keys.first, 0) + entry_lane; key < keys.count;
+           key += entry_lanes) {
         if (inner[key * pattern.inner_strides.head] != 0) window.mark(keys.first + key);
       }
     }
@@ -125,7 +125,7 @@ FOVEAL_DEVICE void mark_row(const MarkParams& params, const Window& window, int 
   const auto scan = [&](const auto* list, std::int64_t stride) {
     // A BSR row's offset counts entries.
     list += pattern.indptr.present() ? block_row.offset * stride : block_row.offset;
-    for_each_entry(list, stride, block_row.entries, pattern.columns,
+    for_each_entry(list, stride, block_row.entries, columns,
                    arch::thread_index() >> params.entry_lanes_log2,
                    params.threads >> params.entry_lanes_log2, mark);
   };
@@ -139,7 +139,7 @@ FOVEAL_DEVICE void mark_row(const MarkParams& params, const Window& window, int 
 }
 
 template <Entry Kind>
-FOVEAL_KERNEL(kMostThreads, 6)
+FOVEAL_KERNEL(kMostThreads, Kind == Entry::kOneKey ? 8 : 4)
 void mark_blocks_kernel(const FOVEAL_GRID_CONSTANT MarkParams params) {
   const BlockDigest::Params& digest = params.digest;
   const AttentionProblem& problem = digest.problem;
