@@ -95,7 +95,7 @@ void check(const Layout& layout, const std::vector<float>& values, std::vector<f
 
 // Numbers that BFloat16 holds, with a long tail so that the largest is unlike the rest.
 std::vector<float> draw(const Layout& layout) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): tests repeat
   std::cauchy_distribution<float> cauchy;
   std::vector<float> values(layout.size(layout.x, layout.x_start, layout.shape.width + 1), kUnread);
   layout.for_each([&](auto x, auto, auto) {
@@ -147,7 +147,7 @@ template <class Fp8>
 void check_quotients_near_ties() {
   std::vector<float> scales{1,          -3,        0,           kInfinity, 0x1.fffffep0F,
                             0x1.3p-60F, 0x1.7p59F, 0x1.3p-130F, 0x1.7p100F};
-  std::mt19937 random(2);
+  std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed): tests repeat
   while (scales.size() < 64)
     scales.push_back(std::exp2(std::uniform_real_distribution<float>(-70, 70)(random)));
   std::vector<float> values;

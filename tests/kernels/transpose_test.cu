@@ -58,7 +58,7 @@ struct Result {
 };
 
 Result transpose(const Case& it) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): tests repeat
   const int size = static_cast<int>(it.strides().head) * it.heads;
   Result result{tabulate<std::uint8_t>(size + 4096, [&](int i) {
     return i < size && i % it.strides().token < it.value_dim ? 1 + random() % 254 : 0xFF;

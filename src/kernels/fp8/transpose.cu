@@ -30,7 +30,6 @@ using tile::kWarpThreads;
 
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpThreads;
-constexpr int kBlocksPerSm = 6;
 constexpr int kPieceChannels = 4;
 constexpr int kRunChannels = kWarpThreads * kPieceChannels;
 
@@ -137,7 +136,7 @@ FOVEAL_DEVICE void transpose_piece(const std::uint32_t (&words)[kGroupKeys],
 // Eight neighbouring lanes then touch every bank once, whether they write pieces or read lines.
 FOVEAL_DEVICE int staged(int channel) { return channel ^ (channel >> 3 & 3); }
 
-FOVEAL_KERNEL(kThreads, kBlocksPerSm)
+FOVEAL_KERNEL(kThreads, 6)
 void transpose_kernel(const FOVEAL_GRID_CONSTANT TransposeParams params) {
   arch::allow_next_kernel();
   const int warp = tile::warp_index();
