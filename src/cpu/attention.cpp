@@ -19,9 +19,6 @@ namespace {
 constexpr int kMinSplitKeys = 1024;
 constexpr int kMaxSplits = 32;
 
-// Larger tasks read the keys less often; smaller ones end together. Aim for this many.
-constexpr int kTasksPerThread = 6;
-
 struct SequencePlan {
   Sequence sequence;
   int sequence_idx = 0;

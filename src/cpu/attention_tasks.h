@@ -13,6 +13,9 @@ namespace foveal::cpu {
 // Reading a key and its value takes about as long as using them for this many rows.
 inline constexpr int kKeyReadRows = 8;
 
+// Larger tasks share more work; smaller ones end together. Aim for this many.
+inline constexpr int kTasksPerThread = 6;
+
 // Cuts rows into the fewest tasks, of about one size.
 inline int even_task_rows(std::int64_t rows) {
   const auto tasks = ceil_div<std::int64_t>(rows, kMaxTaskRows);

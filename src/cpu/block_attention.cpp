@@ -1,5 +1,5 @@
 // Cuts attention under a block pattern into tasks, each of which gathers the keys of its blocks.
-// The cuts never depend on the number of threads, so neither do the results.
+// Rows are cut alike for any number of threads, so the results do not depend on it.
 #include "cpu/block_attention.h"
 
 #include <algorithm>
@@ -20,6 +20,13 @@ constexpr int kBandRows = 2 * kMinTaskRows;
 
 // What a score costs under a mask, against one without.
 constexpr double kMaskedCost = 1.15;
+
+// As kKeyReadRows, for scattered keys.
+constexpr int kKeyGatherRows = 14;
+
+// Listing the keys of a block with fewer scores than this takes a good part of their time.
+constexpr int kSmallBlockScores = 64;
+constexpr int kMaxGroupsPerList = 8;
 
 // A band is one row of blocks, in one or more tasks, or several rows of blocks in a single task.
 struct Bands {
@@ -45,8 +52,14 @@ struct Bands {
 
 class Worker {
  public:
-  Worker(const AttentionProblem& problem, const Bands& bands, const Kernels& kernels)
-      : problem_(problem), bands_(bands), kernels_(kernels), keys_(problem) {}
+  // A task serves `list_groups` groups of heads from one list of keys.
+  Worker(const AttentionProblem& problem, const Bands& bands, int list_groups,
+         const Kernels& kernels)
+      : problem_(problem),
+        bands_(bands),
+        list_groups_(list_groups),
+        kernels_(kernels),
+        keys_(problem) {}
 
   // Neighbouring tasks share keys. Later rows go first, because a causal mask gives them more.
   void run(std::int64_t index) {
@@ -57,11 +70,11 @@ class Worker {
         std::min({first + bands_.task_rows, band_start + bands_.band_rows, bands_.sequence_rows});
     if (first >= end) return;
 
-    index /= bands_.group_tasks;
-    const auto batch = static_cast<int>(index / bands_.groups);
+    const std::int64_t first_group = index / bands_.group_tasks * list_groups_;
+    const auto batch = static_cast<int>(first_group / bands_.groups);
     task_.sequence = problem_.sequence(batch);
     task_.sequence_idx = batch;
-    task_.first_head = static_cast<int>(index % bands_.groups) * bands_.group;
+    task_.first_head = static_cast<int>(first_group % bands_.groups) * bands_.group;
     task_.group = bands_.group;
     task_.outputs = moved_to(problem_.outputs, batch, 0);
     task_.sinks = problem_.sinks;
@@ -83,17 +96,21 @@ class Worker {
 
   // Together, a band reads each key once, but all its rows compute the keys of any.
   [[nodiscard]] bool cheaper_together(KeyCounts counts) const {
-    return (kMaskedCost * task_.row_count + kKeyReadRows) * counts.distinct <
-           static_cast<double>((bands_.block_rows + kKeyReadRows) * counts.listed);
+    return (kMaskedCost * task_.row_count + kKeyGatherRows) * counts.distinct <
+           static_cast<double>((bands_.block_rows + kKeyGatherRows) * counts.listed);
   }
 
   void attend() {
     keys_.give_to(task_);
-    kernels_.attend(problem_, task_, thread_workspace(kernels_.workspace_bytes));
+    AttentionTask task = task_;
+    for (int group = 0; group < list_groups_; ++group, task.first_head += task.group) {
+      kernels_.attend(problem_, task, thread_workspace(kernels_.workspace_bytes));
+    }
   }
 
   const AttentionProblem& problem_;
   const Bands& bands_;
+  int list_groups_;
   const Kernels& kernels_;
   BlockKeys keys_;
   AttentionTask task_{};
@@ -106,6 +123,19 @@ double keys_per_row(const AttentionProblem& problem) {
   return std::min<double>(problem.kv_tokens, pattern.list_length / lists * pattern.block_keys);
 }
 
+// Heads with one pattern of small blocks share lists, as far as that leaves every thread enough
+// tasks.
+int groups_per_list(const AttentionProblem& problem, const Bands& bands, int threads) {
+  const BlockPattern& pattern = problem.blocks;
+  const std::int64_t block_scores = std::int64_t{pattern.block_rows} * pattern.block_keys;
+  if (pattern.varies_by_head() || block_scores >= kSmallBlockScores) return 1;
+  const std::int64_t tasks = bands.group_tasks * bands.groups * problem.batch;
+  auto groups = static_cast<int>(
+      std::clamp<std::int64_t>(tasks / threads / kTasksPerThread, 1, kMaxGroupsPerList));
+  while (bands.groups % groups != 0) --groups;
+  return groups;
+}
+
 }  // namespace
 
 void block_attention(const AttentionProblem& problem) {
@@ -115,8 +145,9 @@ void block_attention(const AttentionProblem& problem) {
   const int threads =
       threads_for(static_cast<double>(groups * (bands.sequence_rows + kKeyReadRows)) *
                   (keys_per_row(problem) + 1) * (problem.head_dim + problem.value_dim));
-  parallel_for_workers(groups * bands.group_tasks, threads,
-                       [&] { return Worker(problem, bands, kernels); });
+  const int list_groups = groups_per_list(problem, bands, threads);
+  parallel_for_workers(groups / list_groups * bands.group_tasks, threads,
+                       [&] { return Worker(problem, bands, list_groups, kernels); });
 }
 
 }  // namespace foveal::cpu

@@ -1,6 +1,7 @@
 #include "cpu/block_keys.h"
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 
 #include "core/arithmetic.h"
@@ -27,18 +28,27 @@ TokenRange blocks_over(TokenRange tokens, int size) {
 BlockKeys::BlockKeys(const AttentionProblem& problem)
     : problem_(problem), places_(static_cast<std::size_t>(problem.blocks.columns), kAbsent) {}
 
+// Entries are sifted without a branch first, since no predictor can follow a random map.
 template <class Function>
-void BlockKeys::for_each_block(Function function) const {
-  const BlockPattern pattern = problem_.blocks;  // a copy, which no store in the loops can change
-  const int first_column = window_columns_.first;
-  const int end_column = first_column + window_columns_.count;
-  for (int row = block_rows_.first; row < block_rows_.first + block_rows_.count; ++row) {
-    const BlockRow list = pattern.row(batch_, row, head_);
-    for (int entry = 0; entry < list.entries; ++entry) {
+void BlockKeys::for_each_block(int row, Function function) const {
+  constexpr int kBatch = 256;
+  const BlockPattern pattern = problem_.blocks;  // copies, which no store in the loops can change
+  const TokenRange window = window_columns_;
+  const int keys = sequence_keys_;
+  const BlockRow list = pattern.row(batch_, row, head_);
+  std::array<int, kBatch> entries;
+  std::array<int, kBatch> columns;
+  for (int first = 0; first < list.entries; first += kBatch) {
+    int count = 0;
+    for (int entry = first; entry < std::min(first + kBatch, list.entries); ++entry) {
       const int column = pattern.column(list, entry);
-      if (column < first_column || column >= end_column) continue;
+      entries[count] = entry;
+      columns[count] = column;
+      count += static_cast<unsigned>(column - window.first) < static_cast<unsigned>(window.count);
+    }
+    for (int at = 0; at < count; ++at) {
       function(
-          Block{row, column, list.offset + entry, pattern.keys_of(column, sequence_keys_).count});
+          Block{columns[at], pattern.keys_of(columns[at], keys).count, list.offset + entries[at]});
     }
   }
 }
@@ -57,13 +67,14 @@ KeyCounts BlockKeys::collect(const AttentionTask& task) {
   for (const int column : columns_) places_[column] = kAbsent;
   columns_.clear();
   KeyCounts counts;
-  for_each_block([&](const Block& block) {
+  const auto note = [&](const Block& block) {
     counts.listed += block.key_count;
     if (places_[block.column] != kAbsent) return;
     places_[block.column] = 0;
     columns_.push_back(block.column);
     counts.distinct += block.key_count;
-  });
+  };
+  for (int at = 0; at < block_rows_.count; ++at) for_each_block(block_rows_.first + at, note);
   return counts;
 }
 
@@ -80,10 +91,10 @@ void BlockKeys::give_to(AttentionTask& task) {
   task.visible = {};
   if (block_rows_.count <= 1 && problem_.blocks.inner == nullptr) return;
 
-  const std::int64_t plane_stride = task.keys.count + kMaxLanes;
-  visible_.assign(static_cast<std::size_t>(ceil_div(queries_.count, kWordBits) * plane_stride), 0);
-  for_each_block([&](const Block& block) { show(block, plane_stride); });
-  task.visible = {visible_.data(), plane_stride};
+  plane_stride_ = task.keys.count + kMaxLanes;
+  visible_.assign(static_cast<std::size_t>(ceil_div(queries_.count, kWordBits) * plane_stride_), 0);
+  for (int at = 0; at < block_rows_.count; ++at) show_blocks(block_rows_.first + at);
+  task.visible = {visible_.data(), plane_stride_};
 }
 
 void BlockKeys::sort_columns() {
@@ -99,28 +110,36 @@ void BlockKeys::sort_columns() {
   }
 }
 
-// Sets the block's bits, which joins the inner masks of a repeated block.
-void BlockKeys::show(const Block& block, std::int64_t plane_stride) {
+// It only sets bits, which joins the inner masks of a repeated block.
+void BlockKeys::show_blocks(int row) {
   const BlockPattern& pattern = problem_.blocks;
-  const int block_start = block.row * pattern.block_rows - queries_.first;
-  const int end = std::min(block_start + pattern.block_rows, queries_.count);
-  for (int query = std::max(block_start, 0); query < end;) {
-    std::uint32_t* words =
-        visible_.data() + query / kWordBits * plane_stride + places_[block.column];
-    const int bit = query % kWordBits;
+  const int row_start = row * pattern.block_rows - queries_.first;
+  const int end = std::min(row_start + pattern.block_rows, queries_.count);
+  const int* places = places_.data();
+  for (int query = std::max(row_start, 0); query < end;) {
+    std::uint32_t* plane = visible_.data() + query / kWordBits * plane_stride_;
+    const int first_bit = query % kWordBits;
+    const int bit_count = std::min(end - query, kWordBits - first_bit);
     if (pattern.inner == nullptr) {
-      const int bit_count = std::min(end - query, kWordBits - bit);
-      const std::uint32_t bits = ~0U >> (kWordBits - bit_count) << bit;
-      for (int key = 0; key < block.key_count; ++key) words[key] |= bits;
-      query += bit_count;
+      const std::uint32_t bits = ~0U >> (kWordBits - bit_count) << first_bit;
+      for_each_block(row, [=](const Block& block) {
+        std::uint32_t* words = plane + places[block.column];
+        for (int key = 0; key < block.key_count; ++key) words[key] |= bits;
+      });
     } else {
-      const std::uint8_t* inner =
-          pattern.inner + pattern.inner_strides.offset(block.entry, query - block_start, 0);
-      for (int key = 0; key < block.key_count; ++key) {
-        words[key] |= std::uint32_t{inner[key * pattern.inner_strides.head] != 0} << bit;
-      }
-      ++query;
+      const Strides strides = pattern.inner_strides;
+      const std::uint8_t* inner = pattern.inner + (query - row_start) * strides.token;
+      for_each_block(row, [=](const Block& block) {
+        std::uint32_t* words = plane + places[block.column];
+        for (int bit = 0; bit < bit_count; ++bit) {
+          for (int key = 0; key < block.key_count; ++key) {
+            const bool shown = inner[strides.offset(block.entry, bit, key)] != 0;
+            words[key] |= std::uint32_t{shown} << (first_bit + bit);
+          }
+        }
+      });
     }
+    query += bit_count;
   }
 }
 

@@ -28,17 +28,16 @@ class BlockKeys {
 
  private:
   struct Block {
-    int row;
     int column;
-    std::int64_t entry;  // in the inner masks
     int key_count;
+    std::int64_t entry;  // in the inner masks
   };
 
   template <class Function>
-  void for_each_block(Function function) const;
+  void for_each_block(int row, Function function) const;
 
   void sort_columns();
-  void show(const Block& block, std::int64_t plane_stride);
+  void show_blocks(int row);
 
   const AttentionProblem& problem_;
   int batch_ = 0;
@@ -52,6 +51,7 @@ class BlockKeys {
   std::vector<int> places_;  // for every column: where its keys start in the list
   std::vector<int> tokens_;
   std::vector<std::uint32_t> visible_;
+  std::int64_t plane_stride_ = 0;
 };
 
 }  // namespace foveal::cpu

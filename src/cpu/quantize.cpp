@@ -37,11 +37,8 @@ void find_scales(const QuantizeProblem& problem, const Kernels& kernels) {
   const auto scale = [&](int batch, int head) -> float& {
     return problem.scale.data[strides.offset(batch, 0, head)];
   };
-  // A shared scale exists even along an empty axis.
-  for (int batch = 0; batch < (strides.batch == 0 ? 1 : shape.batch); ++batch) {
-    for (int head = 0; head < (strides.head == 0 ? 1 : shape.heads); ++head) {
-      scale(batch, head) = kSmallestScale;
-    }
+  for (int batch = 0; batch < shape.batch; ++batch) {
+    for (int head = 0; head < shape.heads; ++head) scale(batch, head) = kSmallestScale;
   }
 
   const float limit = problem.out.dtype == E4M3::kDType ? E4M3::kLargest : E5M2::kLargest;

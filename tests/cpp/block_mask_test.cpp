@@ -160,6 +160,15 @@ TEST_P(BlockMasks, AGroupOfHeadsMayStraddleTasks) {
   }
 }
 
+TEST_P(BlockMasks, ManyHeadsShareOnePatternOfSmallBlocks) {
+  for (const int one_in : {2, 40}) {
+    AttentionArgs args = make_args({3, 200, 50, 12, 6, 8, 8, DType::float8_e4m3});
+    args.k_scale = gaussian({3, 1, 6, 1});
+    args.scale = 0.1F;
+    check_under(args, map_for(args, {2, 1}, one_in, {3, 1}));
+  }
+}
+
 TEST_P(BlockMasks, LongListsOfKeys) {
   for (const Block block : {Block{1, 1}, {20, 64}}) {
     const AttentionArgs args = make_args({1, 20, 12000, 1, 1, 8});
