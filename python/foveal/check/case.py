@@ -52,7 +52,7 @@ def ragged(count: int, longest: int, seed: int) -> list[int]:
 
 
 def gaussian(rng: np.random.Generator, shape: tuple[int, ...], dtype: str) -> HostArray:
-    return rng.standard_normal(shape, np.float32).astype(FLOAT_TYPES[dtype])
+    return rng.standard_normal(shape, np.float32).astype((FLOAT_TYPES | FP8_TYPES)[dtype])
 
 
 def poisoned_outputs(

@@ -52,7 +52,7 @@ def scales() -> Iterator[Attention]:
     yield Attention("scales-split-state", scales=("bh",) * 3, state=True, **decode)
 
 
-def scores() -> Iterator[Attention]:
+def weight_range() -> Iterator[Attention]:
     """FP8 weights have little range, so a maximum that lags or leads loses them quickly."""
     shape: Options = {"queries": 140, "keys": 900, "heads": 1, "score_size": 24}
     kinds: dict[str, Options] = {
@@ -64,9 +64,9 @@ def scores() -> Iterator[Attention]:
         "negative": {"trend": lambda j: j * 0 - 24},
     }
     for kind, options in kinds.items():
-        yield Attention(f"scores-{kind}", causal=True, **shape, **options)
-        yield Attention(f"scores-{kind}-blocks", blocks=Pattern(), **shape, **options)
-    yield Attention("scores-many-keys", queries=64, keys=20_000, heads=1)
+        yield Attention(f"range-{kind}", causal=True, **shape, **options)
+        yield Attention(f"range-{kind}-blocks", blocks=Pattern(), **shape, **options)
+    yield Attention("range-many-keys", queries=64, keys=20_000, heads=1)
 
 
 def outputs() -> Iterator[Attention]:
@@ -92,7 +92,7 @@ def all_cases(others: Iterable[Attention], large: Iterable[Attention]) -> list[A
     types = itertools.cycle(FP8_TYPES)
     for case in (*options_by_head_size(), *large):
         cases.append(case.typed(next(types)))
-    own = (*scales(), *scores(), *outputs(), *layouts())
+    own = (*scales(), *weight_range(), *outputs(), *layouts())
     borrowed = [case for case in others if _can_borrow(case)]
     turns = itertools.cycle(itertools.product((128, 64, 128, 256), FP8_TYPES))
     cases += [case.taking_turn(*next(turns)) for case in (*own, *borrowed)]

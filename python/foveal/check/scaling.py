@@ -28,4 +28,4 @@ def token_scales(scale: Any, x: HostArray, offsets: HostArray | None) -> Floats:
     if values.ndim <= x.ndim or offsets is None:
         return values
     sequence = np.searchsorted(offsets[1:-1], np.arange(len(x)), side="right")
-    return values[sequence, 0]
+    return values[:, 0].take(sequence, axis=0)

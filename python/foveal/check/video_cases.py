@@ -25,7 +25,8 @@ def padded(q_tiles: int, kv_tiles: int, volume: int = 64) -> Options:
 
 def volumes_and_head_sizes() -> Iterator[Video]:
     for (volume, tile), head_dim in itertools.product(TILES.items(), (64, 128)):
-        name, size = f"{volume}-head-{head_dim}", {"head_dim": head_dim, "heads": 1}
+        name = f"{volume}-head-{head_dim}"
+        size: Options = {"head_dim": head_dim, "heads": 1}
         raster: Options = {"tile": tile, "grid": (5, tile[1] + 2, tile[2] + 3), **size}
         yield Video(f"raster-{name}", **raster)
         yield Video(f"tiled-{name}", **(padded(4, 7, volume) | size))

@@ -12,3 +12,16 @@ def require_tensor(name: str, tensor: Tensor) -> Tensor:
 def with_contiguous_rows(name: str, tensor: Tensor) -> Tensor:
     require_tensor(name, tensor)
     return tensor.contiguous() if tensor.ndim and tensor.stride(-1) != 1 else tensor
+
+
+def require_axes(name: str, tensor: Tensor, axes: str) -> Tensor:
+    """`axes` names them, as in "B, H, S, D"."""
+    if require_tensor(name, tensor).ndim != len(axes.split(",")):
+        raise ValueError(f"{name} must be [{axes}], got shape {list(tensor.shape)}")
+    return tensor
+
+
+def require_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if require_tensor(name, tensor).shape != shape:
+        raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
+    return tensor

@@ -2,6 +2,8 @@
 
 `num_splits`, `pack_gqa`, `sm_margin` and `max_seqlen_*` only guide FlashAttention's scheduling, and
 `deterministic` only its backward pass, so they are accepted and have no effect.
+
+FP8 inputs give bf16. Their `*_descale` are fp32 [B, Hkv], q's too, also when they are packed.
 """
 
 from typing import Any
@@ -11,8 +13,9 @@ from torch import Tensor
 
 from foveal._attention import attention_into, output_buffer
 from foveal._frameworks import framework_of
+from foveal._quantize import Quantized
 from foveal._state import State, merge_into
-from foveal.compat._tensors import with_contiguous_rows
+from foveal.compat._tensors import require_axes, with_contiguous_rows
 
 __all__ = ["flash_attn_combine", "flash_attn_func", "flash_attn_varlen_func"]
 
@@ -37,11 +40,12 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Returns out, or with `return_attn_probs` (out, lse), where lse is [B, H, Lq]."""
-    _refuse(attention_chunk, qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    _refuse(attention_chunk, qv)
     return _attend(
         q,
         k,
         v,
+        (q_descale, k_descale, v_descale),
         return_attn_probs,
         scale=softmax_scale,
         causal=causal,
@@ -76,11 +80,12 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Returns out, or with `return_attn_probs` (out, lse), where lse is [H, total_q]."""
-    _refuse(attention_chunk, qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    _refuse(attention_chunk, qv)
     return _attend(
         q,
         k,
         v,
+        (q_descale, k_descale, v_descale),
         return_attn_probs,
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
@@ -115,10 +120,9 @@ def flash_attn_combine(
     return result, lse
 
 
-def _refuse(attention_chunk: int, **tensors: Tensor | None) -> None:
-    for name, tensor in tensors.items():
-        if tensor is not None:
-            raise NotImplementedError(f"{name} is given, but foveal supports only {name}=None")
+def _refuse(attention_chunk: int, qv: Tensor | None) -> None:
+    if qv is not None:
+        raise NotImplementedError("qv is given, but foveal supports only qv=None")
     if attention_chunk != 0:
         raise NotImplementedError(
             f"attention_chunk is {attention_chunk}, but foveal supports only 0. "
@@ -126,13 +130,38 @@ def _refuse(attention_chunk: int, **tensors: Tensor | None) -> None:
         )
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, return_lse: bool, **options: Any) -> Any:
+def _scaled(name: str, x: Tensor, descale: Tensor | None, kv_heads: int) -> Tensor | Quantized:
+    if descale is None:
+        return x
+    argument = f"{name}_descale"
+    if x.element_size() != 1:
+        raise NotImplementedError(f"{argument} is given, but {name} is {x.dtype} and not FP8")
+    if require_axes(argument, descale, "B, Hkv").shape[1] != kv_heads:
+        raise ValueError(f"{argument} must be [B, {kv_heads}], got shape {list(descale.shape)}")
+    if x.shape[-2] > kv_heads > 0:
+        descale = descale.repeat_interleave(x.shape[-2] // kv_heads, dim=1)
+    return Quantized(x, descale[:, None, :, None])
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    descales: tuple[Tensor | None, ...],
+    return_lse: bool,
+    **options: Any,
+) -> Any:
     q, k, v = map(with_contiguous_rows, "qkv", (q, k, v))
     out = framework_of("q", q).empty_output(q, v, None)
-    if not return_lse or q.ndim < 3:  # C++ rejects the latter
-        attention_into(q=q, k=k, v=v, out=out, **options)
+    inputs: dict[str, Any] = {"q": q, "k": k, "v": v}
+    has_heads = min(q.ndim, k.ndim, v.ndim) >= 3  # or else C++ rejects the call
+    if has_heads:
+        for name, descale in zip("qkv", descales, strict=True):
+            inputs[name] = _scaled(name, inputs[name], descale, k.shape[-2])
+    if not (return_lse and has_heads):
+        attention_into(**inputs, out=out, **options)
         return out
     *batch, tokens, heads, _ = q.shape
     lse = q.new_empty((*batch, heads, tokens), dtype=torch.float32)
-    attention_into(q=q, k=k, v=v, out=out, lse=lse.mT, **options)
+    attention_into(**inputs, out=out, lse=lse.mT, **options)
     return out, lse

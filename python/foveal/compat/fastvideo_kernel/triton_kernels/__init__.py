@@ -1,0 +1,1 @@
+"""FastVideo's helpers, as torch operations. foveal's own operator does not use them."""

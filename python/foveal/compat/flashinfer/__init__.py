@@ -1,0 +1,27 @@
+"""FlashInfer's single prefill, block-sparse wrapper and merges, for torch tensors on any device.
+
+Every LSE here is in base 2, as FlashInfer's is. `backend`, `use_fp16_qk_reduction`, `enable_pdl`
+and the workspace only affect FlashInfer's speed, and `rope_scale` and `rope_theta` only its
+position encodings, so they are accepted and have no effect.
+"""
+
+from foveal.compat.flashinfer import cascade, prefill, sparse, utils
+from foveal.compat.flashinfer.cascade import merge_state, merge_state_in_place, merge_states
+from foveal.compat.flashinfer.prefill import (
+    single_prefill_with_kv_cache,
+    single_prefill_with_kv_cache_return_lse,
+)
+from foveal.compat.flashinfer.sparse import BlockSparseAttentionWrapper
+
+__all__ = [
+    "BlockSparseAttentionWrapper",
+    "cascade",
+    "merge_state",
+    "merge_state_in_place",
+    "merge_states",
+    "prefill",
+    "single_prefill_with_kv_cache",
+    "single_prefill_with_kv_cache_return_lse",
+    "sparse",
+    "utils",
+]

@@ -1,0 +1,63 @@
+"""What the prefill and the block-sparse wrapper share."""
+
+import math
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from foveal import Quantized
+from foveal._attention import attention_into
+from foveal.compat._tensors import require_axes, require_tensor, with_contiguous_rows
+
+Scale: TypeAlias = Tensor | float | None
+
+
+def refuse_position_encoding(pos_encoding_mode: str) -> None:
+    if pos_encoding_mode != "NONE":
+        raise NotImplementedError(
+            f"pos_encoding_mode is {pos_encoding_mode!r}, but foveal supports only 'NONE'. "
+            "Rotate q and k first, or pass ALiBi to foveal.attention as an additive mask."
+        )
+
+
+def attend(
+    tensors: tuple[Tensor, Tensor, Tensor],
+    scales: tuple[Scale, Scale, Scale],
+    out: Tensor,
+    lse: Tensor | None,
+    **options: Any,
+) -> None:
+    """One sequence of [L, H, D], with a scale for each head or for all. The LSE is in base 2."""
+    q, k, v = map(_batched, "qkv", tensors, scales)
+    attention_into(q=q, k=k, v=v, out=out[None], lse=None if lse is None else lse[None], **options)
+    if lse is not None:
+        lse.div_(math.log(2))
+
+
+def _batched(name: str, tensor: Tensor, scale: Scale) -> Tensor | Quantized:
+    data = with_contiguous_rows(name, tensor)[None]
+    if scale is None:
+        return data
+    if tensor.element_size() != 1:
+        raise ValueError(f"scale_{name} is only for FP8 inputs, but {name} is {tensor.dtype}")
+    if isinstance(scale, int | float):
+        return Quantized(data, torch.full((), scale, dtype=torch.float32, device=tensor.device))
+    heads = tensor.shape[1]
+    if require_tensor(f"scale_{name}", scale).numel() not in (1, heads):
+        raise ValueError(f"scale_{name} must have shape [{heads}] or [1], got {list(scale.shape)}")
+    return Quantized(data, scale.float().reshape(1, 1, -1, 1))
+
+
+def require_packed_bits(name: str, packed: Tensor, bits: int) -> Tensor:
+    if require_axes(name, packed, "bytes").dtype != torch.uint8:
+        raise TypeError(f"{name} must be uint8, got {packed.dtype}")
+    if len(packed) * 8 < bits:
+        raise ValueError(f"{name} must have at least {-(-bits // 8)} bytes, got {len(packed)}")
+    return packed
+
+
+def unpack_bits(packed: Tensor) -> Tensor:
+    """A boolean for each bit, the lowest of each byte first."""
+    shifts = torch.arange(8, dtype=torch.uint8, device=packed.device)
+    return (packed[:, None] >> shifts).bitwise_and_(1).view(torch.bool).flatten()
