@@ -8,7 +8,15 @@ import pytest
 import foveal
 from support import emulated, on_gpu, plain_cpu
 
-hypothesis.settings.register_profile("foveal", derandomize=True, deadline=None, database=None)
+hypothesis.settings.register_profile(
+    "foveal",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=40,
+    # A back end keeps no state, so one fixture can serve every example.
+    suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture],
+)
 hypothesis.settings.load_profile("foveal")
 
 BACK_ENDS = {"cpu": plain_cpu, "emulator": emulated, "gpu": on_gpu}
@@ -54,3 +62,15 @@ def kernels(request):
     """The back ends that run the GPU's code."""
     with BACK_ENDS[request.param]() as chosen:
         yield chosen
+
+
+@pytest.fixture
+def device(back_end):
+    """Where a torch tensor must be to reach each back end."""
+    return "cuda" if back_end.name == "gpu" else "cpu"
+
+
+@pytest.fixture
+def gpu():
+    with on_gpu() as back_end:
+        yield back_end

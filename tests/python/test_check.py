@@ -3,11 +3,15 @@
 import numpy as np
 import pytest
 
+from foveal import reference
 from foveal.__main__ import main
 from foveal.check import Mismatch, attention_case
 from foveal.check.attention_case import AttentionCase
 from foveal.check.cases import all_cases
 from foveal.check.memory import Host, Layout, TorchDevice
+from foveal.check.patterns import Pattern
+from foveal.check.selection import require_top_blocks
+from foveal.check.video_case import VideoCase
 
 CASE = AttentionCase("case", queries=90, keys=60, causal=True, state=True, out_layout=Layout(gap=8))
 
@@ -68,6 +72,35 @@ def test_what_must_not_count_is_nan():
     assert poisoned == {"q": [3], "k": [0, 1, 2, 7, 8], "v": [0, 1, 2, 7, 8]}
 
 
+def test_padding_and_blocks_that_no_row_has_are_nan():
+    keep = np.array([[[[True, False, False, True]]]])
+    pattern = Pattern((8, 4), "counted", lambda *_: keep, padded=True)
+    arrays = AttentionCase("nan", queries=8, keys=16, blocks=pattern).inputs()
+    assert arrays["kv_block_sizes"].tolist() == [3, 4, 0, 1]
+    assert np.isfinite(arrays["v"][0, :, 0, 0]).nonzero()[0].tolist() == [0, 1, 2, 12]
+
+
+def unrounded_scores(q, k, queries, keys):
+    q_means, k_means = (t.means(reference.to_numpy(x), 1) for t, x in ((queries, q), (keys, k)))
+    return reference.top_blocks(q_means @ k_means.mT, 60)
+
+
+def later_tile_wins_ties(*arguments):
+    scores = reference.coarse_scores(*arguments)
+    return reference.top_blocks(scores + 1e-12 * np.arange(scores.shape[-1]), 60)
+
+
+@pytest.mark.parametrize("select", [unrounded_scores, later_tile_wins_ties])
+def test_a_nearly_right_selection_is_caught(select):
+    case = VideoCase("case", q_sizes=[64] * 60, kv_sizes=[64] * 300, heads=1, head_dim=40)
+    arrays = case.inputs()
+    arguments = (arrays["q"], arrays["k"], *case.tiles)
+    right = reference.top_blocks(reference.coarse_scores(*arguments), 60)
+    require_top_blocks(right, *arguments, 60)
+    with pytest.raises(Mismatch, match="rows are wrong"):
+        require_top_blocks(select(*arguments), *arguments, 60)
+
+
 def test_names_are_unique():
     names = [case.name for case in all_cases()]
     assert len(set(names)) == len(names)
@@ -76,6 +109,7 @@ def test_names_are_unique():
 def test_cases_run_through_torch_views():
     pytest.importorskip("torch")
     wanted = ("layout-", "mask-odd", "length-no", "lens-keys", "merge-unaligned", "merge-9")
+    wanted += ("block-lists-", "bsr-inner-strided", "fp8-scales-", "vsa-gate-", "quantize-given")
     cases = [c for c in all_cases() if c.name.startswith(wanted) and not c.has_negative_strides]
     assert cases
     for case in cases:

@@ -22,11 +22,6 @@ OPTIONS = (
 LENGTHS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k seqused_q seqused_k"
 
 
-@pytest.fixture
-def device(back_end):
-    return "cuda" if back_end.name == "gpu" else "cpu"
-
-
 def tensors(device, *shape):
     return [torch.from_numpy(x).to(device, torch.bfloat16) for x in qkv(*shape, dtype="float32")]
 
@@ -93,6 +88,31 @@ def test_combine(device):
     buffer = torch.full_like(q, torch.nan)
     assert flash_attn_combine(outs, lses, buffer)[0] is buffer
     assert_close(buffer, expected.out)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_fp8_descales(device, packed):
+    stored = [(8 * x).to(torch.float8_e4m3fn) for x in tensors(device)]
+    descales = torch.linspace(0.05, 0.25, 12, device=device).view(2, 3, 2).unbind(1)
+    options = dict(zip(("q_descale", "k_descale", "v_descale"), descales, strict=True))
+    if packed:
+        offsets = [torch.tensor([0, n, 2 * n], device=device) for n in (40, 70)]
+        flat = (x.flatten(0, 1) for x in stored)
+        out = flash_attn_varlen_func(*flat, *offsets, 40, 70, **options).unflatten(0, (2, 40))
+    else:
+        out = flash_attn_func(*stored, **options)
+    real = [
+        (x.double().unflatten(2, (2, -1)) * descale[:, None, :, None, None]).flatten(2, 3)
+        for x, descale in zip(stored, descales, strict=True)
+    ]
+    assert out.dtype == torch.bfloat16
+    assert_close(out, reference.attention(*real), "e4m3")
+
+
+def test_a_descale_for_each_query_head_is_refused():
+    stored = [x.to(torch.float8_e4m3fn) for x in tensors("cpu")]
+    with pytest.raises(ValueError, match=r"^q_descale must be \[B, 2\], got shape \[2, 4\]"):
+        flash_attn_func(*stored, q_descale=torch.ones(2, 4))
 
 
 @pytest.mark.parametrize("name", ["qv", "q_descale", "k_descale", "v_descale", "attention_chunk"])

@@ -8,24 +8,17 @@ from ml_dtypes import bfloat16
 
 import foveal
 from foveal import reference
-from support import assert_attends, assert_close, assert_lse_close, on_gpu, qkv
+from support import assert_attends, assert_close, assert_lse_close, qkv
 
 torch = pytest.importorskip("torch")
+
+from torch_support import assert_does_not_synchronise, occupy_stream  # noqa: E402
+
 pytestmark = pytest.mark.gpu
 
 # With one query the keys are split, which takes scratch and a second kernel.
 SHAPES = {"prefill": ((2, 300), (2, 300)), "decode": ((2, 1), (2, 3000))}
 each_shape = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
-
-
-@pytest.fixture
-def gpu():
-    with on_gpu() as back_end:
-        yield back_end
-
-
-def occupy_stream():
-    torch.cuda._sleep(200_000_000)  # clock cycles: about a tenth of a second
 
 
 def attend_late_on_a_side_stream(q, k, v):
@@ -88,12 +81,7 @@ def test_calls_do_not_synchronise(gpu, shape):
         states = [foveal.attention_state(q, k, v, **o) for o in ({"mask": mask}, {"kv_lens": lens})]
         return foveal.merge(states).out
 
-    work()
-    torch.cuda.synchronize()
-    occupy_stream()
-    busy = torch.cuda.current_stream().record_event()
-    work()
-    assert not busy.query()
+    assert_does_not_synchronise(work)
 
 
 def assert_replays(q, k, v, buffers, updates):

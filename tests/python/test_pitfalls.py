@@ -46,6 +46,19 @@ def test_nan_in_unused_slots_does_not_reach_the_output(back_end):
     assert_close(out, expected)
 
 
+@pytest.mark.parametrize("block", [1, 4, 16, 64])
+@pytest.mark.parametrize("dtype", ["bfloat16", "e4m3"])
+def test_nan_in_absent_blocks_does_not_reach_the_output(back_end, block, dtype):
+    """Every tile of keys has both present and absent blocks."""
+    q, k, v = qkv((1, 64), (1, 384), dtype=dtype)
+    present = np.arange(384) // block % 3 != 1
+    expected = reference.attention(q, k[:, present], v[:, present])
+    k[:, ~present] = v[:, ~present] = np.nan
+    keep = back_end.put(np.tile(present[::block], (1, 1, 64 // block, 1)))
+    mask = foveal.BlockMask.from_blocks(keep, block=block)
+    assert_close(foveal.attention(*map(back_end.put, (q, k, v)), mask=mask), expected, dtype)
+
+
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_a_packed_neighbours_nan_stays_its_own(back_end, poison):
     q, k, v = qkv((150,), (150,))
@@ -63,6 +76,25 @@ def test_a_packed_neighbours_nan_stays_its_own(back_end, poison):
 @pytest.mark.parametrize("head_dim", [72, 80, 96, 136])
 def test_unusual_head_sizes(back_end, head_dim):
     assert_attends(*back_end.qkv(head_dim=head_dim), causal=True)
+
+
+@pytest.mark.parametrize("head_dim", [72, 80, 96, 136])
+def test_unusual_head_sizes_under_a_block_mask(back_end, head_dim):
+    q, k, v = back_end.qkv(head_dim=head_dim)
+    keep = np.tri(3, 5, 2, bool)[None, None]
+    out = foveal.attention(q, k, v, mask=foveal.BlockMask.from_blocks(back_end.put(keep), block=16))
+    mask = reference.mask_from_blocks(keep, shape=(40, 70), block=16)
+    assert_close(out, reference.attention(q, k, v, mask=mask))
+
+
+@pytest.mark.parametrize("head_dim", [72, 80, 96, 136])
+def test_unusual_fp8_head_sizes_are_right_or_refused(back_end, head_dim):
+    q, k, v = back_end.qkv(head_dim=head_dim, dtype="e4m3")
+    if back_end.name != "cpu" and head_dim % 16:
+        with pytest.raises((ValueError, NotImplementedError), match=f"{head_dim}.* 16"):
+            foveal.attention(q, k, v)
+    else:
+        assert_close(foveal.attention(q, k, v), reference.attention(q, k, v), "e4m3")
 
 
 def test_error_does_not_grow_with_the_number_of_keys(back_end):

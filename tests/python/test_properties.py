@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import foveal
@@ -13,9 +13,6 @@ from foveal.check import masks
 from foveal.check.attention_case import AttentionCase
 from foveal.check.memory import Layout
 from support import assert_close, assert_lse_close, assert_same, qkv
-
-# A back end keeps no state, so one fixture can serve every example.
-quick = settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
 
 head_sizes = st.integers(1, 32).map(lambda eighths: 8 * eighths)
 layouts = st.builds(
@@ -68,13 +65,12 @@ def cases(draw):
     )
 
 
-@quick
 @given(case=cases())
 def test_any_mix_of_options_matches_the_reference(back_end, case):
     case.run(back_end.device)
 
 
-@settings(quick, max_examples=12)
+@settings(max_examples=12)
 @given(cuts=st.lists(st.integers(0, 300), max_size=4), causal=st.booleans(), data=st.data())
 def test_merging_any_split_of_the_keys_gives_the_whole(back_end, cuts, causal, data):
     q, k, v = back_end.qkv((1, 60), (1, 300))

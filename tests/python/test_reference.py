@@ -70,3 +70,45 @@ def test_merged_parts_are_the_whole():
     merged, whole = reference.merge(parts), reference.attention_state(q, k, v)
     for field in ("acc", "row_max", "row_sum"):
         assert reference.relative_error(getattr(merged, field), getattr(whole, field)) < 1e-14
+
+
+def test_block_masks_by_hand():
+    lists = np.array([[[[2, -1, 0, 2], [1, 0, 0, 0]]]])
+    sized = {"shape": (3, 5), "block": 2, "kv_block_sizes": [1, 2, 2]}
+    mask = reference.mask_from_indices(lists, [[[4, 1]]], kv_blocks=3, **sized)
+    assert seen_keys(3, 5, mask=mask) == [[0, 4], [0, 4], [2, 3]]
+
+    inner = np.array([[[1, 0], [0, 0]], [[1, 1], [1, 1]], [[0, 1], [1, 0]], [[1, 1], [0, 0]]], bool)
+    mask = reference.mask_from_bsr([0, 3, 4], [1, -1, 1, 2], shape=(3, 5), block=2, inner=inner)
+    assert seen_keys(3, 5, mask=mask) == [[2, 3], [2], [4]]
+
+
+def test_quantize_by_hand():
+    x = np.array([[[896, 34, 38, np.inf]], [[-0.001, np.nan, 1, -np.inf]]], np.float32)
+    data, scale = reference.quantize(x)
+    assert scale.tolist() == [[[2]]]
+    np.testing.assert_array_equal(data[:, 0], [[448, 16, 20, 448], [0, np.nan, 0.5, -448]])
+
+
+def test_video_attention_against_pytorch():
+    """FastVideo's steps on zero-padded tiles, in bf16 wherever they decide the selection."""
+    torch = pytest.importorskip("torch")
+    from foveal.compat.fastvideo_kernel import build_vsa_metadata
+
+    tiling = build_vsa_metadata((5, 6, 7), device="cpu")
+    slots = tiling["non_pad_index"][tiling["reverse_tile_partition_indices"]]
+    sizes = tiling["variable_block_sizes"][:, None]
+    raster = torch.randn(4, 1, 210, 1, 40, generator=torch.Generator().manual_seed(0)).bfloat16()
+    q, k, v, gate = tiled = raster.new_zeros(4, 512, 40).index_copy(1, slots, raster[:, 0, :, 0])
+    q_means, k_means, v_means = (tiled[:3].float().view(3, 8, 64, 40).sum(2) / sizes).bfloat16()
+    scores = q_means @ k_means.T / 40**0.5
+    chosen = scores.argsort(descending=True, stable=True)[:, :3]
+    keep = torch.zeros(8, 8, dtype=torch.bool).scatter(1, chosen, True)
+    visible = (keep[..., None] & (torch.arange(64) < sizes)).flatten(1).repeat_interleave(64, 0)
+    fine = torch.nn.functional.scaled_dot_product_attention(
+        *(x.double() for x in (q, k, v)), visible
+    )
+    coarse = (scores.double().softmax(1) @ v_means.double()).repeat_interleave(64, 0)
+
+    actual = reference.video_sparse_attention(*raster[:3], grid=(5, 6, 7), topk=3, gate=raster[3])
+    assert reference.relative_error(actual[0, :, 0], (gate * coarse + fine)[slots]) < 1e-14
