@@ -81,24 +81,32 @@ class KeyTiles {
   FOVEAL_DEVICE void classify_next_tiles() {
     const int first_key = classified_from_ - (tile::lane_index() + 1) * TileKeys;
     classified_from_ -= tile::kWarpThreads * TileKeys;
-    std::uint32_t seen = 0;
-    std::uint32_t holes = 0;
-    std::uint32_t changed = 0;
-    if (first_key + TileKeys > work_.key_begin) {
-      const std::uint32_t* const seen_row = summary_row(params_.mask_summary.seen);
-      const std::uint32_t* const unchanged_row = summary_row(params_.mask_summary.unchanged);
-      const std::uint32_t* const real_row = summary_row(params_.mask_summary.real);
-#pragma unroll 2
-      for (int first = first_key; first < first_key + tile::kSpanWords; ++first) {
-        const std::uint32_t loaded =
-            (~0U >> (32 - TileKeys / 8)) & tile::every_eighth_from(first, work_.key_begin);
-        seen |= loaded & tile::every_eighth_bit(seen_row, first);
-        holes |= loaded & ~tile::every_eighth_bit(real_row, first);
-        changed |= loaded & ~tile::every_eighth_bit(unchanged_row, first);
-      }
+    const tile::MaskSummary& summary = params_.mask_summary;
+    const bool seen =
+        first_key + TileKeys > work_.key_begin && some_key_has(summary.seen, true, first_key);
+    unvisited_ = arch::ballot(seen);
+    lane_flags_ = 0;
+    if (!seen) return;
+    // A loop, since the loader has no registers to keep both rows' addresses in.
+#pragma unroll 1
+    for (int flag = TileNote::kMasked; flag <= TileNote::kHoles; flag *= 2) {
+      if (some_key_has(flag == TileNote::kMasked ? summary.unchanged : summary.real, false,
+                       first_key))
+        lane_flags_ |= flag;
     }
-    unvisited_ = arch::ballot(seen != 0);
-    lane_flags_ = (changed != 0 ? TileNote::kMasked : 0) | (holes != 0 ? TileNote::kHoles : 0);
+  }
+
+  // Among the keys of a tile that are loaded.
+  [[nodiscard]] FOVEAL_DEVICE bool some_key_has(const tile::KeyBits& rows, bool bit,
+                                                int first_key) const {
+    const std::uint32_t* const row = summary_row(rows);
+    std::uint32_t found = 0;
+#pragma unroll 2
+    for (int first = first_key; first < first_key + tile::kSpanWords; ++first) {
+      const std::uint32_t bits = tile::every_eighth_bit(row, first);
+      found |= (bit ? bits : ~bits) & tile::every_eighth_from(first, work_.key_begin);
+    }
+    return (found & ~0U >> (32 - TileKeys / 8)) != 0;
   }
 
   const Params& params_;
