@@ -8,7 +8,9 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/delta_rule.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", "docs/delta_rule.md", "docs/sparse.md", "docs/fp8.md"]
+)
 def test_examples(page):
     pytest.importorskip("torch")
     examples = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)

@@ -190,8 +190,9 @@ class Problem:
         padding = (places >= self.sizes[chosen][..., None]).flatten(1)
         heads = torch.arange(shape.heads, device=self.device)[:, None]
         scores = q[:, slots].double() @ k[heads, keys].double().mT / math.sqrt(shape.head_dim)
-        fine = scores.masked_fill(padding[:, None], -math.inf).softmax(-1) @ v[heads, keys].double()
+        weights = scores.masked_fill(padding[:, None], -math.inf).softmax(-1)
+        fine: torch.Tensor = weights @ v[heads, keys].double()
         if shape.form == "fine":
             return fine
         coarse = self._scores(self._dots[:, tile, None]).double().softmax(-1) @ self._means[2]
-        return fine + coarse * gate[:, slots].double()
+        return fine.addcmul(coarse, gate[:, slots].double())
