@@ -78,7 +78,7 @@ TEST_P(BlockMasks, APatternForEachBatchEntryOrHead) {
     for (const Index& shape : {Index{2, 1}, {1, 4}, {2, 4}}) {
       const AttentionArgs args = make_args(kShape);
       BlockMask mask = map_for(args, block, 2, shape);
-      mask.keep = flipped(flipped(mask.keep.value(), 3), 1);
+      mask.keep = flipped(flipped(mask.keep.value_or(Tensor{}), 3), 1);
       check_under(args, mask);
     }
   }
@@ -105,7 +105,7 @@ TEST_P(BlockMasks, BsrJoinsTheInnerMasksOfARepeatedBlock) {
     const AttentionArgs args = make_args(kShape);
     BlockMask mask = bsr_for(args, block);
     check_under(args, mask);
-    const Index shape{mask.indices.value().shape[0], block.keys, block.rows};
+    const Index shape{mask.indices.value_or(Tensor{}).shape[0], block.keys, block.rows};
     mask.inner = transposed(uniform_integers(shape, -1, 1, DType::boolean), 1, 2);
     check_under(args, mask);
   }

@@ -34,7 +34,7 @@ Span span_of(const Tensor& tokens, const std::optional<Tensor>& offsets,
 template <class Function>
 void for_each_block(const BlockMask& mask, Index row, Function function) {
   std::int64_t first = 0;
-  std::int64_t end = mask.keep ? mask.keep->shape[3] : mask.indices.value().shape[3];
+  std::int64_t end = mask.keep.value_or(mask.indices.value_or(Tensor{})).shape[3];
   if (mask.counts) end = static_cast<std::int64_t>(get(*mask.counts, row));
   if (mask.indptr) {
     first = integer_at(*mask.indptr, row[2]);

@@ -7,6 +7,7 @@
 #include <numeric>
 #include <optional>
 #include <set>
+#include <utility>
 
 #include "array.h"
 
@@ -31,9 +32,9 @@ std::vector<Tile> tiles_of(const VideoSparseAttentionArgs& args, std::int64_t to
       const Index corner{token / width / height / frames, token / width % height / rows,
                          token % width / columns};
       by_corner[corner].real.push_back(token);
-    } else {
+    } else if (sizes) {
       Tile& tile = by_corner[{token / volume}];
-      const auto size = static_cast<std::int64_t>(get(sizes.value(), {token / volume}));
+      const auto size = static_cast<std::int64_t>(get(*sizes, {token / volume}));
       (token % volume < size ? tile.real : tile.padding).push_back(token);
     }
   }
@@ -91,7 +92,7 @@ Vector softmax_mean(const Vector& scores, const std::vector<Vector>& values) {
 std::set<double> top_tiles(const Vector& scores, std::int64_t topk) {
   Index order(scores.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater{}, [&](std::int64_t tile) { return scores[tile]; });
+  std::ranges::sort(order, {}, [&](std::int64_t tile) { return std::pair{-scores[tile], tile}; });
   return {order.begin(), order.begin() + std::min(topk, std::ssize(order))};
 }
 
@@ -150,7 +151,7 @@ class Reference {
 
   [[nodiscard]] std::set<double> listed_tiles(std::int64_t batch, std::int64_t head,
                                               std::int64_t tile) const {
-    const Tensor& lists = args_.blocks.value();
+    const Tensor lists = args_.blocks.value_or(Tensor{});
     std::set<double> tiles;
     for (std::int64_t entry = 0; entry < lists.shape[3]; ++entry) {
       tiles.insert(get(lists, {batch, head, tile, entry}));

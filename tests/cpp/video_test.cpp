@@ -53,9 +53,10 @@ class Video : public InstructionSetTest {
     }
   }
 
-  void select(VideoArgs& args, std::int64_t query_tiles, std::int64_t topk) {
+  Tensor select(VideoArgs& args, std::int64_t query_tiles, std::int64_t topk) {
     args.topk = topk;
     args.selected = filled({args.q.shape[0], args.q.shape[2], query_tiles, topk}, -7, DType::int32);
+    return *args.selected;
   }
 
   // The choice of a query tile whose mean is (1, 0, ...) among key tiles with these first channels.
@@ -67,9 +68,9 @@ class Video : public InstructionSetTest {
     for (std::int64_t tile = 0; tile < std::ssize(dots); ++tile) {
       set(args.k, {0, 64 * tile, 0, 0}, dots[tile]);
     }
-    select(args, 1, topk);
+    const Tensor selected = select(args, 1, topk);
     video_sparse_attention(args);
-    return values_of(args.selected.value());
+    return values_of(selected);
   }
 };
 FOVEAL_FOR_EACH_INSTRUCTION_SET(Video);
