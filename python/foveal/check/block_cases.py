@@ -153,11 +153,11 @@ def bsr() -> Iterator[Attention]:
         yield Attention(f"bsr-{kind}", blocks=plain, **SHAPE, **changes)
         yield Attention(f"bsr-inner-{kind}", blocks=inner, **SHAPE, **changes)
     # The bitmap is larger than the inputs, so queries go in bands. The second has very long rows.
-    narrow: Options = {"head_dim": 8, "heads": 2, "queries": 900, "keys": 700, "causal": True}
+    narrow: Options = {"head_dim": 16, "heads": 1, "queries": 1000, "keys": 700, "causal": True}
     yield Attention("bsr-inner-in-bands", blocks=replace(inner, block=(50, 9)), **narrow)
-    wide: Options = {"head_dim": 8, "heads": 1, "queries": 3, "keys": 270000}
+    wide: Options = {"head_dim": 16, "heads": 1, "queries": 3, "keys": 263000}
     rare = Pattern((2, 700), "bsr", uneven(0.1), inner=True)
-    yield Attention("bsr-inner-270000-keys", blocks=rare, **wide)
+    yield Attention("bsr-inner-263000-keys", blocks=rare, **wide)
     yield Attention("bsr-sorted", blocks=replace(plain, tidy=True), **SHAPE)
     yield Attention("bsr-no-blocks", blocks=replace(plain, keep=masks.nothing_visible, tidy=True))
     yield Attention("bsr-everything", blocks=replace(plain, keep=patterns.everything))
@@ -170,8 +170,8 @@ def large() -> Iterator[Attention]:
     yield Attention("block-large-256", blocks=Pattern(256), causal=True, **shape)
     yield Attention("bsr-large-4x4", blocks=Pattern(4, "bsr", uneven(0.25)), **shape)
     yield Attention("bsr-large-16x16", blocks=Pattern(16, "bsr", uneven(0.1)), **shape)
-    narrow: Options = {"batch": 36, "heads": 1, "copies": 2, "head_dim": 8, "queries": 600}
-    yield Attention("block-large-in-bands", blocks=Pattern(1), keys=250, **narrow)
+    narrow: Options = {"batch": 36, "heads": 1, "copies": 2, "head_dim": 16, "queries": 700}
+    yield Attention("block-large-in-bands", blocks=Pattern(1), keys=260, **narrow)
 
 
 def all_cases() -> list[Attention]:
