@@ -11,7 +11,6 @@
 #include "kernels/video/coarse.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstdint>
 
 #include "arch/launch.cuh"
@@ -25,6 +24,7 @@
 #include "kernels/video/pool.h"
 #include "kernels/video/products.cuh"
 #include "kernels/video/score_rows.cuh"
+#include "kernels/video/score_scale.cuh"
 #include "kernels/video/select.cuh"
 #include "tile/elements.cuh"
 #include "tile/fragments.cuh"
@@ -219,12 +219,6 @@ void coarse_kernel(const FOVEAL_GRID_CONSTANT CoarseParams params) {
   }
 }
 
-ScoreScale score_scale(int head_dim) {
-  const float divisor = std::sqrt(static_cast<float>(head_dim));
-  const float high = std::nextafter(1 / divisor, 0.0F);
-  return {high, static_cast<float>(1 / static_cast<double>(divisor) - high)};
-}
-
 // Decides where the scores go.
 arch::LaunchShape plan_launch(const AttentionProblem& problem, CoarseParams& params,
                               const Context& context) {
@@ -264,7 +258,7 @@ CoarseResults run_coarse(const VideoProblem& problem, const Context& context) {
                       .rows = rows,
                       .keys = problem.keys.count,
                       .head_dim = attention.head_dim,
-                      .scale = score_scale(attention.head_dim),
+                      .scale = ScoreScale(attention.head_dim),
                       .spilled_scores = nullptr,
                       .output = scratch<float>(context, head_count * rows * attention.head_dim),
                       .topk = problem.selects ? problem.topk : 0,

@@ -10,6 +10,7 @@
 #include "core/arithmetic.h"
 #include "kernels/video/means.h"
 #include "kernels/video/score_rows.cuh"
+#include "kernels/video/score_scale.cuh"
 #include "tile/fragments.cuh"
 #include "tile/masks.cuh"
 #include "tile/warp.cuh"
@@ -18,18 +19,6 @@ namespace foveal::gpu::video {
 
 inline constexpr int kThreadRows = kItemRows / 8;
 inline constexpr int kPartChannels = 64;
-
-// 1 / sqrt(head_dim), as a sum of two positive numbers. For every 16-bit number and every head size
-// that we take, the product rounds to 16 bits as the fp32 quotient does. With one number it does
-// not, in fp16.
-struct ScoreScale {
-  float high;
-  float low;
-
-  [[nodiscard]] FOVEAL_DEVICE float operator()(float dot) const {
-    return arch::fma(dot, high, dot * low);
-  }
-};
 
 // A warp takes every `stride`-th step of kStepKeys keys.
 struct Steps {
@@ -168,8 +157,8 @@ class ValueWeigher {
       const int channel = i / 2;
       const int half = i % 2;
       right[channel][half] = arch::permute_bytes(loaded_[2 * half].words[channel / 2],
-                                                     loaded_[2 * half + 1].words[channel / 2],
-                                                     channel % 2 == 0 ? 0x5410 : 0x7632);
+                                                 loaded_[2 * half + 1].words[channel / 2],
+                                                 channel % 2 == 0 ? 0x5410 : 0x7632);
     }
   }
 
