@@ -26,10 +26,19 @@ Context CallerContext::context() {
 
 void* CallerContext::allocate(std::size_t bytes) {
   constexpr std::size_t kAlignment = 256;
-  std::size_t space = bytes + kAlignment;
-  const auto& array = scratch_.emplace_back(new_byte_array(static_cast<std::int64_t>(space)));
-  void* start = first_element(*TVMFFITensorGetDLTensorPtr(array.get()));
-  return std::align(kAlignment, bytes, start, space);
+  // An allocation takes microseconds, so one leaves room for the call's later small requests. An
+  // allocator that the caller passed gets each request as it is, and so can guard its ends.
+  constexpr std::size_t kSpareBytes = std::size_t{64} << 10;
+  if (allocator_ != nullptr || bytes + kAlignment > unused_bytes_) {
+    unused_bytes_ = bytes + kAlignment + (allocator_ == nullptr ? kSpareBytes : 0);
+    const auto& array =
+        scratch_.emplace_back(new_byte_array(static_cast<std::int64_t>(unused_bytes_)));
+    unused_ = first_element(*TVMFFITensorGetDLTensorPtr(array.get()));
+  }
+  void* const start = std::align(kAlignment, bytes, unused_, unused_bytes_);
+  unused_ = static_cast<std::byte*>(start) + bytes;
+  unused_bytes_ -= bytes;
+  return start;
 }
 
 TVMFFIObjectHandle CallerContext::new_byte_array(std::int64_t bytes) const {

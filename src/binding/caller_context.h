@@ -36,6 +36,8 @@ class CallerContext {
   void* stream_ = nullptr;
   TVMFFIObjectHandle allocator_ = nullptr;
   std::vector<std::unique_ptr<void, Release>> scratch_;
+  void* unused_ = nullptr;  // the rest of the last array
+  std::size_t unused_bytes_ = 0;
 };
 
 }  // namespace foveal::binding
