@@ -1,10 +1,12 @@
 """Softmax attention. These functions allocate results; C++ validates and does the rest."""
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from foveal import _library
 from foveal._block_mask import ARRAY_NAMES, BlockMask
 from foveal._frameworks import (
+    DIRECT_TYPES,
     Array,
     DType,
     Framework,
@@ -19,8 +21,9 @@ Window: TypeAlias = tuple[int | None, int | None]
 # The scales of q, k and v, and the block mask. Most calls have none, and pay nothing for them.
 _Extras: TypeAlias = tuple[tuple[Any, ...], BlockMask | None]
 
-_INPUTS = ("q", "k", "v", "mask", "sinks", "cu_seqlens_q", "cu_seqlens_k", "q_lens", "kv_lens")
-_ARRAYS = (*_INPUTS, "out", "lse", "row_max", "row_sum")
+_INPUTS = ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "kv_lens", "q_lens", "mask", "sinks")
+_OUTPUTS = ("out", "lse", "row_max", "row_sum")
+_ARRAYS = (*_INPUTS, *_OUTPUTS)
 _SCALES = ("q_scale", "k_scale", "v_scale")
 _EXTRA_ARRAYS = ("q", *_SCALES, *ARRAY_NAMES)
 
@@ -71,14 +74,20 @@ def attention(
     Returns:
         out, or (out, lse).
     """
+    if type(q) in DIRECT_TYPES and out is None and out_dtype is None:
+        left, right = (None, None) if window is None else _sides(window)
+        result = _library.current.direct_attention(
+            q, k, v, None, causal, left, right, q_offset, scale, softcap,
+            True if return_lse else None, cu_seqlens_q, cu_seqlens_k, kv_lens, q_lens, mask, sinks,
+        )  # fmt: skip
+        if result is not None:
+            return result
+
     q, k, v, mask, extras = _unwrap(q, k, v, mask)
     framework = framework_of("q", q)
-    if out is None and out_dtype is None:
-        buffer = framework.empty_output(q, v, None)
-    else:
-        buffer = output_buffer(framework, q, v, out, "out_dtype", out_dtype)
+    buffer = output_buffer(framework, q, v, out, "out_dtype", out_dtype)
     lse = framework.empty_per_row(q) if return_lse else None
-    inputs = (q, k, v, mask, sinks, cu_seqlens_q, cu_seqlens_k, q_lens, kv_lens)
+    inputs = (q, k, v, cu_seqlens_q, cu_seqlens_k, kv_lens, q_lens, mask, sinks)
     outputs = (buffer, lse, None, None)
     _run(framework, inputs + outputs, extras, causal, window, q_offset, scale, softcap)
     if out is None:
@@ -119,7 +128,7 @@ def attention_state(
     acc = output_buffer(framework, q, v, out, "acc_dtype", acc_dtype)
     row_max = framework.empty_per_row(q)
     row_sum = framework.empty_per_row(q)
-    inputs = (q, k, v, mask, None, cu_seqlens_q, cu_seqlens_k, q_lens, kv_lens)
+    inputs = (q, k, v, cu_seqlens_q, cu_seqlens_k, kv_lens, q_lens, mask, None)
     outputs = (acc, None, row_max, row_sum)
     _run(framework, inputs + outputs, extras, causal, window, q_offset, scale, softcap)
     if out is None:
@@ -140,11 +149,14 @@ def attention_into(
 
     With `row_max` and `row_sum` too, `out` is not normalised.
     """
-    q, k, v, mask, *others = (arrays.pop(name, None) for name in _ARRAYS)
+    q, k, v, *lengths, mask, sinks = (arrays.pop(name, None) for name in _INPUTS)
+    outputs = [arrays.pop(name, None) for name in _OUTPUTS]
     if arrays:
         raise TypeError(f"unexpected arguments: {', '.join(arrays)}")
+    if outputs[0] is None:
+        raise TypeError("out must be an array, got None")
     q, k, v, mask, extras = _unwrap(q, k, v, mask)
-    ordered = (q, k, v, mask, *others)
+    ordered = (q, k, v, *lengths, mask, sinks, *outputs)
     _run(framework_of("q", q), ordered, extras, causal, window, q_offset, scale, softcap)
 
 
@@ -162,15 +174,18 @@ def output_buffer(
 
 def _unwrap(q: Any, k: Any, v: Any, mask: Any) -> tuple[Array, Array, Array, Array, _Extras | None]:
     """Plain arrays in place of any `Quantized` and `BlockMask`, and the rest of what those hold."""
-    wrappers = (Quantized, BlockMask)
-    if not any(isinstance(each, wrappers) for each in (q, k, v, mask)):
-        return q, k, v, mask, None
-    (q, k, v), scales = zip(
-        *(each if isinstance(each, Quantized) else (each, None) for each in (q, k, v)), strict=True
-    )
+    q_scale = k_scale = v_scale = block_mask = None
+    if isinstance(q, Quantized):
+        q, q_scale = q
+    if isinstance(k, Quantized):
+        k, k_scale = k
+    if isinstance(v, Quantized):
+        v, v_scale = v
     if isinstance(mask, BlockMask):
-        return q, k, v, None, (scales, mask)
-    return q, k, v, mask, (scales, None)
+        mask, block_mask = None, mask
+    elif q_scale is None and k_scale is None and v_scale is None:
+        return q, k, v, mask, None
+    return q, k, v, mask, ((q_scale, k_scale, v_scale), block_mask)
 
 
 def _lend_extras(framework: Framework, q: Array, extras: _Extras) -> tuple[Any, ...]:
@@ -184,6 +199,20 @@ def _lend_extras(framework: Framework, q: Array, extras: _Extras) -> tuple[Any, 
     return q_scale, k_scale, v_scale, *mask.block, *shape, mask.kv_blocks, *pattern
 
 
+def _sides(window: Any) -> Window:
+    try:
+        left, right = window
+    except (TypeError, ValueError):
+        raise TypeError(f"window must be a pair (left, right), got {window!r}") from None
+    return left, right
+
+
+def _in_order(arrays: Sequence[Any], options: tuple[Any, ...]) -> tuple[Any, ...]:
+    """From the order of `_ARRAYS` to the one that C++ reads."""
+    q, k, v, *inputs, out, lse, row_max, row_sum = arrays
+    return q, k, v, out, *options, lse, *inputs, row_max, row_sum
+
+
 def _run(
     framework: Framework,
     arrays: tuple[Array | None, ...],
@@ -194,19 +223,16 @@ def _run(
     scale: float | None,
     softcap: float | None,
 ) -> None:
-    left = right = None
-    if window is not None:
-        try:
-            left, right = window
-        except (TypeError, ValueError):
-            raise TypeError(f"window must be a pair (left, right), got {window!r}") from None
-    stream, allocate = framework.context(arrays[0])
-    lent = framework.lend(_ARRAYS, arrays, 4)
-    rest = () if extras is None else _lend_extras(framework, arrays[0], extras)
+    left, right = (None, None) if window is None else _sides(window)
+    options = (causal, left, right, q_offset, scale, softcap)
+    like = arrays[0]
+    is_direct = extras is None and type(like) in DIRECT_TYPES
+    if is_direct and _library.current.direct_attention(*_in_order(arrays, options)) is not None:
+        return
+    lent = framework.lend(_ARRAYS, arrays, len(_OUTPUTS))
+    rest = () if extras is None else _lend_extras(framework, like, extras)
     try:
-        _library.current.attention(
-            *lent, stream, allocate, causal, left, right, q_offset, scale, softcap, *rest
-        )
+        _library.current.attention(*_in_order(lent, options), *framework.context(like), *rest)
     except (BufferError, RuntimeError):
         framework.explain_failure(_ARRAYS, arrays)
         raise

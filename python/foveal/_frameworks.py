@@ -123,6 +123,7 @@ class Torch(Framework):
         self._torch = torch
         self._empty_like = torch.empty_like
         self._dtypes = {name: name and getattr(torch, name) for name in (None, *_RESULT_TYPES)}
+        DIRECT_TYPES.add(torch.Tensor)
 
     def lend(self, names: Sequence[str], arrays: Sequence[Array], written: int) -> Sequence[Any]:
         tensor = self.array_type
@@ -147,7 +148,7 @@ class Torch(Framework):
         self.require(name, array)
         self._torch.autograd.graph.increment_version(array)  # in case autograd has saved it
 
-    # These two are shaped by speed: slicing a torch.Size, or passing a shape as one argument,
+    # These three are shaped by speed: slicing a torch.Size, or passing a shape as one argument,
     # takes about as long as the allocation.
     def empty(self, like: Array, shape: Shape, dtype: str | None) -> Array:
         sizes: Sequence[Any] = shape or [()]
@@ -164,6 +165,10 @@ class Torch(Framework):
             except IndexError:
                 pass  # a scalar, which C++ will refuse by name
         return super().empty_output(q, v, dtype)
+
+    def empty_per_row(self, like: Array) -> Array:
+        sizes = [*like.shape][:-1] or [()]
+        return like.new_empty(*sizes, dtype=self._torch.float32)
 
     def full(self, like: Array, shape: Shape, dtype: str | None, value: float) -> Array:
         return like.new_full(shape, value, dtype=self._dtypes[dtype])
@@ -353,6 +358,7 @@ class Foreign(Framework):
 
 
 _by_type: dict[type, Framework] = {}
+DIRECT_TYPES: set[type] = set()  # has torch.Tensor, once a call has met it
 
 
 def framework_of(name: str, array: object) -> Framework:

@@ -1,6 +1,7 @@
 """The compiled library, which loads on first use."""
 
 import contextlib
+import ctypes
 import functools
 import os
 from collections.abc import Callable, Iterator
@@ -20,6 +21,20 @@ class Library:
         function: Callable[..., Any] = getattr(_load(self.path), name)
         setattr(self, name, function)
         return function
+
+    @functools.cached_property
+    def direct_attention(self) -> Callable[..., Any]:
+        """The short way for plain torch tensors: see src/binding/direct.cpp."""
+        import torch
+
+        _load(self.path)
+        make = ctypes.PyDLL(str(self.path)).foveal_direct_attention
+        make.argtypes, make.restype = [ctypes.py_object], ctypes.py_object
+        exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+        known = (None, True, False, int, float, torch.Tensor, exchange, "requires_grad")
+        allocation = (torch.empty_like, torch.Tensor.new_empty, {"dtype": torch.float32})
+        function: Callable[..., Any] | None = make(known + allocation)
+        return function or (lambda *_: None)
 
 
 @functools.cache

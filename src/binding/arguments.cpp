@@ -24,6 +24,7 @@ std::string describe(const TVMFFIAny& value) {
     case kTVMFFIFloat:
       return std::to_string(value.v_float64);
     case kTVMFFITensor:
+    case kTVMFFIDLTensorPtr:
       return "an array";
     case kTVMFFIRawStr:
     case kTVMFFISmallStr:
@@ -108,6 +109,7 @@ bool Arguments::skip_none() {
 
 DLTensor& Arguments::dlpack_tensor(std::string_view name) {
   const TVMFFIAny& value = next(name);
+  if (value.type_index == kTVMFFIDLTensorPtr) return *static_cast<DLTensor*>(value.v_ptr);
   if (value.type_index != kTVMFFITensor) reject(ErrorKind::type, name, "an array", describe(value));
   return *TVMFFITensorGetDLTensorPtr(value.v_obj);
 }

@@ -45,27 +45,28 @@ std::optional<BlockMask> read_block_mask(Arguments& arguments) {
   return mask;
 }
 
+// The rarer arguments come later, so that the usual call leaves them out. direct.cpp knows
+// the places of q, v, out and lse.
 void attention(Arguments& arguments, TVMFFIAny& /*result*/) {
-  AttentionArgs args;
-  args.q = arguments.tensor("q");
-  args.k = arguments.tensor("k");
-  args.v = arguments.tensor("v");
-  args.mask = arguments.optional_tensor("mask");
-  args.sinks = arguments.optional_tensor("sinks");
-  args.cu_seqlens_q = arguments.optional_tensor("cu_seqlens_q");
-  args.cu_seqlens_k = arguments.optional_tensor("cu_seqlens_k");
-  args.q_lens = arguments.optional_tensor("q_lens");
-  args.kv_lens = arguments.optional_tensor("kv_lens");
-  args.out = arguments.tensor("out");
-  args.lse = arguments.optional_tensor("lse");
-  const auto statistics = read_statistics(arguments);
-  CallerContext caller(arguments, args.q.device);
+  AttentionArgs args{.q = arguments.tensor("q"),
+                     .k = arguments.tensor("k"),
+                     .v = arguments.tensor("v"),
+                     .out = arguments.tensor("out")};
   args.causal = arguments.flag("causal");
   args.window.left = arguments.optional_integer("window's left side").value_or(-1);
   args.window.right = arguments.optional_integer("window's right side").value_or(-1);
   args.q_offset = arguments.optional_integer("q_offset");
   args.scale = arguments.optional_number("scale");
   args.softcap = arguments.optional_number("softcap").value_or(0);
+  args.lse = arguments.optional_tensor("lse");
+  args.cu_seqlens_q = arguments.optional_tensor("cu_seqlens_q");
+  args.cu_seqlens_k = arguments.optional_tensor("cu_seqlens_k");
+  args.kv_lens = arguments.optional_tensor("kv_lens");
+  args.q_lens = arguments.optional_tensor("q_lens");
+  args.mask = arguments.optional_tensor("mask");
+  args.sinks = arguments.optional_tensor("sinks");
+  const auto statistics = read_statistics(arguments);
+  CallerContext caller(arguments, args.q.device);
   args.q_scale = arguments.optional_tensor("q_scale");
   args.k_scale = arguments.optional_tensor("k_scale");
   args.v_scale = arguments.optional_tensor("v_scale");
