@@ -6,6 +6,9 @@
 
 #include <algorithm>
 #include <array>
+#include <cstddef>
+#include <memory>
+#include <span>
 #include <sstream>
 #include <string>
 
@@ -16,16 +19,17 @@ namespace foveal::arch {
 namespace {
 
 // Looked up on first use, so that the library loads on a machine with no driver.
-PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
+template <class Function>
+Function driver_function(const char* name) {
   void* function = nullptr;
   cudaDriverEntryPointQueryResult found{};
-  throw_if_failed(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                                   cudaEnableDefault, &found),
-                  "reach the driver");
+  throw_if_failed(
+      cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, &found),
+      "reach the driver");
   if (found != cudaDriverEntryPointSuccess) {
-    throw Error(ErrorKind::runtime, "the CUDA driver has no cuTensorMapEncodeTiled; update it");
+    throw Error(ErrorKind::runtime, std::string("the CUDA driver has no ") + name + "; update it");
   }
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  return reinterpret_cast<Function>(function);
 }
 
 CUtensorMapDataType data_type(int element_bytes) {
@@ -52,11 +56,20 @@ std::string describe(const TensorMapSpec& spec) {
   return text.str();
 }
 
-}  // namespace
+void require_accepted(CUresult status, const TensorMapSpec& spec) {
+  if (status == CUDA_SUCCESS) return;
+  throw Error(ErrorKind::runtime, "the CUDA driver refused a tensor map (error " +
+                                      std::to_string(status) + "): " + describe(spec));
+}
 
-TensorMap make_tensor_map(const TensorMapSpec& spec) {
-  static const auto encode = find_encoder();
-  static_assert(sizeof(TensorMap) == sizeof(CUtensorMap));
+// The driver's signatures lack the const, but it only records the address.
+void* address_of(const TensorMapSpec& spec) {
+  return const_cast<void*>(spec.data);  // NOLINT(cppcoreguidelines-pro-type-const-cast)
+}
+
+CUtensorMap encode(const TensorMapSpec& spec) {
+  static const auto encode_tiled =
+      driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
 
   std::array<cuuint64_t, kTensorMapRank> extents{};
   std::array<cuuint64_t, kTensorMapRank - 1> strides{};
@@ -67,18 +80,55 @@ TensorMap make_tensor_map(const TensorMapSpec& spec) {
   std::ranges::copy(spec.box, box.begin());
 
   CUtensorMap encoded{};
-  // The driver's signature lacks the const, but it only records the address.
-  void* const data = const_cast<void*>(spec.data);  // NOLINT(cppcoreguidelines-pro-type-const-cast)
-  const CUresult status = encode(
-      &encoded, data_type(spec.element_bytes), kTensorMapRank, data, extents.data(), strides.data(),
-      box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle(spec.swizzle_bytes),
-      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) {
-    throw Error(ErrorKind::runtime, "the CUDA driver refused a tensor map (error " +
-                                        std::to_string(status) + "): " + describe(spec));
+  require_accepted(
+      encode_tiled(&encoded, data_type(spec.element_bytes), kTensorMapRank, address_of(spec),
+                   extents.data(), strides.data(), box.data(), kEveryElement.data(),
+                   CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle(spec.swizzle_bytes),
+                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+      spec);
+  return encoded;
+}
+
+bool same_layout(const TensorMapSpec& first, const TensorMapSpec& second) {
+  return first.box == second.box && first.extents == second.extents &&
+         first.stride_bytes == second.stride_bytes && first.element_bytes == second.element_bytes &&
+         first.swizzle_bytes == second.swizzle_bytes;
+}
+
+// A model's layers repeat a few layouts at new addresses, so a recent map only needs its address.
+class RecentMaps {
+ public:
+  const CUtensorMap& get(const TensorMapSpec& spec) {
+    static const auto replace_address =
+        driver_function<PFN_cuTensorMapReplaceAddress_v12000>("cuTensorMapReplaceAddress");
+    for (Entry& entry : std::span(entries_).first(std::min(added_, entries_.size()))) {
+      if (!same_layout(entry.spec, spec)) continue;
+      require_accepted(replace_address(&entry.map, address_of(spec)), spec);
+      return entry.map;
+    }
+    Entry& oldest = entries_[added_ % entries_.size()];
+    oldest = {encode(spec), spec};
+    ++added_;
+    return oldest.map;
   }
+
+ private:
+  struct Entry {
+    CUtensorMap map{};
+    TensorMapSpec spec{};
+  };
+
+  std::array<Entry, 16> entries_{};
+  std::size_t added_ = 0;
+};
+
+}  // namespace
+
+TensorMap make_tensor_map(const TensorMapSpec& spec) {
+  static_assert(sizeof(TensorMap) == sizeof(CUtensorMap));
+  thread_local const auto recent = std::make_unique<RecentMaps>();
   TensorMap map{};
-  std::ranges::copy(encoded.opaque, map.opaque.begin());
+  std::ranges::copy(recent->get(spec).opaque, map.opaque.begin());
   return map;
 }
 
