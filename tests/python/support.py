@@ -1,11 +1,13 @@
 """Ways to reach each back end, and small helpers that the tests share."""
 
 import contextlib
+import sys
 from dataclasses import dataclass
 from unittest import mock
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 import foveal
 from foveal import _frameworks, _library, reference
@@ -62,6 +64,35 @@ def on_gpu():
     torch.cuda.synchronize()
 
 
+class Wrapped:
+    """An array library that offers DLPack and little else."""
+
+    def __init__(self, array):
+        self.array, self.shape, self.dtype = array, array.shape, array.dtype
+        self.__dlpack_device__ = array.__dlpack_device__
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __mul__(self, other):
+        return Wrapped(self.array * other.array)
+
+    def __array_namespace__(self):
+        return Wrapped
+
+    @staticmethod
+    def from_dlpack(source):
+        return Wrapped(sys.modules["torch"].from_dlpack(source))
+
+
+def zeros(*shape, dtype=bfloat16):
+    return np.zeros(shape, dtype)
+
+
+def indices(*values, dtype=np.int32):
+    return np.array(values, dtype)
+
+
 def qkv(rows=(2, 40), kv_rows=(2, 70), heads=4, kv_heads=2, head_dim=64, dtype="bfloat16", seed=0):
     rng = np.random.default_rng(seed)
     q = gaussian(rng, (*rows, heads, head_dim), dtype)
@@ -81,6 +112,18 @@ def assert_lse_close(actual, expected):
     np.testing.assert_allclose(
         reference.to_numpy(actual), reference.to_numpy(expected), rtol=0, atol=3e-5, equal_nan=False
     )
+
+
+def assert_refuses(back_end, function, arguments, error, message):
+    """The call, with its NumPy arrays put on the back end, raises and leaves `out` as it was."""
+    arguments = arguments | {"out": np.full_like(arguments["out"], 3)}
+    arguments = {
+        name: back_end.put(value) if isinstance(value, np.ndarray) else value
+        for name, value in arguments.items()
+    }
+    with pytest.raises(error, match=message):
+        function(**arguments)
+    assert (reference.to_numpy(arguments["out"]) == 3).all()
 
 
 def assert_attends(q, k, v, **options):

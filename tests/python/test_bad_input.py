@@ -2,22 +2,12 @@
 
 import numpy as np
 import pytest
-from ml_dtypes import bfloat16
 
 import foveal
 from foveal import State, reference
 from foveal.check.attention_case import AttentionCase
 from foveal.check.case import arrays_of
-from support import assert_attends, emulated, qkv
-
-
-def zeros(*shape, dtype=bfloat16):
-    return np.zeros(shape, dtype)
-
-
-def indices(*values, dtype=np.int32):
-    return np.array(values, dtype)
-
+from support import assert_attends, assert_refuses, emulated, indices, qkv, zeros
 
 GOOD = {"q": zeros(2, 5, 4, 16), "k": zeros(2, 7, 2, 16), "v": zeros(2, 7, 2, 16)}
 PACKED = {
@@ -87,14 +77,7 @@ BAD_INDICES = [
 def assert_refused(back_end, changes, error, message):
     rows = (10,) if changes.get("q") is PACKED["q"] else (2, 5)
     arguments = GOOD | {"out": zeros(*rows, 4, 16)} | changes
-    arguments["out"] = np.full_like(arguments["out"], 3)
-    arguments = {
-        name: back_end.put(value) if isinstance(value, np.ndarray) else value
-        for name, value in arguments.items()
-    }
-    with pytest.raises(error, match=message):
-        foveal.attention(**arguments)
-    assert (reference.to_numpy(arguments["out"]) == 3).all()
+    assert_refuses(back_end, foveal.attention, arguments, error, message)
 
 
 @pytest.mark.parametrize(("changes", "message"), BAD_VALUES)

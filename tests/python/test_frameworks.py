@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,9 +13,17 @@ import pytest
 from ml_dtypes import bfloat16
 
 import foveal
-from foveal import State, reference
+from foveal import State, _library, reference
 from foveal.__main__ import main
-from support import assert_attends, assert_close, assert_lse_close, assert_same, emulated, qkv
+from support import (
+    Wrapped,
+    assert_attends,
+    assert_close,
+    assert_lse_close,
+    assert_same,
+    emulated,
+    qkv,
+)
 
 
 @pytest.fixture
@@ -24,24 +33,6 @@ def torch():
 
 def tensors(torch, dtype="bfloat16", **shape):
     return [torch.from_numpy(x).to(getattr(torch, dtype)) for x in qkv(dtype="float32", **shape)]
-
-
-class Wrapped:
-    """An array library that offers DLPack and little else."""
-
-    def __init__(self, array):
-        self.array, self.shape, self.dtype = array, array.shape, array.dtype
-        self.__dlpack_device__ = array.__dlpack_device__
-
-    def __dlpack__(self, **options):
-        return self.array.__dlpack__(**options)
-
-    def __array_namespace__(self):
-        return Wrapped
-
-    @staticmethod
-    def from_dlpack(source):
-        return Wrapped(sys.modules["torch"].from_dlpack(source))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
@@ -149,6 +140,53 @@ def test_autograd_notices_that_out_was_overwritten(torch):
     foveal.attention(q, k, v, out=out)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"causal": True, "window": (9, None), "q_offset": 3, "scale": 0.3, "softcap": 5},
+        {"kv_lens": [70, 9], "q_lens": [3, 40], "sinks": [0.0, 1, 2, 3], "mask": [[[[0.5]]]]},
+    ],
+    ids=["plain", "numbers", "tensors"],
+)
+def test_plain_tensors_go_straight_to_cpp_and_leak_nothing(torch, options, monkeypatch):
+    q, k, v = tensors(torch)
+    options = {n: torch.tensor(x) if isinstance(x, list) else x for n, x in options.items()}
+    foveal.attention(q, k, v)
+    monkeypatch.setattr(_library.current, "attention", None)
+    references = sys.getrefcount(q)
+    for query, value in (
+        (q, v),
+        (q, v[..., :8]),
+        (q.transpose(1, 2).contiguous().movedim(1, 2), v),
+    ):
+        results = [weakref.ref(x) for x in assert_attends(query, k, value, **options)]
+        assert [result() for result in results] == [None, None]
+    assert sys.getrefcount(q) == references
+
+
+def test_bad_input_with_plain_tensors_is_explained(torch):
+    q, k, v = tensors(torch)
+    foveal.attention(q, k, v)
+    with pytest.raises(ValueError, match=r"^kv_lens\[1\] is 71"):
+        foveal.attention(q, k, v, kv_lens=torch.tensor([1, 71]), return_lse=True)
+    with pytest.raises(TypeError, match=r"^scale .*array"):
+        foveal.attention(q, k, v, scale=torch.tensor(1.0))
+    with pytest.raises((TypeError, OverflowError)):
+        foveal.attention(q, k, v, q_offset=2**64)
+    with pytest.raises(NotImplementedError, match=r"^mask .*sparse"):
+        foveal.attention(q, k, v, mask=torch.ones(1, 1, 1, 70).to_sparse())
+
+
+@pytest.mark.emulator
+def test_small_scratch_requests_share_an_allocation_but_no_bytes(torch):
+    """A mask's summary, a counter and partial states, each small, are all in use at once."""
+    q, k, v = tensors(torch, rows=(2, 1), kv_rows=(2, 4000), kv_heads=1)
+    mask = torch.from_numpy(np.random.default_rng(0).random((2, 1, 1, 4000)) < 0.5)
+    with emulated():
+        assert_attends(q, k, v, mask=mask)
 
 
 @pytest.mark.emulator
