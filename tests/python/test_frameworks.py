@@ -157,11 +157,8 @@ def test_plain_tensors_go_straight_to_cpp_and_leak_nothing(torch, options, monke
     foveal.attention(q, k, v)
     monkeypatch.setattr(_library.current, "attention", None)
     references = sys.getrefcount(q)
-    for query, value in (
-        (q, v),
-        (q, v[..., :8]),
-        (q.transpose(1, 2).contiguous().movedim(1, 2), v),
-    ):
+    heads_first = q.transpose(1, 2).contiguous().transpose(1, 2)
+    for query, value in ((q, v), (q, v[..., :8]), (heads_first, v)):
         results = [weakref.ref(x) for x in assert_attends(query, k, value, **options)]
         assert [result() for result in results] == [None, None]
     assert sys.getrefcount(q) == references
