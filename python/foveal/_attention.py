@@ -74,10 +74,12 @@ def attention(
     Returns:
         out, or (out, lse).
     """
-    if type(q) in DIRECT_TYPES and out is None and out_dtype is None:
+    if type(q) in DIRECT_TYPES and out_dtype is None:
+        if out is not None:
+            framework_of("q", q).adopt_output("out", out)
         left, right = (None, None) if window is None else _sides(window)
         result = _library.current.direct_attention(
-            q, k, v, None, causal, left, right, q_offset, scale, softcap,
+            q, k, v, out, causal, left, right, q_offset, scale, softcap,
             True if return_lse else None, cu_seqlens_q, cu_seqlens_k, kv_lens, q_lens, mask, sinks,
         )  # fmt: skip
         if result is not None:
