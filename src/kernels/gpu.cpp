@@ -23,6 +23,7 @@
 #include "kernels/dense/plan.h"
 #include "kernels/fp8/quantize.h"
 #include "kernels/merge/merge.h"
+#include "kernels/sparse/launch.h"
 
 namespace foveal::gpu {
 namespace {
@@ -76,9 +77,14 @@ void attention(const AttentionProblem& problem, const Context& context) {
   if (size_of(problem.q.dtype) == 1) {
     throw Error(ErrorKind::not_implemented, "FP8 inputs have no GPU kernel");
   }
-  dense::launch(problem,
-                dense::make_plan(problem, dense::choose_config(problem), info.multiprocessors),
-                context);
+  const dense::Plan plan =
+      dense::make_plan(problem, dense::choose_config(problem), info.multiprocessors);
+  if (problem.blocks.present() &&
+      sparse::suits(problem, plan.block_tokens, dense::kConfigs.at(plan.config_idx).tile_keys)) {
+    sparse::launch(problem, info.multiprocessors, context);
+  } else {
+    dense::launch(problem, plan, context);
+  }
 }
 
 void merge(const MergeProblem& problem, const Context& context) {
@@ -87,8 +93,10 @@ void merge(const MergeProblem& problem, const Context& context) {
   launch_merge(problem, context);
 }
 
-void video_sparse_attention(const VideoProblem& /*problem*/, const Context& /*context*/) {
-  throw Error(ErrorKind::not_implemented, "video_sparse_attention has no GPU kernel");
+void video_sparse_attention(const VideoProblem& problem, const Context& context) {
+  const arch::DeviceInfo& info = supported_device(problem.attention.device, "q");
+  const arch::DeviceGuard guard(problem.attention.device.index);
+  sparse::launch_video(problem, info.multiprocessors, context);
 }
 
 void quantize(const QuantizeProblem& problem, const Context& context) {
@@ -116,6 +124,7 @@ std::vector<std::string> kernel_names() {
                     ", tiles of " + std::to_string(64 * config.warpgroups) + " x " +
                     std::to_string(config.tile_keys));
   }
+  names.emplace_back("sm_90a block-sparse and video attention, bf16 and fp16, heads up to 128");
   names.emplace_back("sm_90a merge");
   names.emplace_back("sm_90a quantize");
   names.emplace_back("sm_90a chunked delta rule, bf16 and fp16, key heads up to 128");

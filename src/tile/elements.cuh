@@ -19,6 +19,13 @@ FOVEAL_DEVICE auto with_elements(const void* data, DType dtype, const Body& body
   return body(static_cast<const BFloat16*>(data));
 }
 
+template <class Body>
+FOVEAL_DEVICE void with_writable_elements(void* data, DType dtype, const Body& body) {
+  if (dtype == DType::float32) return body(static_cast<float*>(data));
+  if (dtype == DType::float16) return body(static_cast<Half*>(data));
+  return body(static_cast<BFloat16*>(data));
+}
+
 FOVEAL_DEVICE float load_element(const void* data, DType dtype, std::int64_t offset) {
   return with_elements(data, dtype,
                        [&](const auto* elements) { return arch::to_float(elements[offset]); });

@@ -105,6 +105,10 @@ struct Operand {
     steps[group / 2][2 * (group % 2) + row] = arch::pack<T>(left, right);
   }
 
+  [[nodiscard]] FOVEAL_DEVICE float at(int row, int group, int side) const {
+    return unpack<T>(steps[group / 2][2 * (group % 2) + row], side);
+  }
+
   FOVEAL_DEVICE void round(const Accumulator<Columns>& source) {
 #pragma unroll
     for (int i = 0; i < 4 * kSteps; ++i)

@@ -33,9 +33,9 @@ struct Ring {
   arch::Barrier empty[Slots];
 
   // One thread calls it.
-  FOVEAL_DEVICE void init(int reader_warps) {
+  FOVEAL_DEVICE void init(int reader_warps, int writer_warps = 1) {
     for (int slot = 0; slot < Slots; ++slot) {
-      arch::init_barrier(full[slot], 1);
+      arch::init_barrier(full[slot], writer_warps);
       arch::init_barrier(empty[slot], reader_warps);
     }
   }

@@ -5,6 +5,7 @@
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
 #include "tile/fragments.cuh"
+#include "tile/logit_scale.h"
 #include "tile/row_result.cuh"
 #include "tile/warp.cuh"
 
@@ -20,6 +21,19 @@ struct Softcap {
 
   FOVEAL_DEVICE float operator()(float score) const { return arch::tanh(score * scale); }
 };
+
+// Applies the cap, and returns the positive factor that still turns the scores into logits.
+// That is 1 if `as_logits`.
+template <int Columns>
+FOVEAL_DEVICE float prepare_scores(Accumulator<Columns>& scores, const LogitScale& scale,
+                                   bool as_logits) {
+  if (scale.capped()) scores.update(Softcap{scale.inner});
+  if (as_logits || scale.outer <= 0) [[unlikely]] {
+    scores.update([&](float score) { return arch::rounded_product(score, scale.outer); });
+    return 1;
+  }
+  return scale.outer;
+}
 
 // Weights are exp(logit - reference). Any reference gives the same softmax, so long as the weights
 // stay in range. `weigh` moves the reference to the row's maximum; `try_weigh` leaves it alone,
@@ -103,6 +117,11 @@ struct OnlineSoftmax {
     for (int row = 0; row < kThreadRows; ++row) {
       partial_sum[row] = arch::fma(partial_sum[row], rescale[row], tile_sum[row]);
     }
+  }
+
+  // Whether `try_weigh` can succeed, in the whole warp.
+  [[nodiscard]] FOVEAL_DEVICE bool has_usable_references() const {
+    return !arch::any_lane(arch::max(stale_intercept[0], stale_intercept[1]) == kInfinity);
   }
 
   // Even lanes get their row 0, and odd lanes their row 1.

@@ -1,0 +1,129 @@
+// A consumer warpgroup: one tile of each work item, from its queries to the stored output.
+//
+// It does one thing at a time, and the other two warpgroups fill the gaps. That leaves registers
+// for Q, which halves the scores' demand on shared memory.
+#pragma once
+
+#include "arch/sm80/thread.cuh"
+#include "arch/sm90/barrier.cuh"
+#include "arch/sm90/wgmma.cuh"
+#include "kernels/sparse/params.h"
+#include "kernels/sparse/steps.h"
+#include "kernels/sparse/storage.cuh"
+#include "kernels/sparse/warp_rows.cuh"
+#include "tile/fragments.cuh"
+#include "tile/products.cuh"
+#include "tile/ring.cuh"
+#include "tile/softmax.cuh"
+#include "tile/warp.cuh"
+
+namespace foveal::gpu::sparse {
+
+template <class Shared>
+class Consumer {
+ public:
+  FOVEAL_DEVICE Consumer(const Params& params, Shared& shared, int consumer_warp)
+      : params_(params), shared_(shared), warp_(consumer_warp) {}
+
+  FOVEAL_DEVICE void run() {
+    start_next_item();
+    while (rows().work.exists()) {
+      softmax_.reset();
+      output_ = {};
+      exact_ = true;
+      for (Note note = next_note(); !note.has(Note::kEnd); note = next_note()) take_step(note);
+
+      // The next queries travel while this output is stored.
+      const WorkCursor item = work_at_;
+      const WarpRows item_rows = rows();
+      start_next_item();
+      item_rows.template store<T>(output_, softmax_);
+      shared_.work_ring.release(item);
+    }
+  }
+
+ private:
+  using T = typename Shared::Element;
+  using WorkCursor = tile::RingCursor<Shared::kWorkSlots>;
+  static constexpr int kSteps = kStepKeys / 16;
+
+  [[nodiscard]] FOVEAL_DEVICE WarpRows rows() const {
+    return {params_, shared_.work[work_at_.slot], warp_};
+  }
+
+  FOVEAL_DEVICE void start_next_item() {
+    work_at_ = work_cursor_.take();
+    shared_.work_ring.wait_full(work_at_);
+    if (rows().work.exists()) rows().load_queries(queries_);
+  }
+
+  FOVEAL_DEVICE Note next_note() {
+    auto& queue = shared_.queues[warp_ / tile::kWarpgroupWarps];
+    const unsigned place = notes_read_ % Shared::kNotes;
+    arch::wait(queue.posted[place], static_cast<int>(notes_read_++ / Shared::kNotes % 2));
+    return {tile::uniform(queue.notes[place].bits)};
+  }
+
+  FOVEAL_DEVICE void take_step(Note note) {
+    const tile::RingCursor<Shared::kSlots> at{note.slot(), note.bits & Note::kOddLap};
+    auto& slot = shared_.slots[at.slot];
+    tile::Accumulator<kStepKeys> scores;
+    shared_.kv_ring.wait_full(at);
+    tile::pin<0, Shared::kHeadDim / 16>(queries_);
+    arch::wgmma_fence();
+    tile::multiply_transposed(scores, queries_, slot.k);
+    arch::wgmma_commit();
+    tile::await_product<0>(scores);
+
+    tile::Operand<T, kStepKeys> weights;
+    if (exact_) [[unlikely]] {
+      weigh_exactly(weights, scores, note);
+    } else if (!try_weigh(weights, scores, note)) [[unlikely]] {
+      // The weights have taken the scores' registers.
+      tile::multiply_transposed_in_warp(scores, queries_, slot.k);
+      weigh_exactly(weights, scores, note);
+    }
+
+    tile::pin(output_);
+    tile::pin<0, kSteps>(weights);
+    arch::wgmma_fence();
+    tile::multiply<0, kSteps>(output_, weights, slot.v, true);
+    arch::wgmma_commit();
+    tile::await_product<0>(output_);
+    shared_.kv_ring.release(at);
+  }
+
+  FOVEAL_DEVICE bool try_weigh(tile::Operand<T, kStepKeys>& weights,
+                               tile::Accumulator<kStepKeys>& scores, Note note) {
+    if (note.has(Note::kEdge)) [[unlikely]]
+      rows().hide(scores, shared_.steps[note.slot()]);
+    float sums[tile::kThreadRows];
+    softmax_.try_weigh<0, kSteps>(weights, scores, tile::Unchanged{}, params_.scale.outer_log2,
+                                  sums);
+    return softmax_.accept(sums, [](int) { return true; });
+  }
+
+  FOVEAL_DEVICE void weigh_exactly(tile::Operand<T, kStepKeys>& weights,
+                                   tile::Accumulator<kStepKeys>& scores, Note note) {
+    const float scale = tile::prepare_scores(scores, params_.scale, false);
+    if (note.has(Note::kEdge)) rows().hide(scores, shared_.steps[note.slot()]);
+    float rescale[tile::kThreadRows];
+    softmax_.weigh(weights, scores, scale, rescale);
+    output_.scale_rows(rescale);
+    exact_ = params_.always_exact || !softmax_.has_usable_references();
+  }
+
+  const Params& params_;
+  Shared& shared_;
+  int warp_;
+  WorkCursor work_cursor_;
+  WorkCursor work_at_;
+  unsigned notes_read_ = 0;
+  bool exact_ = true;  // whether the next step must find its rows' maxima
+
+  tile::Operand<T, Shared::kHeadDim> queries_{};
+  tile::Accumulator<Shared::kHeadDim> output_{};
+  tile::OnlineSoftmax softmax_{};
+};
+
+}  // namespace foveal::gpu::sparse

@@ -1,0 +1,196 @@
+#include "kernels/sparse/launch.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <numeric>
+#include <string>
+
+#include "core/arithmetic.h"
+#include "core/attention_problem.h"
+#include "core/block_pattern.h"
+#include "core/half.h"
+#include "core/merge_problem.h"
+#include "core/tiling.h"
+#include "core/video_problem.h"
+#include "core/views.h"
+#include "foveal/context.h"
+#include "foveal/error.h"
+#include "foveal/tensor.h"
+#include "kernels/sparse/layout.h"
+#include "kernels/sparse/params.h"
+#include "kernels/sparse/steps.h"
+#include "kernels/support/alignment.h"
+#include "kernels/support/key_map.h"
+#include "kernels/support/scratch.h"
+#include "kernels/video/coarse.h"
+#include "tile/logit_scale.h"
+
+namespace foveal::gpu::sparse {
+namespace {
+
+using Count = std::int64_t;
+
+constexpr int kLargestHead = 128;
+
+// Times per score, against the dense kernel without a mask; from bsr-16x16 and bsr-4x4.
+constexpr double kGatheredCost = 1.6;
+constexpr double kSharedGatheredCost = 1.15;
+constexpr double kMaskedCost = 1.25;
+constexpr double kAssumedDensity = 0.25;  // of a map, which only the device can count
+
+// The divisor of the group that needs the fewest tiles. Heads can share a tile only if they share
+// their lists.
+int choose_packed_heads(const AttentionProblem& problem) {
+  if (problem.blocks.varies_by_head()) return 1;
+  const int group_heads = problem.heads / problem.kv_heads;
+  const int tokens = std::min(problem.blocks.block_rows, problem.q_tokens);
+  const auto tiles = [&](int packed) {
+    return Count{group_heads / packed} * ceil_div(tokens, kTileRows / packed);
+  };
+  int best = 1;
+  for (int packed = 2; packed <= std::min(group_heads, kTileRows); ++packed) {
+    if (group_heads % packed == 0 && tiles(packed) < tiles(best)) best = packed;
+  }
+  return best;
+}
+
+Count tiles_per_block_row(const AttentionProblem& problem, int packed_heads) {
+  return Count{problem.heads / problem.kv_heads / packed_heads} *
+         ceil_div(std::min(problem.blocks.block_rows, problem.q_tokens), kTileRows / packed_heads);
+}
+
+Count items_per_head(const AttentionProblem& problem, int packed_heads) {
+  return ceil_div<Count>(problem.blocks.rows * tiles_per_block_row(problem, packed_heads),
+                         kItemTiles);
+}
+
+bool fits(const AttentionProblem& problem, int packed_heads) {
+  const Count items = items_per_head(problem, packed_heads) * problem.batch * problem.kv_heads;
+  return std::max(problem.head_dim, problem.value_dim) <= kLargestHead &&
+         problem.blocks.inner == nullptr && problem.blocks.block_keys <= kMaxBlockKeys &&
+         problem.kv_tokens > 0 && problem.kv_tokens < kMaxKeys &&
+         items < std::numeric_limits<int>::max() / kItemTiles;
+}
+
+double density_of(const BlockPattern& blocks) {
+  if (blocks.keep != nullptr) return kAssumedDensity;
+  const double places =
+      static_cast<double>(blocks.columns) * (blocks.indptr.present() ? blocks.rows : 1);
+  return std::min(blocks.list_length / places, 1.0);
+}
+
+Layout make_layout(const AttentionProblem& problem, int packed_heads, const Tiling& raster) {
+  return {.problem = problem,
+          .raster = raster,
+          .tile_tokens = kTileRows / packed_heads,
+          .packed_heads = Divisor(packed_heads),
+          .head_groups = Divisor(problem.heads / problem.kv_heads / packed_heads),
+          .row_tiles = Divisor(static_cast<int>(tiles_per_block_row(problem, packed_heads))),
+          .head_items = Divisor(static_cast<int>(items_per_head(problem, packed_heads))),
+          .kv_heads = Divisor(problem.kv_heads)};
+}
+
+KeyMaps key_maps(const Rows& rows, const RowsShape& shape) {
+  return {.step = key_map(rows, shape, kStepKeys), .piece = key_map(rows, shape, kPieceKeys)};
+}
+
+AttentionProblem with_mappable_inputs(AttentionProblem problem, const Context& context) {
+  problem.q = mappable(problem.q, problem.q_shape(), context);
+  problem.k = mappable(problem.k, problem.k_shape(), context);
+  problem.v = mappable(problem.v, problem.v_shape(), context);
+  return problem;
+}
+
+// The inputs are mappable.
+void run(const Layout& layout, const CoarseTerm& coarse, int multiprocessors,
+         const Context& context) {
+  const AttentionProblem& problem = layout.problem;
+  const int items = layout.head_items.value() * problem.batch * problem.kv_heads;
+  const auto scale = tile::LogitScale::of(problem);
+  Params params{
+      .k_maps = key_maps(problem.k, problem.k_shape()),
+      .v_maps = key_maps(problem.v, problem.v_shape()),
+      .layout = layout,
+      .coarse = coarse,
+      .scale = scale,
+      .items = items,
+      .blocks = std::min(items, multiprocessors),
+      .always_exact = !problem.outputs.normalized() || scale.capped() || scale.outer <= 0};
+
+  const Rows& out = problem.outputs.out;
+  const bool aligned = is_aligned(out, problem.out_shape());
+  Rows& target = params.layout.problem.outputs.out;
+  if (!aligned) target = scratch_rows(context, out.dtype, problem.out_shape());
+
+  params.plan = plan_steps(layout, context);
+  if (std::max(problem.head_dim, problem.value_dim) <= 64) {
+    launch_instance<64>(params, context.stream);
+  } else {
+    launch_instance<kLargestHead>(params, context.stream);
+  }
+  if (!aligned) copy_rows(target, out, problem.out_shape(), context);
+}
+
+}  // namespace
+
+bool suits(const AttentionProblem& problem, int dense_tokens, int dense_keys) {
+  const int packed_heads = choose_packed_heads(problem);
+  if (!fits(problem, packed_heads)) return false;
+  if (is_fp8(problem.q.dtype)) return false;
+  const BlockPattern& blocks = problem.blocks;
+  if (blocks.block_rows % dense_tokens == 0 && blocks.block_keys % dense_keys == 0) {
+    return blocks.key_sizes.present();
+  }
+
+  const double density = density_of(blocks);
+  const int tokens = std::min(blocks.block_rows, problem.q_tokens);
+  const double row_waste = static_cast<double>(tiles_per_block_row(problem, packed_heads)) *
+                           kTileRows * problem.kv_heads / problem.heads / tokens;
+  const double key_waste =
+      static_cast<double>(round_up(blocks.block_keys, kPieceKeys)) / blocks.block_keys;
+  const double gathered =
+      density * row_waste * key_waste * std::lerp(kGatheredCost, kSharedGatheredCost, density);
+
+  // The mean number of blocks that a dense tile meets along an axis.
+  const auto blocks_met = [](int tile, int block) {
+    return static_cast<double>(tile + block - std::gcd(tile, block)) / block;
+  };
+  const double tile_blocks =
+      blocks_met(std::min(dense_tokens, problem.q_tokens), blocks.block_rows) *
+      blocks_met(dense_keys, blocks.block_keys);
+  const double dense_waste =
+      static_cast<double>(round_up(problem.q_tokens, dense_tokens)) / problem.q_tokens;
+  return gathered <= kMaskedCost * dense_waste * (1 - std::pow(1 - density, tile_blocks));
+}
+
+void launch(const AttentionProblem& problem, int multiprocessors, const Context& context) {
+  run(make_layout(with_mappable_inputs(problem, context), choose_packed_heads(problem), {}), {},
+      multiprocessors, context);
+}
+
+void launch_video(const VideoProblem& problem, int multiprocessors, const Context& context) {
+  if (!fits(problem.attention, 1)) {
+    throw Error(ErrorKind::not_implemented,
+                "k has " + std::to_string(problem.attention.kv_tokens) + " tokens with heads of " +
+                    std::to_string(problem.attention.head_dim) +
+                    "; on the GPU, video_sparse_attention takes 1 to 2^24 - 1 tokens with heads "
+                    "of up to 128");
+  }
+  VideoProblem video = problem;
+  AttentionProblem& fine = video.attention;
+  fine = with_mappable_inputs(fine, context);
+  const Rows gate =
+      video.gate.data != nullptr ? mappable(video.gate, fine.out_shape(), context) : Rows{};
+
+  const video::CoarseResults coarse = video::run_coarse(video, context);
+  fine.k = coarse.k;
+  fine.v = coarse.v;
+  fine.blocks = coarse.blocks;
+  fine.blocks.key_sizes = video.keys.sizes;
+  run(make_layout(fine, 1, video.keys.is_raster() ? video.keys : Tiling{}), {coarse.output, gate},
+      multiprocessors, context);
+}
+
+}  // namespace foveal::gpu::sparse

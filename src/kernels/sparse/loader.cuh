@@ -1,0 +1,147 @@
+// The two loader warps. Both follow the plan: one loads V, and the other loads K and posts notes.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "arch/sm80/thread.cuh"
+#include "arch/sm90/barrier.cuh"
+#include "arch/sm90/tensor_map.h"
+#include "arch/sm90/thread.cuh"
+#include "arch/sm90/tma.cuh"
+#include "kernels/sparse/layout.h"
+#include "kernels/sparse/params.h"
+#include "kernels/sparse/steps.h"
+#include "kernels/sparse/storage.cuh"
+#include "tile/ring.cuh"
+#include "tile/warp.cuh"
+
+namespace foveal::gpu::sparse {
+
+template <class Shared, bool LoadsKeys>
+class Loader {
+ public:
+  FOVEAL_DEVICE Loader(const Params& params, Shared& shared) : params_(params), shared_(shared) {}
+
+  FOVEAL_DEVICE void run() {
+    tile::RingCursor<Shared::kWorkSlots> work_cursor;
+    while (true) {
+      const auto at = work_cursor.take();
+      shared_.work_ring.wait_full(at);
+      const Work& work = shared_.work[at.slot];
+      if (!work.exists()) return;
+      load_item(work);
+      if constexpr (LoadsKeys) post({Note::kEnd}, kEveryReader);
+      shared_.work_ring.release(at);
+    }
+  }
+
+ private:
+  using KeyTile = typename Shared::KeyTile;
+  static constexpr int kEveryReader = (1 << kItemTiles) - 1;
+
+  // What a lane works out about its step, in the bits above the readers.
+  enum Trait : std::uint8_t { kAdjacent = 8, kEdge = 16 };
+
+  FOVEAL_DEVICE static int traits_of(const Step& step, const Work& work) {
+    const Piece first = step.pieces[0];
+    const Piece last = step.pieces[kStepPieces - 1];
+    int keys = 0;
+#pragma unroll
+    for (int i = 0; i < kStepPieces; ++i) keys += step.pieces[i].keys();
+    const bool full = keys == kStepKeys;
+    const int end = last.first_key() + kPieceKeys;
+    const bool clear = full && first.first_key() >= work.clear_begin && end <= work.clear_end;
+    // Falling offsets can garble a plan, and a step must still have a reader to release it.
+    return std::max(first.readers(), 1) | (clear ? 0 : kEdge) |
+           (full && end - first.first_key() == kStepKeys ? kAdjacent : 0);
+  }
+
+  // Each lane holds one of the next 32 steps.
+  FOVEAL_DEVICE void load_item(const Work& work) {
+    const int count = work.step_count;
+    batch_ = tile::uniform(work.batch);
+    kv_head_ = tile::uniform(work.kv_head);
+    for (int done = 0; done < count; done += tile::kWarpThreads) {
+      const int own_idx = done + tile::lane_index();
+      const Step own = work.steps[std::min(own_idx, count - 1)];
+      if (LoadsKeys && own_idx + tile::kWarpThreads < count) {
+        arch::prefetch_global(work.steps + own_idx + tile::kWarpThreads);
+      }
+      const int own_traits = traits_of(own, work);
+#pragma unroll 1
+      for (int lane = 0; lane < std::min(count - done, int{tile::kWarpThreads}); ++lane) {
+        load_step(own, lane, arch::shuffle(own_traits, lane));
+      }
+    }
+  }
+
+  FOVEAL_DEVICE void load_step(const Step& own, int lane, int traits) {
+    const auto piece = [&](int index) {
+      return Piece{arch::shuffle(own.pieces[index].bits, lane)};
+    };
+    const Piece first = piece(0);
+    const auto at = cursor_.take();
+    KeyTile& target = LoadsKeys ? shared_.slots[at.slot].k : shared_.slots[at.slot].v;
+    const KeyMaps& maps = LoadsKeys ? params_.k_maps : params_.v_maps;
+    arch::Barrier& full = shared_.kv_ring.full[at.slot];
+
+    shared_.kv_ring.wait_empty(at);
+    if (tile::lane_index() == lane) {
+      if (LoadsKeys) shared_.steps[at.slot] = own;
+      arch::arrive_expecting(full, sizeof(KeyTile));
+    }
+    arch::sync_warp();
+    if ((traits & kAdjacent) != 0) {
+      load_keys(target, 0, maps.step, 0, first.first_key(), full);
+    } else {
+#pragma unroll
+      for (int index = 0; index < kStepPieces; ++index) {
+        const Piece next = index == 0 ? first : piece(index);
+        load_keys(target, index * kPieceKeys, maps.piece, kPieceKeys - next.keys(),
+                  next.first_key(), full);
+      }
+    }
+
+    if constexpr (LoadsKeys) {
+      post(
+          {at.slot << Note::kSlotShift | at.lap_parity | ((traits & kEdge) != 0 ? Note::kEdge : 0)},
+          traits);
+      // On behalf of the warps that skip this step.
+      const int warp = tile::lane_index();
+      if (warp < Shared::kConsumerWarps && (traits >> (warp / tile::kWarpgroupWarps) & 1) == 0) {
+        arch::arrive(shared_.kv_ring.empty[at.slot]);
+      }
+    }
+  }
+
+  // The box's first `missing` rows become zeros.
+  FOVEAL_DEVICE void load_keys(KeyTile& target, int row, const arch::TensorMap& map, int missing,
+                               int first_key, arch::Barrier& landed) const {
+    if (!arch::elect_one()) return;
+#pragma unroll
+    for (int panel = 0; panel < KeyTile::kPanels; ++panel) {
+      arch::load_box(target.panel_row(panel, row), map,
+                     {{panel * KeyTile::kPanelColumns, -missing, first_key, kv_head_, batch_}},
+                     landed);
+    }
+  }
+
+  // Lane r serves reader r.
+  FOVEAL_DEVICE void post(Note note, int readers) {
+    const int reader = tile::lane_index();
+    if (reader >= kItemTiles || (readers >> reader & 1) == 0) return;
+    const unsigned place = posted_++ % Shared::kNotes;
+    shared_.queues[reader].notes[place] = note;
+    arch::arrive(shared_.queues[reader].posted[place]);
+  }
+
+  const Params& params_;
+  Shared& shared_;
+  tile::RingCursor<Shared::kSlots> cursor_;
+  unsigned posted_ = 0;
+  int batch_ = 0;
+  int kv_head_ = 0;
+};
+
+}  // namespace foveal::gpu::sparse

@@ -1,0 +1,40 @@
+// What the host hands to the block-sparse kernel.
+#pragma once
+
+#include "arch/sm90/tensor_map.h"
+#include "core/views.h"
+#include "kernels/sparse/layout.h"
+#include "kernels/sparse/steps.h"
+#include "tile/logit_scale.h"
+
+namespace foveal::gpu::sparse {
+
+// See key_map.h.
+struct KeyMaps {
+  arch::TensorMap step;
+  arch::TensorMap piece;
+};
+
+// Video Sparse Attention adds gate * output to the result.
+struct CoarseTerm {
+  const float* output = nullptr;  // [batch, head, row of blocks, channel]
+  Rows gate{};                    // 1 if absent
+};
+
+struct Params {
+  KeyMaps k_maps{};
+  KeyMaps v_maps{};
+  Layout layout{};
+  StepPlan plan{};
+  CoarseTerm coarse{};
+  tile::LogitScale scale{};
+  int items = 0;
+  int blocks = 0;  // in the grid
+  bool always_exact = false;
+};
+
+// Defined in kernel.cuh, and compiled once for each head size.
+template <int HeadDim>
+void launch_instance(const Params& params, void* stream);
+
+}  // namespace foveal::gpu::sparse

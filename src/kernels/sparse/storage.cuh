@@ -1,0 +1,80 @@
+// The block-sparse kernel's shared memory, and the messages that its warps leave there.
+#pragma once
+
+#include <cstdint>
+
+#include "arch/sm90/barrier.cuh"
+#include "kernels/sparse/layout.h"
+#include "kernels/sparse/steps.h"
+#include "tile/ring.cuh"
+#include "tile/shared_tile.cuh"
+#include "tile/warp.cuh"
+
+namespace foveal::gpu::sparse {
+
+struct alignas(16) Work {
+  static constexpr int kNoToken = -1;
+
+  const Step* steps;
+  int step_count;  // negative when there is no more work
+  int batch;
+  Sight sight;
+  int kv_head;
+  int clear_begin;  // every row sees these keys
+  int clear_end;
+  int first_head[kItemTiles];
+  int block_row[kItemTiles];
+  int tokens[kItemTiles * kTileRows];  // of each row
+
+  [[nodiscard]] constexpr bool exists() const { return step_count >= 0; }
+};
+
+// Tells a warpgroup where its next step is.
+struct Note {
+  enum Flag : std::uint8_t {
+    kOddLap = 1,
+    kEdge = 2,  // some row does not see some of its 64 columns
+    kEnd = 4,   // there is no step: the item is over
+  };
+  static constexpr int kSlotShift = 3;
+
+  int bits;
+
+  [[nodiscard]] constexpr bool has(Flag flag) const { return (bits & flag) != 0; }
+  [[nodiscard]] constexpr int slot() const { return bits >> kSlotShift; }
+};
+
+template <class T, int HeadDim>
+struct Storage {
+  static constexpr int kHeadDim = HeadDim;
+  static constexpr int kSlots = HeadDim > 64 ? 7 : 12;
+  static constexpr int kWorkSlots = 2;
+  static constexpr int kConsumerWarps = kItemTiles * tile::kWarpgroupWarps;
+  static constexpr int kLoaderWarps = 2;
+  static constexpr int kThreads = (kItemTiles + 1) * tile::kWarpgroupThreads;
+  // An unread note holds a slot or a work item, so a queue never overflows.
+  static constexpr int kNotes = 16;
+  static_assert(kNotes > kSlots + kWorkSlots);
+
+  using Element = T;
+  using KeyTile = tile::SharedTile<T, kStepKeys, HeadDim>;
+
+  struct Slot {
+    KeyTile k;
+    KeyTile v;
+  };
+
+  struct Queue {
+    arch::Barrier posted[kNotes];
+    Note notes[kNotes];
+  };
+
+  Slot slots[kSlots];
+  Step steps[kSlots];
+  Work work[kWorkSlots];
+  Queue queues[kItemTiles];
+  tile::Ring<kSlots> kv_ring;
+  tile::Ring<kWorkSlots> work_ring;
+};
+
+}  // namespace foveal::gpu::sparse

@@ -1,0 +1,40 @@
+// A warp's rows after their last tile of keys.
+#pragma once
+
+#include "arch/sm80/thread.cuh"
+#include "core/attention_problem.h"
+#include "core/views.h"
+#include "tile/fragments.cuh"
+#include "tile/row_result.cuh"
+#include "tile/softmax.cuh"
+#include "tile/warp.cuh"
+
+namespace foveal::tile {
+
+struct RowTotals {
+  RowResult own;
+  float factors[kThreadRows];  // turn the accumulated rows into the output
+
+  // Which of this thread's two rows `own` is.
+  FOVEAL_DEVICE static int own_row() { return lane_index() % 2; }
+
+  // The arguments name `own`.
+  FOVEAL_DEVICE void store(const SoftmaxOutputs& outputs, int batch, int token, int head) const {
+    if (lane_index() % kRowLanes < kThreadRows) own.store(outputs, batch, token, head);
+  }
+};
+
+template <class OwnHead>
+FOVEAL_DEVICE RowTotals total_rows(const OnlineSoftmax& softmax, const AttentionProblem& problem,
+                                   const OwnHead& own_head) {
+  RowResult own = softmax.own_row();
+  if (problem.sinks.data != nullptr) [[unlikely]] {
+    own.add_sink(problem.sinks, own_head());
+  }
+  if (problem.outputs.normalized()) own.normalize();
+  const float other = arch::shuffle_xor(own.factor, 1);
+  const bool first = RowTotals::own_row() == 0;
+  return {own, {first ? own.factor : other, first ? other : own.factor}};
+}
+
+}  // namespace foveal::tile
