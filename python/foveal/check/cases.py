@@ -10,7 +10,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from foveal.check import block_cases, delta_cases, fp8_cases, masks, quantize_case, video_cases
+from foveal.check import (
+    block_cases,
+    delta_cases,
+    fp8_cases,
+    masks,
+    paged,
+    quantize_case,
+    video_cases,
+)
 from foveal.check.attention_case import AttentionCase as Attention
 from foveal.check.case import (
     ALIGNED_GAPS,
@@ -335,4 +343,4 @@ def all_cases() -> list[Case]:
     borrowed = [case for family in near for case in family()]
     borrowed += [case for family in far for case in family()][::3]
     cases += fp8_cases.all_cases(borrowed, [*large(), *block_cases.large()])
-    return [*cases, *quantize_case.all_cases(), *delta_cases.all_cases()]
+    return [*cases, *quantize_case.all_cases(), *paged.all_cases(), *delta_cases.all_cases()]

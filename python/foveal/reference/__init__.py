@@ -8,14 +8,17 @@ from foveal.reference.arrays import relative_error, to_numpy
 from foveal.reference.blocks import mask_from_blocks, mask_from_bsr, mask_from_indices
 from foveal.reference.delta import delta_rule, delta_rule_results
 from foveal.reference.dense import attention, attention_state
+from foveal.reference.paged import appended, block_scores, paged_attention, select_blocks
 from foveal.reference.quantization import dequantize, quantize
 from foveal.reference.state import State, merge
 from foveal.reference.video import coarse_scores, top_blocks, video_sparse_attention
 
 __all__ = [
     "State",
+    "appended",
     "attention",
     "attention_state",
+    "block_scores",
     "coarse_scores",
     "delta_rule",
     "delta_rule_results",
@@ -24,8 +27,10 @@ __all__ = [
     "mask_from_bsr",
     "mask_from_indices",
     "merge",
+    "paged_attention",
     "quantize",
     "relative_error",
+    "select_blocks",
     "to_numpy",
     "top_blocks",
     "video_sparse_attention",

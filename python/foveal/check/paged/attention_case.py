@@ -1,0 +1,129 @@
+"""A call of `paged_attention`, described by data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import foveal
+from foveal import reference
+from foveal._frameworks import FLOAT_TYPES
+from foveal.check.case import FP8_TYPES, arrays_of, gaussian, read_results
+from foveal.check.compare import BOUNDS, compare
+from foveal.check.memory import ROW_MAJOR, Device, HostArray, Layout, Placed
+from foveal.check.paged import caches
+from foveal.check.paged.batch import STALE_INDICES, BatchCase
+from foveal.check.paged.caches import CACHES, Scales
+from foveal.check.paged.lists import ListMaker
+from foveal.reference import paged
+
+_TREND_QUERY = 32.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class PagedCase(BatchCase):
+    group: int = 4
+    kv_heads: int = 2
+    fp8: str | None = None  # the caches' type, if it is not q's
+    scales: Scales = ("", "")
+    lists: ListMaker | None = None
+
+    window: int | None = None  # its left side
+    scale: float | None = None
+    softcap: float | None = None
+    sinks: str | None = None  # their type
+    lse: bool = True
+
+    # From the keys' positions to a term in their scores, and how large that makes them.
+    trend: Callable[[HostArray], HostArray] | None = None
+    score_size: float = 0
+    value_size: float = 1
+
+    joined: bool = False  # K and V are the halves of one array's rows
+    scale_layout: Layout = ROW_MAJOR
+    lists_layout: Layout = ROW_MAJOR
+
+    # The call has this many copies of all the heads, which fills a GPU for one copy's reference.
+    copies: int = 1
+
+    def run(self, device: Device) -> float:
+        arrays = self.inputs()
+        expected = self.expected(arrays)
+        inputs = self.place(device, arrays)
+        dtype = FLOAT_TYPES[self.dtype]
+        outputs = {"out": Placed.poisoned(device, expected.acc.shape, dtype, self.out_layout)}
+        call = caches.as_arguments(arrays_of(inputs | outputs))
+        returned = foveal.paged_attention(**call, **self.options, return_lse=self.lse)
+        results = read_results(inputs, outputs) | ({"lse": returned[1]} if self.lse else {})
+
+        rounding = self.score_size * 2**-21
+        tanh_error = 2**-9 if self.softcap and self.dtype != "float32" else 0
+        return compare(results, expected, BOUNDS[self.dtype] + rounding, rounding + tanh_error)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        window = None if self.window is None else (self.window, 0)
+        return {"window": window, "scale": self.scale, "softcap": self.softcap}
+
+    def inputs(self) -> dict[str, HostArray]:
+        """The call's arrays, with NaN or a stale index wherever a value must not count."""
+        rng = self.generator()
+        batch = self.batch(rng)
+        counts = self.block_counts(batch)
+        arrays = dict(batch)
+        if self.lists:
+            lists = self.lists(rng, counts, self.kv_heads).astype(self.index_dtype)
+            lists[counts == 0] = rng.choice(STALE_INDICES, lists[counts == 0].shape)
+            arrays["blocks"] = lists
+
+        heads = self.kv_heads * self.group
+        q = arrays["q"] = gaussian(rng, (self.tokens, heads, self.head_dim), self.dtype)
+        k, v = gaussian(rng, (2, *self.slots_shape, self.kv_heads, self.head_dim), "float32")
+        v *= self.value_size
+        used = np.zeros(k.shape[:-1], bool)
+        for request in paged.requests(self.slots_shape, **batch):
+            used[request.slots] |= self._used_keys(request, arrays.get("blocks"))
+            if self.trend:
+                q[..., -1] = _TREND_QUERY
+                term = self.trend(request.keys) * self.head_dim**0.5 / _TREND_QUERY
+                k[(*request.slots, ..., -1)] = term[:, None]
+        q[counts == 0] = k[~used] = v[~used] = np.nan
+
+        for name, x, axes in zip(CACHES, (k, v), self.scales, strict=True):
+            if self.fp8 and axes is not None:
+                arrays[f"{name}_scale"] = scale = caches.scale_for(rng, x, self.fp8, axes)
+                x /= scale
+            arrays[name] = x.astype(FP8_TYPES[self.fp8] if self.fp8 else q.dtype)
+        if self.sinks:  # from far below the scores to far above
+            arrays["sinks"] = 4 * gaussian(rng, (heads,), self.sinks)
+        return arrays
+
+    def _used_keys(self, request: paged.Request, lists: HostArray | None) -> HostArray:
+        """[keys, Hkv or 1]. A listed block counts as far as the request's keys go."""
+        if lists is None:
+            return request.visible(self.window).any(axis=0)[:, None]
+        by_head = lists[request.rows].swapaxes(0, 1)
+        return np.stack([request.listed(each).any(axis=0) for each in by_head], axis=1)
+
+    def expected(self, arrays: dict[str, HostArray]) -> reference.State:
+        state = paged.paged_attention_state(**caches.as_arguments(arrays), **self.options)
+        return reference.State(
+            *(self._copied(x, 1) for x in (state.acc, state.row_max, state.row_sum))
+        )
+
+    def place(self, device: Device, arrays: dict[str, HostArray]) -> dict[str, Placed]:
+        layouts = {"q": self.q_layout, "blocks": self.lists_layout}
+        layouts |= dict.fromkeys((*CACHES, "kv_cache"), self.cache_layout)
+        layouts |= {f"{name}_scale": self.scale_layout for name in CACHES}
+        head_axes = dict.fromkeys(layouts, -2) | {"sinks": -1}
+        inputs = {}
+        for name, array in (caches.joined(arrays) if self.joined else arrays).items():
+            layout = layouts.get(name, self.index_layout) if array.ndim else ROW_MAJOR
+            if name in head_axes and array.ndim:
+                array = self._copied(array, head_axes[name])
+            inputs[name] = Placed(device, array, layout)
+        return inputs
+
+    def _copied(self, array: HostArray, head_axis: int) -> HostArray:
+        return np.concatenate([array] * self.copies, head_axis)

@@ -1,0 +1,83 @@
+"""The requests of a case, and their pages."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from foveal.check.case import SHORT_NAMES, BackEnd, Case
+from foveal.check.memory import ROW_MAJOR, HostArray, Layout
+from foveal.reference import paged
+
+Requests: TypeAlias = Sequence[tuple[int, int]]  # the rows and the keys of each
+_Self = TypeVar("_Self", bound="BatchCase")
+
+# What an engine may leave in an entry that means nothing. Page 0 is never a request's.
+STALE_INDICES = (0, -1, 2**31 - 1, -(2**31), 70_000)
+
+
+def decode(*lengths: int, rows: int = 1) -> Requests:
+    return [(rows, length) for length in lengths]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchCase(Case):
+    dtype: str = "bfloat16"
+    head_dim: int = 128
+    requests: Requests = ((1, 300), (1, 77), (1, 640))
+    margins: tuple[int, int] = (0, 0)  # rows of no request, before the first and after the last
+    page_size: int = paged.BLOCK_KEYS
+    shared_pages: int = 0  # the first ones, which all requests have in common
+    spare_columns: int = 2  # of the table, past the longest request
+    index_dtype: str = "int32"
+    q_layout: Layout = ROW_MAJOR
+    cache_layout: Layout = ROW_MAJOR
+    out_layout: Layout = ROW_MAJOR
+    index_layout: Layout = ROW_MAJOR  # of the table, lengths and offsets
+    gpu_only: bool = False
+
+    def named(self: _Self, family: str, dtype: str) -> _Self:
+        return replace(self, name=f"{family}-{self.name}/{SHORT_NAMES[dtype]}", dtype=dtype)
+
+    def suits(self, back_end: BackEnd) -> bool:
+        if self.gpu_only:
+            return back_end == "gpu"
+        return back_end == "cpu" or self.dtype != "float32"
+
+    @property
+    def tokens(self) -> int:
+        return sum(rows for rows, _ in self.requests) + sum(self.margins)
+
+    @property
+    def page_counts(self) -> list[int]:
+        return [-(-keys // self.page_size) for _, keys in self.requests]
+
+    @property
+    def slots_shape(self) -> tuple[int, int]:
+        """A few pages belong to no request."""
+        return sum(self.page_counts) + 3, self.page_size
+
+    def batch(self, rng: np.random.Generator) -> dict[str, HostArray]:
+        """A shuffled table, the lengths and, unless each request has one row, the offsets."""
+        columns = max(self.page_counts, default=0) + self.spare_columns
+        table = rng.choice(STALE_INDICES, (len(self.requests), columns))
+        free = rng.permutation(np.arange(1, self.slots_shape[0]))
+        shared = free[: self.shared_pages]
+        for row, count in zip(table, self.page_counts, strict=True):
+            row[:count], free = free[:count], free[count:]
+            row[: min(count, len(shared))] = shared[:count]
+
+        rows = [count for count, _ in self.requests]
+        values: dict[str, Any] = {"block_table": table}
+        values["seq_lens"] = [keys for _, keys in self.requests]
+        if any(self.margins) or set(rows) != {1}:
+            values["cu_seqlens_q"] = np.cumsum([self.margins[0], *rows])
+        return {name: np.array(value, self.index_dtype) for name, value in values.items()}
+
+    def block_counts(self, batch: dict[str, HostArray]) -> HostArray:
+        """How many blocks each token can see."""
+        counts = np.zeros(self.tokens, np.int64)
+        for request in paged.requests(self.slots_shape, **batch):
+            counts[request.rows] = request.block_counts
+        return counts
