@@ -7,6 +7,7 @@
 #include "foveal/delta_rule.h"  // IWYU pragma: export
 #include "foveal/error.h"       // IWYU pragma: export
 #include "foveal/info.h"        // IWYU pragma: export
+#include "foveal/paged.h"       // IWYU pragma: export
 #include "foveal/quantize.h"    // IWYU pragma: export
 #include "foveal/tensor.h"      // IWYU pragma: export
 #include "foveal/video.h"       // IWYU pragma: export

@@ -4,6 +4,7 @@ from foveal._attention import attention, attention_state
 from foveal._block_mask import BlockMask
 from foveal._delta_rule import Bounded, Softplus, delta_rule
 from foveal._info import Info, info, set_cpu_threads
+from foveal._paged import append_kv, paged_attention, select_blocks
 from foveal._quantize import Quantized, quantize
 from foveal._state import State, merge
 from foveal._version import __version__
@@ -17,12 +18,15 @@ __all__ = [
     "Softplus",
     "State",
     "__version__",
+    "append_kv",
     "attention",
     "attention_state",
     "delta_rule",
     "info",
     "merge",
+    "paged_attention",
     "quantize",
+    "select_blocks",
     "set_cpu_threads",
     "video_sparse_attention",
 ]

@@ -77,8 +77,8 @@ def attention(
     if type(q) in DIRECT_TYPES and out_dtype is None:
         if out is not None:
             framework_of("q", q).adopt_output("out", out)
-        left, right = (None, None) if window is None else _sides(window)
-        result = _library.current.direct_attention(
+        left, right = (None, None) if window is None else window_sides(window)
+        result = _library.current.direct["attention"](
             q, k, v, out, causal, left, right, q_offset, scale, softcap,
             True if return_lse else None, cu_seqlens_q, cu_seqlens_k, kv_lens, q_lens, mask, sinks,
         )  # fmt: skip
@@ -201,7 +201,7 @@ def _lend_extras(framework: Framework, q: Array, extras: _Extras) -> tuple[Any, 
     return q_scale, k_scale, v_scale, *mask.block, *shape, mask.kv_blocks, *pattern
 
 
-def _sides(window: Any) -> Window:
+def window_sides(window: Any) -> Window:
     try:
         left, right = window
     except (TypeError, ValueError):
@@ -225,11 +225,11 @@ def _run(
     scale: float | None,
     softcap: float | None,
 ) -> None:
-    left, right = (None, None) if window is None else _sides(window)
+    left, right = (None, None) if window is None else window_sides(window)
     options = (causal, left, right, q_offset, scale, softcap)
     like = arrays[0]
     is_direct = extras is None and type(like) in DIRECT_TYPES
-    if is_direct and _library.current.direct_attention(*_in_order(arrays, options)) is not None:
+    if is_direct and _library.current.direct["attention"](*_in_order(arrays, options)) is not None:
         return
     lent = framework.lend(_ARRAYS, arrays, len(_OUTPUTS))
     rest = () if extras is None else _lend_extras(framework, like, extras)

@@ -12,29 +12,35 @@ import tvm_ffi
 
 
 class Library:
-    """The functions of src/binding/exports.cpp, as attributes."""
+    """The functions that src/binding exports, as attributes."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()
+        self.direct = _DirectCalls(self.path)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         function: Callable[..., Any] = getattr(_load(self.path), name)
         setattr(self, name, function)
         return function
 
-    @functools.cached_property
-    def direct_attention(self) -> Callable[..., Any]:
-        """The short way for plain torch tensors: see src/binding/direct.cpp."""
+
+class _DirectCalls(dict[str, Callable[..., Any]]):
+    """The short way to an export for plain torch tensors: see src/binding/direct.cpp."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def __missing__(self, name: str) -> Callable[..., Any]:
         import torch
 
-        _load(self.path)
-        make = ctypes.PyDLL(str(self.path)).foveal_direct_attention
-        make.argtypes, make.restype = [ctypes.py_object], ctypes.py_object
+        _load(self._path)
+        make = ctypes.PyDLL(str(self._path)).foveal_direct_call
+        make.argtypes, make.restype = [ctypes.c_char_p, ctypes.py_object], ctypes.py_object
         exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
         known = (None, True, False, int, float, torch.Tensor, exchange, "requires_grad")
         allocation = (torch.empty_like, torch.Tensor.new_empty, {"dtype": torch.float32})
-        function: Callable[..., Any] | None = make(known + allocation)
-        return function or (lambda *_: None)
+        self[name] = make(name.encode(), known + allocation) or (lambda *_: None)
+        return self[name]
 
 
 @functools.cache

@@ -1,4 +1,5 @@
 add_library(foveal_api OBJECT
+  append_kv.cpp
   argument.cpp
   attention.cpp
   attention_inputs.cpp
@@ -11,7 +12,11 @@ add_library(foveal_api OBJECT
   merge.cpp
   outputs.cpp
   overlap.cpp
+  paged_attention.cpp
+  paged_indices.cpp
+  paged_inputs.cpp
   quantize.cpp
+  select_blocks.cpp
   tensor.cpp
   video.cpp)
 target_link_libraries(foveal_api PUBLIC foveal_options)

@@ -151,6 +151,18 @@ void Argument::require_dtype_of(const Argument& other) const {
        name_of(other.tensor_->dtype), ", as ", other.name_, " is");
 }
 
+void Argument::require_head_size_of(const Argument& other) const {
+  if (head_size() == other.head_size()) return;
+  fail(ErrorKind::value, name_, " has head size ", head_size(), ", but must have ", other.name_,
+       "'s head size, ", other.head_size());
+}
+
+void Argument::require_scalable() const {
+  if (is_float8(tensor_->dtype)) return;
+  fail(ErrorKind::type, name_, " has a scale and dtype ", name_of(tensor_->dtype),
+       ", but only float8_e4m3fn and float8_e5m2 take a scale");
+}
+
 int Argument::count(int axis, const char* what) const {
   const std::int64_t extent = tensor_->shape[axis < 0 ? rank() + axis : axis];
   if (extent >= kMaxTokens) {

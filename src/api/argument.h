@@ -36,8 +36,13 @@ using FourAxes = std::array<std::int64_t, 4>;
 using DTypes = std::span<const DType>;
 inline constexpr std::array kFloatTypes{DType::float32, DType::float16, DType::bfloat16};
 inline constexpr std::array kFloat8Types{DType::float8_e4m3, DType::float8_e5m2};
+inline constexpr std::array kInputTypes{DType::float32, DType::float16, DType::bfloat16,
+                                        DType::float8_e4m3, DType::float8_e5m2};
 inline constexpr std::array kIndexTypes{DType::int32, DType::int64};
 inline constexpr std::array kFloat32Only{DType::float32};
+
+// Of one of kInputTypes.
+constexpr bool is_float8(DType dtype) { return size_of(dtype) == 1; }
 
 const char* name_of(DType dtype);
 std::ostream& operator<<(std::ostream& stream, const Name& name);
@@ -75,6 +80,8 @@ class Argument {
   }
   void require_device_of(const Argument& other) const;
   void require_dtype_of(const Argument& other) const;
+  void require_head_size_of(const Argument& other) const;
+  void require_scalable() const;  // for a tensor that comes with a scale
 
   // An axis's extent, which must be below kMaxTokens. Negative axes count from the last.
   [[nodiscard]] int count(int axis, const char* what) const;

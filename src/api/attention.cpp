@@ -1,8 +1,6 @@
 #include "foveal/attention.h"
 
-#include <algorithm>
 #include <array>
-#include <cmath>
 
 #include "api/argument.h"
 #include "api/attention_inputs.h"
@@ -20,11 +18,7 @@ namespace api {
 namespace {
 
 constexpr std::array kMaskTypes{DType::boolean, DType::float32, DType::float16, DType::bfloat16};
-constexpr std::array kInputTypes{DType::float32, DType::float16, DType::bfloat16,
-                                 DType::float8_e4m3, DType::float8_e5m2};
 constexpr int kGpuFloat8HeadStep = 16;
-
-bool is_float8(DType dtype) { return size_of(dtype) == 1; }
 
 void require_ranks(const AttentionArgs& args, const Argument& q, const Argument& k) {
   const bool q_batched = !args.cu_seqlens_q;
@@ -76,26 +70,10 @@ void set_sequences(AttentionProblem& problem, const AttentionArgs& args, const A
   problem.kv_lens = lengths_of("kv_lens", args.kv_lens, problem.batch, outputs);
 }
 
-void set_scoring(AttentionProblem& problem, const AttentionArgs& args) {
-  problem.scale = checked_scale(args.scale, problem.head_dim);
-  problem.softcap = args.softcap;
-  if (!std::isfinite(problem.softcap) || problem.softcap < 0) {
-    fail(ErrorKind::value, "softcap is ", problem.softcap,
-         ", but must be finite and positive, or 0 for none");
-  }
-}
-
 void set_window(AttentionProblem& problem, const AttentionArgs& args) {
-  const auto [left, right] = args.window;
-  if (left < -1 || right < -1) {
-    fail(ErrorKind::value, "window is (", left, ", ", right,
-         "), but each side must be 0 or more, or -1 to leave it open");
-  }
-  const auto bounded = [](std::int64_t side) {
-    return side < 0 ? kUnbounded : std::min(side, kUnbounded);
-  };
-  problem.window_left = bounded(left);
-  problem.window_right = args.causal ? 0 : bounded(right);
+  const auto [left, right] = checked_window(args.window);
+  problem.window_left = left;
+  problem.window_right = args.causal ? 0 : right;
 
   problem.has_q_offset = args.q_offset.has_value();
   problem.q_offset = args.q_offset.value_or(0);
@@ -134,10 +112,7 @@ void set_mask(AttentionProblem& problem, const AttentionArgs& args, const Output
 Scales scales_of(const char* name, const std::optional<Tensor>& tensor, const Argument& data,
                  int sequences, const Outputs& outputs) {
   if (!tensor) return {};
-  if (!is_float8(data.tensor().dtype)) {
-    fail(ErrorKind::type, data.name(), " has a scale and dtype ", name_of(data.tensor().dtype),
-         ", but only float8_e4m3fn and float8_e5m2 take a scale");
-  }
+  data.require_scalable();
   const Argument scale = outputs.input({name}, *tensor, kFloat32Only);
   const int heads = data.count(-2, "heads");
   const auto [batch, token, head, channel] = scale.broadcast_strides(
@@ -189,7 +164,8 @@ void run(const AttentionArgs& args, const RowStatistics* statistics, const Conte
   for (const Argument* input : {&q, &k, &v}) outputs.check_input(*input);
 
   set_sequences(problem, args, q, k, outputs);
-  set_scoring(problem, args);
+  problem.scale = checked_scale(args.scale, problem.head_dim);
+  problem.softcap = checked_softcap(args.softcap);
   set_window(problem, args);
   set_mask(problem, args, outputs);
   problem.sinks = outputs.sinks(args.sinks, problem.heads);

@@ -1,5 +1,8 @@
 #include "api/attention_inputs.h"
 
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
 #include <span>
 
 #include "core/fail.h"
@@ -19,14 +22,8 @@ void set_inputs(AttentionProblem& problem, const Argument& q, const Argument& k,
   problem.kv_heads = k.count(-2, "heads");
   problem.head_dim = q.head_size();
   problem.value_dim = v.head_size();
-  if (k.head_size() != problem.head_dim) {
-    fail(ErrorKind::value, "k has head size ", k.head_size(), ", but must have q's head size, ",
-         problem.head_dim);
-  }
-  if (problem.kv_heads == 0 ? problem.heads != 0 : problem.heads % problem.kv_heads != 0) {
-    fail(ErrorKind::value, "q has ", problem.heads, " heads, but must have a multiple of k's ",
-         problem.kv_heads, " heads");
-  }
+  k.require_head_size_of(q);
+  require_whole_groups(q, k);
   auto v_shape = k.tensor().shape;
   v_shape[k.rank() - 1] = problem.value_dim;
   v.require_shape(std::span(v_shape).first(k.shape().values.size()), "one value for each key of k");
@@ -34,6 +31,31 @@ void set_inputs(AttentionProblem& problem, const Argument& q, const Argument& k,
   problem.q = q.rows(q.rank() == 4);
   problem.k = k.rows(k.rank() == 4);
   problem.v = v.rows(k.rank() == 4);
+}
+
+void require_whole_groups(const Argument& q, const Argument& k) {
+  const int heads = q.count(-2, "heads");
+  const int kv_heads = k.count(-2, "heads");
+  if (kv_heads == 0 ? heads == 0 : heads % kv_heads == 0) return;
+  fail(ErrorKind::value, "q has ", heads, " heads, but must have a multiple of ", k.name(), "'s ",
+       kv_heads, " heads");
+}
+
+float checked_softcap(float softcap) {
+  if (std::isfinite(softcap) && softcap >= 0) return softcap;
+  fail(ErrorKind::value, "softcap is ", softcap,
+       ", but must be finite and positive, or 0 for none");
+}
+
+Window checked_window(Window window) {
+  if (window.left < -1 || window.right < -1) {
+    fail(ErrorKind::value, "window is (", window.left, ", ", window.right,
+         "), but each side must be 0 or more, or -1 to leave it open");
+  }
+  const auto bounded = [](std::int64_t side) {
+    return side < 0 ? kUnbounded : std::min(side, kUnbounded);
+  };
+  return {bounded(window.left), bounded(window.right)};
 }
 
 }  // namespace foveal::api

@@ -3,11 +3,18 @@
 
 #include "api/argument.h"
 #include "core/attention_problem.h"
+#include "foveal/attention.h"
 
 namespace foveal::api {
 
 // Sets the device, the sizes but `batch`, and the three views. The ranks of q and k are already
 // checked: 4, or 3 if packed.
 void set_inputs(AttentionProblem& problem, const Argument& q, const Argument& k, const Argument& v);
+
+void require_whole_groups(const Argument& q, const Argument& k);
+float checked_softcap(float softcap);
+
+// An open side becomes kUnbounded.
+Window checked_window(Window window);
 
 }  // namespace foveal::api

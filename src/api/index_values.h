@@ -23,7 +23,8 @@ class HostIndices {
   // They must never fall, and stay within [0, limit]. `meaning` says what the limit is.
   void require_offsets(int limit, const char* meaning = "the number of packed tokens") const;
 
-  // Each must be within [0, limit].
+  // One, or each, must be within [0, limit].
+  void require_within(int index, std::int64_t limit, const char* meaning) const;
   void require_sizes(std::int64_t limit, const char* meaning) const;
 
   // Each must fit its sequence, which `offsets` delimits if present and else has all the tokens.
@@ -33,9 +34,11 @@ class HostIndices {
     return copy_.empty() ? indices_[index] : copy_[static_cast<std::size_t>(index)];
   }
 
- private:
-  void require_within(int index, std::int64_t limit, const char* meaning) const;
+  [[nodiscard]] IndexVector view() const {
+    return copy_.empty() ? indices_ : IndexVector{.wide = copy_.data(), .stride = 1};
+  }
 
+ private:
   const char* name_;
   IndexVector indices_;
   int count_;
@@ -51,6 +54,12 @@ class HostTable {
   [[nodiscard]] std::int64_t operator[](std::int64_t offset) const {
     return copy_.empty() ? elements_.element(offset)
                          : copy_[static_cast<std::size_t>(offset - lowest_offset_)];
+  }
+
+  // From the first element, along an axis with this stride.
+  [[nodiscard]] IndexVector view(std::int64_t stride) const {
+    if (copy_.empty()) return {elements_.narrow, elements_.wide, stride};
+    return {.wide = copy_.data() - lowest_offset_, .stride = stride};
   }
 
  private:

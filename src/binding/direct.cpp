@@ -1,8 +1,7 @@
-// A built-in function that takes plain torch tensors straight to the `attention` export. It does
-// what python/foveal and tvm-ffi do for such a call, in less than half the time.
+// Built-in functions that take plain torch tensors straight to an export. They do what
+// python/foveal and tvm-ffi do for such a call, in less than half the time.
 //
-// It has the export's arguments, except that None for `out`, or True for `lse`, has it allocated.
-// It returns out, or (out, lse) if it allocated `lse`. For anything unusual, and for any error, it
+// Each has its export's arguments, up to the context. For anything unusual, and for any error, it
 // returns None: the caller then goes the general way, which serves that call or explains it.
 #include <tvm/ffi/c_api.h>
 #include <tvm/ffi/extra/c_env_api.h>
@@ -12,23 +11,20 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string_view>
 
+#include "binding/exports.h"
 #include "binding/python_abi.h"
-
-extern "C" int __tvm_ffi_attention(void* self, const TVMFFIAny* values, std::int32_t count,
-                                   TVMFFIAny* result);
 
 namespace foveal::binding {
 namespace {
 
-// Places among the export's arguments.
+// Places among an attention's arguments. Any export's first is a tensor on the call's device.
 constexpr std::size_t kQ = 0;
 constexpr std::size_t kV = 2;
-constexpr std::size_t kOut = 3;
-constexpr std::size_t kLse = 10;
-constexpr std::size_t kMostArguments = 19;
+constexpr std::size_t kMostArguments = 20;
 
-// What `Library.direct_attention` passes, in its order. These last as long as the process.
+// What `Library` passes, in its order. These last as long as the process.
 enum Known : std::uint8_t {
   kNone,
   kTrue,
@@ -113,14 +109,24 @@ class Call {
            torch->dltensor_from_py_object_no_sync(object, &tensors_[index]) == 0;
   }
 
+  // All of the caller's arguments.
+  bool set_all(std::span<PyObject* const> objects) {
+    if (objects.empty() || objects.size() > kMostArguments) return false;
+    count_ = static_cast<std::int32_t>(objects.size());
+    for (std::size_t index = 0; index < objects.size(); ++index) {
+      if (!set(index, objects[index])) return false;
+    }
+    return values_[kQ].type_index == kTVMFFIDLTensorPtr;
+  }
+
   // Whether q and v tell the results' shapes, and q their type: FP8 does not.
   [[nodiscard]] bool has_usual_inputs() const {
     const auto is_usual = [&](std::size_t index) {
       const DLTensor& tensor = tensors_[index];
       return values_[index].type_index == kTVMFFIDLTensorPtr &&
-             (tensor.ndim == 3 || tensor.ndim == 4) && tensor.dtype.bits > 8;
+             (tensor.ndim == 3 || tensor.ndim == 4);
     };
-    return is_usual(kQ) && is_usual(kV);
+    return is_usual(kQ) && is_usual(kV) && tensors_[kQ].dtype.bits > 8;
   }
 
   [[nodiscard]] PyObject* new_out(PyObject* q) const {
@@ -140,7 +146,7 @@ class Call {
   }
 
   // With torch's stream and allocator, and without the GIL. False if the export refused.
-  [[nodiscard]] bool run(std::size_t count) const {
+  [[nodiscard]] bool run(Export& function) const {
     const auto [device_type, device_id] = tensors_[kQ].device;
     const bool has_stream = device_type != kDLCPU;
     void* stream = nullptr;
@@ -154,8 +160,7 @@ class Call {
                                              &previous_allocator);
     TVMFFIAny result{};
     PyThreadState* const thread = PyEval_SaveThread();
-    const int status =
-        __tvm_ffi_attention(nullptr, values_.data(), static_cast<std::int32_t>(count), &result);
+    const int status = call(function, values_.data(), count_, &result);
     PyEval_RestoreThread(thread);
     TVMFFIEnvSetDLPackManagedTensorAllocator(previous_allocator, 0, nullptr);
     if (has_stream) TVMFFIEnvSetStream(device_type, device_id, previous_stream, nullptr);
@@ -166,6 +171,8 @@ class Call {
   [[nodiscard]] std::span<const std::int64_t> shape(std::size_t index) const {
     return {tensors_[index].shape, static_cast<std::size_t>(tensors_[index].ndim)};
   }
+
+  std::int32_t count_ = 0;
 
   // Filled by `set`.
   std::array<TVMFFIAny, kMostArguments> values_;
@@ -180,14 +187,24 @@ PyObject* decline() {
   return new_reference(known[kNone]);
 }
 
-PyObject* attention(PyObject* /*self*/, PyObject* const* arguments, std::ptrdiff_t given) {
-  const auto count = static_cast<std::size_t>(given);
-  if (count <= kLse || count > kMostArguments) return decline();
+// Returns True.
+template <Export& kExport>
+PyObject* forward(PyObject* /*self*/, PyObject* const* arguments, std::ptrdiff_t given) {
   Call call;
-  for (std::size_t index = 0; index < count; ++index) {
-    if (!call.set(index, arguments[index])) return decline();
+  const bool ran = call.set_all({arguments, static_cast<std::size_t>(given)}) && call.run(kExport);
+  return ran ? new_reference(known[kTrue]) : decline();
+}
+
+// None for `out`, or True for `lse`, has it allocated. Returns out, or (out, lse) if it allocated
+// `lse`.
+template <Export& kExport, std::size_t kOut, std::size_t kLse>
+PyObject* attend(PyObject* /*self*/, PyObject* const* arguments, std::ptrdiff_t given) {
+  static_assert(kV < kOut && kOut < kLse);
+  const auto count = static_cast<std::size_t>(given);
+  Call call;
+  if (count <= kLse || !call.set_all({arguments, count}) || !call.has_usual_inputs()) {
+    return decline();
   }
-  if (!call.has_usual_inputs()) return decline();
 
   // An allocation that fails raises torch's own exception.
   const bool makes_out = arguments[kOut] == known[kNone];
@@ -198,7 +215,7 @@ PyObject* attention(PyObject* /*self*/, PyObject* const* arguments, std::ptrdiff
   PyObject* result = nullptr;
   if (!makes_lse || lse != nullptr) {
     const bool ready = (!makes_out || call.set(kOut, out)) && (!makes_lse || call.set(kLse, lse));
-    if (!ready || !call.run(count)) {
+    if (!ready || !call.run(kExport)) {
       result = decline();
     } else {
       result = makes_lse ? PyTuple_Pack(2, out, lse) : new_reference(out);
@@ -209,10 +226,19 @@ PyObject* attention(PyObject* /*self*/, PyObject* const* arguments, std::ptrdiff
   return result;
 }
 
+std::array methods{
+    PyMethodDef{"attention", attend<attention, 3, 10>, PyMethodDef::kFastCall, nullptr},
+    PyMethodDef{"paged_attention", attend<paged_attention, 11, 12>, PyMethodDef::kFastCall,
+                nullptr},
+    PyMethodDef{"select_blocks", forward<select_blocks>, PyMethodDef::kFastCall, nullptr},
+    PyMethodDef{"rank_blocks", forward<rank_blocks>, PyMethodDef::kFastCall, nullptr},
+    PyMethodDef{"append_kv", forward<append_kv>, PyMethodDef::kFastCall, nullptr}};
+
 }  // namespace
 
-// Returns the built-in, or None if this torch cannot serve it. Python calls it through ctypes.
-extern "C" TVM_FFI_DLL_EXPORT PyObject* foveal_direct_attention(PyObject* objects) {
+// Returns an export's built-in, or None if this torch cannot serve it. Python calls it through
+// ctypes.
+extern "C" TVM_FFI_DLL_EXPORT PyObject* foveal_direct_call(const char* name, PyObject* objects) {
   if (torch == nullptr) {
     for (std::size_t index = 0; index < known.size(); ++index) {
       known[index] = new_reference(PyTuple_GetItem(objects, static_cast<std::ptrdiff_t>(index)));
@@ -225,8 +251,12 @@ extern "C" TVM_FFI_DLL_EXPORT PyObject* foveal_direct_attention(PyObject* object
     }
     torch = table;
   }
-  static PyMethodDef method{"direct_attention", attention, PyMethodDef::kFastCall, nullptr};
-  return PyCMethod_New(&method, nullptr, nullptr, nullptr);
+  for (PyMethodDef& method : methods) {
+    if (std::string_view(method.name) == name) {
+      return PyCMethod_New(&method, nullptr, nullptr, nullptr);
+    }
+  }
+  return decline();
 }
 
 }  // namespace foveal::binding

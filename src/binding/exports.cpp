@@ -1,4 +1,5 @@
-// The functions that python/foveal calls. Arguments are positional, in the order they are read.
+#include "binding/exports.h"
+
 #include <tvm/ffi/c_api.h>
 
 #include <algorithm>
@@ -43,39 +44,6 @@ std::optional<BlockMask> read_block_mask(Arguments& arguments) {
   mask.inner = arguments.optional_tensor("inner");
   mask.kv_block_sizes = arguments.optional_tensor("kv_block_sizes");
   return mask;
-}
-
-// The rarer arguments come later, so that the usual call leaves them out. direct.cpp knows
-// the places of q, v, out and lse.
-void attention(Arguments& arguments, TVMFFIAny& /*result*/) {
-  AttentionArgs args{.q = arguments.tensor("q"),
-                     .k = arguments.tensor("k"),
-                     .v = arguments.tensor("v"),
-                     .out = arguments.tensor("out")};
-  args.causal = arguments.flag("causal");
-  args.window.left = arguments.optional_integer("window's left side").value_or(-1);
-  args.window.right = arguments.optional_integer("window's right side").value_or(-1);
-  args.q_offset = arguments.optional_integer("q_offset");
-  args.scale = arguments.optional_number("scale");
-  args.softcap = arguments.optional_number("softcap").value_or(0);
-  args.lse = arguments.optional_tensor("lse");
-  args.cu_seqlens_q = arguments.optional_tensor("cu_seqlens_q");
-  args.cu_seqlens_k = arguments.optional_tensor("cu_seqlens_k");
-  args.kv_lens = arguments.optional_tensor("kv_lens");
-  args.q_lens = arguments.optional_tensor("q_lens");
-  args.mask = arguments.optional_tensor("mask");
-  args.sinks = arguments.optional_tensor("sinks");
-  const auto statistics = read_statistics(arguments);
-  CallerContext caller(arguments, args.q.device);
-  args.q_scale = arguments.optional_tensor("q_scale");
-  args.k_scale = arguments.optional_tensor("k_scale");
-  args.v_scale = arguments.optional_tensor("v_scale");
-  args.block_mask = read_block_mask(arguments);
-  if (statistics) {
-    foveal::attention_state(args, *statistics, caller.context());
-  } else {
-    foveal::attention(args, caller.context());
-  }
 }
 
 void video_sparse_attention(Arguments& arguments, TVMFFIAny& /*result*/) {
@@ -175,26 +143,39 @@ void relabel(Arguments& arguments, TVMFFIAny& /*result*/) {
   type.code = static_cast<std::uint8_t>(arguments.integer("code"));
 }
 
-using Export = void(Arguments&, TVMFFIAny&);
-
-int call(Export& function, const TVMFFIAny* values, std::int32_t count, TVMFFIAny* result) {
-  try {
-    Arguments arguments({values, static_cast<std::size_t>(count)});
-    function(arguments, *result);
-    return 0;
-  } catch (...) {
-    return raise_current_exception();
-  }
-}
-
 }  // namespace
 
-// tvm-ffi finds a module's function by this prefix.
-#define FOVEAL_EXPORT(name)                                                                   \
-  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void* /*self*/, const TVMFFIAny* values, \
-                                                     std::int32_t count, TVMFFIAny* result) { \
-    return call(name, values, count, result);                                                 \
+// The rarer arguments come later, so that the usual call leaves them out.
+void attention(Arguments& arguments, TVMFFIAny& /*result*/) {
+  AttentionArgs args{.q = arguments.tensor("q"),
+                     .k = arguments.tensor("k"),
+                     .v = arguments.tensor("v"),
+                     .out = arguments.tensor("out")};
+  args.causal = arguments.flag("causal");
+  args.window.left = arguments.optional_integer("window's left side").value_or(-1);
+  args.window.right = arguments.optional_integer("window's right side").value_or(-1);
+  args.q_offset = arguments.optional_integer("q_offset");
+  args.scale = arguments.optional_number("scale");
+  args.softcap = arguments.optional_number("softcap").value_or(0);
+  args.lse = arguments.optional_tensor("lse");
+  args.cu_seqlens_q = arguments.optional_tensor("cu_seqlens_q");
+  args.cu_seqlens_k = arguments.optional_tensor("cu_seqlens_k");
+  args.kv_lens = arguments.optional_tensor("kv_lens");
+  args.q_lens = arguments.optional_tensor("q_lens");
+  args.mask = arguments.optional_tensor("mask");
+  args.sinks = arguments.optional_tensor("sinks");
+  const auto statistics = read_statistics(arguments);
+  CallerContext caller(arguments, args.q.device);
+  args.q_scale = arguments.optional_tensor("q_scale");
+  args.k_scale = arguments.optional_tensor("k_scale");
+  args.v_scale = arguments.optional_tensor("v_scale");
+  args.block_mask = read_block_mask(arguments);
+  if (statistics) {
+    foveal::attention_state(args, *statistics, caller.context());
+  } else {
+    foveal::attention(args, caller.context());
   }
+}
 
 FOVEAL_EXPORT(attention)
 FOVEAL_EXPORT(video_sparse_attention)

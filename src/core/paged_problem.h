@@ -25,7 +25,11 @@ struct Request {
   int keys = 0;            // later slots may hold NaN
   int first_position = 0;  // of its first row among its keys; may be negative
 
-  // Of the request's row `index`: it can see the keys before this.
+  // Of the request's row `index`: it can see the keys from `key_start` to before `key_end`.
+  [[nodiscard]] constexpr int key_start(int index, std::int64_t window_left) const {
+    return static_cast<int>(
+        std::clamp<std::int64_t>(first_position + index - window_left, 0, keys));
+  }
   [[nodiscard]] constexpr int key_end(int index) const {
     return std::clamp(first_position + index + 1, 0, keys);
   }
@@ -36,7 +40,7 @@ struct PagedBatch {
   int tokens = 0;          // rows of q; those that belong to no request are padding
   int request_tokens = 1;  // rows of each request, if there are no offsets
   IndexVector cu_seqlens_q{};
-  IndexVector seq_lens{};
+  IndexVector seq_lens{};     // absent only with `prefix_lens`: then its rows are its last keys
   IndexVector prefix_lens{};  // first positions; if absent, a request's rows are its last keys
 
   IndexVector table{};  // its stride is along a request's pages
@@ -52,15 +56,23 @@ struct PagedBatch {
     const TokenRange rows = cu_seqlens_q.present()
                                 ? token_range(cu_seqlens_q, index, tokens)
                                 : TokenRange{index * request_tokens, request_tokens};
+    if (!seq_lens.present()) {
+      const int first_position = prefix_lens.clamped(index, 0, most_keys());
+      return {rows, std::min(first_position + rows.count, most_keys()), first_position};
+    }
     const int keys = seq_lens.clamped(index, 0, most_keys());
     return {rows, keys,
             prefix_lens.present() ? prefix_lens.clamped(index, 0, most_keys()) : keys - rows.count};
   }
 
+  [[nodiscard]] constexpr std::int64_t table_entry(int request_idx, int column) const {
+    return table.element(request_idx * table_stride + column * table.stride);
+  }
+
   // -1 if the table names no page of the cache; those keys are then hidden. The column holds some
   // of the request's keys.
   [[nodiscard]] constexpr int page(int request_idx, int column) const {
-    const std::int64_t value = table.element(request_idx * table_stride + column * table.stride);
+    const std::int64_t value = table_entry(request_idx, column);
     return value >= 0 && value < pages ? static_cast<int>(value) : -1;
   }
 };
@@ -74,13 +86,22 @@ struct BlockLists {
 
   [[nodiscard]] constexpr bool present() const { return entries.present(); }
 
+  // How many of a token's entries mean anything.
+  [[nodiscard]] constexpr int live_entries(int key_end) const {
+    const int visible = (key_end + kListBlockKeys - 1) / kListBlockKeys;
+    return stops_at_live_count || visible == 0 ? std::min(length, visible) : length;
+  }
+
+  [[nodiscard]] constexpr std::int64_t value(int token, int kv_head, int entry) const {
+    return entries.element(strides.offset(0, token, kv_head) + entry * entries.stride);
+  }
+
   // -1 if the entry names no block that starts before the token's `key_end`.
   [[nodiscard]] constexpr int block(int token, int kv_head, int entry, int key_end) const {
     const int visible = (key_end + kListBlockKeys - 1) / kListBlockKeys;
     if (stops_at_live_count && entry >= visible) return -1;
-    const std::int64_t value =
-        entries.element(strides.offset(0, token, kv_head) + entry * entries.stride);
-    return value >= 0 && value < visible ? static_cast<int>(value) : -1;
+    const std::int64_t named = value(token, kv_head, entry);
+    return named >= 0 && named < visible ? static_cast<int>(named) : -1;
   }
 };
 
@@ -96,7 +117,7 @@ struct PagedProblem {
   Cache k{};  // both of q's type, or of one FP8 type
   Cache v{};
   BlockLists lists{};
-  SoftmaxOutputs outputs{};  // out and the LSE
+  SoftmaxOutputs outputs{};  // out, of q's type, and the LSE
 
   float scale = 1;
   float softcap = 0;
@@ -122,6 +143,7 @@ struct SelectProblem {
 
   // For each token and head, `topk` entries: by falling score, the lower block first on a tie, and
   // then -1. Forced blocks score 1e30 (first) and 1e29 (local), and NaN counts as -1e30.
+  // Padding rows get -1 throughout.
   std::int32_t* blocks = nullptr;
   Strides blocks_strides{};
   std::int64_t entry_stride = 0;
@@ -130,7 +152,7 @@ struct SelectProblem {
   float* scores = nullptr;
   Strides scores_strides{};
   std::int64_t score_stride = 0;
-  int score_columns = 0;
+  int score_columns = 0;  // at least the batch's table_columns
   bool stores_forced_scores = false;
 };
 

@@ -2,6 +2,7 @@
 // do not change with the thread count or with the rest of the batch.
 #include <algorithm>
 #include <cstddef>
+#include <span>
 #include <vector>
 
 #include "core/arithmetic.h"
@@ -19,9 +20,7 @@ namespace {
 constexpr int kMinSplitKeys = 1024;
 constexpr int kMaxSplits = 32;
 
-struct SequencePlan {
-  Sequence sequence;
-  int sequence_idx = 0;
+struct SequencePlan : PlacedSequence {
   std::int64_t rows = 0;  // for each KV head
   TokenRange keys{};      // those that any row may see
   int splits = 1;
@@ -29,9 +28,9 @@ struct SequencePlan {
   std::vector<float> split_states{};
 };
 
-SequencePlan plan_sequence(const AttentionProblem& problem, int sequence_idx) {
-  const Sequence sequence = problem.sequence(sequence_idx);
-  SequencePlan plan{.sequence = sequence, .sequence_idx = sequence_idx};
+SequencePlan plan_sequence(const AttentionProblem& problem, const PlacedSequence& placed) {
+  const Sequence& sequence = placed.sequence;
+  SequencePlan plan{placed};
   plan.rows = std::int64_t{sequence.rows.count} * (problem.heads / problem.kv_heads);
   if (sequence.live_queries == 0) return plan;
 
@@ -44,11 +43,12 @@ SequencePlan plan_sequence(const AttentionProblem& problem, int sequence_idx) {
 
 class Plan {
  public:
-  explicit Plan(const AttentionProblem& problem) : problem_(problem), kernels_(chosen_kernels()) {
+  Plan(const AttentionProblem& problem, std::span<const PlacedSequence> sequences)
+      : problem_(problem), kernels_(chosen_kernels()) {
     double multiply_adds = 0;
-    for (int index = 0; index < problem.sequence_count(); ++index) {
-      if (problem.rows_of(index).count == 0) continue;
-      SequencePlan& plan = sequences_.emplace_back(plan_sequence(problem, index));
+    for (const PlacedSequence& placed : sequences) {
+      if (placed.sequence.rows.count == 0) continue;
+      SequencePlan& plan = sequences_.emplace_back(plan_sequence(problem, placed));
       multiply_adds += static_cast<double>(plan.rows + kKeyReadRows) * (plan.keys.count + 1) *
                        problem.kv_heads * (problem.head_dim + problem.value_dim);
       if (plan.splits > 1) {
@@ -104,6 +104,7 @@ class Plan {
             .row_count = static_cast<int>(std::min(task_rows_, plan.rows - first_row)),
             .peer_rows = std::int64_t{plan.sequence.live_queries} * group,
             .keys = {split_start(split), split_start(split + 1) - split_start(split)},
+            .paging = plan.paging,
             .outputs = whole ? final_outputs(plan) : moved_to(split_outputs(plan), split, 0),
             .sinks = whole ? problem_.sinks : FloatVector{}};
   }
@@ -152,10 +153,19 @@ class Plan {
 
 }  // namespace
 
+void attend_sequences(const AttentionProblem& problem, std::span<const PlacedSequence> sequences) {
+  Plan(problem, sequences).run();
+}
+
 void attention(const AttentionProblem& problem) {
   with_scratch("attention", [&] {
     if (problem.blocks.present()) return block_attention(problem);
-    Plan(problem).run();
+    std::vector<PlacedSequence> sequences;
+    sequences.reserve(static_cast<std::size_t>(problem.sequence_count()));
+    for (int index = 0; index < problem.sequence_count(); ++index) {
+      sequences.push_back({problem.sequence(index), index});
+    }
+    attend_sequences(problem, sequences);
   });
 }
 

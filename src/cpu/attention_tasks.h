@@ -1,8 +1,9 @@
-// What the planners of dense, block-sparse and video attention share.
+// What the planners of dense, block-sparse, video and paged attention share.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
+#include <span>
 
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
@@ -15,6 +16,15 @@ inline constexpr int kKeyReadRows = 8;
 
 // Larger tasks share more work; smaller ones end together. Aim for this many.
 inline constexpr int kTasksPerThread = 6;
+
+struct PlacedSequence {
+  Sequence sequence;
+  int sequence_idx = 0;  // for its scales
+  Paging paging{};
+};
+
+// Each row against all the keys of its sequence, under the window and the element mask.
+void attend_sequences(const AttentionProblem& problem, std::span<const PlacedSequence> sequences);
 
 // Cuts rows into the fewest tasks, of about one size.
 inline int even_task_rows(std::int64_t rows) {

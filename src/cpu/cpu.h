@@ -4,6 +4,7 @@
 #include "core/attention_problem.h"
 #include "core/delta_problem.h"
 #include "core/merge_problem.h"
+#include "core/paged_problem.h"
 #include "core/quantize_problem.h"
 #include "core/video_problem.h"
 
@@ -14,6 +15,9 @@ void merge(const MergeProblem& problem);
 void video_sparse_attention(const VideoProblem& problem);
 void quantize(const QuantizeProblem& problem);
 void delta_rule(const DeltaProblem& problem);
+void paged_attention(const PagedProblem& problem);
+void select_blocks(const SelectProblem& problem);
+void append_kv(const AppendProblem& problem);
 
 // The name of the one that calls use.
 const char* instruction_set();

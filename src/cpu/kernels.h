@@ -8,6 +8,7 @@
 #include "core/attention_problem.h"
 #include "core/delta_problem.h"
 #include "core/merge_problem.h"
+#include "core/paged_problem.h"
 #include "core/quantize_problem.h"
 #include "core/video_problem.h"
 
@@ -28,6 +29,14 @@ struct VisibleKeys {
   std::int64_t plane_stride = 0;
 };
 
+// Where a sequence's keys lie in a paged cache, whose pages take the place of batch entries.
+struct Paging {
+  const int* pages = nullptr;  // null if the keys are not paged
+  int page_shift = 0;
+  Scales k_scale{};  // those that vary by key; the problem has any others
+  Scales v_scale{};
+};
+
 // Some rows of one sequence against some keys of one KV head. A group of query heads that share the
 // KV head is interleaved: row r is query r / group and head first_head + r % group.
 struct AttentionTask {
@@ -45,6 +54,7 @@ struct AttentionTask {
   const int* query_tokens = nullptr;
   const int* key_tokens = nullptr;
   VisibleKeys visible{};
+  Paging paging{};
 
   SoftmaxOutputs outputs;  // at query 0
   FloatVector sinks{};
@@ -72,6 +82,21 @@ struct CoarseTask {
 struct QuantizeTask {
   int batch;
   TokenRange tokens;
+};
+
+struct ScoreRow {
+  int token = 0;
+  int head = 0;
+  int end_key = 0;
+  float* scores = nullptr;  // one for each block that starts before `end_key`
+};
+
+// Some rows of one request, whose `end_key` never falls, against some of its blocks.
+struct ScoreTask {
+  const ScoreRow* rows;
+  int row_count;
+  TokenRange blocks;
+  const int* pages;
 };
 
 // A delta-rule task starts at a multiple of this many rows: whole panels at any width.
@@ -115,6 +140,9 @@ struct Kernels {
   // Writes each head's largest finite |x|.
   void (*find_largest)(const QuantizeProblem& problem, const QuantizeTask& task, float* largest);
   void (*quantize)(const QuantizeProblem& problem, const QuantizeTask& task);
+
+  std::size_t score_workspace_bytes;
+  void (*score_blocks)(const SelectProblem& problem, const ScoreTask& task, void* workspace);
 
   std::size_t delta_workspace_bytes;
   void (*delta_rule)(const DeltaProblem& problem, const DeltaTask& task, void* workspace);

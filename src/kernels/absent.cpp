@@ -6,6 +6,7 @@
 #include "core/attention_problem.h"
 #include "core/delta_problem.h"
 #include "core/merge_problem.h"
+#include "core/paged_problem.h"
 #include "core/quantize_problem.h"
 #include "core/video_problem.h"
 #include "core/views.h"
@@ -38,6 +39,9 @@ void video_sparse_attention(const VideoProblem& /*problem*/, const Context& /*co
 }
 void quantize(const QuantizeProblem& /*problem*/, const Context& /*context*/) { refuse(); }
 void delta_rule(const DeltaProblem& /*problem*/, const Context& /*context*/) { refuse(); }
+void paged_attention(const PagedProblem& /*problem*/, const Context& /*context*/) { refuse(); }
+void select_blocks(const SelectProblem& /*problem*/, const Context& /*context*/) { refuse(); }
+void append_kv(const AppendProblem& /*problem*/, const Context& /*context*/) { refuse(); }
 
 std::vector<std::string> kernel_names() { return {}; }
 std::vector<std::string> describe_devices() { return {}; }

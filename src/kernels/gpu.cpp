@@ -9,6 +9,7 @@
 #include "core/attention_problem.h"
 #include "core/delta_problem.h"
 #include "core/merge_problem.h"
+#include "core/paged_problem.h"
 #include "core/quantize_problem.h"
 #include "core/video_problem.h"
 #include "core/views.h"
@@ -113,6 +114,18 @@ void delta_rule(const DeltaProblem& problem, const Context& context) {
   } else {
     delta::launch_recurrent(problem, context);
   }
+}
+
+void paged_attention(const PagedProblem& /*problem*/, const Context& /*context*/) {
+  throw Error(ErrorKind::not_implemented, "paged_attention has no GPU kernel");
+}
+
+void select_blocks(const SelectProblem& /*problem*/, const Context& /*context*/) {
+  throw Error(ErrorKind::not_implemented, "select_blocks has no GPU kernel");
+}
+
+void append_kv(const AppendProblem& /*problem*/, const Context& /*context*/) {
+  throw Error(ErrorKind::not_implemented, "append_kv has no GPU kernel");
 }
 
 std::vector<std::string> kernel_names() {

@@ -104,11 +104,13 @@ class FewRowsKernel {
           multiply_keys<kRows>(batch, keys, k.width, lane);
         });
       }
-      for (int row = 0; row < count; ++row) finish_scores(row, tile, first);
+      const Floats scales = k.scales.data != nullptr ? k.scales_from(first, tile.end) : splat(1);
+      for (int row = 0; row < count; ++row) finish_scores(row, tile, first, scales);
     }
 
     Ints weightless{};
     for (int row = 0; row < count; ++row) weightless |= compute_weights(state_[row], tile.size());
+    if (v.scales.data != nullptr) scale_weights(v, tile);
     for_each_batch([&]<int kRows>(Count<kRows>, Row* batch) {
       if (any(weightless)) {
         add_values<kRows, true>(batch, values);
@@ -138,13 +140,13 @@ class FewRowsKernel {
   }
 
   // For the vector of keys from `first`.
-  void finish_scores(int row, KeyRange tile, int first) {
+  void finish_scores(int row, KeyRange tile, int first, Floats key_scales) {
     const AttentionProblem& problem = rows_->problem();
     Row& state = state_[row];
     Floats square[kLanes];
     FOVEAL_UNROLL
     for (int i = 0; i < kLanes; ++i) square[i] = state.products[i];
-    Floats score = sum_each(square) * problem.scale;
+    Floats score = sum_each(square) * key_scales * problem.scale;
 
     const int at = first - tile.first;
     if (problem.softcap > 0) score = capped(score, problem.softcap);
@@ -173,6 +175,17 @@ class FewRowsKernel {
     state.sums = state.sums * state.shrink + sums;
     state.max = max;
     return weightless;
+  }
+
+  // After the rows' sums, the weights take on the scales of their values.
+  void scale_weights(const KeyRows& values, KeyRange tile) {
+    for (int first = tile.first; first < tile.end; first += kLanes) {
+      const Floats scales = values.scales_from(first, tile.end);
+      for (int row = 0; row < rows_->live_count(); ++row) {
+        float* weights = state_[row].scores + (first - tile.first);
+        store(weights, weighted<true>(load(weights), scales));
+      }
+    }
   }
 
   template <int kRows, bool kGuarded, class T>

@@ -1,6 +1,7 @@
 // The one source that is compiled for each instruction set. See vector.h for what it may call.
 #include "cpu/kernels.h"
 
+#include "cpu/simd/block_scores.h"
 #include "cpu/simd/delta_rows.h"
 #include "cpu/simd/few_rows.h"
 #include "cpu/simd/many_rows.h"
@@ -38,6 +39,12 @@ void attend(const AttentionProblem& problem, const AttentionTask& task, void* me
   rows.finish();
 }
 
+static_assert(alignof(BlockScoresKernel) <= kWorkspaceAlignment);
+
+void score_blocks(const SelectProblem& problem, const ScoreTask& task, void* memory) {
+  static_cast<BlockScoresKernel*>(memory)->run(problem, task);
+}
+
 static_assert(alignof(DeltaKernel) <= kWorkspaceAlignment);
 
 void delta_rule(const DeltaProblem& problem, const DeltaTask& task, void* memory) {
@@ -55,6 +62,8 @@ constinit const Kernels kKernels{.instruction_set = FOVEAL_NAME_OF(FOVEAL_ISA),
                                  .join_branches = join_branches,
                                  .find_largest = find_largest,
                                  .quantize = quantize_rows,
+                                 .score_workspace_bytes = sizeof(BlockScoresKernel),
+                                 .score_blocks = score_blocks,
                                  .delta_workspace_bytes = sizeof(DeltaKernel),
                                  .delta_rule = delta_rule};
 

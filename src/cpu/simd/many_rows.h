@@ -159,8 +159,10 @@ class ManyRowsKernel {
     with_typed_input(source.data, dtype, [&]<class T>(const T* /*data*/) {
       for (int key = 0; key < tile.size(); ++key) {
         const T* row = source.row<T>(tile.first + key);
+        const float scale = source.scale(tile.first + key);
         for (int at = 0; at < source.width; at += kLanes) {
-          const Floats x = load_from_row(row, at, source.width);
+          Floats x = load_from_row(row, at, source.width);
+          if constexpr (sizeof(T) == 1) x *= scale;
           not_finite |= x * 0 != 0;
           store(target[key] + at, x);
         }

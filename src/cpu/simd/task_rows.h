@@ -44,15 +44,35 @@ FOVEAL_INLINE void for_each_piece(KeyRange keys, Function function) {
 // The rows of one head of K or V, by the task's numbers. Kernels find a key only through this.
 struct KeyRows {
   const char* data;
-  std::int64_t stride_bytes;
+  Strides stride_bytes;
   int row_bytes;
   int width;
   const int* tokens;
+  const int* pages;
+  int page_shift;
+  Scales scales;  // absent unless they vary by key
+
+  [[nodiscard]] FOVEAL_INLINE std::int64_t offset(const Strides& strides, int key) const {
+    const int token = tokens != nullptr ? tokens[key] : key;
+    if (pages == nullptr) return token * strides.token;
+    return pages[token >> page_shift] * strides.batch +
+           (token & ((1 << page_shift) - 1)) * strides.token;
+  }
 
   template <class T>
   [[nodiscard]] FOVEAL_INLINE const T* row(int key) const {
-    return reinterpret_cast<const T*>(data +
-                                      (tokens != nullptr ? tokens[key] : key) * stride_bytes);
+    return reinterpret_cast<const T*>(data + offset(stride_bytes, key));
+  }
+
+  [[nodiscard]] FOVEAL_INLINE float scale(int key) const {
+    return scales.data != nullptr ? scales.data[offset(scales.strides, key)] : 1;
+  }
+
+  // For a vector of keys from `first`. The last before `end` stands in for later ones.
+  [[nodiscard]] FOVEAL_INLINE Floats scales_from(int first, int end) const {
+    Floats result{};
+    for (int lane = 0; lane < kLanes; ++lane) result[lane] = scale(smaller(first + lane, end - 1));
+    return result;
   }
 
   FOVEAL_INLINE void prefetch(int key) const { prefetch_row(row<char>(key), row_bytes); }
@@ -131,8 +151,12 @@ class TaskRows {
     for (int at = 0; at < width; at += kLanes) store(target + at, load(target + at) * scale);
   }
 
-  [[nodiscard]] KeyRows keys() const { return rows_of(problem_->k, problem_->head_dim); }
-  [[nodiscard]] KeyRows values() const { return rows_of(problem_->v, problem_->value_dim); }
+  [[nodiscard]] KeyRows keys() const {
+    return rows_of(problem_->k, problem_->head_dim, task_->paging.k_scale);
+  }
+  [[nodiscard]] KeyRows values() const {
+    return rows_of(problem_->v, problem_->value_dim, task_->paging.v_scale);
+  }
 
   [[nodiscard]] bool has_mask() const {
     return problem_->mask.data != nullptr || task_->visible.words != nullptr;
@@ -197,16 +221,20 @@ class TaskRows {
     return {task_->sequence.q_batch, task_->sequence.rows.first + token, head_[row]};
   }
 
-  [[nodiscard]] KeyRows rows_of(const Rows& k_or_v, int width) const {
+  [[nodiscard]] KeyRows rows_of(const Rows& k_or_v, int width, Scales scales) const {
     const Sequence& sequence = task_->sequence;
     const int bytes = element_bytes(k_or_v.dtype);
     const std::int64_t start =
         offset_of(k_or_v.strides, {sequence.kv_batch, sequence.keys.first, kv_head_});
+    if (scales.data != nullptr) scales.data += kv_head_ * scales.strides.head;
     return {.data = static_cast<const char*>(k_or_v.data) + start * bytes,
-            .stride_bytes = k_or_v.strides.token * bytes,
+            .stride_bytes = {k_or_v.strides.batch * bytes, k_or_v.strides.token * bytes, 0},
             .row_bytes = width * bytes,
             .width = width,
-            .tokens = task_->key_tokens};
+            .tokens = task_->key_tokens,
+            .pages = task_->paging.pages,
+            .page_shift = task_->paging.page_shift,
+            .scales = scales};
   }
 
   [[nodiscard]] float scale_of(const Scales& scales, int head) const {

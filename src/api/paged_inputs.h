@@ -1,0 +1,40 @@
+// The caches, tables and lengths that the calls on a paged cache share.
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "api/argument.h"
+#include "api/dispatch.h"
+#include "api/outputs.h"
+#include "core/paged_problem.h"
+#include "foveal/paged.h"
+
+namespace foveal::api {
+
+struct CacheShape {
+  int pages;
+  int page_shift;
+};
+
+// Of a cache whose rank is already checked.
+CacheShape cache_shape(const Argument& cache);
+Rows cache_rows(const Argument& cache, Backend backend);
+void require_list_pages(const Argument& cache, const char* reason);
+
+// Caches for K and V with the head size of `tokens`, and its type or FP8.
+void require_caches_for(const Argument& tokens, const Argument& k_cache, const Argument& v_cache);
+RowScalars cache_scale(const Argument& scale, const Argument& cache);
+
+// For new tokens, which are [T, heads, D].
+void require_gpu_tokens(const Argument& tokens);
+
+// A batch without a table. `lengths` has an entry for each request, and `tokens` a row for each
+// token.
+PagedBatch batch_of(const QueryRows& rows, const Argument& lengths, const Argument& tokens,
+                    const Outputs& outputs);
+
+PagedBatch batch_of(const QueryRows& rows, const Tensor& block_table, const Tensor& seq_lens,
+                    const Argument& tokens, const Argument& cache, const Outputs& outputs);
+
+}  // namespace foveal::api

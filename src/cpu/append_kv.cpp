@@ -1,0 +1,68 @@
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "core/half.h"
+#include "core/paged_problem.h"
+#include "core/quantize_problem.h"
+#include "cpu/cpu.h"
+#include "cpu/kernels.h"
+#include "cpu/thread_pool.h"
+
+namespace foveal::cpu {
+namespace {
+
+// An element takes about as long as this many multiply-adds.
+constexpr double kElementCost = 16;
+
+Rows row_at(const Rows& rows, std::int64_t page, std::int64_t token, int head) {
+  const std::int64_t bytes = rows.strides.offset(page, token, head) * size_of(rows.dtype);
+  return {static_cast<std::byte*>(rows.data) + bytes, rows.dtype, {}};
+}
+
+void append_row(const AppendProblem& problem, const AppendProblem::Side& side, int token, int head,
+                const Kernels& kernels) {
+  const std::int64_t page = problem.slots[token] >> problem.page_shift;
+  const std::int64_t slot = problem.slots[token] - (page << problem.page_shift);
+  const Rows source = row_at(side.source, 0, token, head);
+  const Rows target = row_at(side.cache, page, slot, head);
+  if (target.dtype == source.dtype) {
+    const int bytes = problem.head_dim * size_of(source.dtype);
+    std::memcpy(target.data, source.data, static_cast<std::size_t>(bytes));
+    return;
+  }
+
+  float unit = 1;
+  float* scale = side.scale.data != nullptr
+                     ? side.scale.data + side.scale.strides.offset(page, slot, head)
+                     : &unit;
+  const QuantizeProblem row{
+      .shape = {1, 1, 1, problem.head_dim}, .x = source, .out = target, .scale = {scale, {}}};
+  const QuantizeTask task{.batch = 0, .tokens = {0, 1}};
+  if (side.finds_scale) {
+    float largest = 0;
+    kernels.find_largest(row, task, &largest);
+    const float limit = target.dtype == E4M3::kDType ? E4M3::kLargest : E5M2::kLargest;
+    *scale = std::max(largest / limit, kSmallestScale);
+  }
+  kernels.quantize(row, task);
+}
+
+}  // namespace
+
+void append_kv(const AppendProblem& problem) {
+  const Kernels& kernels = chosen_kernels();
+  const int threads =
+      threads_for(2 * kElementCost * problem.tokens * problem.heads * problem.head_dim);
+  parallel_for(problem.tokens, threads, [&](std::int64_t token) {
+    if (problem.slots[token] < 0) return;  // validation has refused those past the cache
+    for (const AppendProblem::Side* side : {&problem.k, &problem.v}) {
+      for (int head = 0; head < problem.heads; ++head) {
+        append_row(problem, *side, static_cast<int>(token), head, kernels);
+      }
+    }
+  });
+}
+
+}  // namespace foveal::cpu
