@@ -6,6 +6,7 @@
 #include <limits>
 #include <vector>
 
+#include "arch/sm80/nan_max.cuh"
 #include "core/arithmetic.h"
 #include "core/half.h"
 #include "device.h"
@@ -20,6 +21,7 @@ constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 struct Evaluation {
   float a, b, c;
   float exp2, log2, reciprocal, reciprocal_sqrt, tanh, fma, abs, unfused, max, half, bfloat16;
+  float max_or_nan;
   std::uint32_t halves, bfloat16s, max_halves, shifted, funnel, permuted;
   std::uint32_t chosen;
   int lowest_bit, bit_count;
@@ -39,6 +41,7 @@ FOVEAL_KERNEL(32, 1) void evaluate_all(Evaluation* it) {
   it->abs = arch::abs(a);
   it->unfused = arch::rounded_product(a, b) + c;
   it->max = arch::max(a, b);
+  it->max_or_nan = arch::max_or_nan(a, b);
   it->half = arch::to_float(Half{static_cast<std::uint16_t>(a_bits)});
   it->bfloat16 = arch::to_float(BFloat16{static_cast<std::uint16_t>(a_bits)});
   it->halves = arch::pack<Half>(a, b);
@@ -64,6 +67,13 @@ Evaluation evaluate(float a, float b = 0, float c = 0) {
 
 Evaluation evaluate_bits(std::uint32_t a, std::uint32_t b = 0, std::uint32_t c = 0) {
   return evaluate(std::bit_cast<float>(a), std::bit_cast<float>(b), std::bit_cast<float>(c));
+}
+
+TEST_F(Math, MaxOrNanKeepsEitherNan) {
+  EXPECT_EQ(evaluate(-2, 3).max_or_nan, 3);
+  EXPECT_EQ(evaluate(-2, -kInfinity).max_or_nan, -2);
+  EXPECT_TRUE(std::isnan(evaluate(kNaN, 3).max_or_nan));
+  EXPECT_TRUE(std::isnan(evaluate(3, kNaN).max_or_nan));
 }
 
 TEST_F(Math, ApproximationsAreClose) {
