@@ -24,6 +24,7 @@
 #include "kernels/dense/plan.h"
 #include "kernels/fp8/quantize.h"
 #include "kernels/merge/merge.h"
+#include "kernels/paged/select/launch.h"
 #include "kernels/sparse/launch.h"
 
 namespace foveal::gpu {
@@ -120,8 +121,11 @@ void paged_attention(const PagedProblem& /*problem*/, const Context& /*context*/
   throw Error(ErrorKind::not_implemented, "paged_attention has no GPU kernel");
 }
 
-void select_blocks(const SelectProblem& /*problem*/, const Context& /*context*/) {
-  throw Error(ErrorKind::not_implemented, "select_blocks has no GPU kernel");
+void select_blocks(const SelectProblem& problem, const Context& context) {
+  const arch::DeviceInfo& info =
+      supported_device(problem.device, problem.q.data != nullptr ? "index_q" : "scores");
+  const arch::DeviceGuard guard(problem.device.index);
+  paged::select::launch(problem, info.multiprocessors, context);
 }
 
 void append_kv(const AppendProblem& /*problem*/, const Context& /*context*/) {
@@ -138,6 +142,7 @@ std::vector<std::string> kernel_names() {
                     std::to_string(config.tile_keys));
   }
   names.emplace_back("sm_90a block-sparse and video attention, bf16 and fp16, heads up to 128");
+  names.emplace_back("sm_90a block selection, bf16 and fp16, heads up to 256");
   names.emplace_back("sm_90a merge");
   names.emplace_back("sm_90a quantize");
   names.emplace_back("sm_90a chunked delta rule, bf16 and fp16, key heads up to 128");

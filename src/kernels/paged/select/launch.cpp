@@ -1,0 +1,121 @@
+#include "kernels/paged/select/launch.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <string>
+
+#include "core/arithmetic.h"
+#include "core/paged_problem.h"
+#include "core/views.h"
+#include "foveal/context.h"
+#include "foveal/error.h"
+#include "foveal/tensor.h"
+#include "kernels/paged/select/params.h"
+#include "kernels/support/alignment.h"
+#include "kernels/support/key_map.h"
+#include "kernels/support/scratch.h"
+
+namespace foveal::gpu::paged::select {
+namespace {
+
+using Count = std::int64_t;
+
+constexpr Count kMostRows = Count{1} << 30;
+constexpr int kWarpgroupRows = 64;
+
+// Scratch scores take no more room than the inputs, within these bounds.
+constexpr Count kLeastScoreBytes = Count{1} << 20;
+constexpr Count kMostScoreBytes = Count{128} << 20;
+
+Count row_count(const SelectProblem& problem) {
+  return Count{problem.batch.tokens} * problem.heads;
+}
+
+int most_request_rows(const SelectProblem& problem) {
+  const PagedBatch& batch = problem.batch;
+  return (batch.cu_seqlens_q.present() ? batch.tokens : batch.request_tokens) * problem.heads;
+}
+
+ScoreParams make_params(const SelectProblem& problem, int thread_blocks) {
+  const int warpgroups =
+      most_request_rows(problem) <= kWarpgroupRows ? 1 : most_warpgroups(problem.head_dim);
+  const int tile_rows = warpgroups * kWarpgroupRows;
+  const RowsShape cache{problem.batch.pages, kListBlockKeys, 1, problem.head_dim};
+  return {.key_map = key_map(problem.keys, cache, kListBlockKeys),
+          .selection = {.problem = problem, .heads = Divisor(problem.heads)},
+          .warpgroups = warpgroups,
+          .tile_rows = Divisor(tile_rows),
+          .tile_tokens = (tile_rows + problem.heads / 2) / problem.heads,
+          .requests = Divisor(std::max(problem.batch.requests, 1)),
+          .thread_requests = ceil_div(problem.batch.requests, score_threads(warpgroups)),
+          .share_fraction = (1 + 0x1p-20F) / static_cast<float>(thread_blocks)};
+}
+
+// No more than there can be pages to multiply.
+int choose_thread_blocks(const SelectProblem& problem, int multiprocessors) {
+  const Count most_tiles = row_count(problem) / kWarpgroupRows + problem.batch.requests;
+  return static_cast<int>(
+      std::clamp<Count>(most_tiles * problem.batch.table_columns, 1, multiprocessors));
+}
+
+// Finds room for what passes between the kernels. Returns how many tokens it holds.
+int allocate(ScoreParams& params, int thread_blocks, const Context& context) {
+  SelectProblem& problem = params.selection.problem;
+  const PagedBatch& batch = problem.batch;
+  if (problem.scores != nullptr) return batch.tokens;
+
+  const Count rows = row_count(problem);
+  const int columns = batch.table_columns;
+  const Count token_bytes = Count{problem.heads} * columns * Count{sizeof(float)};
+  const int stride = std::min(most_request_rows(problem), params.tile_rows.value());
+  const Count lists = rows + Count{thread_blocks} * stride;
+  // Scores are the smaller when rows have few blocks, or are split into many pieces.
+  if (problem.topk <= kListLength && lists * Count{sizeof(List)} < batch.tokens * token_bytes) {
+    params.selection.lists = {scratch<List>(context, lists), scratch<LaterLists>(context, rows),
+                              stride};
+    return batch.tokens;
+  }
+
+  const Count input_bytes =
+      (rows + Count{batch.pages} * kListBlockKeys) * problem.head_dim * size_of(problem.q.dtype);
+  const Count room = std::clamp(input_bytes, kLeastScoreBytes, kMostScoreBytes);
+  const int tokens = static_cast<int>(std::clamp<Count>(room / token_bytes, 1, batch.tokens));
+  problem.scores = scratch<float>(context, Count{tokens} * problem.heads * columns);
+  problem.scores_strides = {.token = Count{problem.heads} * columns, .head = columns};
+  problem.score_stride = 1;
+  problem.score_columns = columns;
+  return tokens;
+}
+
+}  // namespace
+
+void launch(const SelectProblem& problem, int multiprocessors, const Context& context) {
+  if (row_count(problem) > kMostRows) {
+    throw Error(ErrorKind::not_implemented, "tokens * heads is " +
+                                                std::to_string(row_count(problem)) +
+                                                "; the GPU takes at most 2^30 rows in one call");
+  }
+  const int tokens = problem.batch.tokens;
+  if (problem.q.data == nullptr) {
+    launch_rank({.problem = problem, .slice = {0, tokens}, .heads = Divisor(problem.heads)},
+                problem.score_columns, multiprocessors, context.stream);
+    return;
+  }
+
+  const int thread_blocks = choose_thread_blocks(problem, multiprocessors);
+  ScoreParams params = make_params(problem, thread_blocks);
+  Selection& selection = params.selection;
+  selection.problem.q = mappable(problem.q, {1, tokens, problem.heads, problem.head_dim}, context);
+  const int slice_tokens = allocate(params, thread_blocks, context);
+  const int most_candidates =
+      selection.keeps_lists() ? (thread_blocks - 1) * kListLength : selection.problem.score_columns;
+  for (int first = 0; first < tokens; first += slice_tokens) {
+    selection.slice = {first, std::min(slice_tokens, tokens - first)};
+    launch_score(params, thread_blocks, context.stream);
+    if (problem.blocks != nullptr) {
+      launch_rank(selection, most_candidates, multiprocessors, context.stream);
+    }
+  }
+}
+
+}  // namespace foveal::gpu::paged::select

@@ -1,0 +1,98 @@
+// The loader warp: streams each piece's pages, with a note on each.
+#pragma once
+
+#include <algorithm>
+
+#include "arch/sm80/thread.cuh"
+#include "arch/sm90/barrier.cuh"
+#include "arch/sm90/thread.cuh"
+#include "arch/sm90/tma.cuh"
+#include "core/paged_problem.h"
+#include "kernels/paged/select/params.h"
+#include "kernels/paged/select/storage.cuh"
+#include "tile/ring.cuh"
+#include "tile/warp.cuh"
+
+namespace foveal::gpu::paged::select {
+
+// For each thread block. The card's memory delivers that many in about the time that planning
+// takes.
+inline constexpr int kPrefetchedPages = 2;
+
+// A warp calls it before there is a plan. If requests are fewer than thread blocks, the plan
+// will want their first pages soon, so the blocks bring those into L2 between them.
+template <class Page>
+FOVEAL_DEVICE void prefetch_first_pages(const ScoreParams& params) {
+  const PagedBatch& batch = params.selection.problem.batch;
+  const int request_idx = arch::block_index() % params.requests;
+  const int column = arch::block_index() / params.requests * kPrefetchedPages + tile::lane_index();
+  if (batch.requests == 0 || batch.requests > arch::block_count()) return;
+  if (tile::lane_index() >= kPrefetchedPages || column >= batch.table_columns) return;
+  const int page = batch.page(request_idx, column);
+  if (column >= blocks_before(params.selection.request(request_idx).keys) || page < 0) return;
+#pragma unroll
+  for (int panel = 0; panel < Page::kPanels; ++panel) {
+    arch::prefetch_box_to_l2(params.key_map, {{panel * Page::kPanelColumns, 0, 0, 0, page}});
+  }
+}
+
+template <class Shared>
+class Loader {
+ public:
+  FOVEAL_DEVICE Loader(const ScoreParams& params, Shared& shared)
+      : params_(params), shared_(shared) {}
+
+  FOVEAL_DEVICE void run() {
+    tile::RingCursor<Shared::kPieceSlots> piece_cursor;
+    while (true) {
+      const auto at = piece_cursor.take();
+      shared_.piece_ring.wait_full(at);
+      const Piece& piece = shared_.pieces[at.slot];
+      if (piece.rows == 0) return;
+      load_piece(piece);
+      shared_.piece_ring.release(at);
+    }
+  }
+
+ private:
+  using Page = typename Shared::Page;
+
+  // Each lane holds one of the next 32 pages.
+  FOVEAL_DEVICE void load_piece(const Piece& piece) {
+    const SelectProblem& problem = params_.selection.problem;
+    const int fewest_keys = piece.key_end(piece.first_row / params_.selection.heads);
+    const int plain_end =
+        std::min(fewest_keys / kListBlockKeys, blocks_before(fewest_keys) - problem.local_blocks);
+    const int end = piece.end;
+    for (int first = piece.begin; first < end; first += tile::kWarpThreads) {
+      const int own_page =
+          problem.batch.page(piece.request_idx, std::min(first + tile::lane_index(), end - 1));
+#pragma unroll 1
+      for (int block = first; block < std::min(first + tile::kWarpThreads, end); ++block) {
+        const bool plain = block >= problem.init_blocks && block < plain_end;
+        load_page(arch::shuffle(own_page, block - first), plain ? PageNote::plain : PageNote::edge);
+      }
+    }
+  }
+
+  FOVEAL_DEVICE void load_page(int page, PageNote note) {
+    const auto at = cursor_.take();
+    arch::Barrier& full = shared_.page_ring.full[at.slot];
+    shared_.page_ring.wait_empty(at);
+    if (!arch::elect_one()) return;
+    shared_.notes[at.slot] = page < 0 ? PageNote::absent : note;
+    if (page < 0) return arch::arrive(full);
+    arch::arrive_expecting(full, sizeof(Page));
+#pragma unroll
+    for (int panel = 0; panel < Page::kPanels; ++panel) {
+      arch::load_box(shared_.pages[at.slot].panel_row(panel, 0), params_.key_map,
+                     {{panel * Page::kPanelColumns, 0, 0, 0, page}}, full);
+    }
+  }
+
+  const ScoreParams& params_;
+  Shared& shared_;
+  tile::RingCursor<Shared::kSlots> cursor_;
+};
+
+}  // namespace foveal::gpu::paged::select

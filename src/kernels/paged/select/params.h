@@ -1,0 +1,90 @@
+// What the indexer's two kernels are told. A row is a token and a head: token * heads + head.
+//
+// score.cu leaves either every block's score or, in place of those, a few short lists for each row.
+// rank.cu turns whichever it is into the result.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "arch/sm90/tensor_map.h"
+#include "core/arithmetic.h"
+#include "core/paged_problem.h"
+#include "core/views.h"
+
+namespace foveal::gpu::paged::select {
+
+// A block and its score, as a number that is larger for the better one. 0 stands for no block.
+using Candidate = std::uint64_t;
+
+// The largest top-k that needs no scores in memory.
+inline constexpr int kListLength = 16;
+
+struct alignas(16) List {
+  Candidate entries[kListLength];  // best first
+};
+
+// A row's keys may be split among thread blocks. These are the lists of all but its first piece.
+struct alignas(8) LaterLists {
+  int first;
+  int count;
+};
+
+struct RowLists {
+  List* lists = nullptr;        // one for each row, and then `stride` for each thread block
+  LaterLists* later = nullptr;  // for each row
+  int stride = 0;
+};
+
+struct Selection {
+  SelectProblem problem{};
+  TokenRange slice{};  // the tokens of this launch; `problem.scores` starts at the first
+  Divisor heads{};
+  RowLists lists{};  // present if `problem.scores` is not
+
+  [[nodiscard]] constexpr bool keeps_lists() const { return lists.lists != nullptr; }
+
+  [[nodiscard]] constexpr std::int64_t score_offset(int token, int head) const {
+    return problem.scores_strides.offset(0, token - slice.first, head);
+  }
+
+  // The part of a request that is in the slice.
+  [[nodiscard]] constexpr Request request(int index) const {
+    const Request whole = problem.batch.request(index);
+    const int first = std::max(whole.rows.first, slice.first);
+    const int end = std::min(whole.rows.first + whole.rows.count, slice.first + slice.count);
+    if (end <= first) return {};
+    return {{first, end - first}, whole.keys, whole.first_position + (first - whole.rows.first)};
+  }
+};
+
+constexpr int blocks_before(int key_end) {
+  return static_cast<int>(ceil_div<unsigned>(key_end, kListBlockKeys));
+}
+
+inline constexpr int kNarrowHead = 128;
+inline constexpr int kWideHead = 256;
+
+// Wide heads leave registers for only two.
+constexpr int most_warpgroups(int head_dim) { return head_dim <= kNarrowHead ? 3 : 2; }
+
+struct ScoreParams {
+  arch::TensorMap key_map{};
+  Selection selection{};
+  int warpgroups = 0;  // of consumers: 1, or `most_warpgroups`
+  Divisor tile_rows{};
+  int tile_tokens = 0;  // to the nearest whole number
+  Divisor requests{};
+  int thread_requests = 0;   // how many requests each thread weighs
+  float share_fraction = 0;  // a little over 1 / thread blocks, whichever way it is rounded
+};
+
+constexpr int score_threads(int warpgroups) { return (warpgroups + 1) * 128; }
+
+void launch_score(const ScoreParams& params, int thread_blocks, void* stream);
+
+// `most_candidates` bounds a row's scores, or the entries of its later lists.
+void launch_rank(const Selection& selection, int most_candidates, int multiprocessors,
+                 void* stream);
+
+}  // namespace foveal::gpu::paged::select

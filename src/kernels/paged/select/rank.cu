@@ -1,0 +1,225 @@
+// Writes each row's best blocks in order, from its scores or from its pieces' lists.
+//
+// A row has one warp, or a whole thread block if rows are few and long. A round finds the next
+// kListLength entries: each warp searches its chunks of the row, and their finds are then merged.
+#include <algorithm>
+#include <cstdint>
+
+#include "arch/launch.cuh"
+#include "arch/sm80/thread.cuh"
+#include "arch/sm90/thread.cuh"
+#include "core/arithmetic.h"
+#include "core/paged_problem.h"
+#include "kernels/paged/select/candidate.cuh"
+#include "kernels/paged/select/params.h"
+#include "kernels/paged/select/shortlist.cuh"
+#include "tile/warp.cuh"
+
+namespace foveal::gpu::paged::select {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * tile::kWarpThreads;
+constexpr int kBlocksPerMultiprocessor = 4;
+
+struct RankParams {
+  Selection selection;
+  bool shares_rows;
+};
+
+struct RankStorage {
+  List best[kWarps];
+  Shortlist::Pool pools[kWarps];
+  Candidate ceilings[kWarps];  // the last entry of a row's previous round
+};
+
+// 0 for a padding row.
+FOVEAL_DEVICE int visible_blocks(const PagedBatch& batch, int token) {
+  if (batch.requests == 0) return 0;
+  int index = 0;
+  if (batch.cu_seqlens_q.present()) {
+    for (int end = batch.requests; end - index > 1;) {
+      const int middle = (index + end) >> 1;
+      (batch.cu_seqlens_q[middle] <= token ? index : end) = middle;
+    }
+  } else {
+    index = std::min(token / batch.request_tokens, batch.requests - 1);
+  }
+  const Request request = batch.request(index);
+  const int row = token - request.rows.first;
+  return row >= 0 && row < request.rows.count ? blocks_before(request.key_end(row)) : 0;
+}
+
+class RowRanker {
+ public:
+  // This warp is number `member` of the row's.
+  FOVEAL_DEVICE RowRanker(const Selection& selection, int row, int warp, int member)
+      : selection_(selection),
+        shared_(arch::shared_storage<RankStorage>()),
+        row_(row),
+        token_(row / selection.heads),
+        head_(row % selection.heads),
+        visible_(visible_blocks(selection.problem.batch, token_)),
+        warp_(warp),
+        member_(member) {}
+
+  FOVEAL_DEVICE void run(int warps) {
+    const SelectProblem& problem = selection_.problem;
+    const int live = std::min(visible_, problem.topk);
+    arch::wait_for_previous_kernel();
+    if (member_ == 0) {
+#pragma unroll 1
+      for (int entry = live + tile::lane_index(); entry < problem.topk; entry += tile::kWarpThreads)
+        write(entry, -1);
+    }
+    if (live == 0) return;
+
+    count_ = visible_;
+    if (selection_.keeps_lists()) {
+      const LaterLists later = selection_.lists.later[row_];
+      if (member_ == 0) {
+        inherited_ = selection_.lists.lists[row_].entries[tile::lane_index() % kListLength];
+      }
+      first_list_ = later.first;
+      count_ = later.count * kListLength;
+    }
+    members_ = std::clamp(ceil_div(count_, int{kChunkCandidates}), 1, warps);
+    if (member_ >= members_) return;
+    Candidate ceiling = ~Candidate{0};
+#pragma unroll 1
+    for (int done = 0; done < live; done += kListLength) {
+      search(ceiling);
+      ceiling = write_round(done, live);
+    }
+  }
+
+ private:
+  FOVEAL_DEVICE void write(int entry, int block) const {
+    const SelectProblem& problem = selection_.problem;
+    problem.blocks[problem.blocks_strides.offset(0, token_, head_) + entry * problem.entry_stride] =
+        block;
+  }
+
+  FOVEAL_DEVICE void meet() const {
+    if (members_ > 1) {
+      arch::named_barrier_sync(1, members_ * tile::kWarpThreads);
+    } else {
+      arch::sync_warp();
+    }
+  }
+
+  // Loads past the end repeat the last, so that none waits behind a branch.
+  template <int Count>
+  FOVEAL_DEVICE void load_chunk(Candidate (&chunk)[Count], int own_first) const {
+    const SelectProblem& problem = selection_.problem;
+    const auto index = [&](int i) {
+      return std::min(own_first + i * tile::kWarpThreads, count_ - 1);
+    };
+    if (selection_.keeps_lists()) {
+#pragma unroll
+      for (int i = 0; i < Count; ++i) {
+        const unsigned place = index(i);
+        chunk[i] =
+            selection_.lists.lists[first_list_ + place / kListLength * selection_.lists.stride]
+                .entries[place % kListLength];
+      }
+      return;
+    }
+    const float* const row = problem.scores + selection_.score_offset(token_, head_);
+    float scores[Count];
+#pragma unroll
+    for (int i = 0; i < Count; ++i) scores[i] = row[index(i) * problem.score_stride];
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      chunk[i] = candidate(rank_of(forced_score(problem, scores[i], index(i), visible_)),
+                           tag_of(index(i)));
+    }
+  }
+
+  template <int Count>
+  FOVEAL_DEVICE void offer_chunk(int first, Candidate ceiling) const {
+    const int own_first = first + tile::lane_index();
+    Candidate chunk[Count];
+    load_chunk(chunk, own_first);
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      if (own_first + i * tile::kWarpThreads >= count_ || chunk[i] >= ceiling) chunk[i] = 0;
+    }
+    Shortlist(shared_.best[warp_], shared_.pools[warp_]).offer(chunk);
+  }
+
+  // Leaves this warp's best candidates under `ceiling` in shared memory.
+  FOVEAL_DEVICE void search(Candidate ceiling) const {
+    const int lane = tile::lane_index();
+    if (lane < kListLength) shared_.best[warp_].entries[lane] = inherited_;
+    arch::sync_warp();
+#pragma unroll 1
+    for (int first = member_ * kChunkCandidates; first < count_;
+         first += members_ * kChunkCandidates) {
+      if (count_ - first <= tile::kWarpThreads) {
+        offer_chunk<1>(first, ceiling);
+      } else {
+        offer_chunk<kLaneCandidates>(first, ceiling);
+      }
+    }
+  }
+
+  // Returns the round's last candidate, if it is a full one.
+  [[nodiscard]] FOVEAL_DEVICE Candidate write_round(int done, int live) const {
+    const int lane = tile::lane_index();
+    const int leader = warp_ - member_;
+    meet();
+    if (lane < kListLength) {
+      const Candidate own = shared_.best[warp_].entries[lane];
+      const int place =
+          members_ == 1 ? lane
+                        : count_better(reinterpret_cast<const Candidate*>(shared_.best + leader),
+                                       members_ * kListLength, own);
+      if (place < std::min(live - done, int{kListLength})) write(done + place, block_of(own));
+      if (place == kListLength - 1 && own != 0) shared_.ceilings[leader] = own;
+    }
+    meet();
+    return shared_.ceilings[leader];
+  }
+
+  const Selection& selection_;
+  RankStorage& shared_;
+  int row_;
+  int token_;
+  int head_;
+  int visible_;
+  int warp_;
+  int member_;
+  int members_ = 1;          // the warps that have chunks
+  int count_ = 0;            // of scores, or of entries in the later lists
+  int first_list_ = 0;       // of those
+  Candidate inherited_ = 0;  // this lane's entry in the list of the row's first piece
+};
+
+FOVEAL_KERNEL(kThreads, kBlocksPerMultiprocessor)
+void rank_kernel(const FOVEAL_GRID_CONSTANT RankParams params) {
+  const Selection& selection = params.selection;
+  const int heads = selection.heads.value();
+  const int warp = tile::warp_index();
+  const int index = params.shares_rows ? arch::block_index() : arch::block_index() * kWarps + warp;
+  if (index >= selection.slice.count * heads) return;
+  RowRanker(selection, selection.slice.first * heads + index, warp, params.shares_rows ? warp : 0)
+      .run(params.shares_rows ? kWarps : 1);
+}
+
+}  // namespace
+
+void launch_rank(const Selection& selection, int most_candidates, int multiprocessors,
+                 void* stream) {
+  const int rows = selection.slice.count * selection.heads.value();
+  const bool shares_rows =
+      most_candidates > kChunkCandidates && rows <= kBlocksPerMultiprocessor * multiprocessors;
+  // It reads lengths before it waits, so it may overlap only the kernel that makes its scores.
+  arch::launch<rank_kernel>({.blocks = shares_rows ? rows : ceil_div(rows, kWarps),
+                             .threads = kThreads,
+                             .shared_bytes = sizeof(RankStorage),
+                             .overlap_previous = selection.problem.q.data != nullptr},
+                            stream, RankParams{selection, shares_rows});
+}
+
+}  // namespace foveal::gpu::paged::select

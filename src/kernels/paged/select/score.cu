@@ -1,0 +1,90 @@
+// The indexer's scores: for each row and block, the largest product of its query with a visible
+// key.
+//
+// One kernel serves prefill, where a page is shared by up to 192 rows and the tensor cores are the
+// limit, and decode, where even a nearly empty tile keeps up with memory.
+//
+//   warp 0            planner    cuts this block's share of the work into pieces   planner.cuh
+//   warp 1            loader     pages of keys, with notes                         loader.cuh
+//   warpgroups 1...   consumers  products, maxima, and lists or stored scores      consumer.cuh
+//
+//   barrier           arrivals                 waiters            protects
+//   piece_ring.full   planner                  loader, consumers  pieces[slot]
+//   piece_ring.empty  loader, consumer warps   planner
+//   page_ring.full    loader and its bytes     consumers          pages[slot], notes[slot]
+//   page_ring.empty   consumer warps           loader
+#include "arch/launch.cuh"
+#include "arch/sm80/thread.cuh"
+#include "arch/sm90/barrier.cuh"
+#include "arch/sm90/thread.cuh"
+#include "arch/sm90/tma.cuh"
+#include "core/half.h"
+#include "foveal/tensor.h"
+#include "kernels/paged/select/consumer.cuh"
+#include "kernels/paged/select/loader.cuh"
+#include "kernels/paged/select/params.h"
+#include "kernels/paged/select/planner.cuh"
+#include "kernels/paged/select/storage.cuh"
+#include "tile/warp.cuh"
+
+namespace foveal::gpu::paged::select {
+namespace {
+
+template <class Shared>
+FOVEAL_KERNEL(Shared::kThreads, 1)
+void score_kernel(const FOVEAL_GRID_CONSTANT ScoreParams params) {
+  auto& shared = arch::shared_storage<Shared>();
+  arch::allow_next_kernel();
+  const int warp = tile::warp_index();
+  // The last warps are the least likely to have requests to weigh.
+  const int from_last = score_threads(params.warpgroups) / tile::kWarpThreads - 1 - warp;
+  if (from_last == 1) prefetch_first_pages<typename Shared::Page>(params);
+  if (from_last == 0 && arch::elect_one()) {
+    arch::prefetch_tensor_map(params.key_map);
+    const int consumer_warps = params.warpgroups * tile::kWarpgroupWarps;
+    shared.piece_ring.init(consumer_warps + 1);
+    shared.page_ring.init(consumer_warps);
+    arch::publish_barriers();
+  }
+  weigh_requests(params, shared.costs);
+  arch::sync_block();
+
+  if (warp < tile::kWarpgroupWarps) {
+    arch::shrink_registers<Shared::kProducerRegisters>();
+    if (warp == 0) Planner<Shared>(params, shared).run();
+    if (warp == 1) Loader<Shared>(params, shared).run();
+  } else {
+    arch::grow_registers<Shared::kConsumerRegisters>();
+    Consumer<Shared>(params, shared, warp - tile::kWarpgroupWarps).run();
+  }
+}
+
+template <class Shared>
+void launch_instance(const ScoreParams& params, int thread_blocks, void* stream) {
+  static_assert(sizeof(Shared) <= 227 * 1024, "more shared memory than a Hopper block may have");
+  arch::launch<score_kernel<Shared>>({.blocks = thread_blocks,
+                                      .threads = score_threads(params.warpgroups),
+                                      .shared_bytes = sizeof(Shared)},
+                                     stream, params);
+}
+
+template <class T>
+void launch_typed(const ScoreParams& params, int thread_blocks, void* stream) {
+  if (params.selection.problem.head_dim <= kNarrowHead) {
+    launch_instance<Storage<T, kNarrowHead>>(params, thread_blocks, stream);
+  } else {
+    launch_instance<Storage<T, kWideHead>>(params, thread_blocks, stream);
+  }
+}
+
+}  // namespace
+
+void launch_score(const ScoreParams& params, int thread_blocks, void* stream) {
+  if (params.selection.problem.q.dtype == DType::float16) {
+    launch_typed<Half>(params, thread_blocks, stream);
+  } else {
+    launch_typed<BFloat16>(params, thread_blocks, stream);
+  }
+}
+
+}  // namespace foveal::gpu::paged::select
