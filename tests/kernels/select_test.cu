@@ -6,6 +6,7 @@
 #include <limits>
 #include <numeric>
 #include <random>
+#include <utility>
 #include <vector>
 
 #include "arch/runtime.h"
@@ -115,7 +116,7 @@ void expect_row(const Case& it, int row, Floats scores, Outputs& outputs) {
     if (std::isnan(scores[block])) scores[block] = -1e30F;
   }
   Indices order = tabulate<std::int32_t>(count, [](int block) { return block; });
-  std::ranges::stable_sort(order, [&](int a, int b) { return scores[a] > scores[b]; });
+  std::ranges::sort(order, {}, [&](int block) { return std::pair(-scores[block], block); });
   for (int entry = 0; entry < std::min(it.topk, count); ++entry) {
     outputs.blocks[entry * rows + row] = order[entry];
   }
@@ -256,6 +257,24 @@ TEST_F(Select, RanksLongRowsByWarpOrByBlock) {
            .columns = 2400,
            .form = Form::from_scores,
            .multiprocessors = multiprocessors});
+  }
+}
+
+TEST_F(Select, TakesRandomBatches) {
+  for (int seed = 0; seed < 8; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    const auto up_to = [&](int most) { return static_cast<int>(random() % (most + 1)); };
+    const int requests = 1 + up_to(4);
+    check({.rows = tabulate<std::int32_t>(requests, [&](int) { return up_to(up_to(90)); }),
+           .keys = tabulate<std::int32_t>(requests, [&](int) { return up_to(up_to(5000)); }),
+           .heads = 1 + up_to(6),
+           .topk = 1 + up_to(20),
+           .init_blocks = up_to(2),
+           .local_blocks = up_to(2),
+           .padding = 1 + up_to(2),
+           .spoiled = up_to(1) == 0,
+           .multiprocessors = 1 + up_to(up_to(131))});
   }
 }
 

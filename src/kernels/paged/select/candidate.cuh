@@ -10,17 +10,21 @@
 
 namespace foveal::gpu::paged::select {
 
+inline constexpr float kInitScore = 1e30F;
+inline constexpr float kLocalScore = 1e29F;
+inline constexpr float kNanScore = -1e30F;
+
 FOVEAL_DEVICE float forced_score(const SelectProblem& problem, float score, int block,
                                  int visible) {
-  if (block >= visible - problem.local_blocks) return 1e29F;
-  return block < problem.init_blocks ? 1e30F : score;
+  if (block >= visible - problem.local_blocks) return kLocalScore;
+  return block < problem.init_blocks ? kInitScore : score;
 }
 
 // Ranks order as their scores do, and are never 0.
 FOVEAL_DEVICE std::uint32_t rank_of(float score) {
   constexpr std::uint32_t kSign = 0x80000000U;
   // The sum turns -0 into 0.
-  const std::uint32_t bits = arch::float_bits(score != score ? -1e30F : score + 0.0F);
+  const std::uint32_t bits = arch::float_bits(score != score ? kNanScore : score + 0.0F);
   return bits ^ (static_cast<std::uint32_t>(static_cast<std::int32_t>(bits) >> 31) | kSign);
 }
 
