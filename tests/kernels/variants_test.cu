@@ -1,0 +1,42 @@
+#include "arch/sm80/variants.cuh"
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "arch/sm80/memory.cuh"
+#include "arch/sm80/thread.cuh"
+#include "device.h"
+
+namespace foveal::testing {
+namespace {
+
+using Variants = KernelTest;
+
+FOVEAL_KERNEL(32, 1) void stream_indices(std::uint32_t* const words) {
+  const std::uint32_t first = 4 * arch::thread_index();
+  arch::store_streaming(words + first, {{first, first + 1, first + 2, first + 3}});
+}
+
+TEST_F(Variants, StreamingStoresLand) {
+  const DeviceArray<std::uint32_t> words(128, ~0U);
+  run<stream_indices>({}, words.data());
+  EXPECT_EQ(words.read(), tabulate<std::uint32_t>(128, [](int i) { return i; }));
+}
+
+constexpr std::uint64_t kAddend = 0x1C0000001;
+
+FOVEAL_KERNEL(32, 1) void draw_wide_tickets(std::uint64_t* const tickets) {
+  tickets[arch::thread_index()] = arch::atomic_add(tickets + 32, kAddend);
+}
+
+TEST_F(Variants, WideAdditionsCarryAndReturnTheEarlierValue) {
+  const DeviceArray<std::uint64_t> tickets(33, 0);
+  run<draw_wide_tickets>({}, tickets.data());
+  std::vector<std::uint64_t> drawn = tickets.read();
+  std::ranges::sort(drawn);
+  EXPECT_EQ(drawn, tabulate<std::uint64_t>(33, [](int i) { return i * kAddend; }));
+}
+
+}  // namespace
+}  // namespace foveal::testing
