@@ -1,0 +1,92 @@
+#include "kernels/paged/listed/launch.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+
+#include "arch/sm90/tensor_map.h"
+#include "core/arithmetic.h"
+#include "core/attention_problem.h"
+#include "core/paged_problem.h"
+#include "core/views.h"
+#include "foveal/context.h"
+#include "kernels/paged/listed/layout.h"
+#include "kernels/paged/listed/params.h"
+#include "kernels/paged/listed/partials.h"
+#include "kernels/support/scratch.h"
+#include "tile/logit_scale.h"
+
+namespace foveal::gpu::paged::listed {
+namespace {
+
+// A box is 64 channels of one token's pack.
+arch::TensorMap query_map(const PagedProblem& problem, int pack_heads) {
+  const Rows& q = problem.q;
+  return arch::make_tensor_map(
+      {.data = q.data,
+       .extents = {problem.head_dim, problem.heads, problem.batch.tokens, 1, 1},
+       .stride_bytes = {q.strides.head * 2, q.strides.token * 2, 0, 0},
+       .box = {64, pack_heads, 1, 1, 1}});
+}
+
+Plan make_plan(const PagedProblem& problem, int short_rows, const Layout& layout,
+               const Context& context) {
+  const std::int64_t edges =
+      std::int64_t{layout.packs} * layout.range_tokens * problem.lists.length;
+  return {.problem = problem,
+          .short_rows = short_rows,
+          .first_token = 0,
+          .tokens = {},
+          .entries = Divisor(problem.lists.length),
+          .pack_heads = Divisor(layout.pack_heads),
+          .kv_head_packs = Divisor(layout.packs / problem.kv_heads),
+          .pass_packs = Divisor(layout.pass_packs),
+          .packs = layout.packs,
+          .links = scratch<Link>(context, edges),
+          .edges = scratch<Edge>(context, edges + kEdgesAhead),
+          .runs = scratch<Run>(context, edges),
+          .totals = scratch<Totals>(context, layout.packs),
+          .counters = scratch<std::uint32_t>(context, layout.counters),
+          .counter_mask = static_cast<std::uint32_t>(layout.counters - 1)};
+}
+
+}  // namespace
+
+bool suits(const PagedProblem& problem) {
+  const PagedBatch& batch = problem.batch;
+  return problem.lists.present() && problem.lists.length > 0 && batch.tokens > 0 &&
+         batch.requests > 0 && problem.head_dim <= kLargeHead &&
+         problem.window_left >= batch.most_keys() &&
+         problem.heads <= std::numeric_limits<decltype(Run::pack)>::max() &&
+         choose_layout(problem, {}).range_tokens > 0;
+}
+
+void launch(const PagedProblem& problem, int short_rows, int multiprocessors,
+            const Context& context, const Limits& limits) {
+  const Layout layout = choose_layout(problem, limits);
+  const int tile_edges = std::min(kTileRows / layout.pack_heads, kMaxTileEdges);
+  BlockParams params{
+      .q_map = query_map(problem, layout.pack_heads),
+      .pass = {.plan = make_plan(problem, short_rows, layout, context),
+               .index = 0,
+               .first_pack = 0,
+               .packs = 0,
+               .partials = scratch<char>(context, layout.partial_bytes)},
+      .scale = tile::LogitScale::of({.scale = problem.scale, .softcap = problem.softcap}),
+      .tile_edges = Divisor(tile_edges),
+      .blocks = Divisor(multiprocessors)};
+  Pass& pass = params.pass;
+  Plan& plan = pass.plan;
+  for (; plan.first_token < problem.batch.tokens; plan.first_token += layout.range_tokens) {
+    plan.tokens = Divisor(std::min(layout.range_tokens, problem.batch.tokens - plan.first_token));
+    launch_inversion(plan, context.stream);
+    for (pass.index = 0; pass.index * layout.pass_packs < layout.packs; ++pass.index) {
+      pass.first_pack = pass.index * layout.pass_packs;
+      pass.packs = std::min(layout.pass_packs, layout.packs - pass.first_pack);
+      launch_blocks(params, layout.head_dim, context.stream);
+      launch_merge(pass, layout.head_dim, context.stream);
+    }
+  }
+}
+
+}  // namespace foveal::gpu::paged::listed

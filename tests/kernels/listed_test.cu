@@ -1,0 +1,181 @@
+// Prefill with lists against fp64, in what small calls of the API cannot reach: many passes, and
+// other numbers of multiprocessors.
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <random>
+#include <set>
+#include <vector>
+
+#include "core/paged_problem.h"
+#include "device.h"
+#include "foveal/context.h"
+#include "foveal/tensor.h"
+#include "kernels/paged/listed/launch.h"
+#include "kernels/paged/listed/layout.h"
+
+namespace foveal::testing {
+namespace {
+
+namespace listed = gpu::paged::listed;
+using Listed = KernelTest;
+using Bits = std::vector<std::uint16_t>;
+
+constexpr int kWidth = 128;
+constexpr int kKvHeads = 3;
+constexpr int kGroup = 6;
+constexpr int kHeads = kKvHeads * kGroup;
+constexpr int kEntries = 5;
+constexpr int kColumns = 4;
+constexpr int kPages = 3 * kColumns;
+constexpr int kTokens = 70;
+constexpr int kShortRows = 4;
+constexpr std::uint16_t kNan = 0xFFFF;
+constexpr float kScale = 0.09F;
+
+double value_of(std::uint16_t bits) { return std::bit_cast<float>(std::uint32_t{bits} << 16); }
+
+// Two long requests, a short one between them, and a row of padding at each end.
+struct Batch {
+  std::vector<int> offsets{1, 41, 45, 69};
+  std::vector<int> lengths{400, 200, 140};
+  std::mt19937 random{1};
+  std::vector<int> table = tabulate<int>(kPages, [](int i) { return i * 5 % kPages; });
+  std::vector<int> lists = tabulate<int>(kTokens * kKvHeads * kEntries, [&](int) {
+    return static_cast<int>(random() % (kColumns + 2)) - 1;
+  });
+  Bits q = gaussian(kTokens * kHeads * kWidth);
+  Bits k = cache();
+  Bits v = cache();
+
+  Bits gaussian(int count) {
+    std::normal_distribution<float> normal;
+    return tabulate<std::uint16_t>(
+        count, [&](int) { return std::bit_cast<std::uint32_t>(normal(random)) >> 16; });
+  }
+
+  [[nodiscard]] int slot(int request, int key) const {
+    const int page = table[request * kColumns + key / kListBlockKeys];
+    return (page * kListBlockKeys + key % kListBlockKeys) * kKvHeads * kWidth;
+  }
+
+  Bits cache() {
+    Bits values = gaussian(kPages * kListBlockKeys * kKvHeads * kWidth);
+    for (int request = 0; request < 3; ++request) {
+      for (int key = lengths[request]; key < kColumns * kListBlockKeys; ++key) {
+        std::fill_n(&values[slot(request, key)], kKvHeads * kWidth, kNan);
+      }
+    }
+    return values;
+  }
+
+  [[nodiscard]] std::vector<double> expected(int request, int token, int head) const {
+    const int* const list = &lists[(token * kKvHeads + head / kGroup) * kEntries];
+    const std::set<int> blocks(list, list + kEntries);
+    std::vector<double> row(kWidth);
+    double sum = 0;
+    for (int key = 0; key <= lengths[request] - offsets[request + 1] + token; ++key) {
+      if (!blocks.contains(key / kListBlockKeys)) continue;
+      const int first = slot(request, key) + head / kGroup * kWidth;
+      double score = 0;
+      for (int i = 0; i < kWidth; ++i) {
+        score += value_of(q[(token * kHeads + head) * kWidth + i]) * value_of(k[first + i]);
+      }
+      const double weight = std::exp(score * kScale);
+      sum += weight;
+      for (int i = 0; i < kWidth; ++i) row[i] += weight * value_of(v[first + i]);
+    }
+    for (double& value : row) value /= std::max(sum, std::numeric_limits<double>::min());
+    return row;
+  }
+
+  [[nodiscard]] Bits attend(int multiprocessors, const listed::Limits& limits) const {
+    const DeviceArray<int> indices[] = {DeviceArray(offsets), DeviceArray(lengths),
+                                        DeviceArray(table), DeviceArray(lists)};
+    const DeviceArray<std::uint16_t> tensors[] = {
+        DeviceArray(q), DeviceArray(k), DeviceArray(v), {q.size(), kNan}};
+    const auto vector = [&](int i) { return IndexVector{indices[i].data(), nullptr, 1}; };
+    const auto rows = [&](int i, int heads) {
+      return Rows{tensors[i].data(), DType::bfloat16,
+                  RowsShape{1, kListBlockKeys, heads, kWidth}.contiguous_strides()};
+    };
+    const PagedProblem problem{
+        .batch = {.requests = 3,
+                  .tokens = kTokens,
+                  .cu_seqlens_q = vector(0),
+                  .seq_lens = vector(1),
+                  .table = vector(2),
+                  .table_stride = kColumns,
+                  .table_columns = kColumns,
+                  .pages = kPages,
+                  .page_shift = 7},
+        .heads = kHeads,
+        .kv_heads = kKvHeads,
+        .head_dim = kWidth,
+        .q = rows(0, kHeads),
+        .k = {rows(1, kKvHeads)},
+        .v = {rows(2, kKvHeads)},
+        .lists = {vector(3), RowsShape{1, 0, kKvHeads, kEntries}.contiguous_strides(), kEntries},
+        .outputs = {.out = rows(3, kHeads)},
+        .scale = kScale};
+    Scratch scratch;
+    listed::launch(problem, kShortRows, multiprocessors, scratch.context(), limits);
+    synchronize();
+    return tensors[3].read();
+  }
+};
+
+TEST_F(Listed, WritesTheLongRequestsAlone) {
+  const Batch batch;
+  const Bits out = batch.attend(3, {});
+  double error = 0;
+  double norm = 0;
+  for (const int request : {0, 2}) {
+    for (int row = batch.offsets[request] * kHeads; row < batch.offsets[request + 1] * kHeads;
+         ++row) {
+      const std::vector<double> expected = batch.expected(request, row / kHeads, row % kHeads);
+      for (int i = 0; i < kWidth; ++i) {
+        error += std::pow(value_of(out[row * kWidth + i]) - expected[i], 2);
+        norm += std::pow(expected[i], 2);
+      }
+    }
+  }
+  EXPECT_LT(std::sqrt(error / norm), 2.5e-3);
+  EXPECT_EQ(std::ranges::count(out, kNan), (2 + kShortRows) * kHeads * kWidth);
+}
+
+TEST_F(Listed, PassesAndSharesChangeNoBit) {
+  const Batch batch;
+  const Bits whole = batch.attend(1, {});
+  constexpr std::int64_t kPackBytes = std::int64_t{2} * kGroup * kWidth;
+  EXPECT_EQ(count_differences(batch.attend(29, {}), whole), 0);
+  EXPECT_EQ(count_differences(batch.attend(2, {.query_bytes = kPackBytes * kTokens * 2}), whole),
+            0);
+  EXPECT_EQ(count_differences(batch.attend(3, {.scratch_bytes = 300'000}), whole), 0);
+}
+
+TEST_F(Listed, ScratchIsBoundedAtAnyLength) {
+  for (const int tokens : {1, 300, 8192, 1 << 20}) {
+    for (const int heads : {8, 64, 512}) {
+      for (const int entries : {1, 16, 2048}) {
+        const PagedProblem problem{
+            .batch = {.requests = 256, .tokens = tokens, .table_columns = 8192},
+            .heads = heads,
+            .kv_heads = 8,
+            .head_dim = kWidth,
+            .q = {.dtype = DType::float16},
+            .lists = {.length = entries}};
+        const listed::Layout layout = listed::choose_layout(problem, {});
+        ASSERT_GT(layout.range_tokens, 0);
+        const std::int64_t edges = std::int64_t{layout.packs} * layout.range_tokens * entries;
+        EXPECT_LT(layout.partial_bytes + 40 * edges + 4 * layout.counters, 640'000'000);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace foveal::testing
