@@ -110,6 +110,7 @@ def test_cases_run_through_torch_views():
     pytest.importorskip("torch")
     wanted = ("layout-", "mask-odd", "length-no", "lens-keys", "merge-unaligned", "merge-9")
     wanted += ("block-lists-", "bsr-inner-strided", "fp8-scales-", "vsa-gate-", "quantize-given")
+    wanted += ("topk-layout-joined", "paged-no-", "select-both-", "append-layout-", "append-e4m3-")
     cases = [c for c in all_cases() if c.name.startswith(wanted) and not c.has_negative_strides]
     assert cases
     for case in cases:

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import float8_e4m3fn
 
-from foveal import reference
+from foveal import Quantized, reference
 from support import qkv
 
 
@@ -112,3 +113,56 @@ def test_video_attention_against_pytorch():
 
     actual = reference.video_sparse_attention(*raster[:3], grid=(5, 6, 7), topk=3, gate=raster[3])
     assert reference.relative_error(actual[0, :, 0], (gate * coarse + fine)[slots]) < 1e-14
+
+
+def test_paged_attention_is_causal_attention_on_the_gathered_keys():
+    q, k, v = qkv((7,), (6, 4))
+    options = {"window": (5, 0), "softcap": 3.0, "sinks": np.arange(4.0)}
+    table = np.array([[9, 9, 9], [4, 0, 2]])
+    out = reference.paged_attention(q, k, v, table, [0, 10], cu_seqlens_q=[0, 1, 6], **options)
+    gathered = (x[[4, 0, 2]].reshape(1, 12, 2, 64)[:, :10] for x in (k, v))
+    expected = reference.attention(q[None, 1:6], *gathered, causal=True, **options)
+    assert reference.relative_error(out[1:6], expected[0]) < 1e-14
+    assert not out[[0, 6]].any()
+
+
+def test_block_lists_by_hand():
+    """Equal scores, and values that name their page: a row shows how many keys it saw of each."""
+    v = np.broadcast_to(np.eye(3)[:, None, None], (3, 128, 1, 3))
+    lists = np.array([[[2, 0, 0]], [[2, -1, 1]], [[-1, -1, -1]]])
+    out, lse = reference.paged_attention(
+        np.zeros((3, 1, 3)),
+        v,
+        v,
+        [[1, 2, 0]],
+        [258],
+        request_tokens=3,
+        blocks=lists,
+        return_lse=True,
+    )
+    assert (out * np.exp(lse)[..., None]).round()[:, 0].tolist() == [
+        [0, 128, 0],
+        [1, 0, 128],
+        [0, 0, 0],
+    ]
+
+
+def test_select_blocks_by_hand():
+    cache = np.zeros((5, 128, 1))
+    cache[:, 0, 0], cache[4, 1] = [1, 3, 3, np.nan, 2], 9
+    batch = (np.ones((2, 1, 1)), cache, np.array([[0, 1, 2, 3, 4]]), [514])
+
+    def lists(**options):
+        return reference.select_blocks(*batch, request_tokens=2, **options)[:, 0].tolist()
+
+    assert lists(topk=6, local_blocks=0) == [[1, 2, 4, 0, 3, -1], [4, 1, 2, 0, 3, -1]]
+    assert lists(topk=4, init_blocks=1, local_blocks=2) == [[0, 3, 4, 1]] * 2
+
+
+def test_appended_by_hand():
+    x, data = np.array([[[896.0, 34]], [[5, 5]]]), np.ones((2, 2, 1, 2), float8_e4m3fn)
+    stored, scale = reference.appended(x, Quantized(data, np.ones((2, 2, 1, 1))), [2, -1])
+    assert stored.ravel().tolist() == [1, 1, 1, 1, 448, 16, 1, 1]
+    assert scale.ravel().tolist() == [1, 1, 2, 1]
+    stored, _ = reference.appended(x, Quantized(data, 0.5), [3, 0])
+    assert stored.ravel().tolist() == [10, 10, 1, 1, 1, 1, 448, 64]

@@ -55,11 +55,13 @@ def requests(
     seq_lens: Any,
     cu_seqlens_q: Any = None,
     prefix_lens: Any = None,
+    request_tokens: int = 1,
 ) -> Iterator[Request]:
     """Without `prefix_lens`, a request's rows are its last keys."""
     page_count, page_size = cache_shape[:2]
     table, lengths = to_numpy(block_table), to_numpy(seq_lens).tolist()
-    offsets = np.arange(len(lengths) + 1) if cu_seqlens_q is None else to_numpy(cu_seqlens_q)
+    equal_offsets = np.arange(len(lengths) + 1) * request_tokens
+    offsets = equal_offsets if cu_seqlens_q is None else to_numpy(cu_seqlens_q)
     for index, length in enumerate(lengths):
         start, end = offsets[index : index + 2].tolist()
         first = length - (end - start) if prefix_lens is None else int(prefix_lens[index])

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-import foveal
 from foveal import reference
-from foveal._frameworks import FLOAT_TYPES
-from foveal.check.case import FP8_TYPES, arrays_of, gaussian, read_results
-from foveal.check.compare import BOUNDS, compare
+from foveal._paged import paged_attention_into
+from foveal.check.case import FP8_TYPES, arrays_of, gaussian, poisoned_outputs, read_results
+from foveal.check.compare import BOUNDS, Mismatch, compare
 from foveal.check.memory import ROW_MAJOR, Device, HostArray, Layout, Placed
 from foveal.check.paged import caches
 from foveal.check.paged.batch import STALE_INDICES, BatchCase
@@ -34,6 +33,8 @@ class PagedCase(BatchCase):
     softcap: float | None = None
     sinks: str | None = None  # their type
     lse: bool = True
+    stop_at_live_count: bool = False
+    keep_padding: bool = False
 
     # From the keys' positions to a term in their scores, and how large that makes them.
     trend: Callable[[HostArray], HostArray] | None = None
@@ -49,22 +50,40 @@ class PagedCase(BatchCase):
 
     def run(self, device: Device) -> float:
         arrays = self.inputs()
-        expected = self.expected(arrays)
-        inputs = self.place(device, arrays)
-        dtype = FLOAT_TYPES[self.dtype]
-        outputs = {"out": Placed.poisoned(device, expected.acc.shape, dtype, self.out_layout)}
-        call = caches.as_arguments(arrays_of(inputs | outputs))
-        returned = foveal.paged_attention(**call, **self.options, return_lse=self.lse)
-        results = read_results(inputs, outputs) | ({"lse": returned[1]} if self.lse else {})
-
+        results = self.results(device, arrays)
+        if self.keep_padding:
+            self._fill_kept_padding(results)
         rounding = self.score_size * 2**-21
         tanh_error = 2**-9 if self.softcap and self.dtype != "float32" else 0
-        return compare(results, expected, BOUNDS[self.dtype] + rounding, rounding + tanh_error)
+        bound = BOUNDS[self.dtype] + rounding
+        return compare(results, self.expected(arrays), bound, rounding + tanh_error)
+
+    def results(self, device: Device, arrays: dict[str, HostArray]) -> dict[str, HostArray]:
+        inputs = self.place(device, arrays)
+        shape = tuple(inputs["q"].array.shape)
+        outputs = poisoned_outputs(device, shape, self.dtype, self.out_layout, statistics=False)
+        if not self.lse:
+            del outputs["lse"]
+        paged_attention_into(
+            **caches.as_arguments(arrays_of(inputs | outputs)),
+            **self.options,
+            stop_at_live_count=self.stop_at_live_count,
+            keep_padding=self.keep_padding,
+        )
+        return read_results(inputs, outputs)
+
+    def _fill_kept_padding(self, results: dict[str, HostArray]) -> None:
+        before, after = self.margins
+        padding = np.r_[:before, self.tokens - after : self.tokens]
+        for name, values in results.items():
+            if not np.isnan(values[padding]).all():
+                raise Mismatch(f"rows of {name} that belong to no request were written")
+            values[padding] = 0 if name == "out" else -np.inf
 
     @property
     def options(self) -> dict[str, Any]:
         window = None if self.window is None else (self.window, 0)
-        return {"window": window, "scale": self.scale, "softcap": self.softcap}
+        return {"window": window, "scale": self.scale, "softcap": self.softcap} | self.batch_options
 
     def inputs(self) -> dict[str, HostArray]:
         """The call's arrays, with NaN or a stale index wherever a value must not count."""
@@ -74,15 +93,14 @@ class PagedCase(BatchCase):
         arrays = dict(batch)
         if self.lists:
             lists = self.lists(rng, counts, self.kv_heads).astype(self.index_dtype)
-            lists[counts == 0] = rng.choice(STALE_INDICES, lists[counts == 0].shape)
-            arrays["blocks"] = lists
+            arrays["blocks"] = np.where(self._unread(lists, counts), -1, lists)
 
         heads = self.kv_heads * self.group
         q = arrays["q"] = gaussian(rng, (self.tokens, heads, self.head_dim), self.dtype)
         k, v = gaussian(rng, (2, *self.slots_shape, self.kv_heads, self.head_dim), "float32")
         v *= self.value_size
         used = np.zeros(k.shape[:-1], bool)
-        for request in paged.requests(self.slots_shape, **batch):
+        for request in self.each_request(batch):
             used[request.slots] |= self._used_keys(request, arrays.get("blocks"))
             if self.trend:
                 q[..., -1] = _TREND_QUERY
@@ -97,17 +115,29 @@ class PagedCase(BatchCase):
             arrays[name] = x.astype(FP8_TYPES[self.fp8] if self.fp8 else q.dtype)
         if self.sinks:  # from far below the scores to far above
             arrays["sinks"] = 4 * gaussian(rng, (heads,), self.sinks)
+        if self.lists:
+            unread = self._unread(arrays["blocks"], counts)
+            arrays["blocks"][unread] = rng.choice(STALE_INDICES, unread.sum())
         return arrays
 
+    def _unread(self, lists: HostArray, counts: HostArray) -> HostArray:
+        """The entries that mean nothing."""
+        entries = np.arange(lists.shape[-1]) if self.stop_at_live_count else 0
+        return np.broadcast_to(entries >= counts[:, None, None], lists.shape)
+
     def _used_keys(self, request: paged.Request, lists: HostArray | None) -> HostArray:
-        """[keys, Hkv or 1]. A listed block counts as far as the request's keys go."""
+        """[keys, Hkv or 1]. A real key that is hidden only by causality must be finite."""
         if lists is None:
-            return request.visible(self.window).any(axis=0)[:, None]
+            return np.maximum.accumulate(request.visible(self.window).any(axis=0))[:, None]
         by_head = lists[request.rows].swapaxes(0, 1)
         return np.stack([request.listed(each).any(axis=0) for each in by_head], axis=1)
 
     def expected(self, arrays: dict[str, HostArray]) -> reference.State:
-        state = paged.paged_attention_state(**caches.as_arguments(arrays), **self.options)
+        arguments = caches.as_arguments(arrays)
+        if self.lists:
+            unread = self._unread(arrays["blocks"], self.block_counts(arrays))
+            arguments["blocks"] = np.where(unread, -1, arrays["blocks"])
+        state = paged.paged_attention_state(**arguments, **self.options)
         return reference.State(
             *(self._copied(x, 1) for x in (state.acc, state.row_max, state.row_sum))
         )

@@ -53,6 +53,9 @@ def batches() -> Iterator[Paged]:
     yield Paged("mixed-row-counts", requests=every, kv_heads=1, group=2)
     many = [*decode(*ragged(40, 150, 2)), (100, 300)]
     yield Paged("mixed-many", requests=many, kv_heads=1)
+    yield Paged("mixed-keeps-padding", margins=(3, 70), keep_padding=True, **MIXED)
+    yield Paged("mixed-given-prefixes", prefix_lens=[100, 129, 300], **MIXED)
+    yield Paged("mixed-prefixes-past-the-keys", prefix_lens=[600, 0, 520], **MIXED)
     yield Paged("no-requests", requests=[])
     yield Paged("no-rows", requests=[(0, 100), (0, 0)])
     yield Paged("only-padding", requests=[(0, 100)], margins=(0, 5))
@@ -171,6 +174,9 @@ def lists() -> Iterator[Paged]:
     long: Options = {"requests": [(1, 6000), (3, 5000), (66, 5500)], "kv_heads": 1, "group": 2}
     yield Paged("lists-top-33", lists=ranked(33), **long)
     yield Paged("lists-70-with-repeats", lists=drawn(70, negative=3, future=1), **long)
+    short: Options = {"lists": drawn(8), "stop_at_live_count": True, "kv_heads": 1}
+    yield Paged("lists-live-count-decode", requests=decode(200, 300, 500, 1200, rows=2), **short)
+    yield Paged("lists-live-count-prefill", requests=[(300, 500), (1, 300)], **short)
     yield Paged("lists-and-window", lists=ranked(3), window=200, **MIXED)
 
 

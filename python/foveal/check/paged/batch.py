@@ -1,6 +1,6 @@
 """The requests of a case, and their pages."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar
 
@@ -13,6 +13,7 @@ from foveal.reference import paged
 Requests: TypeAlias = Sequence[tuple[int, int]]  # the rows and the keys of each
 _Self = TypeVar("_Self", bound="BatchCase")
 
+BATCH_ARRAYS = ("block_table", "seq_lens", "cu_seqlens_q", "prefix_lens")
 # What an engine may leave in an entry that means nothing. Page 0 is never a request's.
 STALE_INDICES = (0, -1, 2**31 - 1, -(2**31), 70_000)
 
@@ -27,6 +28,7 @@ class BatchCase(Case):
     head_dim: int = 128
     requests: Requests = ((1, 300), (1, 77), (1, 640))
     margins: tuple[int, int] = (0, 0)  # rows of no request, before the first and after the last
+    prefix_lens: Sequence[int] | None = None
     page_size: int = paged.BLOCK_KEYS
     shared_pages: int = 0  # the first ones, which all requests have in common
     spare_columns: int = 2  # of the table, past the longest request
@@ -50,6 +52,12 @@ class BatchCase(Case):
         return sum(rows for rows, _ in self.requests) + sum(self.margins)
 
     @property
+    def request_tokens(self) -> int | None:
+        """The rows of each request, if the call needs no offsets."""
+        rows = {count for count, _ in self.requests}
+        return rows.pop() if len(rows) == 1 and 0 not in rows and not any(self.margins) else None
+
+    @property
     def page_counts(self) -> list[int]:
         return [-(-keys // self.page_size) for _, keys in self.requests]
 
@@ -59,7 +67,7 @@ class BatchCase(Case):
         return sum(self.page_counts) + 3, self.page_size
 
     def batch(self, rng: np.random.Generator) -> dict[str, HostArray]:
-        """A shuffled table, the lengths and, unless each request has one row, the offsets."""
+        """A shuffled table, and the vectors that describe the requests."""
         columns = max(self.page_counts, default=0) + self.spare_columns
         table = rng.choice(STALE_INDICES, (len(self.requests), columns))
         free = rng.permutation(np.arange(1, self.slots_shape[0]))
@@ -71,13 +79,23 @@ class BatchCase(Case):
         rows = [count for count, _ in self.requests]
         values: dict[str, Any] = {"block_table": table}
         values["seq_lens"] = [keys for _, keys in self.requests]
-        if any(self.margins) or set(rows) != {1}:
+        if self.prefix_lens is not None:
+            values["prefix_lens"] = self.prefix_lens
+        if not self.request_tokens:
             values["cu_seqlens_q"] = np.cumsum([self.margins[0], *rows])
         return {name: np.array(value, self.index_dtype) for name, value in values.items()}
 
-    def block_counts(self, batch: dict[str, HostArray]) -> HostArray:
+    @property
+    def batch_options(self) -> dict[str, Any]:
+        return {"request_tokens": self.request_tokens or 1}
+
+    def each_request(self, arrays: dict[str, HostArray]) -> Iterator[paged.Request]:
+        batch = {name: arrays[name] for name in BATCH_ARRAYS if name in arrays}
+        return paged.requests(self.slots_shape, **batch, **self.batch_options)
+
+    def block_counts(self, arrays: dict[str, HostArray]) -> HostArray:
         """How many blocks each token can see."""
         counts = np.zeros(self.tokens, np.int64)
-        for request in paged.requests(self.slots_shape, **batch):
+        for request in self.each_request(arrays):
             counts[request.rows] = request.block_counts
         return counts

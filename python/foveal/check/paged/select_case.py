@@ -5,22 +5,25 @@ lists must be exact too, their order and ties included.
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
-import foveal
 from foveal import reference
 from foveal._frameworks import FLOAT_TYPES
+from foveal._paged import rank_blocks_into, select_blocks_into
 from foveal.check.case import arrays_of, read_results
+from foveal.check.compare import require_equal
 from foveal.check.memory import Device, HostArray, Placed
 from foveal.check.paged.batch import BatchCase
 from foveal.check.selection import require_blocks
 from foveal.reference import paged
 
 Scores = Literal["gaussian", "ties", "equal", "close", "rising", "falling", "negative", "nan"]
+# What the call writes: lists, scores, or both with the scores forced. "ranking" reads scores.
+Form = Literal["lists", "scores", "forced-scores", "both", "ranking"]
 
-_UNWRITTEN = -7
+_UNWRITTEN = -7777
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,24 +33,50 @@ class SelectCase(BatchCase):
     init_blocks: int = 0
     local_blocks: int = 1
     scores: Scores = "gaussian"
+    form: Form = "lists"
 
     def run(self, device: Device) -> float:
         arrays = self.inputs()
+        raw, counts = reference.block_scores(**arrays, **self.batch_options)
+        forced = paged.forced_scores(raw, counts, self.init_blocks, self.local_blocks)
+        visible = np.arange(raw.shape[-1]) < counts[:, None, None]
+        wanted: dict[str, HostArray] = {}
+        if self.form not in ("scores", "forced-scores"):
+            wanted["out"] = paged.best_blocks(forced, counts, self.topk).astype(np.int32)
+        if self.form in ("scores", "forced-scores", "both"):
+            stored = raw if self.form == "scores" else forced
+            wanted["scores"] = np.where(visible, stored, _UNWRITTEN).astype(np.float32)
+        if self.form == "ranking":
+            arrays = {
+                name: arrays[name] for name in ("cu_seqlens_q", "prefix_lens") if name in arrays
+            }
+            arrays["scores"] = np.where(visible, raw, np.inf).astype(np.float32)
+
         layouts = {"index_q": self.q_layout, "index_cache": self.cache_layout}
+        layouts["scores"] = self.out_layout
         inputs = {
             name: Placed(device, array, layouts.get(name, self.index_layout))
             for name, array in arrays.items()
         }
-        unwritten = np.full((self.tokens, self.heads, self.topk), _UNWRITTEN, np.int32)
-        outputs = {"out": Placed(device, unwritten, self.out_layout)}
-        foveal.select_blocks(**arrays_of(inputs | outputs), **self.options)
-        wanted = reference.select_blocks(**arrays, **self.options)
-        require_blocks(read_results(inputs, outputs)["out"], wanted)
+        outputs = {
+            name: Placed(device, np.full_like(array, _UNWRITTEN), self.out_layout)
+            for name, array in wanted.items()
+        }
+        self._call(arrays_of(inputs | outputs))
+        for name, values in read_results(inputs, outputs).items():
+            if name == "out":
+                require_blocks(values, wanted[name])
+            else:
+                require_equal(name, values, wanted[name])
         return 0.0
 
-    @property
-    def options(self) -> dict[str, int]:
-        return {name: getattr(self, name) for name in ("topk", "init_blocks", "local_blocks")}
+    def _call(self, arrays: dict[str, Any]) -> None:
+        options = {name: getattr(self, name) for name in ("topk", "init_blocks", "local_blocks")}
+        options |= self.batch_options
+        if self.form == "ranking":
+            rank_blocks_into(**arrays, **options)
+        else:
+            select_blocks_into(**arrays, **options, force_scores=self.form != "scores")
 
     def inputs(self) -> dict[str, HostArray]:
         """The call's arrays, with NaN wherever a value must not count."""
@@ -56,7 +85,7 @@ class SelectCase(BatchCase):
         q = self._queries(rng)
         q[self.block_counts(batch) == 0] = np.nan
         cache = np.full((*self.slots_shape, self.head_dim), np.nan, np.float32)
-        for request in paged.requests(self.slots_shape, **batch):
+        for request in self.each_request(batch):
             cache[request.slots] = self._keys(rng, request.keys)
         dtype = FLOAT_TYPES[self.dtype]
         return {"index_q": q.astype(dtype), "index_cache": cache.astype(dtype), **batch}

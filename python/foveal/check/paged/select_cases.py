@@ -71,6 +71,24 @@ def ranking() -> Iterator[Select]:
         yield Select(f"scores-{scores}-split-keys", scores=scores, requests=decode(15_000), topk=16)
 
 
+def forms() -> Iterator[Select]:
+    """vLLM's interface has the scores in memory, and gives each request's first position."""
+    forcing: Options = {"init_blocks": 1, "local_blocks": 2, "topk": 5}
+    padded: Options = {"requests": decode(2500, 0, 258, rows=4)}
+    for form in ("scores", "forced-scores", "both"):
+        yield Select(f"{form}-decode", form=form, **padded, **forcing)
+        yield Select(f"{form}-mixed", form=form, out_layout=HEADS_FIRST, **MIXED, **forcing)
+    yield Select("both-blocks-outermost", form="both", out_layout=Layout(swapped=(-3, -1)), **MIXED)
+    yield Select("both-given-prefixes", form="both", prefix_lens=[700, 769, 1020], **MIXED)
+    ranking: Options = {"form": "ranking", "prefix_lens": [1399, 767, 990], **MIXED}
+    yield Select("ranking", margins=(0, 3), out_layout=HEADS_FIRST, **ranking, **forcing)
+    for scores in ("ties", "close", "nan"):
+        yield Select(f"ranking-{scores}", scores=scores, local_blocks=0, **ranking)
+    long: Options = {"requests": [(2, 20_000)], "prefix_lens": [19_998], "head_dim": 16}
+    for topk in (16, 70):
+        yield Select(f"ranking-long-top-{topk}", form="ranking", topk=topk, **long)
+
+
 def layouts() -> Iterator[Select]:
     options: dict[str, Options] = {
         "heads-first": {"q_layout": HEADS_FIRST, "out_layout": HEADS_FIRST},
@@ -96,7 +114,7 @@ def large() -> Iterator[Select]:
 
 
 def all_cases() -> list[Select]:
-    cases = [*batches(), *sizes(), *ranking(), *layouts()]
+    cases = [*batches(), *sizes(), *ranking(), *forms(), *layouts()]
     turns = itertools.cycle(("bfloat16", "float16", "bfloat16"))
     typed = [case.named("select", next(turns)) for case in (*cases, *large())]
     return typed + [case.named("select", "float32") for case in cases[::4]]
