@@ -9,25 +9,9 @@ import pytest
 import foveal
 from foveal import BlockMask, reference
 from support import assert_close, assert_same
-from torch_support import coin_flips, gaussians, torch
+from torch_support import captured, coin_flips, gaussians, torch
 
 pytestmark = pytest.mark.gpu
-
-
-def captured(call):
-    """A function that replays the call into poisoned results."""
-    call()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = call()
-
-    def replay():
-        for result in results:
-            result.fill_(torch.nan if result.is_floating_point() else -1)
-        graph.replay()
-        return results
-
-    return replay
 
 
 @pytest.mark.parametrize("block", [4, 64, 128])

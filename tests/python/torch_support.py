@@ -54,3 +54,19 @@ def assert_does_not_synchronise(work):
     busy = torch.cuda.current_stream().record_event()
     work()
     assert not busy.query()
+
+
+def captured(call):
+    """A function that replays the call into poisoned results."""
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = call()
+
+    def replay():
+        for result in results:
+            result.fill_(torch.nan if result.is_floating_point() else -1)
+        graph.replay()
+        return results
+
+    return replay
