@@ -86,3 +86,4 @@ class Case:
     per_score: bool = True  # false if the baseline is credited with this case's work
     target: Target | None = None
     fp8: bool = False  # which tensor cores set the limit
+    scratch_bound_bytes: int | None = None  # for us

@@ -9,10 +9,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from foveal.bench import blocks, delta, dense, latency, machine, report, video
+from foveal.bench import blocks, delta, dense, latency, machine, paged, report, video
 from foveal.bench.case import Case
 
-CASES = [*dense.CASES, *video.CASES, *blocks.CASES, *delta.CASES, *latency.CASES]
+CASES = [*dense.CASES, *video.CASES, *blocks.CASES, *paged.CASES, *delta.CASES, *latency.CASES]
 DEFAULT_ROUNDS = 24  # whole turns of the order, for up to four contenders
 
 
@@ -86,7 +86,7 @@ def main(argv: list[str]) -> int:
         return 2
     if arguments.list:
         for case in cases:
-            print(f"{case.name:24}{case.description}")
+            print(f"{case.name:26}{case.description}")
         return 0
     host = machine.prepare()
     runnable = [case for case in cases if host.has(case.device)]

@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 
 from foveal.bench.case import OURS, Call, Measurement, Result, Workload
-from foveal.bench.timing import Clock, CpuClock, GpuClock, interleave, synchronize
+from foveal.bench.timing import Clock, CpuClock, GpuClock, as_graph, interleave, synchronize
 
 Problem = TypeVar("Problem")
 
@@ -75,14 +75,23 @@ def check(name: str, workload: Workload, device: str) -> Measurement:
     if not relative_error <= workload.tolerance:
         measurement.status = "wrong"
         measurement.note = f"error {relative_error:.1e}, accepted up to {workload.tolerance:.0e}"
-    out.fill_(math.nan)  # the next contender may be handed this memory
+    # The next contender may be handed this memory.
+    out.fill_(math.nan if out.is_floating_point() else -1)
     return measurement
 
 
 def compare(
-    workload: Workload, device: str, clock: Clock, rounds: int, baseline: Workload | None = None
+    workload: Workload,
+    device: str,
+    clock: Clock,
+    rounds: int,
+    baseline: Workload | None = None,
+    replayed: bool = False,
 ) -> Result:
-    """Checks every contender, then interleaves those that ran, and us on `baseline`."""
+    """Checks every contender, then interleaves those that ran, and us on `baseline`.
+
+    With `replayed`, what is timed is a CUDA graph of each call.
+    """
     result = Result(
         [check(name, workload, device) for name in filter(is_invited, workload.contenders)]
     )
@@ -93,7 +102,7 @@ def compare(
     if not calls:
         return result
 
-    timings = interleave(calls, clock, rounds)
+    timings = interleave(list(map(as_graph, calls)) if replayed else calls, clock, rounds)
     for measurement, timing in zip(running, timings, strict=False):
         measurement.seconds, measurement.spread = timing.median, timing.spread
     if baseline and len(calls) > len(running) and result.ours.seconds:
@@ -104,9 +113,13 @@ def compare(
 
 
 def throughput(
-    workload: Workload, device: str, rounds: int, baseline: Workload | None = None
+    workload: Workload,
+    device: str,
+    rounds: int,
+    baseline: Workload | None = None,
+    replayed: bool = False,
 ) -> Result:
     clock = GpuClock() if device == "cuda" else CpuClock()
-    result = compare(workload, device, clock, rounds, baseline)
+    result = compare(workload, device, clock, rounds, baseline, replayed)
     result.flops, result.bytes_moved = workload.flops, workload.bytes_moved
     return result

@@ -13,7 +13,14 @@ from functools import partial
 
 import torch
 
-from foveal.bench import blocks_contenders, blocks_problem, video_contenders, video_problem
+from foveal.bench import (
+    blocks_contenders,
+    blocks_problem,
+    paged_contenders,
+    paged_problem,
+    video_contenders,
+    video_problem,
+)
 from foveal.bench.case import OURS, Case, Measurement, Result, Workload
 from foveal.bench.dense_contenders import workload
 from foveal.bench.dense_problem import Shape
@@ -25,6 +32,7 @@ SHAPES = {
     # A CPU call returns only when it is done, so it is given next to nothing to do.
     "cpu": Shape(tokens=2, heads=2, head_dim=64, causal=True, dtype=torch.float32),
 }
+PAGED_DECODE = paged_problem.Shape(requests=2, rows=1, keys=1024, topk=4)
 
 
 def small_workload(device: str) -> Workload:
@@ -33,6 +41,11 @@ def small_workload(device: str) -> Workload:
 
 def host_time(device: str, rounds: int) -> Result:
     return compare(small_workload(device), device, HostClock(device), rounds)
+
+
+def decode_host_time(rounds: int) -> Result:
+    decode = paged_contenders.workload(paged_problem.Attention(PAGED_DECODE, "cuda"))
+    return compare(decode, "cuda", HostClock("cuda"), rounds)
 
 
 def first_call(operations: str, device: str, _rounds: int) -> Result:
@@ -58,7 +71,6 @@ def first_dense_calls(device: str) -> list[Measurement]:
 
 
 def first_sparse_calls(device: str) -> list[Measurement]:
-    """Our slowest first call, or the first that fails, with a note of each time."""
     os.environ["FOVEAL_BENCH_PEERS"] = "none"
     video = video_problem.Shape((5, 8, 8), heads=2, topk=3, form="layer")
     dense = blocks_problem.Shape(tokens=256, heads=2)
@@ -71,6 +83,25 @@ def first_sparse_calls(device: str) -> list[Measurement]:
         "quantize": blocks_contenders.quantize_workload(dense, device),
         "FP8": blocks_contenders.workload(replace(dense, fp8=True), device),
     }
+    return slowest_first_call(workloads, device)
+
+
+def first_paged_calls(device: str) -> list[Measurement]:
+    os.environ["FOVEAL_BENCH_PEERS"] = "none"
+    prefill = replace(PAGED_DECODE, rows=256, heads=8, kv_heads=1)
+    problems: dict[str, paged_problem.Attention | paged_problem.Selection] = {
+        "decode": paged_problem.Attention(PAGED_DECODE, device),
+        "prefill": paged_problem.Attention(prefill, device),
+        "dense prefill": paged_problem.Attention(replace(prefill, topk=None), device),
+        "index decode": paged_problem.Selection(PAGED_DECODE, device),
+        "index prefill": paged_problem.Selection(prefill, device),
+    }
+    workloads = {name: paged_contenders.workload(each) for name, each in problems.items()}
+    return slowest_first_call(workloads, device)
+
+
+def slowest_first_call(workloads: dict[str, Workload], device: str) -> list[Measurement]:
+    """Our slowest first call, or the first that fails, with a note of each time."""
     checked = {name: check(OURS, each, device) for name, each in workloads.items()}
     for name, each in checked.items():
         if each.status != "ok":
@@ -79,7 +110,7 @@ def first_sparse_calls(device: str) -> list[Measurement]:
     return [replace(max(checked.values(), key=lambda m: m.seconds or 0), note="; ".join(times))]
 
 
-FIRST_CALLS = {"dense": first_dense_calls, "sparse": first_sparse_calls}
+FIRST_CALLS = {"dense": first_dense_calls, "sparse": first_sparse_calls, "paged": first_paged_calls}
 PREFIXES = {"cuda": "", "cpu": "cpu-"}
 
 CASES = [
@@ -97,6 +128,20 @@ CASES = [
         partial(first_call, "sparse", device),
     )
     for device, prefix in PREFIXES.items()
+]
+CASES += [
+    Case(
+        "first-call-paged",
+        "cuda",
+        "the slowest first call of the operations on a paged cache, in one fresh process",
+        partial(first_call, "paged", "cuda"),
+    ),
+    Case(
+        "host-time-paged",
+        "cuda",
+        f"the host's time for an eager decode; {PAGED_DECODE}",
+        decode_host_time,
+    ),
 ]
 
 if __name__ == "__main__":

@@ -64,6 +64,7 @@ def case_record(case: Case, result: Result, ceilings: Ceilings | None) -> Record
         "baseline_seconds": result.baseline_seconds,
         "baseline_floor": case.baseline_floor,
         "per_score": case.per_score,
+        "scratch_bound_bytes": case.scratch_bound_bytes,
         "target": case.target and target_record(case.target, result, ceilings is not None),
         "contenders": [contender_record(each) for each in result.measurements],
     }
@@ -122,6 +123,10 @@ def verdict(record: Record) -> str:
             microseconds = record["baseline_seconds"] * 1e6
             part += f" (it takes {microseconds:.1f} us; {against_floor(share, floor)})"
         parts.append(part)
+    ours = next(each for each in record["contenders"] if each["contender"] == OURS)
+    if (bound := record["scratch_bound_bytes"]) and (used := ours["scratch_bytes"]) is not None:
+        outcome = "met" if used <= bound else "MISSED"
+        parts.append(f"{used * 1e-6:.0f} MB of scratch (bound {bound * 1e-6:g} {outcome})")
     return "; ".join(parts)
 
 
