@@ -9,7 +9,15 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/delta_rule.md", "docs/sparse.md", "docs/fp8.md"]
+    "page",
+    [
+        "README.md",
+        "docs/api.md",
+        "docs/delta_rule.md",
+        "docs/sparse.md",
+        "docs/fp8.md",
+        "docs/paged.md",
+    ],
 )
 def test_examples(page):
     pytest.importorskip("torch")
