@@ -29,6 +29,7 @@ class _Export(NamedTuple):
             raise
 
 
+_MOST_BLOCKS = 2**23
 _ROWS = ("cu_seqlens_q", "prefix_lens")
 _BATCH = ("block_table", "seq_lens", *_ROWS)
 _SCALES = ("k_scale", "v_scale")
@@ -171,7 +172,8 @@ def select_blocks(
     framework = framework_of("index_q", index_q)
     topk = integer("topk", topk)
     if out is None:
-        buffer = framework.empty(index_q, (*tuple(index_q.shape)[:2], max(topk, 0)), "int32")
+        entries = topk if 0 < topk <= _MOST_BLOCKS else 0  # C++ refuses the others by name
+        buffer = framework.empty(index_q, (*tuple(index_q.shape)[:2], entries), "int32")
     else:
         framework.adopt_output("out", out)
         buffer = out
@@ -257,7 +259,7 @@ def _adopt_cache(
     """The cache's data, and its scale either as one to read or as one to find."""
     data, scale = _unwrap(framework, like, cache)
     framework.adopt_output(name, data)
-    if getattr(scale, "ndim", 0) != 4 or tuple(scale.shape) != (*tuple(data.shape)[:3], 1):
+    if scale is None or tuple(getattr(scale, "shape", ())) != (*tuple(data.shape)[:3], 1):
         return data, scale, None
     framework.adopt_output(f"{name}.scale", scale)
     return data, None, scale

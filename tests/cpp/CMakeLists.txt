@@ -1,12 +1,12 @@
-add_library(foveal_cpp_test_support STATIC array.cpp delta_reference.cpp reference.cpp
-                                           video_reference.cpp)
+add_library(foveal_cpp_test_support STATIC array.cpp delta_reference.cpp paged_reference.cpp
+                                           reference.cpp video_reference.cpp)
 target_link_libraries(foveal_cpp_test_support PUBLIC foveal_options GTest::gtest_main)
 
 # Against the shared library, as a user links it.
 add_executable(
   foveal_cpp_tests attention_test.cpp block_mask_test.cpp delta_errors_test.cpp delta_rule_test.cpp
-                   errors_test.cpp fp8_test.cpp merge_test.cpp overlap_test.cpp threads_test.cpp
-                   video_test.cpp)
+                   errors_test.cpp fp8_test.cpp merge_test.cpp overlap_test.cpp
+                   paged_errors_test.cpp paged_test.cpp threads_test.cpp video_test.cpp)
 target_link_libraries(foveal_cpp_tests PRIVATE foveal foveal_cpp_test_support Threads::Threads)
 gtest_discover_tests(foveal_cpp_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
 

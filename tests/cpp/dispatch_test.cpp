@@ -50,6 +50,13 @@ void video_sparse_attention(const VideoProblem& /*problem*/, const Context& /*co
 }
 void quantize(const QuantizeProblem& /*problem*/, const Context& /*context*/) { ++record.launches; }
 void delta_rule(const DeltaProblem& /*problem*/, const Context& /*context*/) { ++record.launches; }
+void paged_attention(const PagedProblem& /*problem*/, const Context& /*context*/) {
+  ++record.launches;
+}
+void select_blocks(const SelectProblem& /*problem*/, const Context& /*context*/) {
+  ++record.launches;
+}
+void append_kv(const AppendProblem& /*problem*/, const Context& /*context*/) { ++record.launches; }
 std::vector<std::string> kernel_names() { return {"a kernel"}; }
 std::vector<std::string> describe_devices() { return {"a device"}; }
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "fixtures.h"
+#include "paged_fixtures.h"
 
 namespace foveal::test {
 namespace {
@@ -83,6 +84,27 @@ TEST_P(Threads, TheirNumberDoesNotChangeABitOfVideoAttention) {
                             .topk = 3});
     return values_of(inputs.out);
   });
+}
+
+TEST_P(Threads, TheirNumberDoesNotChangeABitOfAPagedCall) {
+  PagedArrays arrays;
+  const PagedShape shape{.rows = {1, 150}, .keys = {5000, 900}, .heads = 6, .kv_heads = 1};
+  PagedAttentionArgs args = arrays.make_paged(shape);
+  const SelectBlocksArgs selection = arrays.make_select(shape, {.topk = 4});
+  const auto attend = [&] {
+    fill(args.out, kNaN);
+    paged_attention(args);
+    return values_of(args.out);
+  };
+  expect_one_result(attend);
+  expect_one_result([&] {
+    fill(selection.out.value(), -7);
+    fill(selection.scores.value(), 0);
+    select_blocks(selection);
+    return std::pair(values_of(selection.out.value()), values_of(selection.scores.value()));
+  });
+  args.blocks = sliced(selection.out.value(), 1, 0, 1);
+  expect_one_result(attend);
 }
 
 TEST_P(Threads, TheRestOfTheBatchDoesNotChangeABit) {

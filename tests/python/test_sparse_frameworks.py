@@ -6,26 +6,13 @@ import pytest
 import foveal
 from foveal import BlockMask, Quantized, reference
 from foveal._frameworks import dtype_name
-from support import Wrapped, assert_close, assert_same, qkv
-
-torch = pytest.importorskip("torch")
-
-
-def as_tensor(array):
-    bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
-    return bits.view(getattr(torch, array.dtype.name))
-
-
-KINDS = {"numpy": np.asarray, "torch": as_tensor, "dlpack": lambda x: Wrapped(as_tensor(x))}
+from support import assert_close, assert_same, qkv
+from torch_support import KINDS, as_tensor, bare, torch
 
 
 @pytest.fixture(params=KINDS)
 def convert(request):
     return KINDS[request.param]
-
-
-def bare(array):
-    return array.array if isinstance(array, Wrapped) else array
 
 
 def element_mask():

@@ -2,9 +2,24 @@
 
 import inspect
 
+import numpy as np
 import pytest
 
+from support import Wrapped
+
 torch = pytest.importorskip("torch")
+
+
+def as_tensor(array):
+    bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
+    return bits.view(getattr(torch, array.dtype.name))
+
+
+KINDS = {"numpy": np.asarray, "torch": as_tensor, "dlpack": lambda x: Wrapped(as_tensor(x))}
+
+
+def bare(array):
+    return array.array if isinstance(array, Wrapped) else array
 
 
 def gaussians(device, *shapes, dtype=torch.bfloat16, seed=0):
