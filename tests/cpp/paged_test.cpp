@@ -182,6 +182,14 @@ TEST_P(Paged, ScoresAloneCanBeForced) {
   EXPECT_NEAR(written[2], reference_scores(args, 0, 3)[2], 1e-5);
 }
 
+TEST_P(Paged, OneNanKeyPutsItsBlockLast) {
+  const SelectBlocksArgs args = arrays.make_select({.rows = {1}, .keys = {600}}, {.topk = 5});
+  set(args.index_cache, place_of(args.index_cache, args.block_table, 0, 2 * kBlockKeys + 37), kNaN);
+  select_blocks(args);
+  EXPECT_TRUE(std::isnan(get(args.scores.value(), {0, 0, 2})));
+  EXPECT_EQ(values_of(selected(args.out.value(), 2, 4)), std::vector<double>(4, 2));
+}
+
 TEST_P(Paged, RanksGivenScores) {
   const std::vector<double> given{kNaN, 2, -kInf, -0.0, 0, 2, -5, 9};
   const Tensor scores = poisoned({2, 1, 8});

@@ -41,6 +41,8 @@ class BlockScoresKernel {
   static constexpr int kStripKeys = kStrip * kLanes;
   static_assert(kListBlockKeys % kStripKeys == 0);
 
+  static Floats larger_or_nan(Floats a, Floats b) { return a != a ? a : larger(a, b); }
+
   // In the last strip, the last key stands in for those past `count`.
   template <class T>
   void load_keys(const T* page, std::int64_t stride, int count) {
@@ -83,14 +85,13 @@ class BlockScoresKernel {
         FOVEAL_UNROLL
         for (int i = 0; i < kStrip; ++i) {
           const Ints visible = counting_from(first_key + first + i * kLanes) < rows[r].end_key;
-          max[r] = visible ? larger(sums[r][i], max[r]) : max[r];
+          max[r] = visible ? larger_or_nan(sums[r][i], max[r]) : max[r];
         }
       }
     }
     for (int r = 0; r < kRows; ++r) {
       if (first_key >= rows[r].end_key) continue;
-      rows[r].scores[block] =
-          across_lanes(max[r], [](Floats a, Floats b) { return larger(a, b); })[0];
+      rows[r].scores[block] = across_lanes(max[r], larger_or_nan)[0];
     }
   }
 
