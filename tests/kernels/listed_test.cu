@@ -42,7 +42,7 @@ double value_of(std::uint16_t bits) { return std::bit_cast<float>(std::uint32_t{
 struct Batch {
   std::vector<int> offsets{1, 41, 45, 69};
   std::vector<int> lengths{400, 200, 140};
-  std::mt19937 random{1};
+  std::mt19937 random{1};  // NOLINT(bugprone-random-generator-seed): the test must repeat
   std::vector<int> table = tabulate<int>(kPages, [](int i) { return i * 5 % kPages; });
   std::vector<int> lists = tabulate<int>(kTokens * kKvHeads * kEntries, [&](int) {
     return static_cast<int>(random() % (kColumns + 2)) - 1;
@@ -155,6 +155,16 @@ TEST_F(Listed, PassesAndSharesChangeNoBit) {
   EXPECT_EQ(count_differences(batch.attend(2, {.query_bytes = kPackBytes * kTokens * 2}), whole),
             0);
   EXPECT_EQ(count_differences(batch.attend(3, {.scratch_bytes = 300'000}), whole), 0);
+}
+
+TEST_F(Listed, ANanAmongTheValuesSurvivesFixedPoint) {
+  Batch batch;
+  std::ranges::fill(batch.lists, 0);
+  batch.v[batch.slot(0, 7) + 100] = kNan;
+  const Bits out = batch.attend(2, {});
+  const std::size_t first = std::size_t{kHeads} * kWidth * batch.offsets[0] + 100;
+  EXPECT_TRUE(std::isnan(value_of(out[first])));
+  EXPECT_FALSE(std::isnan(value_of(out[first + std::size_t{kGroup} * kWidth])));
 }
 
 TEST_F(Listed, ScratchIsBoundedAtAnyLength) {

@@ -23,7 +23,6 @@ namespace foveal::gpu::paged::listed {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kBlocksPerSm = 4;
 constexpr int kBlockRows = kThreads / tile::kRowLanes;
 
 template <int HeadDim, int Bits>
@@ -104,7 +103,7 @@ struct Staging {
 };
 
 template <int HeadDim, int Bits>
-FOVEAL_KERNEL(kThreads, kBlocksPerSm)
+FOVEAL_KERNEL(kThreads, 4)
 void merge_kernel(const FOVEAL_GRID_CONSTANT Pass pass) {
   const Plan& plan = pass.plan;
   const PagedProblem& problem = plan.problem;

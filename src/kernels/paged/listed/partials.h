@@ -11,8 +11,8 @@ namespace foveal::gpu::paged::listed {
 inline constexpr int kSmallHead = 64;
 inline constexpr int kLargeHead = 128;
 
-// 12 or 16. On Gaussian rows 12 bits add an error of 4e-4, a quarter of rounding the output to
-// bf16.
+// 12 or 16. With 12, a row's error is at worst that of rounding it to bf16, and a Gaussian row's
+// is a quarter of that. It falls evenly on large and small channels.
 inline constexpr int kBFloat16PartialBits = 12;
 
 // With a small head, 12 bits would not fill whole chunks.
