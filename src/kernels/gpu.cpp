@@ -24,6 +24,8 @@
 #include "kernels/dense/plan.h"
 #include "kernels/fp8/quantize.h"
 #include "kernels/merge/merge.h"
+#include "kernels/paged/append.h"
+#include "kernels/paged/launch.h"
 #include "kernels/paged/select/launch.h"
 #include "kernels/sparse/launch.h"
 
@@ -117,8 +119,10 @@ void delta_rule(const DeltaProblem& problem, const Context& context) {
   }
 }
 
-void paged_attention(const PagedProblem& /*problem*/, const Context& /*context*/) {
-  throw Error(ErrorKind::not_implemented, "paged_attention has no GPU kernel");
+void paged_attention(const PagedProblem& problem, const Context& context) {
+  const arch::DeviceInfo& info = supported_device(problem.device, "q");
+  const arch::DeviceGuard guard(problem.device.index);
+  paged::launch(problem, info.multiprocessors, context);
 }
 
 void select_blocks(const SelectProblem& problem, const Context& context) {
@@ -128,8 +132,10 @@ void select_blocks(const SelectProblem& problem, const Context& context) {
   paged::select::launch(problem, info.multiprocessors, context);
 }
 
-void append_kv(const AppendProblem& /*problem*/, const Context& /*context*/) {
-  throw Error(ErrorKind::not_implemented, "append_kv has no GPU kernel");
+void append_kv(const AppendProblem& problem, const Context& context) {
+  supported_device(problem.device, "k");
+  const arch::DeviceGuard guard(problem.device.index);
+  paged::launch_append(problem, context);
 }
 
 std::vector<std::string> kernel_names() {
@@ -143,6 +149,7 @@ std::vector<std::string> kernel_names() {
   }
   names.emplace_back("sm_90a block-sparse and video attention, bf16 and fp16, heads up to 128");
   names.emplace_back("sm_90a block selection, bf16 and fp16, heads up to 256");
+  names.emplace_back("sm_90a paged decode and append, 16-bit and FP8 caches, heads up to 256");
   names.emplace_back("sm_90a merge");
   names.emplace_back("sm_90a quantize");
   names.emplace_back("sm_90a chunked delta rule, bf16 and fp16, key heads up to 128");

@@ -1,0 +1,137 @@
+// Writes new keys and values to their slots. A warp takes one token and head: its first half the
+// key, and its second the value.
+#include "kernels/paged/append.h"
+
+#include <cstdint>
+
+#include "arch/launch.cuh"
+#include "arch/runtime.h"
+#include "arch/sm80/math.cuh"
+#include "arch/sm80/memory.cuh"
+#include "arch/sm80/thread.cuh"
+#include "arch/sm90/thread.cuh"
+#include "core/arithmetic.h"
+#include "core/half.h"
+#include "core/paged_problem.h"
+#include "core/quantize_problem.h"
+#include "core/views.h"
+#include "foveal/context.h"
+#include "foveal/tensor.h"
+#include "kernels/support/alignment.h"
+#include "kernels/support/row_grid.cuh"
+#include "tile/elements.cuh"
+#include "tile/fragments.cuh"
+#include "tile/warp.cuh"
+
+namespace foveal::gpu::paged {
+namespace {
+
+constexpr int kSideLanes = tile::kWarpThreads / 2;
+constexpr int kChunkChannels = 8;
+constexpr int kLaneChunks = 2;  // for heads of 256
+
+struct AppendParams {
+  AppendProblem problem;
+  RowsShape shape;
+};
+
+// This lane's part of a row.
+struct Chunks {
+  arch::Bytes16 bits[kLaneChunks];
+  DType dtype;
+
+  FOVEAL_DEVICE static int first_channel(int chunk) {
+    return (chunk * kSideLanes + tile::lane_index() % kSideLanes) * kChunkChannels;
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE float at(int chunk, int i) const {
+    const std::uint32_t pair = bits[chunk].words[i / 2];
+    return dtype == Half::kDType ? tile::unpack<Half>(pair, i % 2)
+                                 : tile::unpack<BFloat16>(pair, i % 2);
+  }
+};
+
+FOVEAL_DEVICE float find_scale(const Chunks& chunks, DType cache_dtype) {
+  float largest = 0;
+#pragma unroll
+  for (int i = 0; i < kLaneChunks * kChunkChannels; ++i) {
+    const float size = arch::abs(chunks.at(i / kChunkChannels, i % kChunkChannels));
+    if (size < kInfinity) largest = arch::max(largest, size);
+  }
+  const float limit = cache_dtype == E4M3::kDType ? E4M3::kLargest : E5M2::kLargest;
+  return arch::max(tile::max_over_lanes<kSideLanes>(largest) / limit, kSmallestScale);
+}
+
+FOVEAL_DEVICE tile::Vector<std::uint32_t, 2> quantize(const Chunks& chunks, int chunk, float scale,
+                                                      DType dtype) {
+  tile::Vector<std::uint32_t, 2> words;
+#pragma unroll
+  for (int word = 0; word < 2; ++word) {
+    float x[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) x[i] = chunks.at(chunk, 4 * word + i) / scale;
+    words.elements[word] = dtype == E4M3::kDType ? arch::pack<E4M3>(x[0], x[1], x[2], x[3])
+                                                 : arch::pack<E5M2>(x[0], x[1], x[2], x[3]);
+  }
+  return words;
+}
+
+FOVEAL_KERNEL(kRowGridThreads, 8)
+void append_kernel(const FOVEAL_GRID_CONSTANT AppendParams params) {
+  const AppendProblem& problem = params.problem;
+  const GridRow row(params.shape);
+  arch::wait_for_previous_kernel();
+  arch::allow_next_kernel();
+  if (row.batch >= params.shape.batch) return;
+
+  const AppendProblem::Side& side = tile::lane_index() < kSideLanes ? problem.k : problem.v;
+  const auto* const source =
+      static_cast<const std::uint16_t*>(side.source.data) + row.offset(side.source.strides);
+  Chunks chunks{{}, side.source.dtype};
+#pragma unroll
+  for (int chunk = 0; chunk < kLaneChunks; ++chunk) {
+    const int channel = Chunks::first_channel(chunk);
+    if (channel < problem.head_dim) chunks.bits[chunk] = arch::load_streaming(source + channel);
+  }
+  const std::int64_t slot = problem.slots[row.token];
+  const std::int64_t page = slot >> problem.page_shift;
+  if (page < 0 || page >= problem.pages) return;
+  const std::int64_t page_row = slot & ((1 << problem.page_shift) - 1);
+
+  const DType dtype = side.cache.dtype;
+  float scale = problem.k.finds_scale || problem.v.finds_scale ? find_scale(chunks, dtype) : 1;
+  const std::int64_t scale_offset = side.scale.strides.offset(page, page_row, row.head);
+  if (!side.finds_scale) {
+    scale = side.scale.data != nullptr ? side.scale.data[scale_offset] : 1;
+  } else if (Chunks::first_channel(0) == 0) {
+    side.scale.data[scale_offset] = scale;
+  }
+
+  const std::int64_t offset = side.cache.strides.offset(page, page_row, row.head);
+#pragma unroll
+  for (int chunk = 0; chunk < kLaneChunks; ++chunk) {
+    const int channel = Chunks::first_channel(chunk);
+    if (channel >= problem.head_dim) break;
+    if (is_fp8(dtype)) {
+      auto* const target = static_cast<std::uint8_t*>(side.cache.data) + offset + channel;
+      tile::store_vector(reinterpret_cast<std::uint32_t*>(target),
+                         quantize(chunks, chunk, scale, dtype));
+    } else {
+      arch::store_global(static_cast<std::uint16_t*>(side.cache.data) + offset + channel,
+                         chunks.bits[chunk]);
+    }
+  }
+}
+
+}  // namespace
+
+void launch_append(const AppendProblem& problem, const Context& context) {
+  AppendParams params{problem, {1, problem.tokens, problem.heads, problem.head_dim}};
+  arch::LaunchShape grid = row_grid(params.shape);
+  grid.overlap_previous = true;
+  params.problem.k.source = mappable(problem.k.source, params.shape, context);
+  params.problem.v.source = mappable(problem.v.source, params.shape, context);
+  arch::launch<append_kernel>(grid, context.stream, params);
+}
+
+}  // namespace foveal::gpu::paged

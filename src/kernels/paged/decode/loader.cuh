@@ -1,0 +1,113 @@
+// A warp's copies of one step of every stage. Each lane finds the address of one key, so every page
+// size takes the same path.
+#pragma once
+
+#include <cstdint>
+
+#include "arch/sm80/async_copy.cuh"
+#include "arch/sm80/thread.cuh"
+#include "core/paged_problem.h"
+#include "kernels/paged/decode/params.h"
+#include "kernels/paged/decode/stages.cuh"
+#include "kernels/paged/decode/storage.cuh"
+#include "tile/warp.cuh"
+
+namespace foveal::gpu::paged::decode {
+
+// What one call reads from global memory is first used by the next, so that none waits for it.
+template <class S>
+class Loader {
+ public:
+  FOVEAL_DEVICE Loader(const Params& params, const Share& share, Storage<S>& storage, KeyRange keys)
+      : params_(params),
+        share_(share),
+        storage_(storage),
+        keys_(keys),
+        step_(tile::warp_index() - (kWarps - S::kSteps)) {}
+
+  // With fewer steps than warps, the first warps only attend.
+  [[nodiscard]] FOVEAL_DEVICE bool has_step() const { return S::kSteps == kWarps || step_ >= 0; }
+
+  // Reads the table for the next `copy`.
+  FOVEAL_DEVICE void look_up(const Stage& stage) {
+    const PagedBatch& batch = params_.problem.batch;
+    stage_ = {stage.first_key + step_ * S::kStepKeys, stage.tokens};
+    const int key = stage_.first_key + tile::lane_index();
+    const bool wanted = tile::lane_index() < S::kStepKeys && key >= keys_.begin && key < keys_.end;
+    const std::int64_t offset =
+        share_.piece.request * batch.table_stride + (key >> batch.page_shift) * batch.table.stride;
+    const bool wide = batch.table.narrow == nullptr;
+    const auto* const words = wide
+                                  ? reinterpret_cast<const std::int32_t*>(batch.table.wide + offset)
+                                  : batch.table.narrow + offset;
+    page_low_ = wanted ? words[0] : -1;
+    page_high_ = wanted && wide ? words[1] : 0;
+  }
+
+  FOVEAL_DEVICE void copy(int slot) {
+    const PagedProblem& problem = params_.problem;
+    const bool present = page_high_ == 0 && page_low_ >= 0 && page_low_ < problem.batch.pages;
+    const int page = present ? page_low_ : 0;
+    const int row = (stage_.first_key + tile::lane_index()) & (problem.batch.page_size() - 1);
+    const std::uint32_t keys = arch::ballot(present);
+    if (tile::lane_index() == 0)
+      storage_.notes[slot][step_] = {stage_.first_key, stage_.tokens, keys};
+    if (S::kFp8 && params_.scales_vary) {
+      k_scale_ = present ? problem.k.scale.at(page, row, share_.kv_head) : 0;
+      v_scale_ = present ? problem.v.scale.at(page, row, share_.kv_head) : 0;
+    }
+    Step<S>& step = storage_.steps[slot][step_];
+    copy_rows(step.k, address(problem.k.rows, page, row), keys);
+    copy_rows(step.v, address(problem.v.rows, page, row), keys);
+  }
+
+  // Those that the last `copy` read.
+  FOVEAL_DEVICE void store_scales(int parity) {
+    if (!S::kFp8 || !params_.scales_vary || tile::lane_index() >= S::kStepKeys) return;
+    storage_.scales[parity][step_].k[tile::lane_index()] = k_scale_;
+    storage_.scales[parity][step_].v[tile::lane_index()] = v_scale_;
+  }
+
+ private:
+  [[nodiscard]] FOVEAL_DEVICE std::uintptr_t address(const Rows& cache, int page, int row) const {
+    return reinterpret_cast<std::uintptr_t>(cache.data) +
+           cache.strides.offset(page, row, share_.kv_head) * sizeof(typename S::Element);
+  }
+
+  // One instruction takes a cache line from each of a few rows.
+  FOVEAL_DEVICE void copy_rows(char* rows, std::uintptr_t own_address, std::uint32_t keys) const {
+    constexpr int kRowLanes = S::kSwizzledChunks;
+    constexpr int kChunkElements = kChunkBytes / sizeof(typename S::Element);
+    const int own_key = tile::lane_index() / kRowLanes;
+    const int own_chunk = tile::lane_index() % kRowLanes;
+    const int start = S::offset(own_key, own_chunk);
+    const int chunks_left = params_.problem.head_dim / kChunkElements - own_chunk;
+#pragma unroll
+    for (int key = 0; key < S::kStepKeys; key += tile::kWarpThreads / kRowLanes) {
+      const char* const source =
+          reinterpret_cast<const char*>(arch::shuffle(own_address, own_key + key)) +
+          own_chunk * kChunkBytes;
+#pragma unroll
+      for (int chunk = 0; chunk < S::kRowChunks; chunk += kRowLanes) {
+        const std::uint32_t wanted = chunk < chunks_left ? keys >> own_key : 0;
+        arch::copy_async(rows + S::moved(start, key, chunk), source + chunk * kChunkBytes,
+                         (wanted >> key & 1) != 0);
+      }
+    }
+  }
+
+  const Params& params_;
+  const Share& share_;
+  Storage<S>& storage_;
+  KeyRange keys_;
+  int step_;
+
+  Stage stage_{};
+  // The table's entry as it is stored: even to widen it would be to wait for it.
+  std::int32_t page_low_ = -1;
+  std::int32_t page_high_ = 0;
+  float k_scale_ = 0;
+  float v_scale_ = 0;
+};
+
+}  // namespace foveal::gpu::paged::decode

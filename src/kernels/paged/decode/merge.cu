@@ -1,0 +1,140 @@
+// Joins the splits of a tile, in a fixed order. A thread has four channels of one row. With many
+// splits a few lanes share them, so that one trip to L2 brings them all.
+#include <algorithm>
+#include <cstdint>
+
+#include "arch/launch.cuh"
+#include "arch/sm80/math.cuh"
+#include "arch/sm80/thread.cuh"
+#include "arch/sm90/thread.cuh"
+#include "core/arithmetic.h"
+#include "core/views.h"
+#include "kernels/paged/decode/kernels.h"
+#include "kernels/paged/decode/params.h"
+#include "kernels/paged/decode/results.cuh"
+#include "tile/elements.cuh"
+#include "tile/warp.cuh"
+
+namespace foveal::gpu::paged::decode {
+namespace {
+
+constexpr int kMergeThreads = 128;
+constexpr int kMergeBlocksPerSm = 6;
+constexpr int kSplitsAtOnce = 8;
+constexpr int kMostSplitShift = 4;  // the lanes of one split still read a whole sector
+
+struct MergeParams {
+  Params call;
+  int split_shift;  // 2^this lanes share the splits
+  Divisor row_quads;
+  Divisor share_blocks;
+};
+
+struct Quad {
+  Statistics statistics{-kInfinity, 0};
+  tile::Vector<float, kQuadChannels> values{};
+};
+
+template <int Count>
+FOVEAL_DEVICE Quad join(const Quad (&parts)[Count]) {
+  Quad total;
+#pragma unroll
+  for (int part = 0; part < Count; ++part)
+    total.statistics.maximum = arch::max(total.statistics.maximum, parts[part].statistics.maximum);
+  const float shift = shift_for(total.statistics.maximum);
+#pragma unroll
+  for (int part = 0; part < Count; ++part) {
+    const float weight = arch::exp2(parts[part].statistics.maximum - shift);
+    total.statistics.sum += weight * parts[part].statistics.sum;
+#pragma unroll
+    for (int i = 0; i < kQuadChannels; ++i)
+      total.values.elements[i] += weight * parts[part].values.elements[i];
+  }
+  return total;
+}
+
+FOVEAL_DEVICE Quad from_lane(const Quad& own, int distance) {
+  Quad other{{arch::shuffle_xor(own.statistics.maximum, distance),
+              arch::shuffle_xor(own.statistics.sum, distance)}};
+#pragma unroll
+  for (int i = 0; i < kQuadChannels; ++i)
+    other.values.elements[i] = arch::shuffle_xor(own.values.elements[i], distance);
+  return other;
+}
+
+FOVEAL_KERNEL(kMergeThreads, kMergeBlocksPerSm)
+void merge_splits_kernel(const FOVEAL_GRID_CONSTANT MergeParams params) {
+  const Params& call = params.call;
+  const Plan& plan = call.plan;
+  const int share_idx = arch::block_index() / params.share_blocks;
+  const int tile_idx = share_idx / plan.head_sets;
+  const Share share(
+      plan, call.pieces != nullptr ? call.split_tiles[tile_idx] : call.regular_piece(tile_idx, 0),
+      share_idx % plan.head_sets);
+
+  const int warp_quads = tile::kWarpThreads >> params.split_shift;
+  const int first_split = tile::lane_index() * (1 << params.split_shift) / tile::kWarpThreads;
+  const int warp =
+      (arch::block_index() % params.share_blocks * kMergeThreads + arch::thread_index()) /
+      tile::kWarpThreads;
+  const int quad = warp * warp_quads + (tile::lane_index() & (warp_quads - 1));
+  const int row = quad / params.row_quads;
+  const int channel = quad % params.row_quads * kQuadChannels;
+  const int splits = row < share.rows ? share.piece.splits : 0;
+  // Block 0 always stays, so that this kernel cannot end before the one ahead of it.
+  if (!arch::any_lane(splits > 0) && arch::block_index() != 0) return;
+  arch::wait_for_previous_kernel();
+
+  Quad total;
+#pragma unroll 1
+  for (int base = first_split; base < splits; base += kSplitsAtOnce << params.split_shift) {
+    Quad parts[kSplitsAtOnce + 1];
+#pragma unroll
+    for (int i = 0; i < kSplitsAtOnce; ++i) {
+      const int split = base + (i << params.split_shift);
+      if (split >= splits) continue;
+      const std::int64_t partial_row = share.partial_row(plan, split, row);
+      parts[i] = {call.partial_statistics[partial_row],
+                  tile::load_vector<kQuadChannels>(call.partial_rows +
+                                                   partial_row * call.problem.head_dim + channel)};
+    }
+    parts[kSplitsAtOnce] = total;
+    total = join(parts);
+  }
+#pragma unroll 1
+  for (int distance = warp_quads; distance < tile::kWarpThreads; distance *= 2)
+    total = join({total, from_lane(total, distance)});
+  if (splits == 0 || first_split != 0) return;
+
+  const int token = share.token(plan, row);
+  const int head = share.head(plan, row);
+  const float factor = finish_row(call.problem, total.statistics, token, head, channel == 0);
+#pragma unroll
+  for (int i = 0; i < kQuadChannels; ++i) total.values.elements[i] *= factor;
+  const Rows& out = call.problem.outputs.out;
+  tile::store_as(out.data, out.dtype, out.strides.offset(0, token, head) + channel,
+                 total.values.elements);
+}
+
+}  // namespace
+
+void launch_merge(const Params& params, int multiprocessors, void* stream) {
+  const Plan& plan = params.plan;
+  const int row_quads = params.problem.head_dim / kQuadChannels;
+  const int shares = plan.split_tiles * plan.head_sets.value();
+  const auto share_blocks = [&](int split_shift) {
+    return ceil_div(plan.tile_rows() * row_quads << split_shift, kMergeThreads);
+  };
+  const int most_splits =
+      params.pieces != nullptr ? std::min(plan.partials, plan.most_stages) : plan.splits.value();
+  int shift = 0;
+  while (shift < kMostSplitShift && kSplitsAtOnce << shift < most_splits &&
+         shares * share_blocks(shift + 1) <= multiprocessors * kMergeBlocksPerSm) {
+    ++shift;
+  }
+  arch::launch<merge_splits_kernel>(
+      {.blocks = shares * share_blocks(shift), .threads = kMergeThreads, .overlap_previous = true},
+      stream, MergeParams{params, shift, Divisor(row_quads), Divisor(share_blocks(shift))});
+}
+
+}  // namespace foveal::gpu::paged::decode

@@ -1,0 +1,51 @@
+#include "kernels/paged/launch.h"
+
+#include <cstdint>
+
+#include "core/paged_problem.h"
+#include "core/views.h"
+#include "foveal/context.h"
+#include "kernels/paged/decode/launch.h"
+#include "kernels/paged/listed/launch.h"
+#include "kernels/support/alignment.h"
+
+namespace foveal::gpu::paged {
+namespace {
+
+// The decode kernel shares a block among a few tokens, and prefill among all that list it.
+constexpr int kShortRows = 16;
+
+// A batch that looks like decode goes without prefill's launches, so long as the request that might
+// hide in it has at most this many rows.
+constexpr int kMostHiddenRows = 256;
+
+bool may_need_prefill(const PagedBatch& batch) {
+  if (!batch.cu_seqlens_q.present()) return batch.request_tokens > kShortRows;
+  return batch.tokens > std::int64_t{batch.requests} * kShortRows ||
+         batch.tokens - (batch.requests - 1) > kMostHiddenRows;
+}
+
+void launch_aligned(const PagedProblem& problem, int multiprocessors, const Context& context) {
+  if (!may_need_prefill(problem.batch) || !listed::suits(problem)) {
+    decode::launch(problem, problem.batch.tokens, multiprocessors, context);
+    return;
+  }
+  if (problem.batch.cu_seqlens_q.present())
+    decode::launch(problem, kShortRows, multiprocessors, context);
+  listed::launch(problem, kShortRows, multiprocessors, context);
+}
+
+}  // namespace
+
+void launch(const PagedProblem& problem, int multiprocessors, const Context& context) {
+  const RowsShape shape{1, problem.batch.tokens, problem.heads, problem.head_dim};
+  const Rows& out = problem.outputs.out;
+  PagedProblem aligned = problem;
+  aligned.q = mappable(problem.q, shape, context);
+  // A copy starts with the output's values, which rows of padding may have to keep.
+  aligned.outputs.out = mappable(out, shape, context);
+  launch_aligned(aligned, multiprocessors, context);
+  if (aligned.outputs.out.data != out.data) copy_rows(aligned.outputs.out, out, shape, context);
+}
+
+}  // namespace foveal::gpu::paged

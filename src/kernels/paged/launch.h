@@ -1,0 +1,11 @@
+#pragma once
+
+#include "core/paged_problem.h"
+#include "foveal/context.h"
+
+namespace foveal::gpu::paged {
+
+// Each request goes to the decode kernel or to a prefill kernel, by its number of rows.
+void launch(const PagedProblem& problem, int multiprocessors, const Context& context);
+
+}  // namespace foveal::gpu::paged
