@@ -29,9 +29,8 @@ def our_attention(problem: Attention) -> Call:
     if problem.scales is not None:
         caches = map(foveal.Quantized, caches, problem.scales)
     options: dict[str, Any] = {"blocks": problem.lists, **problem.row_options}
-    return partial(
-        foveal.paged_attention, problem.q, *caches, problem.table, problem.seq_lens, **options
-    )
+    inputs = (problem.q, *caches, problem.table, problem.seq_lens)
+    return partial(foveal.paged_attention, *inputs, **options)
 
 
 def our_selection(problem: Selection) -> Call:
@@ -72,7 +71,6 @@ def vllm_selection(module_name: str, problem: Selection) -> Call:
     sizes = {"max_seq_len": shape.keys, "num_kv_heads": shape.kv_heads}
 
     def call() -> torch.Tensor:
-        lists: torch.Tensor
         if shape.decode:
             rows = {"decode_query_len": shape.rows, "max_decode_query_len": shape.rows}
             lists = ops.minimax_m3_index_decode(*inputs, lengths, **choice, **sizes, **rows)
@@ -81,7 +79,7 @@ def vllm_selection(module_name: str, problem: Selection) -> Call:
                 *inputs, offsets, lengths, prefixes, shape.rows, **sizes
             )
             lists = ops.minimax_m3_index_topk(score, offsets, prefixes, shape.rows, **choice)
-        return lists.transpose(0, 1)
+        return torch.transpose(lists, 0, 1)
 
     return call
 

@@ -46,9 +46,12 @@ def minimax_m3_sparse_attn(
     v_scale: Tensor | None = None,
 ) -> None:
     """Prefill. Rows of `output` past the last request are left as they are."""
+    q = _queries("q", q)
+    k_cache, v_cache = _caches(kv_cache, num_kv_heads, k_scale, v_scale, output)
     paged_attention_into(
-        _queries("q", q),
-        *_caches(kv_cache, num_kv_heads, k_scale, v_scale, output),
+        q,
+        k_cache,
+        v_cache,
         _table(block_table, seq_lens),
         seq_lens,
         out=output,
@@ -81,9 +84,11 @@ def minimax_m3_sparse_attn_decode(
     q = _queries("q", q)
     if query_start_loc is None:
         _require_decode_rows("q", q, seq_lens, decode_query_len)
+    k_cache, v_cache = _caches(kv_cache, num_kv_heads, k_scale, v_scale, output)
     paged_attention_into(
         q,
-        *_caches(kv_cache, num_kv_heads, k_scale, v_scale, output),
+        k_cache,
+        v_cache,
         _table(block_table, seq_lens),
         seq_lens,
         out=output,

@@ -90,7 +90,7 @@ class BatchCase(Case):
         return {"request_tokens": self.request_tokens or 1}
 
     def each_request(self, arrays: dict[str, HostArray]) -> Iterator[paged.Request]:
-        batch = {name: arrays[name] for name in BATCH_ARRAYS if name in arrays}
+        batch: dict[str, Any] = {name: arrays[name] for name in BATCH_ARRAYS if name in arrays}
         return paged.requests(self.slots_shape, **batch, **self.batch_options)
 
     def block_counts(self, arrays: dict[str, HostArray]) -> HostArray:

@@ -19,9 +19,10 @@ PER_SLOT: Scales = ("pth", "pth")
 def scale_for(rng: np.random.Generator, x: HostArray, dtype: str, axes: str) -> HostArray:
     """Scales that x fits, by unequal margins. One that covers nothing but NaN is NaN."""
     shared = tuple(index for index, axis in enumerate("pthd") if axis not in axes)
-    peak = np.fmax.reduce(np.abs(x), shared, keepdims=bool(axes))
+    peak = np.fmax.reduce(np.abs(x), shared, keepdims=True)
     largest = float(ml_dtypes.finfo(FP8_TYPES[dtype]).max)
-    return np.array(peak / largest * 8 ** rng.random(np.shape(peak)), np.float32)
+    scale = np.array(peak / largest * 8 ** rng.random(peak.shape), np.float32)
+    return scale if axes else scale.reshape(())
 
 
 def joined(arrays: dict[str, HostArray]) -> dict[str, HostArray]:

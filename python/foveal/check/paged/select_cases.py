@@ -82,7 +82,8 @@ def forms() -> Iterator[Select]:
     yield Select("both-given-prefixes", form="both", prefix_lens=[700, 769, 1020], **MIXED)
     ranking: Options = {"form": "ranking", "prefix_lens": [1399, 767, 990], **MIXED}
     yield Select("ranking", margins=(0, 3), out_layout=HEADS_FIRST, **ranking, **forcing)
-    for scores in ("ties", "close", "nan"):
+    kinds: tuple[Scores, ...] = ("ties", "close", "nan")
+    for scores in kinds:
         yield Select(f"ranking-{scores}", scores=scores, local_blocks=0, **ranking)
     long: Options = {"requests": [(2, 20_000)], "prefix_lens": [19_998], "head_dim": 16}
     for topk in (16, 70):
