@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "arch/sm80/math.cuh"
+#include "arch/sm80/widen.cuh"
 #include "core/arithmetic.h"
 #include "core/half.h"
 #include "device.h"
@@ -91,6 +92,24 @@ void check_widening() {
 TEST_F(Fp8, WideningIsExact) {
   check_widening<E4M3>();
   check_widening<E5M2>();
+}
+
+FOVEAL_KERNEL(64, 1) void widen_words(float* out) {
+  const int first = 4 * arch::thread_index();
+  std::uint32_t pairs[2];
+  arch::widen_e4m3(0x03020100U + 0x01010101U * first, pairs[0], pairs[1]);
+  for (int i = 0; i < 4; ++i)
+    out[first + i] = arch::to_float(Half{static_cast<std::uint16_t>(pairs[i / 2] >> i % 2 * 16)});
+}
+
+TEST_F(Fp8, WideningAWordKeepsItsOrder) {
+  const DeviceArray<float> out(256, 0.3F);
+  run<widen_words>({.threads = 64}, out.data());
+  const std::vector<float> values = out.read();
+  for (int code = 0; code < 256; ++code) {
+    const double expected = fp8_value<E4M3>(code);
+    EXPECT_TRUE(std::isnan(expected) ? std::isnan(values[code]) : values[code] == expected) << code;
+  }
 }
 
 }  // namespace
