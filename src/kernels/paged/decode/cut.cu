@@ -123,7 +123,8 @@ FOVEAL_DEVICE void write_piece(const Params& params, const CutStorage& storage, 
                     .request = first_request + place,
                     .split = static_cast<int>(index - cut.before.pieces) % cut.splits,
                     .splits = cut.splits,
-                    .first_partial = cut.before.partials + tile_idx * cut.splits};
+                    .first_partial = cut.before.partials + tile_idx * cut.splits,
+                    .split_share = Piece::share_of(cut.splits)};
   params.pieces[index] = piece;
   const int split_tile = cut.before.split_tiles + tile_idx;
   if (piece.splits > 1 && piece.split == 0 && split_tile < params.plan.split_tiles)

@@ -18,13 +18,13 @@
 #include "arch/sm90/thread.cuh"
 #include "core/half.h"
 #include "core/paged_problem.h"
-#include "core/views.h"
 #include "kernels/paged/decode/epilogue.cuh"
 #include "kernels/paged/decode/kernels.h"
 #include "kernels/paged/decode/loader.cuh"
 #include "kernels/paged/decode/params.h"
 #include "kernels/paged/decode/stages.cuh"
 #include "kernels/paged/decode/storage.cuh"
+#include "kernels/paged/decode/stored_index.cuh"
 #include "kernels/paged/decode/warp_rows.cuh"
 #include "tile/warp.cuh"
 
@@ -32,29 +32,17 @@ namespace foveal::gpu::paged::decode {
 
 inline constexpr int kMostSharedBytes = 99 * 1024;  // what every GPU since Ampere allows
 
-FOVEAL_DEVICE void prefetch_index(const IndexVector& indices, std::int64_t offset) {
-  arch::prefetch_global(indices.narrow != nullptr
-                            ? static_cast<const void*>(indices.narrow + offset)
-                            : indices.wide + offset);
-}
-
-// The length leads to the list, the list to the table and the table to the keys. With these
-// prefetches, only the first and the last of those reads go to DRAM.
+// The list leads to the table, and the table to the keys. Meanwhile these come from DRAM.
 FOVEAL_DEVICE void prefetch_inputs(const Params& params, const Share& share) {
   constexpr int kColumnsPerThread = 16;
   constexpr int kLineChannels = 64;
   const PagedProblem& problem = params.problem;
   const PagedBatch& batch = problem.batch;
   const int thread = arch::thread_index();
-  if (thread < share.piece.tile.rows.count * problem.lists.length) {
-    const int token = share.piece.tile.rows.first + thread / params.list_length;
-    prefetch_index(problem.lists.entries,
-                   problem.lists.strides.offset(0, token, share.kv_head) +
-                       thread % params.list_length * problem.lists.entries.stride);
-  }
   if (thread * kColumnsPerThread < batch.table_columns) {
-    prefetch_index(batch.table, share.piece.request * batch.table_stride +
-                                    thread * kColumnsPerThread * batch.table.stride);
+    arch::prefetch_global(
+        index_address(batch.table, share.piece.request * batch.table_stride +
+                                       thread * kColumnsPerThread * batch.table.stride));
   }
   const int row = thread / 2;
   const int channel = thread % 2 * kLineChannels;
@@ -69,28 +57,18 @@ FOVEAL_DEVICE void prefetch_inputs(const Params& params, const Share& share) {
 FOVEAL_DEVICE Share find_share(const Params& params) {
   const Plan& plan = params.plan;
   const int index = arch::block_index() / plan.head_sets;
-  const bool regular = params.pieces == nullptr;
-  Share share(plan,
-              regular ? params.regular_piece(index / plan.splits, index % plan.splits)
-                      : params.pieces[index],
-              arch::block_index() % plan.head_sets);
-  if (share.rows == 0) return share;
-  prefetch_inputs(params, share);
-  if (regular) {
-    const Request request = params.problem.batch.request(share.piece.request);
-    Request& tile = share.piece.tile;
-    tile.keys = request.keys;
-    tile.first_position = request.first_position + (tile.rows.first - request.rows.first);
-  }
-  return share;
+  return {plan,
+          params.pieces == nullptr ? params.regular_piece(index / plan.splits, index % plan.splits)
+                                   : params.pieces[index],
+          arch::block_index() % plan.head_sets};
 }
 
 template <class S>
-FOVEAL_DEVICE void attend_round(Storage<S>& storage, const Stages<S::kStageKeys>& stages, int count,
+FOVEAL_DEVICE void attend_round(Storage<S>& storage, const Stages<S>& stages, int count,
                                 Loader<S>& loader, WarpRows<S>& rows) {
   constexpr int kAhead = kSlots - 1;
   static_assert(kAhead == 2, "scales are stored one stage after their copy, and used the next");
-  if (loader.has_step()) loader.look_up(stages[0]);
+  if (loader.has_step()) loader.look_up(stages, 0);
   int free_slot = 0;
 #pragma unroll 1
   for (int stage = -kAhead; stage < count; ++stage) {
@@ -102,7 +80,7 @@ FOVEAL_DEVICE void attend_round(Storage<S>& storage, const Stages<S::kStageKeys>
       loader.store_scales((stage + 1) & 1);
       if (stage + kAhead < count) {
         loader.copy(free_slot);
-        loader.look_up(stages[std::min(stage + kAhead + 1, count - 1)]);
+        loader.look_up(stages, std::min(stage + kAhead + 1, count - 1));
       }
     }
     arch::commit_copies();
@@ -120,14 +98,23 @@ void decode_kernel(const FOVEAL_GRID_CONSTANT Params params) {
   // In this order, the merge can read the pieces before its own wait.
   arch::wait_for_previous_kernel();
   arch::allow_next_kernel();
-  const Share share = find_share(params);
+  Share share = find_share(params);
   if (share.rows == 0) return;
 
-  Stages<S::kStageKeys> stages(params, share, storage.list);
-  Loader<S> loader(params, share, storage, stages.keys());
+  // At a small batch the time is a chain of loads, so the length and the list are asked for first
+  // and used last.
+  const PagedBatch& batch = params.problem.batch;
+  const StoredIndex length = StoredIndex::load(
+      batch.seq_lens, share.piece.request * batch.seq_lens.stride, params.pieces == nullptr);
+  Stages<S> stages(params, share, storage);
+  prefetch_inputs(params, share);
+  Loader<S> loader(params, share, storage);
   WarpRows<S> rows(params, share);
+  if (params.pieces == nullptr)
+    share.add_length(length.clamped(batch.seq_lens.wide != nullptr, batch.most_keys()));
+
 #pragma unroll 1
-  for (int round = 0; round < stages.rounds(); ++round) {
+  for (int round = 0; round == 0 || stages.has_round(round); round += kRoundEntries) {
     const int count = stages.begin_round(round);
     if (count > 0) attend_round(storage, stages, count, loader, rows);
     arch::sync_block();

@@ -66,7 +66,7 @@ int most_tiles(const PagedBatch& batch, const Plan& plan) {
 
 // Lists bound every tile's work, and a lone request's tiles have about the same.
 bool is_regular(const PagedProblem& problem, const Plan& plan) {
-  return !problem.batch.cu_seqlens_q.present() &&
+  return !problem.batch.cu_seqlens_q.present() && !problem.batch.prefix_lens.present() &&
          (problem.lists.present() || problem.batch.requests == 1 || plan.most_stages < 2);
 }
 
@@ -78,6 +78,7 @@ void cut_evenly(Plan& plan, const PagedBatch& batch, int multiprocessors) {
       saturates ? 1 : std::max(std::min(plan.wave_pieces / tiles, plan.most_stages), 1);
   plan.request_tiles = Divisor(tiles / batch.requests);
   plan.splits = Divisor(splits);
+  plan.split_share = Piece::share_of(splits);
   plan.pieces = tiles * splits;
   plan.split_tiles = splits > 1 ? tiles : 0;
   plan.partials = plan.split_tiles * splits;
@@ -115,6 +116,8 @@ void launch(const PagedProblem& problem, int short_rows, int multiprocessors,
                 .scale = tile::LogitScale::of(
                     AttentionProblem{.scale = problem.scale, .softcap = problem.softcap}),
                 .list_length = Divisor(std::max(problem.lists.length, 1)),
+                .window_left = static_cast<int>(
+                    std::min<std::int64_t>(problem.window_left, std::numeric_limits<int>::max())),
                 .scales_vary = varies(problem.k.scale) || varies(problem.v.scale)};
   Plan& plan = params.plan;
   const bool regular = is_regular(problem, plan);

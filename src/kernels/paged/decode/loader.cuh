@@ -10,6 +10,7 @@
 #include "kernels/paged/decode/params.h"
 #include "kernels/paged/decode/stages.cuh"
 #include "kernels/paged/decode/storage.cuh"
+#include "kernels/paged/decode/stored_index.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::paged::decode {
@@ -18,40 +19,41 @@ namespace foveal::gpu::paged::decode {
 template <class S>
 class Loader {
  public:
-  FOVEAL_DEVICE Loader(const Params& params, const Share& share, Storage<S>& storage, KeyRange keys)
+  FOVEAL_DEVICE Loader(const Params& params, const Share& share, Storage<S>& storage)
       : params_(params),
         share_(share),
         storage_(storage),
-        keys_(keys),
         step_(tile::warp_index() - (kWarps - S::kSteps)) {}
 
   // With fewer steps than warps, the first warps only attend.
   [[nodiscard]] FOVEAL_DEVICE bool has_step() const { return S::kSteps == kWarps || step_ >= 0; }
 
-  // Reads the table for the next `copy`.
-  FOVEAL_DEVICE void look_up(const Stage& stage) {
+  // Finds the pages for the next `copy`.
+  FOVEAL_DEVICE void look_up(const Stages<S>& stages, int index) {
     const PagedBatch& batch = params_.problem.batch;
-    stage_ = {stage.first_key + step_ * S::kStepKeys, stage.tokens};
-    const int key = stage_.first_key + tile::lane_index();
-    const bool wanted = tile::lane_index() < S::kStepKeys && key >= keys_.begin && key < keys_.end;
-    const std::int64_t offset =
-        share_.piece.request * batch.table_stride + (key >> batch.page_shift) * batch.table.stride;
-    const bool wide = batch.table.narrow == nullptr;
-    const auto* const words = wide
-                                  ? reinterpret_cast<const std::int32_t*>(batch.table.wide + offset)
-                                  : batch.table.narrow + offset;
-    page_low_ = wanted ? words[0] : -1;
-    page_high_ = wanted && wide ? words[1] : 0;
+    const Stage stage = stages[index];
+    first_key_ = stage.first_key + step_ * S::kStepKeys;
+    tokens_ = stage.tokens;
+    const KeyRange keys = tile_keys(params_, share_.piece.tile);
+    const int key = first_key_ + tile::lane_index();
+    const bool wanted = tile::lane_index() < S::kStepKeys && key >= keys.begin && key < keys.end;
+    if (stages.listed()) {
+      page_ = {wanted ? stage.page : -1, 0};
+    } else {
+      const unsigned column = key >> batch.page_shift;
+      page_ = StoredIndex::load(
+          batch.table, share_.piece.request * batch.table_stride + column * batch.table.stride,
+          wanted);
+    }
   }
 
   FOVEAL_DEVICE void copy(int slot) {
     const PagedProblem& problem = params_.problem;
-    const bool present = page_high_ == 0 && page_low_ >= 0 && page_low_ < problem.batch.pages;
-    const int page = present ? page_low_ : 0;
-    const int row = (stage_.first_key + tile::lane_index()) & (problem.batch.page_size() - 1);
+    const bool present = page_.below(problem.batch.pages) >= 0;
+    const unsigned page = present ? page_.low : 0;
+    const unsigned row = (first_key_ + tile::lane_index()) & (problem.batch.page_size() - 1);
     const std::uint32_t keys = arch::ballot(present);
-    if (tile::lane_index() == 0)
-      storage_.notes[slot][step_] = {stage_.first_key, stage_.tokens, keys};
+    if (tile::lane_index() == 0) storage_.notes[slot][step_] = {first_key_, tokens_, keys};
     if (S::kFp8 && params_.scales_vary) {
       k_scale_ = present ? problem.k.scale.at(page, row, share_.kv_head) : 0;
       v_scale_ = present ? problem.v.scale.at(page, row, share_.kv_head) : 0;
@@ -69,9 +71,11 @@ class Loader {
   }
 
  private:
-  [[nodiscard]] FOVEAL_DEVICE std::uintptr_t address(const Rows& cache, int page, int row) const {
+  [[nodiscard]] FOVEAL_DEVICE std::uintptr_t address(const Rows& cache, unsigned page,
+                                                     unsigned row) const {
     return reinterpret_cast<std::uintptr_t>(cache.data) +
-           cache.strides.offset(page, row, share_.kv_head) * sizeof(typename S::Element);
+           cache.strides.offset(page, row, static_cast<unsigned>(share_.kv_head)) *
+               sizeof(typename S::Element);
   }
 
   // One instruction takes a cache line from each of a few rows.
@@ -81,7 +85,7 @@ class Loader {
     const int own_key = tile::lane_index() / kRowLanes;
     const int own_chunk = tile::lane_index() % kRowLanes;
     const int start = S::offset(own_key, own_chunk);
-    const int chunks_left = params_.problem.head_dim / kChunkElements - own_chunk;
+    const int channels_left = params_.problem.head_dim - own_chunk * kChunkElements;
 #pragma unroll
     for (int key = 0; key < S::kStepKeys; key += tile::kWarpThreads / kRowLanes) {
       const char* const source =
@@ -89,7 +93,7 @@ class Loader {
           own_chunk * kChunkBytes;
 #pragma unroll
       for (int chunk = 0; chunk < S::kRowChunks; chunk += kRowLanes) {
-        const std::uint32_t wanted = chunk < chunks_left ? keys >> own_key : 0;
+        const std::uint32_t wanted = chunk * kChunkElements < channels_left ? keys >> own_key : 0;
         arch::copy_async(rows + S::moved(start, key, chunk), source + chunk * kChunkBytes,
                          (wanted >> key & 1) != 0);
       }
@@ -99,13 +103,11 @@ class Loader {
   const Params& params_;
   const Share& share_;
   Storage<S>& storage_;
-  KeyRange keys_;
   int step_;
 
-  Stage stage_{};
-  // The table's entry as it is stored: even to widen it would be to wait for it.
-  std::int32_t page_low_ = -1;
-  std::int32_t page_high_ = 0;
+  int first_key_ = 0;
+  std::uint32_t tokens_ = 0;
+  StoredIndex page_{};
   float k_scale_ = 0;
   float v_scale_ = 0;
 };

@@ -28,6 +28,8 @@ struct MergeParams {
   int split_shift;  // 2^this lanes share the splits
   Divisor row_quads;
   Divisor share_blocks;
+  std::int64_t statistics_stride;  // from one of a lane's splits to its next
+  std::int64_t values_stride;
 };
 
 struct Quad {
@@ -83,20 +85,23 @@ void merge_splits_kernel(const FOVEAL_GRID_CONSTANT MergeParams params) {
   const int splits = row < share.rows ? share.piece.splits : 0;
   // Block 0 always stays, so that this kernel cannot end before the one ahead of it.
   if (!arch::any_lane(splits > 0) && arch::block_index() != 0) return;
+
+  const std::int64_t first_row = share.partial_row(plan, first_split, row);
+  const Statistics* statistics = call.partial_statistics + first_row;
+  const float* values = call.partial_rows + first_row * call.problem.head_dim + channel;
+  const int own_splits =
+      (splits - first_split + (1 << params.split_shift) - 1) >> params.split_shift;
   arch::wait_for_previous_kernel();
 
   Quad total;
 #pragma unroll 1
-  for (int base = first_split; base < splits; base += kSplitsAtOnce << params.split_shift) {
+  for (int left = own_splits; left > 0; left -= kSplitsAtOnce) {
     Quad parts[kSplitsAtOnce + 1];
 #pragma unroll
     for (int i = 0; i < kSplitsAtOnce; ++i) {
-      const int split = base + (i << params.split_shift);
-      if (split >= splits) continue;
-      const std::int64_t partial_row = share.partial_row(plan, split, row);
-      parts[i] = {call.partial_statistics[partial_row],
-                  tile::load_vector<kQuadChannels>(call.partial_rows +
-                                                   partial_row * call.problem.head_dim + channel)};
+      if (i < left) parts[i] = {*statistics, tile::load_vector<kQuadChannels>(values)};
+      statistics += params.statistics_stride;
+      values += params.values_stride;
     }
     parts[kSplitsAtOnce] = total;
     total = join(parts);
@@ -132,9 +137,12 @@ void launch_merge(const Params& params, int multiprocessors, void* stream) {
          shares * share_blocks(shift + 1) <= multiprocessors * kMergeBlocksPerSm) {
     ++shift;
   }
+  const std::int64_t stride = std::int64_t{plan.head_sets.value()} * plan.tile_rows() << shift;
   arch::launch<merge_splits_kernel>(
       {.blocks = shares * share_blocks(shift), .threads = kMergeThreads, .overlap_previous = true},
-      stream, MergeParams{params, shift, Divisor(row_quads), Divisor(share_blocks(shift))});
+      stream,
+      MergeParams{params, shift, Divisor(row_quads), Divisor(share_blocks(shift)), stride,
+                  stride * params.problem.head_dim});
 }
 
 }  // namespace foveal::gpu::paged::decode

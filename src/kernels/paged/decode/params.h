@@ -34,6 +34,18 @@ struct alignas(16) Piece {
   int split = 0;
   int splits = 1;
   int first_partial = 0;  // where the tile's split 0 leaves its result
+  std::uint32_t split_share = share_of(1);
+
+  // Of 2^31, rounded up.
+  static constexpr std::uint32_t share_of(int splits) {
+    return ceil_div<std::uint32_t>(1U << 31, splits);
+  }
+
+  // How many of `all` stages go to the splits before this one.
+  [[nodiscard]] constexpr int stages_before(int split_idx, int all) const {
+    const std::uint32_t share = std::min(split_idx * split_share, 1U << 31);
+    return static_cast<int>(std::uint64_t{share} * static_cast<std::uint32_t>(all) >> 31);
+  }
 };
 
 struct Plan {
@@ -55,6 +67,7 @@ struct Plan {
   // Otherwise every tile has as many splits.
   Divisor request_tiles{};
   Divisor splits{};
+  std::uint32_t split_share = 0;
 
   [[nodiscard]] constexpr int tile_rows() const { return tile_tokens * tile_heads.value(); }
 };
@@ -70,6 +83,7 @@ struct Params {
   Plan plan{};
   tile::LogitScale scale{};
   Divisor list_length{};
+  int window_left = 0;
   bool scales_vary = false;  // from key to key
 
   // Null unless the device cuts the pieces. A split tile is named by its first piece.
@@ -80,17 +94,19 @@ struct Params {
   float* partial_rows = nullptr;
   Statistics* partial_statistics = nullptr;
 
-  // A piece that the host has cut. It lacks the numbers that come from the request's length.
+  // A piece that the host has cut. It lacks the request's length: see `add_length`.
   [[nodiscard]] constexpr Piece regular_piece(int tile_idx, int split) const {
     const int request = tile_idx / plan.request_tiles;
     const int before = tile_idx % plan.request_tiles * plan.tile_tokens;
     const int request_tokens = problem.batch.request_tokens;
     return {.tile = {.rows = {request * request_tokens + before,
-                              std::min(plan.tile_tokens, request_tokens - before)}},
+                              std::min(plan.tile_tokens, request_tokens - before)},
+                     .first_position = before - request_tokens},
             .request = request,
             .split = split,
             .splits = plan.splits.value(),
-            .first_partial = tile_idx * plan.splits.value()};
+            .first_partial = tile_idx * plan.splits.value(),
+            .split_share = plan.split_share};
   }
 };
 
@@ -109,6 +125,11 @@ struct Share {
     first_head = kv_head * plan.group + before;
     // Only a tile of one token has a head set that is short.
     rows = piece.tile.rows.count * std::min(heads, plan.group - before);
+  }
+
+  constexpr void add_length(int keys) {
+    piece.tile.keys += keys;
+    piece.tile.first_position += keys;
   }
 
   [[nodiscard]] constexpr int token(const Plan& plan, int row) const {
@@ -130,9 +151,16 @@ struct KeyRange {
   int end;
 };
 
-// What the window leaves to the tile's token `index`.
-constexpr KeyRange visible_keys(const PagedProblem& problem, const Request& tile, int index) {
-  return {tile.key_start(index, problem.window_left), tile.key_end(index)};
+// Of the tile's token `index`. It is `Request`'s range, in a third of the instructions.
+constexpr KeyRange visible_keys(const Params& params, const Request& tile, int index) {
+  const int position = std::max(tile.first_position + index, -1);
+  const int end = std::min(position + 1, int{tile.keys});
+  return {std::min(std::max(position - params.window_left, 0), end), end};
+}
+
+// No row of the tile sees any other.
+constexpr KeyRange tile_keys(const Params& params, const Request& tile) {
+  return {visible_keys(params, tile, 0).begin, visible_keys(params, tile, tile.rows.count - 1).end};
 }
 
 }  // namespace foveal::gpu::paged::decode

@@ -11,6 +11,7 @@
 #include "arch/sm80/memory.cuh"
 #include "arch/sm80/mma.cuh"
 #include "arch/sm80/thread.cuh"
+#include "arch/sm80/widen.cuh"
 #include "core/half.h"
 #include "kernels/paged/decode/storage.cuh"
 #include "tile/elements.cuh"
@@ -37,9 +38,7 @@ FOVEAL_DEVICE void widen(std::uint32_t word, std::uint32_t& low, std::uint32_t& 
     low = arch::permute_bytes(word, 0, 0x0404 | (Order & 0xF) << 4 | (Order & 0xF0) << 8);
     high = arch::permute_bytes(word, 0, 0x0404 | (Order & 0xF00) >> 4 | (Order & 0xF000));
   } else {
-    const std::uint32_t bytes = Order == 0x3210 ? word : arch::permute_bytes(word, 0, Order);
-    low = arch::to_halves<T>(static_cast<std::uint16_t>(bytes));
-    high = arch::to_halves<T>(static_cast<std::uint16_t>(bytes >> 16));
+    arch::widen_e4m3(Order == 0x3210 ? word : arch::permute_bytes(word, 0, Order), low, high);
   }
 }
 

@@ -11,130 +11,161 @@
 #include "core/paged_problem.h"
 #include "kernels/paged/decode/params.h"
 #include "kernels/paged/decode/storage.cuh"
+#include "kernels/paged/decode/stored_index.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::paged::decode {
 
 struct Stage {
   int first_key;
-  std::uint32_t tokens;
+  std::uint32_t tokens;  // a bit for each of the tile's tokens that lists its block
+  int page;              // only with lists
 };
 
 // They come in rounds, and each split has an even part of every round. Without lists there is one
-// round. With lists, a round takes an entry for each thread, and keeps the blocks that no earlier
-// entry of the tile names.
-template <int StageKeys>
+// round. With lists, a round takes the next entries of the tile's tokens, a thread for each, and
+// keeps the blocks that no earlier entry names.
+template <class S>
 class Stages {
  public:
-  FOVEAL_DEVICE Stages(const Params& params, const Share& share, ListStorage& list)
+  // The request's length need not be in `share` yet.
+  FOVEAL_DEVICE Stages(const Params& params, const Share& share, Storage<S>& storage)
       : params_(params),
         share_(share),
-        list_(list),
-        keys_{visible_keys(params.problem, share.piece.tile, 0).begin,
-              share.piece.tile.key_end(share.piece.tile.rows.count - 1)},
-        entries_(share.piece.tile.rows.count * params.problem.lists.length) {}
+        storage_(storage),
+        entries_(share.piece.tile.rows.count * params.problem.lists.length),
+        own_entry_(load_entry(0)) {}
 
-  // No row of the tile sees any other.
-  [[nodiscard]] FOVEAL_DEVICE KeyRange keys() const { return keys_; }
+  [[nodiscard]] FOVEAL_DEVICE bool listed() const { return params_.problem.lists.length > 0; }
 
-  [[nodiscard]] FOVEAL_DEVICE int rounds() const {
-    return listed() ? ceil_div(entries_, kThreads) : 1;
-  }
+  // A round is named by its first entry.
+  [[nodiscard]] FOVEAL_DEVICE bool has_round(int round) const { return round < entries_; }
 
   // Returns how many stages this block has in the round. All its threads call this.
   FOVEAL_DEVICE int begin_round(int round) {
-    first_ = listed() ? 0 : keys_.begin / StageKeys;
-    const unsigned all =
-        listed() ? gather_blocks(round) * kBlockStages : ceil_div(keys_.end, StageKeys) - first_;
-    const unsigned split = share_.piece.split;
-    const unsigned fewest = all / share_.piece.splits;
-    const unsigned longer_splits = all % share_.piece.splits;
-    first_ += split * fewest + std::min(split, longer_splits);
-    return fewest + (split < longer_splits ? 1 : 0);
+    int all = 0;
+    if (listed()) {
+      all = gather_blocks(round) * kBlockStages;
+      first_ = 0;
+    } else {
+      const KeyRange keys = tile_keys(params_, share_.piece.tile);
+      first_ = static_cast<unsigned>(keys.begin) / S::kStageKeys;
+      all = ceil_div<unsigned>(keys.end, S::kStageKeys) - first_;
+    }
+    const Piece& piece = share_.piece;
+    const int skipped = piece.stages_before(piece.split, all);
+    first_ += skipped;
+    return piece.stages_before(piece.split + 1, all) - skipped;
   }
 
   FOVEAL_DEVICE Stage operator[](int index) const {
     const unsigned stage = first_ + index;
-    if (!listed()) return {static_cast<int>(stage * StageKeys), ~0U};
-    const std::uint32_t entry = list_.entries[stage / kBlockStages];
-    const unsigned block = entry >> kMostListTokens;
-    return {static_cast<int>(block * kListBlockKeys + stage % kBlockStages * StageKeys),
-            entry & kTokenBits};
+    if (!listed()) return {static_cast<int>(stage * S::kStageKeys), ~0U, -1};
+    const ListedBlock block = storage_.blocks[stage / kBlockStages];
+    const unsigned first_key = (block.number_and_tokens >> kMostListTokens) * kListBlockKeys;
+    return {static_cast<int>(first_key + stage % kBlockStages * S::kStageKeys),
+            block.number_and_tokens & kTokenBits, block.page};
   }
 
  private:
-  // An entry is a block's number, and below it a bit for each token that lists the block.
+  static constexpr int kBlockStages = kListBlockKeys / S::kStageKeys;
   static constexpr std::uint32_t kTokenBits = (1U << kMostListTokens) - 1;
-  static constexpr std::uint32_t kNoEntry = ~kTokenBits;
-  static constexpr int kBlockStages = kListBlockKeys / StageKeys;
+  static constexpr std::uint32_t kInEarlierRound = kTokenBits + 1;
+  static constexpr int kPlaceBits = 8;  // of an entry in its round
+  static constexpr int kScannedAtOnce = 16;
 
-  [[nodiscard]] FOVEAL_DEVICE bool listed() const { return params_.problem.lists.present(); }
+  struct Entry {
+    int token;
+    int place;  // in the token's list
+    StoredIndex value;
+  };
 
-  [[nodiscard]] FOVEAL_DEVICE std::uint32_t read_entry(int index) const {
-    if (index >= entries_) return kNoEntry;
-    const Request& tile = share_.piece.tile;
+  [[nodiscard]] FOVEAL_DEVICE Entry load_entry(int round) const {
+    const BlockLists& lists = params_.problem.lists;
+    const int index = round + arch::thread_index();
+    const bool exists = arch::thread_index() < kRoundEntries && index < entries_;
     const int token = index / params_.list_length;
-    const KeyRange visible = visible_keys(params_.problem, tile, token);
-    const int block = params_.problem.lists.block(tile.rows.first + token, share_.kv_head,
-                                                  index % params_.list_length, visible.end);
-    if (block < visible.begin / kListBlockKeys) return kNoEntry;
-    return static_cast<std::uint32_t>(block) << kMostListTokens | 1U << token;
+    const int place = index % params_.list_length;
+    const std::int64_t offset =
+        lists.strides.offset(0, share_.piece.tile.rows.first + token, share_.kv_head) +
+        place * lists.entries.stride;
+    return {exists ? token : 0, place, StoredIndex::load(lists.entries, offset, exists)};
   }
 
-  // Leaves the round's blocks in `list_.entries`, and returns their number.
-  FOVEAL_DEVICE int gather_blocks(int round) {
-    const int thread = arch::thread_index();
-    std::uint32_t mine = kNoEntry;
-    bool repeated = false;
+  // -1 if the entry's token sees no key in it.
+  [[nodiscard]] FOVEAL_DEVICE int block_of(const Entry& entry) const {
+    const KeyRange keys = visible_keys(params_, share_.piece.tile, entry.token);
+    const int visible = ceil_div<unsigned>(keys.end, kListBlockKeys);
+    const int block = entry.value.below(visible);
+    const bool dead = params_.problem.lists.stops_at_live_count && entry.place >= visible;
+    return dead || (block + 1) * kListBlockKeys <= keys.begin ? -1 : block;
+  }
+
+  // Adds `bits` to the marks of the round's first entry that names `block`, if there is one.
+  FOVEAL_DEVICE void mark(int block, std::uint32_t bits, int count) {
+    ListTable& table = storage_.table;
+    const std::uint32_t wanted = static_cast<std::uint32_t>(block) << kPlaceBits;
+    std::uint32_t place = ~0U;  // any other block's difference is too large, or wraps
 #pragma unroll 1
-    for (int turn = 0; turn < rounds(); ++turn) {
-      const int other = round + turn < rounds() ? round + turn : round + turn - rounds();
-      const std::uint32_t entry = read_entry(other * kThreads + thread);
-      if (turn == 0) mine = entry;
-      list_.entries[thread] = entry;
-      arch::sync_block();
-      const int count = std::min(entries_ - other * kThreads, int{kThreads});
-      const int earlier = (round - other) * kThreads + thread;
-#pragma unroll 1
-      for (int first = 0; first < count; first += 16) {
+    for (int first = 0; first < count; first += kScannedAtOnce) {
 #pragma unroll
-        for (int i = 0; i < 16; i += 4) {
-          const arch::Bytes16 others = arch::load_shared(&list_.entries[first + i]);
+      for (int i = 0; i < kScannedAtOnce; i += 4) {
+        const arch::Bytes16 names = arch::load_shared(&table.names[first + i]);
+        std::uint32_t nearest = names.words[0] - wanted;
 #pragma unroll
-          for (int j = 0; j < 4; ++j) {
-            const bool same = (others.words[j] ^ mine) <= kTokenBits;
-            mine |= same ? others.words[j] : 0;
-            repeated |= same && first + i + j < earlier;
-          }
-        }
+        for (int j = 1; j < 4; ++j) nearest = std::min(nearest, names.words[j] - wanted);
+        place = std::min(place, nearest);
       }
-      arch::sync_block();
     }
-    return compact(mine, mine != kNoEntry && !repeated);
+    if (block >= 0 && place < kRoundEntries) arch::atomic_or(&table.marks[place], bits);
   }
 
-  FOVEAL_DEVICE int compact(std::uint32_t entry, bool kept) {
-    const int own_warp = arch::thread_index() / tile::kWarpThreads;
-    const std::uint32_t lanes = arch::ballot(kept);
-    if (tile::lane_index() == 0) list_.counts[own_warp] = arch::count_bits(lanes);
+  // Leaves the round's blocks in `storage_.blocks`, and returns their number.
+  FOVEAL_DEVICE int gather_blocks(int round) {
+    const PagedBatch& batch = params_.problem.batch;
+    ListTable& table = storage_.table;
+    const int thread = arch::thread_index();
+    if (round > 0) own_entry_ = load_entry(round);
+    const int block = block_of(own_entry_);
+    const StoredIndex page = StoredIndex::load(
+        batch.table, share_.piece.request * batch.table_stride + block * batch.table.stride,
+        block >= 0);
+    table.names[thread] = static_cast<std::uint32_t>(block) << kPlaceBits | thread;
+    table.marks[thread] = 0;
     arch::sync_block();
-    int place = arch::count_bits(lanes & ((1U << tile::lane_index()) - 1));
-    int total = 0;
-#pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) {
-      place += warp < own_warp ? list_.counts[warp] : 0;
-      total += list_.counts[warp];
+
+    const int count = std::min(entries_ - round, int{kRoundEntries});
+    mark(block, 1U << own_entry_.token, count);
+    if (entries_ > kRoundEntries) [[unlikely]] {
+#pragma unroll 1
+      for (int other = 0; has_round(other); other += kRoundEntries) {
+        const Entry entry = load_entry(other);
+        mark(block_of(entry), other < round ? kInEarlierRound : 1U << entry.token, count);
+      }
     }
-    if (kept) list_.entries[place] = entry;
+    arch::sync_block();
+
+    int total = 0;
+#pragma unroll 1
+    for (int first = 0; first < count; first += tile::kWarpThreads) {
+      const std::uint32_t marks = table.marks[first + tile::lane_index()];
+      const bool kept = marks != 0 && marks < kInEarlierRound;
+      const std::uint32_t lanes = arch::ballot(kept);
+      if (kept && first + tile::lane_index() == thread) {
+        storage_.blocks[total + arch::count_bits(lanes & ((1U << tile::lane_index()) - 1))] = {
+            static_cast<std::uint32_t>(block) << kMostListTokens | marks, page.below(batch.pages)};
+      }
+      total += arch::count_bits(lanes);
+    }
     arch::sync_block();
     return total;
   }
 
   const Params& params_;
   const Share& share_;
-  ListStorage& list_;
-  KeyRange keys_;
+  Storage<S>& storage_;
   int entries_;
+  Entry own_entry_;
   int first_ = 0;
 };
 

@@ -14,7 +14,8 @@ namespace foveal::gpu::paged::decode {
 
 inline constexpr int kChunkBytes = 16;
 inline constexpr int kLineChunks = 8;
-inline constexpr int kSlots = 3;  // a stage in use, and two on their way
+inline constexpr int kSlots = 3;          // a stage in use, and two on their way
+inline constexpr int kRoundEntries = 96;  // as many as shared memory has room left for
 
 // A step is the part of a stage that one warp copies, and that a warp attends to at once.
 template <class T, int HeadDim>
@@ -71,20 +72,27 @@ struct WarpResult {
   Statistics statistics[tile::kWarpRows];
 };
 
-struct alignas(16) ListStorage {
-  std::uint32_t entries[kThreads];
-  int counts[kWarps];
+// For finding the entries of a round that name the same block.
+struct alignas(16) ListTable {
+  std::uint32_t names[kThreads];  // a block's number, and below it the entry's place
+  std::uint32_t marks[kThreads];
+};
+
+struct alignas(8) ListedBlock {
+  std::uint32_t number_and_tokens;
+  int page;
 };
 
 template <class S>
 struct Storage {
   union {
+    ListTable table;
     Step<S> steps[kSlots][S::kSteps];
     WarpResult<S> results[kWarps];
   };
   StepNote notes[kSlots][S::kSteps];
   StepScales<S> scales[2][S::kSteps];  // for even and odd stages
-  ListStorage list;
+  ListedBlock blocks[kRoundEntries];
 };
 
 // Warps that have the same 16 rows take turns at a stage's steps. This many do, as a power of two.

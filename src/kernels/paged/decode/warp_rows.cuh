@@ -59,7 +59,7 @@ class WarpRows {
       // Spare rows repeat the last, so they need no mask of their own.
       const int tile_row = std::min(first_row_ + tile::fragment_row(row), share_.rows - 1);
       const int token = tile_row / params_.plan.tile_heads;
-      keys_[row] = visible_keys(problem, share_.piece.tile, token);
+      keys_[row] = visible_keys(params_, share_.piece.tile, token);
       token_bit_[row] = 1U << (token & 31);
       score_scale_[row] = scale;
       load_row(row, static_cast<const std::uint16_t*>(problem.q.data) +
@@ -99,12 +99,15 @@ class WarpRows {
 #pragma unroll
     for (int index = 0; index < kQuerySteps / 2; ++index) {
       const int channel = 8 * query_chunk<S>(index);
-      arch::Bytes16 bits{};
-      if (channel < params_.problem.head_dim)
-        bits = *reinterpret_cast<const arch::Bytes16*>(query + channel);
+      const bool exists = channel < params_.problem.head_dim;
+      const auto bits = *reinterpret_cast<const arch::Bytes16*>(query + (exists ? channel : 0));
+      // Without an instruction between, ptxas leaves the words where they were loaded, and gathers
+      // them anew for every product.
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        queries_.steps[2 * index + i / 2][2 * (i % 2) + row] = bits.words[i];
+      for (int i = 0; i < 4; ++i) {
+        queries_.steps[2 * index + i / 2][2 * (i % 2) + row] =
+            arch::choose_bits(exists ? ~0U : 0, bits.words[i], 0);
+      }
     }
   }
 
@@ -144,10 +147,9 @@ class WarpRows {
     Scores scores = score<S>(queries_, step.k);
     scores.scale_rows(score_scale_);
     if (scales_vary) scale_keys(scores, own_scales(scales.k));
-    if (params_.scale.capped()) [[unlikely]] {
-      scores.update([&](float logit) { return arch::tanh(logit) * params_.scale.outer_log2; });
-    }
-    if (masked) [[unlikely]] {
+    if (masked || params_.scale.capped()) [[unlikely]] {
+      if (params_.scale.capped())
+        scores.update([&](float logit) { return arch::tanh(logit) * params_.scale.outer_log2; });
       hide_keys(scores, visible);
     }
 
