@@ -30,7 +30,7 @@ TEST_F(PagedErrors, Scores) {
   expect_error(call, ErrorKind::value, {"scores has shape [4, 3, 2]", "[3, 4, 2]"});
   args.scores = args.index_q;
   expect_error(call, ErrorKind::value, {"scores overlaps index_q"});
-  EXPECT_EQ(std::ranges::count(values_of(args.out.value()), -7), 3 * 4 * 2);
+  EXPECT_EQ(std::ranges::count(values_of(present(args.out)), -7), 3 * 4 * 2);
   args.out = args.scores = std::nullopt;
   expect_error(call, ErrorKind::value, {"out and scores are both absent"});
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <numeric>
+#include <optional>
 #include <random>
 #include <vector>
 
@@ -23,6 +24,11 @@ struct PagedShape {
   DType cache_dtype = dtype;
   std::int64_t padding = 0;  // rows after the last request's
 };
+
+inline Tensor present(const std::optional<Tensor>& tensor) {
+  if (!tensor) throw std::bad_optional_access();
+  return *tensor;
+}
 
 inline std::int64_t integer_at(const Tensor& tensor, const Index& index) {
   return static_cast<std::int64_t>(get(tensor, index));

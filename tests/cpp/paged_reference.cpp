@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <optional>
+#include <utility>
 
 #include "paged_fixtures.h"
 
@@ -20,8 +21,8 @@ struct Query {
 
 Query query_of(const QueryRows& rows, const Tensor& seq_lens, std::int64_t token) {
   for (std::int64_t request = 0; request < seq_lens.shape[0]; ++request) {
-    const std::int64_t first = integer_at(rows.cu_seqlens_q.value(), {request});
-    const std::int64_t end = integer_at(rows.cu_seqlens_q.value(), {request + 1});
+    const std::int64_t first = integer_at(present(rows.cu_seqlens_q), {request});
+    const std::int64_t end = integer_at(present(rows.cu_seqlens_q), {request + 1});
     if (token < first || token >= end) continue;
     const std::int64_t keys = integer_at(seq_lens, {request});
     const std::int64_t position = rows.prefix_lens
@@ -112,8 +113,9 @@ std::vector<double> reference_list(std::vector<double> scores, const Selection& 
   std::ranges::replace_if(scores, [](double x) { return std::isnan(x); }, -1e30F);
   std::vector<double> list(scores.size());
   std::iota(list.begin(), list.end(), 0);
-  std::ranges::stable_sort(list, std::greater{},
-                           [&](double block) { return scores[static_cast<std::size_t>(block)]; });
+  std::ranges::sort(list, {}, [&](double block) {
+    return std::pair(-scores[static_cast<std::size_t>(block)], block);
+  });
   list.resize(static_cast<std::size_t>(selection.topk), -1);
   return list;
 }

@@ -21,7 +21,7 @@ class Paged : public InstructionSetTest {
     const Expected expected = reference_paged_attention(args);
     paged_attention(args);
     EXPECT_LE(error_of(args.out, expected.out), error_bound(args.out.dtype));
-    EXPECT_LE(error_of(args.lse.value(), expected.lse), error_bound(DType::float32));
+    EXPECT_LE(error_of(present(args.lse), expected.lse), error_bound(DType::float32));
   }
 
   // Groups for the kernel of few rows and for that of many, each with and without lists. The lists
@@ -44,7 +44,7 @@ class Paged : public InstructionSetTest {
     select_blocks(args);
     for (const Index& row : indices_of(selected(args.index_q, 2, 0))) {
       const std::vector<double> expected = reference_scores(args, row[0], row[1]);
-      const std::vector<double> written = values_of(row_of(args.scores.value(), row));
+      const std::vector<double> written = values_of(row_of(present(args.scores), row));
       const std::vector<double> scores(written.begin(), written.begin() + std::ssize(expected));
       for (std::size_t block = 0; block < written.size(); ++block) {
         if (block < expected.size()) {
@@ -53,7 +53,7 @@ class Paged : public InstructionSetTest {
           EXPECT_TRUE(std::isnan(written[block]));
         }
       }
-      EXPECT_EQ(values_of(row_of(args.out.value(), row)), reference_list(scores, args.selection));
+      EXPECT_EQ(values_of(row_of(present(args.out), row)), reference_list(scores, args.selection));
     }
   }
 
@@ -186,8 +186,8 @@ TEST_P(Paged, OneNanKeyPutsItsBlockLast) {
   const SelectBlocksArgs args = arrays.make_select({.rows = {1}, .keys = {600}}, {.topk = 5});
   set(args.index_cache, place_of(args.index_cache, args.block_table, 0, 2 * kBlockKeys + 37), kNaN);
   select_blocks(args);
-  EXPECT_TRUE(std::isnan(get(args.scores.value(), {0, 0, 2})));
-  EXPECT_EQ(values_of(selected(args.out.value(), 2, 4)), std::vector<double>(4, 2));
+  EXPECT_TRUE(std::isnan(get(present(args.scores), {0, 0, 2})));
+  EXPECT_EQ(values_of(selected(present(args.out), 2, 4)), std::vector<double>(4, 2));
 }
 
 TEST_P(Paged, RanksGivenScores) {

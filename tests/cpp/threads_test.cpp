@@ -98,12 +98,12 @@ TEST_P(Threads, TheirNumberDoesNotChangeABitOfAPagedCall) {
   };
   expect_one_result(attend);
   expect_one_result([&] {
-    fill(selection.out.value(), -7);
-    fill(selection.scores.value(), 0);
+    fill(present(selection.out), -7);
+    fill(present(selection.scores), 0);
     select_blocks(selection);
-    return std::pair(values_of(selection.out.value()), values_of(selection.scores.value()));
+    return std::pair(values_of(present(selection.out)), values_of(present(selection.scores)));
   });
-  args.blocks = sliced(selection.out.value(), 1, 0, 1);
+  args.blocks = sliced(present(selection.out), 1, 0, 1);
   expect_one_result(attend);
 }
 
