@@ -177,7 +177,8 @@ TEST_P(Paged, ScoresAloneCanBeForced) {
   args.out.reset();
   args.force_scores = true;
   select_blocks(args);
-  const std::vector<double> written = values_of(sliced(row_of(*args.scores, {0, 3}), 0, 0, 5));
+  const std::vector<double> written =
+      values_of(sliced(row_of(present(args.scores), {0, 3}), 0, 0, 5));
   EXPECT_EQ(written, with_forcing(written, args.selection));
   EXPECT_NEAR(written[2], reference_scores(args, 0, 3)[2], 1e-5);
 }
