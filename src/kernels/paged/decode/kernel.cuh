@@ -95,7 +95,6 @@ FOVEAL_KERNEL(kThreads, kBlocksPerSm)
 void decode_kernel(const FOVEAL_GRID_CONSTANT Params params) {
   static_assert(sizeof(Storage<S>) <= kMostSharedBytes);
   auto& storage = arch::shared_storage<Storage<S>>();
-  // In this order, the merge can read the pieces before its own wait.
   arch::wait_for_previous_kernel();
   arch::allow_next_kernel();
   Share share = find_share(params);

@@ -68,6 +68,8 @@ FOVEAL_KERNEL(kMergeThreads, kMergeBlocksPerSm)
 void merge_splits_kernel(const FOVEAL_GRID_CONSTANT MergeParams params) {
   const Params& call = params.call;
   const Plan& plan = call.plan;
+  // Tiles that the host has cut are known at once, so their addresses are ready before the wait.
+  if (call.pieces != nullptr) arch::wait_for_previous_kernel();
   const int share_idx = arch::block_index() / params.share_blocks;
   const int tile_idx = share_idx / plan.head_sets;
   const Share share(
