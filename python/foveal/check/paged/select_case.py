@@ -113,12 +113,12 @@ class SelectCase(BatchCase):
             return keys
         if self.scores == "negative":
             return -np.abs(keys)
-        if self.scores == "nan":
-            return np.where(blocks[:, None] % 3 == 1, keys, np.nan)
+        if self.scores == "nan":  # in every key of some blocks, and in one key of others
+            keys[(blocks % 3 == 0) | (positions % (3 * paged.BLOCK_KEYS) == 300), 5] = np.nan
+            return keys
         if self.scores == "ties":  # a few keys of each block have a 1 or a 2 somewhere
-            return (rng.random(keys.shape) < 3 / (paged.BLOCK_KEYS * self.head_dim)) * (
-                rng.integers(1, 3, keys.shape)
-            )
+            rare = rng.random(keys.shape) < 3 / (paged.BLOCK_KEYS * self.head_dim)
+            return np.where(rare, rng.integers(1, 3, keys.shape), 0)
         numbers = {
             "equal": 0 * positions,
             "close": 2**19 + blocks * 37 % 61,

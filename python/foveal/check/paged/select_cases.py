@@ -67,7 +67,8 @@ def ranking() -> Iterator[Select]:
     yield Select(
         "forced-overlapping", requests=[(400, 400)], init_blocks=2, local_blocks=2, heads=1
     )
-    for scores in ("ties", "equal", "rising"):
+    kinds: tuple[Scores, ...] = ("ties", "equal", "rising")
+    for scores in kinds:
         yield Select(f"scores-{scores}-split-keys", scores=scores, requests=decode(15_000), topk=16)
 
 
