@@ -95,11 +95,15 @@ void arrive_expecting(Barrier& barrier, int bytes) {
   count_arrival(find(barrier), bytes);
 }
 
-void wait(Barrier& barrier, int parity) {
+bool has_completed(Barrier& barrier, int parity) {
   if (parity != 0 && parity != 1) fail("a barrier's parity is ", parity, "; it must be 0 or 1");
+  return find(barrier).phase % 2 != parity;
+}
+
+void wait(Barrier& barrier, int parity) {
+  if (has_completed(barrier, parity)) return;
   PhaseBarrier& state = find(barrier);
   const int phase = state.phase;
-  if (phase % 2 != parity) return;
   Thread& thread = this_thread();
   thread.awaited = &state;
   state.waiters.push_back(&thread);

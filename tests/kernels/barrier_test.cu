@@ -47,5 +47,22 @@ TEST_F(Barriers, PhasesAlternate) {
   EXPECT_EQ(out.read(), tabulate<std::uint32_t>(kRounds * 32, [](int i) { return i; }));
 }
 
+FOVEAL_KERNEL(32, 1) void poll_phases(std::uint32_t* out) {
+  auto& barrier = arch::shared_storage<arch::Barrier>();
+  if (arch::thread_index() != 0) return;
+  arch::init_barrier(barrier, 2);
+  for (int arrivals = 0; arrivals < 5; ++arrivals) {
+    out[arrivals] =
+        (arch::has_completed(barrier, 0) ? 1 : 0) + (arch::has_completed(barrier, 1) ? 2 : 0);
+    arch::arrive(barrier);
+  }
+}
+
+TEST_F(Barriers, PollingSeesOnlyTheLastCompletedPhase) {
+  const DeviceArray<std::uint32_t> out(5, ~0U);
+  run<poll_phases>({.threads = 32, .shared_bytes = sizeof(arch::Barrier)}, out.data());
+  EXPECT_EQ(out.read(), (std::vector<std::uint32_t>{2, 2, 1, 1, 2}));
+}
+
 }  // namespace
 }  // namespace foveal::testing

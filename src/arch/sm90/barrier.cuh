@@ -46,4 +46,17 @@ FOVEAL_DEVICE void wait(Barrier& barrier, int parity) {
       : "memory");
 }
 
+// Whether `wait` would return at once. If so, it counts as that wait.
+FOVEAL_DEVICE bool has_completed(Barrier& barrier, int parity) {
+  std::uint32_t completed;
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n"
+      "selp.b32 %0, 1, 0, done; }"
+      : "=r"(completed)
+      : "r"(shared_address(&barrier)), "r"(parity)
+      : "memory");
+  return completed != 0;
+}
+
 }  // namespace foveal::arch

@@ -31,7 +31,7 @@ class Consumer {
       softmax_.reset();
       output_ = {};
       exact_ = true;
-      for (Note note = next_note(); !note.has(Note::kEnd); note = next_note()) take_step(note);
+      for (Note note = await_step(); ++notes_read_, !note.has(Note::kEnd);) note = take_step(note);
 
       // The next queries travel while this output is stored.
       const WorkCursor item = work_at_;
@@ -44,6 +44,7 @@ class Consumer {
 
  private:
   using T = typename Shared::Element;
+  using Cursor = tile::RingCursor<Shared::kSlots>;
   using WorkCursor = tile::RingCursor<Shared::kWorkSlots>;
   static constexpr int kSteps = kStepKeys / 16;
 
@@ -57,18 +58,43 @@ class Consumer {
     if (rows().work.exists()) rows().load_queries(queries_);
   }
 
-  FOVEAL_DEVICE Note next_note() {
-    auto& queue = shared_.queues[warp_ / tile::kWarpgroupWarps];
-    const unsigned place = notes_read_ % Shared::kNotes;
-    arch::wait(queue.posted[place], static_cast<int>(notes_read_++ / Shared::kNotes % 2));
-    return {tile::uniform(queue.notes[place].bits)};
+  [[nodiscard]] FOVEAL_DEVICE auto& queue() const {
+    return shared_.queues[warp_ / tile::kWarpgroupWarps];
   }
 
-  FOVEAL_DEVICE void take_step(Note note) {
-    const tile::RingCursor<Shared::kSlots> at{note.slot(), note.bits & Note::kOddLap};
+  [[nodiscard]] FOVEAL_DEVICE tile::RingCursor<Shared::kNotes> note_at() const {
+    return {static_cast<int>(notes_read_ % Shared::kNotes),
+            static_cast<int>(notes_read_ / Shared::kNotes % 2)};
+  }
+
+  FOVEAL_DEVICE static Cursor slot_of(Note note) {
+    return {note.slot(), note.bits & Note::kOddLap};
+  }
+
+  // Returns the next note, once its keys have landed.
+  FOVEAL_DEVICE Note await_step() {
+    arch::wait(queue().posted[note_at().slot], note_at().lap_parity);
+    const Note note{tile::uniform(queue().notes[note_at().slot].bits)};
+    if (!note.has(Note::kEnd)) shared_.kv_ring.wait_full(slot_of(note));
+    return note;
+  }
+
+  // The same without waiting, which could deadlock while a slot is held. If the step is not ready,
+  // the note says kEnd.
+  FOVEAL_DEVICE Note peek_step() {
+    const bool posted = arch::has_completed(queue().posted[note_at().slot], note_at().lap_parity);
+    const Note note{posted ? queue().notes[note_at().slot].bits : Note::kEnd};
+    const Cursor at = slot_of(note);
+    const bool landed = arch::has_completed(shared_.kv_ring.full[at.slot], at.lap_parity);
+    // Lanes must agree, and each must have seen the barriers itself.
+    return {arch::any_lane(!posted || !landed) ? Note::kEnd : tile::uniform(note.bits)};
+  }
+
+  // Returns the next note.
+  FOVEAL_DEVICE Note take_step(Note note) {
+    const Cursor at = slot_of(note);
     auto& slot = shared_.slots[at.slot];
     tile::Accumulator<kStepKeys> scores;
-    shared_.kv_ring.wait_full(at);
     tile::pin<0, Shared::kHeadDim / 16>(queries_);
     arch::wgmma_fence();
     tile::multiply_transposed(scores, queries_, slot.k);
@@ -89,8 +115,10 @@ class Consumer {
     arch::wgmma_fence();
     tile::multiply<0, kSteps>(output_, weights, slot.v, true);
     arch::wgmma_commit();
+    const Note next = peek_step();
     tile::await_product<0>(output_);
     shared_.kv_ring.release(at);
+    return next.has(Note::kEnd) ? await_step() : next;
   }
 
   FOVEAL_DEVICE bool try_weigh(tile::Operand<T, kStepKeys>& weights,

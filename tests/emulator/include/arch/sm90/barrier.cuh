@@ -16,5 +16,6 @@ inline void publish_barriers() {}
 void arrive(Barrier& barrier);
 void arrive_expecting(Barrier& barrier, int bytes);
 void wait(Barrier& barrier, int parity);
+bool has_completed(Barrier& barrier, int parity);
 
 }  // namespace foveal::arch
