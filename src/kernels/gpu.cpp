@@ -78,9 +78,6 @@ std::vector<std::int64_t> read_indices(const IndexVector& indices, int count, De
 void attention(const AttentionProblem& problem, const Context& context) {
   const arch::DeviceInfo& info = supported_device(problem.device, "q");
   const arch::DeviceGuard guard(problem.device.index);
-  if (size_of(problem.q.dtype) == 1) {
-    throw Error(ErrorKind::not_implemented, "FP8 inputs have no GPU kernel");
-  }
   const dense::Plan plan =
       dense::make_plan(problem, dense::choose_config(problem), info.multiprocessors);
   if (problem.blocks.present() &&
@@ -142,7 +139,8 @@ std::vector<std::string> kernel_names() {
   std::vector<std::string> names;
   names.reserve(dense::kConfigs.size());
   for (const dense::Config& config : dense::kConfigs) {
-    names.push_back("sm_90a dense attention, bf16 and fp16, heads up to " +
+    names.push_back(std::string("sm_90a dense attention, ") +
+                    (config.is_fp8() ? "FP8" : "bf16 and fp16") + ", heads up to " +
                     std::to_string(config.head_dim) + "/" + std::to_string(config.value_dim) +
                     ", tiles of " + std::to_string(64 * config.warpgroups) + " x " +
                     std::to_string(config.tile_keys));

@@ -94,10 +94,15 @@ FOVEAL_DEVICE void convert(std::uint32_t (&words)[4]) {
   }
 }
 
-// The left operand of a product: 16-bit elements, in steps of 16 columns.
+// What softmax weights are rounded to, under inputs of type T.
+template <class T>
+using Weight = std::conditional_t<sizeof(T) == 1, E4M3, T>;
+
+// The left operand of a product, in steps of 32 bytes. The functions are for 16-bit elements.
 template <class T, int Columns>
 struct Operand {
-  static constexpr int kSteps = Columns / 16;
+  static constexpr int kStepColumns = 32 / sizeof(T);
+  static constexpr int kSteps = Columns / kStepColumns;
 
   std::uint32_t steps[kSteps][4];
 

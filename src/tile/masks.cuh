@@ -61,6 +61,16 @@ FOVEAL_DEVICE void hide(Accumulator<Columns>& logits, int row, const VisibleColu
   }
 }
 
+struct VisibleRows {
+  VisibleColumns rows[kThreadRows];
+};
+
+template <int Columns>
+FOVEAL_DEVICE void hide(Accumulator<Columns>& logits, const VisibleRows& visible) {
+#pragma unroll
+  for (int row = 0; row < kThreadRows; ++row) hide(logits, row, visible.rows[row]);
+}
+
 // Minus infinity.
 template <class T>
 FOVEAL_DEVICE T hidden_bias() {

@@ -7,7 +7,9 @@
 #include "arch/sm80/mma.cuh"
 #include "arch/sm80/thread.cuh"
 #include "arch/sm90/wgmma.cuh"
+#include "core/half.h"
 #include "tile/fragments.cuh"
+#include "tile/grouped_tile.cuh"
 #include "tile/shared_tile.cuh"
 #include "tile/warp.cuh"
 
@@ -38,9 +40,14 @@ FOVEAL_DEVICE void multiply_transposed(Accumulator<N>& result,
                                        const SharedTile<T, kWarpgroupRows, K>& left,
                                        const SharedTile<T, N, K>& right) {
 #pragma unroll
-  for (int step = 0; step < K / 16; ++step) {
-    arch::wgmma<T, N, arch::Major::k, arch::Major::k>(result.values, left.column_step(step),
-                                                      right.column_step(step), step > 0);
+  for (int step = 0; step < Operand<T, K>::kSteps; ++step) {
+    if constexpr (sizeof(T) == 1) {
+      arch::wgmma_fp8<T, T, N>(result.values, left.column_step(step), right.column_step(step),
+                               step > 0);
+    } else {
+      arch::wgmma<T, N, arch::Major::k, arch::Major::k>(result.values, left.column_step(step),
+                                                        right.column_step(step), step > 0);
+    }
   }
 }
 
@@ -48,9 +55,13 @@ template <class T, int N, int K>
 FOVEAL_DEVICE void multiply_transposed(Accumulator<N>& result, const Operand<T, K>& left,
                                        const SharedTile<T, N, K>& right) {
 #pragma unroll
-  for (int step = 0; step < K / 16; ++step) {
-    arch::wgmma<T, N, arch::Major::k>(result.values, left.steps[step], right.column_step(step),
-                                      step > 0);
+  for (int step = 0; step < Operand<T, K>::kSteps; ++step) {
+    if constexpr (sizeof(T) == 1) {
+      arch::wgmma_fp8<T, T, N>(result.values, left.steps[step], right.column_step(step), step > 0);
+    } else {
+      arch::wgmma<T, N, arch::Major::k>(result.values, left.steps[step], right.column_step(step),
+                                        step > 0);
+    }
   }
 }
 
@@ -79,6 +90,16 @@ FOVEAL_DEVICE void multiply(Accumulator<N>& result, const Operand<T, K>& left,
   for (int step = Begin; step < End; ++step) {
     arch::wgmma<T, N, arch::Major::mn>(result.values, left.steps[step], right.row_step(step),
                                        accumulate || step > Begin);
+  }
+}
+
+template <int Begin, int End, class T, int N, int K>
+FOVEAL_DEVICE void multiply(Accumulator<N>& result, const Operand<E4M3, K>& left,
+                            const GroupedTile<T, K, N>& right, bool accumulate) {
+#pragma unroll
+  for (int step = Begin; step < End; ++step) {
+    arch::wgmma_fp8<E4M3, T, N>(result.values, left.steps[step], right.row_step(step),
+                                accumulate || step > Begin);
   }
 }
 

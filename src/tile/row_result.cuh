@@ -20,8 +20,9 @@ struct RowResult {
       if (sink != -kInfinity) sum += arch::exp2((sink - reference) * kLog2E);
       return;
     }
-    factor = arch::exp2((reference - sink) * kLog2E);
-    sum = sum * factor + 1;
+    const float shrink = arch::exp2((reference - sink) * kLog2E);
+    factor *= shrink;
+    sum = sum * shrink + 1;
     reference = sink;
   }
 

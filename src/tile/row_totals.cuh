@@ -3,6 +3,7 @@
 
 #include "arch/sm80/thread.cuh"
 #include "core/attention_problem.h"
+#include "core/half.h"
 #include "core/views.h"
 #include "tile/fragments.cuh"
 #include "tile/row_result.cuh"
@@ -24,10 +25,16 @@ struct RowTotals {
   }
 };
 
-template <class OwnHead>
+// T is the inputs' type.
+template <class T, class OwnHead>
 FOVEAL_DEVICE RowTotals total_rows(const OnlineSoftmax& softmax, const AttentionProblem& problem,
-                                   const OwnHead& own_head) {
+                                   const OwnHead& own_head, float value_scale) {
   RowResult own = softmax.own_row();
+  if constexpr (sizeof(T) == 1) {
+    constexpr float kUnlift = 1.0F / (1 << kLiftBits<E4M3>);
+    own.sum *= kUnlift;
+    own.factor = kUnlift * value_scale;
+  }
   if (problem.sinks.data != nullptr) [[unlikely]] {
     own.add_sink(problem.sinks, own_head());
   }

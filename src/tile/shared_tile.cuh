@@ -65,9 +65,9 @@ struct alignas(kPanelBytes* kSwizzleRows) SharedTile {
 // The descriptor of a small operand that is stored as plain 8 x 8 matrices of 128 bytes each.
 // The strides are between matrices along the summed axis, and along the other.
 FOVEAL_DEVICE std::uint64_t unswizzled_descriptor(const void* first, int summed_stride_bytes,
-                                                  int other_stride_bytes) {
-  const std::uint32_t low =
-      ((arch::shared_address(first) & 0x3FFFFU) >> 4) + (summed_stride_bytes / 16 << 16);
+                                                  int other_stride_bytes, int offset_bytes = 0) {
+  const std::uint32_t low = ((arch::shared_address(first) & 0x3FFFFU) >> 4) +
+                            (offset_bytes / 16 + (summed_stride_bytes / 16 << 16));
   return static_cast<std::uint64_t>(other_stride_bytes / 16) << 32 | low;
 }
 

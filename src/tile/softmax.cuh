@@ -1,9 +1,12 @@
 // Softmax over a row that arrives a tile at a time.
 #pragma once
 
+#include <cstdint>
+
 #include "arch/sm80/math.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
+#include "core/half.h"
 #include "tile/fragments.cuh"
 #include "tile/logit_scale.h"
 #include "tile/row_result.cuh"
@@ -22,18 +25,23 @@ struct Softcap {
   FOVEAL_DEVICE float operator()(float score) const { return arch::tanh(score * scale); }
 };
 
-// Applies the cap, and returns the positive factor that still turns the scores into logits.
-// That is 1 if `as_logits`.
+// Applies the cap if `capped`, and returns the positive factor that still turns the scores into
+// logits. That is 1 if `as_logits`.
 template <int Columns>
 FOVEAL_DEVICE float prepare_scores(Accumulator<Columns>& scores, const LogitScale& scale,
-                                   bool as_logits) {
-  if (scale.capped()) scores.update(Softcap{scale.inner});
+                                   bool capped, bool as_logits) {
+  if (capped) scores.update(Softcap{scale.inner});
   if (as_logits || scale.outer <= 0) [[unlikely]] {
     scores.update([&](float score) { return arch::rounded_product(score, scale.outer); });
     return 1;
   }
   return scale.outer;
 }
+
+// Weights of type T are raised by this power of two. For FP8 that leaves nearly 4 bits for later
+// keys above the reference, and 14 below it.
+template <class T>
+inline constexpr int kLiftBits = sizeof(T) == 1 ? 5 : 0;
 
 // Weights are exp(logit - reference). Any reference gives the same softmax, so long as the weights
 // stay in range. `weigh` moves the reference to the row's maximum; `try_weigh` leaves it alone,
@@ -57,24 +65,27 @@ struct OnlineSoftmax {
     }
   }
 
-  // Weighs the steps of 16 columns from Begin up to End, and sums them from step 0 into `tile_sum`.
-  // A logit is transform(score) * scale.
+  // Weighs the operand's steps from Begin up to End, and sums them from step 0 into `tile_sum`.
+  // A logit in base 2 is transform(score) * slope.
   template <int Begin, int End, class T, int Columns, class Transform>
   FOVEAL_DEVICE void try_weigh(Operand<T, Columns>& weights, const Accumulator<Columns>& scores,
-                               const Transform& transform, float scale_log2,
+                               const Transform& transform, const float (&slope)[kThreadRows],
                                float (&tile_sum)[kThreadRows]) const {
-    exponentiate<Begin, End>(weights, scores, transform, {scale_log2, scale_log2}, stale_intercept,
-                             tile_sum);
+    exponentiate<Begin, End>(weights, scores, transform, slope, stale_intercept, tile_sum);
   }
 
   // Keeps the weights that were tried, unless some row of the warp for which `counts(row)` holds
   // got too large a one, or NaN. The tile must then go through `weigh`.
-  template <class Counts>
-  FOVEAL_DEVICE bool accept(const float (&tile_sum)[kThreadRows], const Counts& counts) {
-    const bool too_large[kThreadRows] = {!(tile_sum[0] <= kLargestWeight),
-                                         !(tile_sum[1] <= kLargestWeight)};
-    if (arch::any_lane(too_large[0] || too_large[1])) [[unlikely]] {
-      if (arch::any_lane((too_large[0] && counts(0)) || (too_large[1] && counts(1)))) return false;
+  template <class T, int Columns, class Counts>
+  FOVEAL_DEVICE bool accept(const Operand<T, Columns>& weights,
+                            const float (&tile_sum)[kThreadRows], const Counts& counts) {
+    constexpr float kSafeSum = sizeof(T) == 1 ? E4M3::kLargest : kLargestWeight;
+    const bool suspect[kThreadRows] = {!(tile_sum[0] <= kSafeSum), !(tile_sum[1] <= kSafeSum)};
+    if (arch::any_lane(suspect[0] || suspect[1])) [[unlikely]] {
+      const auto fails = [&](int row) {
+        return suspect[row] && may_overflow(weights, row) && counts(row);
+      };
+      if (arch::any_lane(fails(0) || fails(1))) return false;
     }
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) partial_sum[row] += tile_sum[row];
@@ -96,7 +107,7 @@ struct OnlineSoftmax {
       rescale[row] = arch::exp2((reference[row] - shift[row]) * kLog2E);
       reference[row] = maximum;
       stale_intercept[row] =
-          arch::abs(maximum) > kLargestFusedShift ? kInfinity : maximum * -kLog2E;
+          arch::abs(maximum) > kLargestFusedShift ? kInfinity : intercept_of<T>(maximum);
       huge = huge || arch::abs(shift[row]) > kLargestFusedShift;
     }
     float slope[kThreadRows] = {scale * kLog2E, scale * kLog2E};
@@ -111,8 +122,9 @@ struct OnlineSoftmax {
       }
     }
     float tile_sum[kThreadRows];
-    exponentiate<0, Columns / 16>(weights, scores, Unchanged{}, slope,
-                                  {shift[0] * -kLog2E, shift[1] * -kLog2E}, tile_sum);
+    exponentiate<0, Operand<T, Columns>::kSteps>(
+        weights, scores, Unchanged{}, slope, {intercept_of<T>(shift[0]), intercept_of<T>(shift[1])},
+        tile_sum);
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
       partial_sum[row] = arch::fma(partial_sum[row], rescale[row], tile_sum[row]);
@@ -138,6 +150,23 @@ struct OnlineSoftmax {
   // rounding. A larger shift (a bias may be -FLT_MAX) is subtracted first.
   static constexpr float kLargestFusedShift = 4096;
 
+  template <class T>
+  FOVEAL_DEVICE static float intercept_of(float shift) {
+    return kLiftBits<T> == 0 ? shift * -kLog2E : arch::fma(shift, -kLog2E, kLiftBits<T>);
+  }
+
+  // Many FP8 weights of the usual size also make a large sum, so there the bytes decide.
+  template <class T, int Columns>
+  FOVEAL_DEVICE static bool may_overflow(const Operand<T, Columns>& weights, int row) {
+    if constexpr (sizeof(T) > 1) return true;
+    std::uint32_t carries = 0;  // the largest number is 0x7E, and NaN is 0x7F
+#pragma unroll
+    for (int i = 0; i < 2 * Operand<T, Columns>::kSteps; ++i) {
+      carries |= weights.steps[i / 2][2 * (i % 2) + row] + 0x02020202U;
+    }
+    return (carries & 0x80808080U) != 0;
+  }
+
   template <int Begin, int End, class T, int Columns, class Transform>
   FOVEAL_DEVICE static void exponentiate(Operand<T, Columns>& weights,
                                          const Accumulator<Columns>& scores,
@@ -145,18 +174,27 @@ struct OnlineSoftmax {
                                          const float (&slope)[kThreadRows],
                                          const float (&intercept)[kThreadRows],
                                          float (&sum)[kThreadRows]) {
+    constexpr int kWordElements = 4 / sizeof(T);
 #pragma unroll
-    for (int group = 2 * Begin; group < 2 * End; ++group) {
+    for (int word = 2 * Begin; word < 2 * End; ++word) {
 #pragma unroll
       for (int row = 0; row < kThreadRows; ++row) {
-        const auto weight = [&](int side) {
-          return arch::exp2(
-              arch::fma(transform(scores.at(row, group, side)), slope[row], intercept[row]));
-        };
-        const float left = weight(0);
-        const float right = weight(1);
-        weights.set(row, group, left, right);
-        sum[row] = (group == 0 ? left : sum[row] + left) + right;
+        float values[kWordElements];
+#pragma unroll
+        for (int i = 0; i < kWordElements; ++i) {
+          const float score = scores.at(row, (word * kWordElements + i) / 2, i % 2);
+          values[i] = arch::exp2(arch::fma(transform(score), slope[row], intercept[row]));
+        }
+        std::uint32_t& packed = weights.steps[word / 2][2 * (word % 2) + row];
+        if constexpr (sizeof(T) == 1) {
+          packed = arch::pack<T>(values[0], values[1], values[2], values[3]);
+        } else {
+          packed = arch::pack<T>(values[0], values[1]);
+        }
+#pragma unroll
+        for (int i = 0; i < kWordElements; ++i) {
+          sum[row] = word == 0 && i == 0 ? values[i] : sum[row] + values[i];
+        }
       }
     }
   }

@@ -9,10 +9,14 @@ struct Config {
   int warpgroups = 0;  // consumers, of 64 rows each
   int tile_keys = 0;
   int slots = 0;  // tiles of K or V in shared memory
-  // This leaves too few registers for a softcap or a bias, so such an instance has neither.
+  // This leaves too few registers for a softcap or a bias, so such an instance has neither,
+  // and is slow on the tiles that a mask cuts.
   bool q_in_registers = false;
-  int early_steps = 0;      // of P V, 16 keys each, that go before the next Q K^T
+  int early_steps = 0;      // of P V, 32 bytes of keys each, that go before the next Q K^T
   int staging_columns = 0;  // of the output in shared memory; 0 stores it from registers
+  int fp8_run_tiles = 0;    // how many tiles FP8 products sum; see long_sum.cuh. 0 for 16 bits
+
+  [[nodiscard]] constexpr bool is_fp8() const { return fp8_run_tiles > 0; }
 };
 
 }  // namespace foveal::gpu::dense

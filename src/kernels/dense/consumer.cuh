@@ -6,7 +6,8 @@
 // before it, so that the output can be stored meanwhile.
 #pragma once
 
-#include "arch/sm80/math.cuh"
+#include <type_traits>
+
 #include "arch/sm80/thread.cuh"
 #include "arch/sm90/tma.cuh"
 #include "arch/sm90/wgmma.cuh"
@@ -15,8 +16,10 @@
 #include "kernels/dense/storage.cuh"
 #include "kernels/dense/warp_rows.cuh"
 #include "tile/fragments.cuh"
+#include "tile/masks.cuh"
 #include "tile/products.cuh"
 #include "tile/ring.cuh"
+#include "tile/row_totals.cuh"
 #include "tile/softmax.cuh"
 #include "tile/turns.cuh"
 #include "tile/warp.cuh"
@@ -48,7 +51,9 @@ class Consumer {
   using Cursor = tile::RingCursor<Shared::kSlots>;
   using WorkCursor = tile::RingCursor<Shared::kWorkSlots>;
   using Scores = tile::Accumulator<Shared::kTileKeys>;
-  static constexpr int kSteps = Shared::kTileKeys / 16;
+  using Weights = tile::Operand<tile::Weight<T>, Shared::kTileKeys>;
+  static constexpr bool kFp8 = Shared::kFp8;
+  static constexpr int kSteps = Weights::kSteps;
   static constexpr int kEarlySteps = Shared::kEarlySteps;
   static constexpr bool kOverlaps = kEarlySteps < kSteps;
 
@@ -57,7 +62,7 @@ class Consumer {
   }
 
   [[nodiscard]] FOVEAL_DEVICE bool capped() const {
-    return !Shared::kQInRegisters && params_.tanh_scale != 0;
+    return !Shared::kQInRegisters && params_.scale.capped();
   }
 
   // A cap makes the special-function unit the limit. Two warpgroups keep it busier unsynchronised.
@@ -71,6 +76,7 @@ class Consumer {
   FOVEAL_DEVICE Cursor start_next_item() {
     work_at_ = work_cursor_.take();
     shared_.work_ring.wait_full(work_at_);
+    if (kFp8 && rows().work.exists()) rows().load_input_scales(input_scales_);
     shared_.q_ring.wait_full(q_cursor_);
     if constexpr (Shared::kQInRegisters) {
       tile::load(queries_, shared_.q[rows().warpgroup()], rows().first_row());
@@ -84,10 +90,17 @@ class Consumer {
   // Starts with the scores of the item's first tile, and ends with the weights of its last.
   FOVEAL_DEVICE void weigh_every_tile() {
     softmax_.reset();
+    long_sum_.reset();
     has_output_ = false;
     while (true) {
       weigh_exactly();
       do {
+        if constexpr (kFp8) {
+          if (noted(TileNote::kNewRun)) [[unlikely]] {
+            long_sum_.absorb(output_, shared_.long_sums[rows().warpgroup()]);
+            has_output_ = false;
+          }
+        }
         if (noted(TileNote::kLast)) return;
       } while (try_next_tile());
     }
@@ -102,22 +115,28 @@ class Consumer {
       arch::wgmma_commit();
     }
     turns_.pass();
+    // A mask's bits come from global memory, so they are asked for while the products run.
+    const bool masked = !Shared::kQInRegisters && noted(TileNote::kMasked);
+    const bool hides = (masked || noted(TileNote::kEdge)) && !noted(TileNote::kExact);
+    tile::VisibleRows visible{};
+    if (hides) [[unlikely]]
+      visible = rows().visible(note_.first_key, masked);
     if constexpr (!kOverlaps) finish_output<1>(v_at);
     finish_scores<(kOverlaps ? 1 : 0)>(k_at);
 
-    if (noted(TileNote::kExact)) {
+    if (noted(TileNote::kExact) || (masked && !softmax_.has_usable_references())) {
       if constexpr (kOverlaps) finish_output<0>(v_at);
       return false;
     }
     float sums[tile::kThreadRows];
-    if (capped()) {
-      try_weigh(tile::Softcap{params_.tanh_scale}, v_at, sums);
+    if (!kFp8 && capped()) {
+      try_weigh(tile::Softcap{params_.scale.inner}, v_at, sums);
     } else {
-      if (noted(TileNote::kEdge)) [[unlikely]]
-        rows().hide(scores_, note_.first_key, false);
+      if (hides) [[unlikely]]
+        tile::hide(scores_, visible);
       try_weigh(tile::Unchanged{}, v_at, sums);
     }
-    return softmax_.accept(sums, [&](int row) { return rows().is_live(row); });
+    return softmax_.accept(weights_, sums, [&](int row) { return rows().is_live(row); });
   }
 
   // Ends with the scores of the next item's first tile.
@@ -125,9 +144,12 @@ class Consumer {
     const WorkCursor item = work_at_;
     const WarpRows item_rows = rows();
     const Cursor v_at = start_output<kSteps>();
-    const RowTotals totals = total_rows(item_rows, softmax_);
+    const tile::RowTotals totals = tile::total_rows<T>(
+        softmax_, params_.problem, [&] { return item_rows.place(tile::RowTotals::own_row()).head; },
+        item_rows.work.value_scale);
     const Cursor k_at = start_next_item();
     finish_output<1>(v_at);
+    if constexpr (kFp8) long_sum_.add_to(output_, shared_.long_sums[item_rows.warpgroup()]);
     store_item(shared_, item_rows, output_, totals);
     shared_.work_ring.release(item);
     finish_scores<0>(k_at);
@@ -179,37 +201,33 @@ class Consumer {
   template <class Transform>
   FOVEAL_DEVICE void try_weigh(const Transform& transform, Cursor v_at,
                                float (&sums)[tile::kThreadRows]) {
-    const float scale_log2 = params_.score_scale_log2;
-    softmax_.try_weigh<0, kEarlySteps>(weights_, scores_, transform, scale_log2, sums);
+    const float slopes[tile::kThreadRows] = {params_.scale.outer_log2 * input_scales_[0],
+                                             params_.scale.outer_log2 * input_scales_[1]};
+    softmax_.try_weigh<0, kEarlySteps>(weights_, scores_, transform, slopes, sums);
     if constexpr (kOverlaps) {
       // This V landed long ago. But ptxas hoists a wait for products to the top of its basic block,
       // and the barrier's loop starts a new one.
       tile::pin<0, kEarlySteps>(weights_);
       shared_.kv_ring.wait_full(v_at);
       finish_output<0>(v_at);
-      softmax_.try_weigh<kEarlySteps, kSteps>(weights_, scores_, transform, scale_log2, sums);
+      softmax_.try_weigh<kEarlySteps, kSteps>(weights_, scores_, transform, slopes, sums);
     }
   }
 
   FOVEAL_DEVICE void weigh_exactly() {
-    float scale = params_.score_scale;
-    if (capped()) {
-      scores_.update(tile::Softcap{params_.tanh_scale});
-    }
+    if constexpr (kFp8) scores_.scale_rows(input_scales_);
     const bool biased = !Shared::kQInRegisters && noted(TileNote::kMasked) &&
-                        params_.problem.mask.dtype != DType::boolean;
-    if (biased || scale <= 0) [[unlikely]] {
-      scores_.update([&](float score) { return arch::rounded_product(score, scale); });
-      scale = 1;
-    }
+                        params_.mask_summary.bias.data != nullptr;
+    const float scale = tile::prepare_scores(scores_, params_.scale, capped(), biased);
     if (biased) {
-      rows().template add_bias<T>(scores_, note_.first_key);
+      rows().template add_bias<std::conditional_t<kFp8, float, T>>(scores_, note_.first_key);
     } else if (noted(TileNote::kEdge | TileNote::kMasked)) {
-      rows().hide(scores_, note_.first_key, noted(TileNote::kMasked));
+      tile::hide(scores_, rows().visible(note_.first_key, noted(TileNote::kMasked)));
     }
     float rescale[tile::kThreadRows];
     softmax_.weigh(weights_, scores_, scale, rescale);
     if (has_output_) output_.scale_rows(rescale);
+    if constexpr (kFp8) long_sum_.scale_rows(rescale);
   }
 
   const Params& params_;
@@ -225,9 +243,13 @@ class Consumer {
 
   tile::Operand<T, Shared::kHeadDim> queries_{};
   Scores scores_{};
-  tile::Operand<T, Shared::kTileKeys> weights_{};
+  Weights weights_{};
   tile::Accumulator<Shared::kValueDim> output_{};
   tile::OnlineSoftmax softmax_{};
+
+  // Only FP8 changes these.
+  float input_scales_[tile::kThreadRows] = {1, 1};
+  typename Shared::LongSum long_sum_;
 };
 
 }  // namespace foveal::gpu::dense

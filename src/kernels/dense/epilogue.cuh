@@ -14,8 +14,7 @@
 #include "kernels/dense/storage.cuh"
 #include "kernels/dense/warp_rows.cuh"
 #include "tile/fragments.cuh"
-#include "tile/row_result.cuh"
-#include "tile/softmax.cuh"
+#include "tile/row_totals.cuh"
 #include "tile/store.cuh"
 #include "tile/warp.cuh"
 
@@ -81,27 +80,10 @@ FOVEAL_DEVICE void store_through_staging(Shared& shared, const WarpRows& rows,
   }
 }
 
-struct RowTotals {
-  tile::RowResult own;  // of this thread's row lane % 2
-  float factors[tile::kThreadRows];
-};
-
-FOVEAL_DEVICE RowTotals total_rows(const WarpRows& rows, const tile::OnlineSoftmax& softmax) {
-  const AttentionProblem& problem = rows.params.problem;
-  const int own_row = tile::lane_index() % 2;
-  tile::RowResult own = softmax.own_row();
-  if (problem.sinks.data != nullptr) [[unlikely]] {
-    own.add_sink(problem.sinks, rows.place(own_row).head);
-  }
-  if (problem.outputs.normalized()) own.normalize();
-  const float other = arch::shuffle_xor(own.factor, 1);
-  return {own, {own_row == 0 ? own.factor : other, own_row == 0 ? other : own.factor}};
-}
-
 template <class Shared>
 FOVEAL_DEVICE void store_item(Shared& shared, const WarpRows& rows,
                               const tile::Accumulator<Shared::kValueDim>& output,
-                              const RowTotals& totals) {
+                              const tile::RowTotals& totals) {
   const Params& params = rows.params;
   const SoftmaxOutputs& outputs = params.problem.outputs;
   const auto& factors = totals.factors;
@@ -117,10 +99,9 @@ FOVEAL_DEVICE void store_item(Shared& shared, const WarpRows& rows,
 
   if (params.has_row_outputs) {
     const Work& work = rows.work;
-    const RowPlace at = rows.place(tile::lane_index() % 2);
-    if (at.token < work.tokens && tile::lane_index() % tile::kRowLanes < 2) {
-      totals.own.store(outputs, work.out_batch, work.first_token + at.token, at.head);
-    }
+    const RowPlace at = rows.place(tile::RowTotals::own_row());
+    if (at.token < work.tokens)
+      totals.store(outputs, work.out_batch, work.first_token + at.token, at.head);
   }
 }
 

@@ -53,7 +53,7 @@ void attention_kernel(const FOVEAL_GRID_CONSTANT Params params) {
   if (warp == 1 && arch::elect_one()) {
     arch::prefetch_tensor_map(params.q_map);
     arch::prefetch_tensor_map(params.k_map);
-    arch::prefetch_tensor_map(params.v_map);
+    if (!Shared::kFp8) arch::prefetch_tensor_map(params.v_map);
     if (params.staged_output) arch::prefetch_tensor_map(params.out_map);
   }
   if (const int row = arch::thread_index() - tile::kWarpgroupThreads;

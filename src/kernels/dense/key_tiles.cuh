@@ -1,7 +1,8 @@
 // The tiles of keys that a work item visits, from its last key back to its first.
 //
 // Tiles are aligned to the item's last key, so a causal diagonal costs one masked tile at any
-// offset, and only the final tile can be partial. With a mask, empty tiles are skipped.
+// offset, and only the final tile can be partial. With a mask, empty tiles are skipped. FP8 tiles
+// end on a whole group of values instead.
 #pragma once
 
 #include <algorithm>
@@ -11,6 +12,7 @@
 #include "arch/sm80/thread.cuh"
 #include "kernels/dense/params.h"
 #include "kernels/dense/storage.cuh"
+#include "kernels/fp8/transpose.h"
 #include "tile/key_bits.h"
 #include "tile/masks.cuh"
 #include "tile/warp.cuh"
@@ -18,27 +20,37 @@
 namespace foveal::gpu::dense {
 
 // A whole warp runs it. An item with nothing to see gets one tile that lies before its keys.
-template <int TileKeys, bool Masked>
+template <class Shared, bool Masked>
 class KeyTiles {
  public:
   FOVEAL_DEVICE KeyTiles(const Params& params, const Work& work)
-      : params_(params), work_(work), upcoming_(work.key_end), classified_from_(work.key_end) {
-    if (!advance()) upcoming_ = work.key_begin - TileKeys;
+      : params_(params),
+        work_(work),
+        upcoming_(aligned(work.key_end)),
+        classified_from_(upcoming_) {
+    if (work.key_end == work.key_begin || !advance()) {
+      upcoming_ = aligned(work.key_begin - kAlignment + 1) - kTileKeys;
+      unvisited_ = 0;
+      classified_from_ = work.key_begin;
+    }
   }
 
   // Call it until a note says kLast.
   FOVEAL_DEVICE TileNote next() {
     TileNote note{.first_key = upcoming_, .flags = upcoming_flags_};
+    const int clear_end =
+        Shared::kFp8 ? std::min(work_.window_end, work_.key_end) : work_.window_end;
     const bool edge =
         note.first_key < std::max(work_.key_begin, work_.window_begin + work_.tokens - 1) ||
-        note.first_key + TileKeys > work_.window_end || work_.live_tokens < work_.tokens;
+        note.first_key + kTileKeys > clear_end || work_.live_tokens < work_.tokens;
     if (edge) note.flags |= TileNote::kEdge;
-    // A stale maximum copes with scores of -inf only under a positive scale, with no cap, and in
-    // rows that have seen a key.
-    const bool edge_is_simple =
-        params_.score_scale > 0 && params_.tanh_scale == 0 && work_.live_tokens == work_.tokens;
-    if (params_.exact_maximum || upcoming_flags_ != 0 || (edge && !edge_is_simple))
-      note.flags |= TileNote::kExact;
+    if (needs_exact_maximum(note.flags)) note.flags |= TileNote::kExact;
+    if constexpr (Shared::kFp8) {
+      if (run_tiles_++ == Shared::kConfig.fp8_run_tiles) {
+        note.flags |= TileNote::kNewRun;
+        run_tiles_ = 1;
+      }
+    }
     if (!advance()) note.flags |= TileNote::kLast;
     return note;
   }
@@ -49,6 +61,23 @@ class KeyTiles {
   }
 
  private:
+  static constexpr int kTileKeys = Shared::kTileKeys;
+  static constexpr int kAlignment = Shared::kFp8 ? kGroupKeys : 1;
+
+  FOVEAL_DEVICE static int aligned(int key) { return (key + kAlignment - 1) & -kAlignment; }
+
+  // A stale maximum copes with hidden scores only with no cap, and in rows that have seen a key.
+  [[nodiscard]] FOVEAL_DEVICE bool needs_exact_maximum(int flags) const {
+    const bool capped = params_.scale.capped();
+    if (params_.exact_maximum || (Shared::kFp8 && capped)) return true;
+    if (Masked && (flags & TileNote::kMasked) != 0 &&
+        (Shared::kQInRegisters || params_.mask_summary.bias.data != nullptr)) {
+      return true;
+    }
+    return (flags & (TileNote::kEdge | TileNote::kMasked)) != 0 &&
+           (capped || work_.live_tokens < work_.tokens);
+  }
+
   [[nodiscard]] FOVEAL_DEVICE const std::uint32_t* summary_row(const tile::KeyBits& bits) const {
     return bits.row(
         work_.q_batch,
@@ -60,8 +89,8 @@ class KeyTiles {
     if constexpr (Masked) {
       return advance_to_seen_tile();
     } else {
-      upcoming_ -= TileKeys;
-      return upcoming_ + TileKeys > work_.key_begin;
+      upcoming_ -= kTileKeys;
+      return upcoming_ + kTileKeys > work_.key_begin;
     }
   }
 
@@ -72,18 +101,18 @@ class KeyTiles {
     }
     const int lane = arch::lowest_bit(unvisited_);
     unvisited_ &= unvisited_ - 1;
-    upcoming_ = classified_from_ + (tile::kWarpThreads - 1 - lane) * TileKeys;
+    upcoming_ = classified_from_ + (tile::kWarpThreads - 1 - lane) * kTileKeys;
     upcoming_flags_ = arch::shuffle(lane_flags_, lane);
     return true;
   }
 
   // Each lane looks at one tile.
   FOVEAL_DEVICE void classify_next_tiles() {
-    const int first_key = classified_from_ - (tile::lane_index() + 1) * TileKeys;
-    classified_from_ -= tile::kWarpThreads * TileKeys;
+    const int first_key = classified_from_ - (tile::lane_index() + 1) * kTileKeys;
+    classified_from_ -= tile::kWarpThreads * kTileKeys;
     const tile::MaskSummary& summary = params_.mask_summary;
     const bool seen =
-        first_key + TileKeys > work_.key_begin && some_key_has(summary.seen, true, first_key);
+        first_key + kTileKeys > work_.key_begin && some_key_has(summary.seen, true, first_key);
     unvisited_ = arch::ballot(seen);
     lane_flags_ = 0;
     if (!seen) return;
@@ -106,7 +135,7 @@ class KeyTiles {
       const std::uint32_t bits = tile::every_eighth_bit(row, first);
       found |= (bit ? bits : ~bits) & tile::every_eighth_from(first, work_.key_begin);
     }
-    return (found & ~0U >> (32 - TileKeys / 8)) != 0;
+    return (found & ~0U >> (32 - kTileKeys / 8)) != 0;
   }
 
   const Params& params_;
@@ -116,6 +145,7 @@ class KeyTiles {
   int classified_from_;
   std::uint32_t unvisited_ = 0;  // a bit for each lane whose tile is still to come
   int lane_flags_ = 0;
+  int run_tiles_ = 0;
 };
 
 }  // namespace foveal::gpu::dense

@@ -12,21 +12,22 @@
 #include "core/merge_problem.h"
 #include "core/views.h"
 #include "foveal/context.h"
+#include "kernels/dense/config.h"
 #include "kernels/dense/instances.h"
 #include "kernels/dense/params.h"
+#include "kernels/fp8/transpose.h"
 #include "kernels/mask/block_digest.h"
 #include "kernels/mask/summarize.h"
 #include "kernels/merge/merge.h"
 #include "kernels/support/alignment.h"
 #include "kernels/support/clipping_map.h"
 #include "kernels/support/counter.h"
+#include "kernels/support/key_map.h"
 #include "kernels/support/scratch.h"
+#include "tile/logit_scale.h"
 
 namespace foveal::gpu::dense {
 namespace {
-
-constexpr int kElementBytes = 2;
-constexpr int kPanelColumns = 64;
 
 template <std::size_t... Indices>
 constexpr auto make_launchers(std::index_sequence<Indices...> /*indices*/) {
@@ -36,47 +37,33 @@ constexpr auto make_launchers(std::index_sequence<Indices...> /*indices*/) {
 constexpr auto kLaunchers = make_launchers(std::make_index_sequence<kConfigs.size()>{});
 
 arch::TensorMap query_map(const Rows& q, const RowsShape& shape, const Plan& plan) {
+  const int bytes = size_of(q.dtype);
   return arch::make_tensor_map(
       {.data = q.data,
-       .element_bytes = kElementBytes,
+       .element_bytes = bytes,
        .extents = {shape.width, shape.heads, shape.tokens, shape.batch, 1},
-       .stride_bytes = {q.strides.head * kElementBytes, q.strides.token * kElementBytes,
-                        q.strides.batch * kElementBytes, 0},
-       .box = {kPanelColumns, plan.packed_heads, plan.warpgroup_tokens, 1, 1}});
+       .stride_bytes = {q.strides.head * bytes, q.strides.token * bytes, q.strides.batch * bytes,
+                        0},
+       .box = {128 / bytes, plan.packed_heads, plan.warpgroup_tokens, 1, 1}});
 }
 
-arch::TensorMap key_map(const Rows& rows, const RowsShape& shape, const Plan& plan) {
-  const Strides& strides = rows.strides;
-  const int box_keys = kConfigs.at(plan.config_idx).tile_keys;
-  return arch::make_tensor_map(
-      {.data = rows.data,
-       .element_bytes = kElementBytes,
-       .extents = {shape.width, shape.tokens, shape.tokens, shape.heads, shape.batch},
-       .stride_bytes = {strides.token * kElementBytes, strides.token * kElementBytes,
-                        strides.head * kElementBytes, strides.batch * kElementBytes},
-       .box = {kPanelColumns, box_keys, 1, 1, 1}});
-}
-
-RowsShape query_shape(const AttentionProblem& problem, int width) {
-  return {problem.cu_seqlens_q.present() ? 1 : problem.batch, problem.q_tokens, problem.heads,
-          width};
-}
-
+// Afterwards the problem's q, k and v are mappable.
 void map_inputs(Params& params, const Context& context) {
-  const AttentionProblem& problem = params.problem;
-  const RowsShape q_shape = query_shape(problem, problem.head_dim);
-  const Rows q = mappable(problem.q, q_shape, context);
-  params.q_map = query_map(q, q_shape, params.plan);
+  AttentionProblem& problem = params.problem;
+  const Config& config = kConfigs.at(params.plan.config_idx);
+  problem.q = mappable(problem.q, problem.q_shape(), context);
+  params.q_map = query_map(problem.q, problem.q_shape(), params.plan);
 
-  const auto map_keys = [&](const Rows& rows, int width) {
-    const RowsShape shape{problem.cu_seqlens_k.present() ? 1 : problem.batch, problem.kv_tokens,
-                          problem.kv_heads, width};
+  const auto map_keys = [&](Rows& rows, const RowsShape& shape) {
     // A map cannot be empty. Without keys every load is out of bounds, so any address serves.
-    if (shape.rows() == 0) return key_map({q.data, q.dtype, {}}, {1, 1, 1, width}, params.plan);
-    return key_map(mappable(rows, shape, context), shape, params.plan);
+    if (shape.rows() == 0) {
+      return key_map({problem.q.data, rows.dtype, {}}, {1, 1, 1, shape.width}, config.tile_keys);
+    }
+    rows = mappable(rows, shape, context);
+    return key_map(rows, shape, config.tile_keys);
   };
-  params.k_map = map_keys(problem.k, problem.head_dim);
-  params.v_map = map_keys(problem.v, problem.value_dim);
+  params.k_map = map_keys(problem.k, problem.k_shape());
+  params.v_map = map_keys(problem.v, problem.v_shape());
 }
 
 // The kernel sees a batch entry's splits as neighbouring batch entries.
@@ -95,7 +82,7 @@ StateStack as_stack(const SoftmaxOutputs& partials, int splits) {
 }
 
 // A launch for each band of query tiles that the digest has room for; usually there is one.
-void launch_bands(Params params, const Context& context) {
+void launch_bands(Params& params, const Context& context) {
   const Plan whole = params.plan;
   const int query_tiles = params.query_tiles.value();
   const int units = whole.most_items / query_tiles;
@@ -119,8 +106,6 @@ void launch_bands(Params params, const Context& context) {
 void launch(const AttentionProblem& problem, const Plan& plan, const Context& context) {
   const int head_groups = problem.heads / plan.packed_heads;
   const int query_tiles = ceil_div(problem.q_tokens, plan.block_tokens);
-  // A tanh_scale of 0 means no cap, which under a scale of 0 changes nothing.
-  const bool capped = problem.softcap > 0 && problem.scale / problem.softcap != 0;
   Params params{.q_map = {},
                 .k_map = {},
                 .v_map = {},
@@ -134,12 +119,11 @@ void launch(const AttentionProblem& problem, const Plan& plan, const Context& co
                 .tail_units = Divisor(count_tail_units(
                     plan, std::max(problem.batch, 1) * head_groups * plan.splits, query_tiles)),
                 .ragged_batch = problem.is_ragged(),
-                .score_scale = capped ? problem.softcap : problem.scale,
-                .tanh_scale = capped ? problem.scale / problem.softcap : 0,
+                .scale = tile::LogitScale::of(problem),
                 .exact_maximum = !problem.outputs.normalized()};
 
   // The merge kernel also writes the outputs that the attention kernel's wide stores cannot.
-  const RowsShape out_shape = query_shape(problem, problem.value_dim);
+  const RowsShape out_shape = problem.out_shape();
   const bool merged = plan.splits > 1 || !is_mappable(problem.outputs.out, out_shape);
   SoftmaxOutputs& outputs = params.problem.outputs;
   if (merged) {
@@ -150,9 +134,8 @@ void launch(const AttentionProblem& problem, const Plan& plan, const Context& co
   }
   params.has_row_outputs = outputs.lse.data != nullptr || !outputs.normalized();
 
-  params.score_scale_log2 = params.score_scale * kLog2E;
-  params.staged_output =
-      kConfigs.at(plan.config_idx).staging_columns > 0 && outputs.out.dtype != DType::float32;
+  const Config& config = kConfigs.at(plan.config_idx);
+  params.staged_output = config.staging_columns > 0 && outputs.out.dtype != DType::float32;
   if (params.staged_output)
     params.out_map = clipping_map(outputs.out, out_shape, plan.warpgroup_tokens, plan.packed_heads);
 
@@ -161,10 +144,20 @@ void launch(const AttentionProblem& problem, const Plan& plan, const Context& co
   if (params.problem.mask.data != nullptr) {
     params.mask_summary = summarize_mask(problem, plan.block_tokens, plan.packed_heads, context);
   }
-  if (problem.blocks.present() && problem.kv_tokens > 0) {
+  const bool patterned = problem.blocks.present() && problem.kv_tokens > 0;
+  const bool needs_counter = plan.dynamic && !patterned;
+  if (problem.batch == 0)
+    params.problem.q_scale = params.problem.k_scale = params.problem.v_scale = {};
+  if (config.is_fp8()) {
+    if (needs_counter) params.tickets_drawn = scratch<std::uint32_t>(context, 1);
+    params.values = transpose_values(params.problem, config.value_dim,
+                                     config.tile_keys / kGroupKeys, context, params.tickets_drawn);
+  } else if (needs_counter) {
+    params.tickets_drawn = zeroed_counter(context);
+  }
+  if (patterned) {
     launch_bands(params, context);
   } else {
-    if (plan.dynamic) params.tickets_drawn = zeroed_counter(context);
     kLaunchers.at(plan.config_idx)(params, context.stream);
   }
 

@@ -12,6 +12,7 @@
 #include "kernels/dense/key_tiles.cuh"
 #include "kernels/dense/params.h"
 #include "kernels/dense/storage.cuh"
+#include "kernels/dense/value_groups.cuh"
 #include "tile/ring.cuh"
 #include "tile/shared_tile.cuh"
 #include "tile/warp.cuh"
@@ -50,7 +51,7 @@ class Loader {
 
   template <bool Masked>
   FOVEAL_DEVICE void load_item(const Work& work) {
-    KeyTiles<kTileKeys, Masked> tiles(params_, work);
+    KeyTiles<Shared, Masked> tiles(params_, work);
     bool asked_for_next = false;
     bool last = false;
     while (!last) {
@@ -74,13 +75,16 @@ class Loader {
       auto& values = shared_.slots[v_at.slot].v;
       arch::Barrier& full = shared_.kv_ring.full[v_at.slot];
       const bool holes = Masked && (note.flags & TileNote::kHoles) != 0;
+      arch::Barrier& landed = holes ? shared_.holed_tile_landed : full;
       shared_.kv_ring.wait_empty(v_at);
-      if (arch::elect_one()) {
-        load_tile<Masked>(values, params_.v_map, work, note.first_key,
-                          holes ? shared_.holed_tile_landed : full);
+      if constexpr (Shared::kFp8) {
+        arch::wait_for_previous_kernel();  // which transposes V
+        if (arch::elect_one()) load_groups(values, params_, work, note.first_key, landed);
+      } else if (arch::elect_one()) {
+        load_tile<Masked>(values, params_.v_map, work, note.first_key, landed);
       }
       if (holes) {
-        clear_holes(values, tiles.real_keys(note.first_key + tile::lane_index() % 8));
+        clear_holes(values, [&](int key) { return tiles.real_keys(note.first_key + key); });
         if (tile::lane_index() == 0) arch::arrive(full);
       }
     }
@@ -89,11 +93,12 @@ class Loader {
   template <bool Masked, class Tile>
   FOVEAL_DEVICE static void load_tile(Tile& destination, const arch::TensorMap& map,
                                       const Work& work, int first_key, arch::Barrier& landed) {
-    // A block pattern's tile may pass the tensor's end, which the copy engine sees only from origin
-    // 0.
-    const int origin_key = Masked && first_key >= work.key_begin ? 0 : work.key_begin;
-    arch::BoxOrigin origin{{0, first_key - origin_key, work.kv_origin - work.key_begin + origin_key,
-                            work.kv_head, work.kv_batch}};
+    // A tile of FP8 or of a block pattern may pass the tensor's end, which the copy engine sees
+    // only from token 0. Hidden keys need no zeros in K.
+    const bool from_start = Shared::kFp8 || (Masked && first_key >= work.key_begin);
+    const int key = first_key - work.key_begin;
+    arch::BoxOrigin origin{{0, from_start ? work.kv_origin + key : key,
+                            from_start ? 0 : work.kv_origin, work.kv_head, work.kv_batch}};
     arch::arrive_expecting(landed, sizeof(Tile));
 #pragma unroll
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
@@ -103,17 +108,23 @@ class Loader {
   }
 
   // A weight of zero does not cancel a NaN, so the values of keys that no row sees are zeroed.
-  // `real` has a bit for every eighth row, from row lane % 8.
-  FOVEAL_DEVICE void clear_holes(typename Shared::VTile& values, std::uint32_t real) {
-    constexpr int kLanesPerRow = tile::kWarpThreads / 8;
-    arch::wait(shared_.holed_tile_landed, holed_tiles_.take().lap_parity);
+  // `real_keys(key)` has a bit for every eighth key of the tile, from `key`.
+  template <class RealKeys>
+  FOVEAL_DEVICE void clear_holes(typename Shared::VTile& values, const RealKeys& real_keys) {
     const int lane = tile::lane_index();
+    arch::wait(shared_.holed_tile_landed, holed_tiles_.take().lap_parity);
+    if constexpr (Shared::kFp8) {
+      clear_keys(values, {real_keys(2 * (lane % 4)), real_keys(2 * (lane % 4) + 1)});
+    } else {
+      constexpr int kLanesPerRow = tile::kWarpThreads / 8;
+      std::uint32_t real = real_keys(lane % 8);
 #pragma unroll 1
-    for (int row = lane % 8; row < kTileKeys; row += 8, real >>= 1) {
-      if ((real & 1) != 0) continue;
+      for (int row = lane % 8; row < kTileKeys; row += 8, real >>= 1) {
+        if ((real & 1) != 0) continue;
 #pragma unroll
-      for (int chunk = 0; chunk < Shared::kValueDim / 8; chunk += kLanesPerRow) {
-        arch::store_shared(values.chunk(row, chunk + lane / 8), arch::Bytes16{});
+        for (int chunk = 0; chunk < Shared::kValueDim / 8; chunk += kLanesPerRow) {
+          arch::store_shared(values.chunk(row, chunk + lane / 8), arch::Bytes16{});
+        }
       }
     }
     arch::fence_async_proxy();

@@ -7,7 +7,9 @@
 #include "arch/sm90/tensor_map.h"
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
+#include "kernels/fp8/transpose.h"
 #include "tile/key_bits.h"
+#include "tile/logit_scale.h"
 
 namespace foveal::gpu::dense {
 
@@ -36,10 +38,8 @@ constexpr int count_tail_units(const Plan& plan, int units, int query_tiles) {
 
 struct Params {
   arch::TensorMap q_map;  // [channel, head, token, batch]
-  // [channel, key, origin, head, batch]. Key and origin both step through tokens; the copy engine
-  // bounds only each on its own, so keys before an item's origin arrive as zeros and are not read.
-  arch::TensorMap k_map;
-  arch::TensorMap v_map;
+  arch::TensorMap k_map;  // see key_map.h
+  arch::TensorMap v_map;  // unless V is FP8
   // For a staged output; see clipping_map.h.
   arch::TensorMap out_map;
 
@@ -53,13 +53,12 @@ struct Params {
   Divisor tail_units;
   int first_query_tile = 0;   // of the band that this launch covers; see block_digest.h
   bool ragged_batch = false;  // whether any lengths or offsets are on the device
-  float score_scale = 1;      // turns a score, after the cap's tanh if any, into a logit
-  float tanh_scale = 0;       // 0 without a cap
-  float score_scale_log2 = 1;
+  tile::LogitScale scale{};
   bool staged_output = false;
   bool exact_maximum = false;
   bool has_row_outputs = false;  // the LSE or the statistics
   tile::MaskSummary mask_summary{};
+  TransposedValues values{};               // FP8's V
   std::uint32_t* tickets_drawn = nullptr;  // null if items are dealt out in rotation
 };
 

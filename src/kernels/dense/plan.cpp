@@ -7,6 +7,8 @@
 
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
+#include "core/block_pattern.h"
+#include "core/half.h"
 #include "foveal/error.h"
 #include "kernels/dense/config.h"
 #include "kernels/dense/instances.h"
@@ -64,7 +66,7 @@ int choose_splits(const AttentionProblem& problem, Count items, Count key_tiles,
       static_cast<double>(batch * problem.q_tokens * problem.heads) * problem.value_dim * 4;
   const Count kv_batch = problem.cu_seqlens_k.present() ? 1 : problem.batch;
   const auto kv_bytes = static_cast<double>(kv_batch * problem.kv_tokens * problem.kv_heads) *
-                        (problem.head_dim + problem.value_dim) * 2;
+                        (problem.head_dim + problem.value_dim) * size_of(problem.k.dtype);
   // The partial states take no more memory than the keys and values.
   const Count most =
       std::min({key_tiles, Count{kMaxSplits}, static_cast<Count>(kv_bytes / state_bytes)});
@@ -96,14 +98,22 @@ bool has_hidden_costs(const AttentionProblem& problem) {
   return problem.mask.data != nullptr || problem.blocks.present() || problem.is_ragged();
 }
 
+// A guess: an element mask is usually padding or a triangle.
+bool cuts_most_tiles(const AttentionProblem& problem) {
+  constexpr int kUsualTile = 128;
+  const BlockPattern& blocks = problem.blocks;
+  return blocks.present() && (blocks.block_rows % kUsualTile != 0 ||
+                              blocks.block_keys % kUsualTile != 0 || blocks.inner != nullptr);
+}
+
 }  // namespace
 
 int choose_config(const AttentionProblem& problem) {
-  const bool changes_scores =
-      problem.softcap > 0 || (problem.mask.data != nullptr && problem.mask.dtype != DType::boolean);
+  const bool biased = problem.mask.data != nullptr && problem.mask.dtype != DType::boolean;
+  const bool needs_registers = problem.softcap > 0 || biased || cuts_most_tiles(problem);
   const auto* const found = std::ranges::find_if(kConfigs, [&](const Config& config) {
-    return problem.head_dim <= config.head_dim && problem.value_dim <= config.value_dim &&
-           !(config.q_in_registers && changes_scores);
+    return config.is_fp8() == is_fp8(problem.q.dtype) && problem.head_dim <= config.head_dim &&
+           problem.value_dim <= config.value_dim && !(config.q_in_registers && needs_registers);
   });
   return static_cast<int>(found - kConfigs.begin());
 }
@@ -114,8 +124,11 @@ Plan make_plan(const AttentionProblem& problem, int config_idx, int multiprocess
   Plan plan{.config_idx = config_idx,
             .uneven = has_hidden_costs(problem) || problem.window_left < kUnbounded ||
                       problem.window_right < kUnbounded};
-  plan.packed_heads =
-      choose_packed_heads(problem.heads / problem.kv_heads, lengths.queries, config.warpgroups);
+  // Heads with patterns of their own would visit each other's tiles.
+  const bool own_patterns = problem.blocks.varies_by_head() && lengths.queries > kWarpgroupRows;
+  plan.packed_heads = own_patterns ? 1
+                                   : choose_packed_heads(problem.heads / problem.kv_heads,
+                                                         lengths.queries, config.warpgroups);
   plan.warpgroup_tokens = kWarpgroupRows / plan.packed_heads;
   plan.block_tokens = plan.warpgroup_tokens * config.warpgroups;
 

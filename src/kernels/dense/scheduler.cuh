@@ -19,7 +19,7 @@
 namespace foveal::gpu::dense {
 
 // A whole warp runs it. Tickets must not fall from one call to the next.
-template <int TileKeys>
+template <int TileKeys, bool Fp8>
 class Scheduler {
  public:
   FOVEAL_DEVICE explicit Scheduler(const Params& params) : params_(params) {}
@@ -140,6 +140,16 @@ class Scheduler {
     work.key_begin = begin;
     work.key_end = end;
     work.kv_origin = sequence.keys.first + begin;
+    if constexpr (Fp8) {
+      work.real_key_end = end > begin ? std::min(end, sequence.keys.count) : 0;
+      work.first_value_group =
+          params_.values.first_group(problem, sequence_idx, sequence, work.kv_head);
+      // Packed rows outside every sequence see no key, and have no scales.
+      const int scaled = sequence_idx < problem.batch ? sequence_idx : 0;
+      work.sequence_idx = scaled;
+      work.key_scale = problem.k_scale.at(scaled, 0, work.kv_head);
+      work.value_scale = problem.v_scale.at(scaled, 0, work.kv_head);
+    }
   }
 
   const Params& params_;

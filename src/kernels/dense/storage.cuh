@@ -6,8 +6,11 @@
 #include <type_traits>
 
 #include "arch/sm90/barrier.cuh"
+#include "core/half.h"
 #include "kernels/dense/config.h"
 #include "kernels/dense/instances.h"
+#include "tile/grouped_tile.cuh"
+#include "tile/long_sum.cuh"
 #include "tile/ring.cuh"
 #include "tile/shared_tile.cuh"
 #include "tile/warp.cuh"
@@ -33,6 +36,13 @@ struct alignas(16) Work {
   int kv_head;
   int kv_origin;  // key_begin's token in k and v
 
+  // Only for FP8.
+  int real_key_end;  // key_end, unless a block pattern has moved that past the sequence's end
+  std::int64_t first_value_group;
+  int sequence_idx;
+  float key_scale;
+  float value_scale;
+
   [[nodiscard]] constexpr bool exists() const { return tokens >= 0; }
 };
 
@@ -45,11 +55,12 @@ struct alignas(8) RowPlace {
 // Travels with each tile of K.
 struct alignas(8) TileNote {
   enum Flag : std::uint8_t {
-    kLast = 1,    // of its work item
-    kEdge = 2,    // some row's range of keys starts or ends inside it
-    kMasked = 4,  // the mask changes some score
-    kHoles = 8,   // some key's value may hold NaN, since no row sees it
-    kExact = 16,  // the softmax must find its true maximum
+    kLast = 1,     // of its work item
+    kEdge = 2,     // some row's range of keys starts or ends inside it
+    kMasked = 4,   // the mask changes some score
+    kHoles = 8,    // some key's value may hold NaN, since no row sees it
+    kExact = 16,   // the softmax must find its true maximum
+    kNewRun = 32,  // FP8: the accumulator moves to the long sum before this tile's P V
   };
 
   int first_key;
@@ -67,6 +78,7 @@ struct Storage {
   static constexpr bool kQInRegisters = kConfig.q_in_registers;
   static constexpr int kEarlySteps = kConfig.early_steps;
   static constexpr int kStagingColumns = kConfig.staging_columns;
+  static constexpr bool kFp8 = kConfig.is_fp8();
   static constexpr int kConsumerWarps = kWarpgroups * tile::kWarpgroupWarps;
   static constexpr int kThreads = (kWarpgroups + 1) * tile::kWarpgroupThreads;
   // Consumers hold two items while they pass from one to the next; the loader may be further on.
@@ -75,10 +87,11 @@ struct Storage {
   using Element = T;
   using QTile = tile::SharedTile<T, tile::kWarpgroupRows, kHeadDim>;
   using KTile = tile::SharedTile<T, kTileKeys, kHeadDim>;
-  using VTile = tile::SharedTile<T, kTileKeys, kValueDim>;
+  using VTile = tile::ValueTile<T, kTileKeys, kValueDim>;
 
-  using Staging = tile::SharedTile<T, tile::kWarpgroupRows, std::max(kStagingColumns, 1)>;
-  struct NoStaging {};
+  using LongSum = tile::LongSum<kValueDim>;
+  using Staging = tile::SharedTile<BFloat16, tile::kWarpgroupRows, std::max(kStagingColumns, 1)>;
+  struct Nothing {};
 
   // Tiles of K and V alternate in one ring.
   union Slot {
@@ -88,7 +101,8 @@ struct Storage {
 
   Slot slots[kSlots];
   QTile q[kWarpgroups];
-  std::conditional_t<(kStagingColumns > 0), Staging[kWarpgroups], NoStaging> staging;
+  std::conditional_t<(kStagingColumns > 0), Staging[kWarpgroups], Nothing> staging;
+  std::conditional_t<kFp8, typename LongSum::Storage[kWarpgroups], Nothing> long_sums;
   Work work[kWorkSlots];
   TileNote notes[kSlots];
   RowPlace row_places[kWarpgroups * tile::kWarpgroupRows];

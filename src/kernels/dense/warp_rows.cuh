@@ -47,14 +47,20 @@ struct WarpRows {
     return place(thread_row).token < work.live_tokens;
   }
 
-  // Hides the keys outside each row's range, and if `masked` those that the mask hides.
-  template <int Keys>
-  FOVEAL_DEVICE void hide(tile::Accumulator<Keys>& scores, int first_key, bool masked) const {
-    tile::VisibleColumns visible[tile::kThreadRows] = {in_range(0, first_key),
-                                                       in_range(1, first_key)};
-    if (masked) intersect_with_mask(visible, first_key);
+  // The keys in each row's range, less those that the mask hides if `masked`.
+  [[nodiscard]] FOVEAL_DEVICE tile::VisibleRows visible(int first_key, bool masked) const {
+    tile::VisibleRows result{{in_range(0, first_key), in_range(1, first_key)}};
+    if (masked) intersect_with_mask(result.rows, first_key);
+    return result;
+  }
+
+  // What turns each row's FP8 scores into real ones.
+  FOVEAL_DEVICE void load_input_scales(float (&scales)[tile::kThreadRows]) const {
 #pragma unroll
-    for (int row = 0; row < tile::kThreadRows; ++row) tile::hide(scores, row, visible[row]);
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      scales[row] =
+          work.key_scale * params.problem.q_scale.at(work.sequence_idx, 0, place(row).head);
+    }
   }
 
   // Adds the additive mask, which is fp32 or T, and hides the keys outside each row's range.
@@ -72,7 +78,7 @@ struct WarpRows {
   [[nodiscard]] FOVEAL_DEVICE tile::VisibleColumns in_range(int thread_row, int first_key) const {
     const int token = place(thread_row).token;
     const int begin = std::max(work.key_begin, work.window_begin + token) - first_key;
-    const int end = work.window_end + token - first_key;
+    const int end = std::min(work.key_end, work.window_end + token) - first_key;
     return tile::VisibleColumns::between(begin, token < work.live_tokens ? end : 0);
   }
 

@@ -62,6 +62,15 @@ FOVEAL_DEVICE std::uint32_t group_bits(const TokenRange& range, int first_key) {
   return below(range.first + range.count) & ~below(range.first);
 }
 
+// The keys in some query's window.
+FOVEAL_DEVICE TokenRange keys_in_sight(const AttentionProblem& problem, const Sequence& sequence) {
+  const auto clamped = [&](std::int64_t key) {
+    return static_cast<int>(std::clamp<std::int64_t>(key, 0, sequence.keys.count));
+  };
+  const int first = clamped(sequence.q_offset - problem.window_left);
+  return {first, clamped(sequence.q_offset + sequence.live_queries + problem.window_right) - first};
+}
+
 FOVEAL_DEVICE int packed_start(const AttentionProblem& problem, int sequence_idx) {
   return first_packed_group(sequence_idx,
                             problem.cu_seqlens_k.clamped(sequence_idx, 0, problem.kv_tokens));
@@ -85,14 +94,15 @@ FOVEAL_DEVICE GroupKeys find_keys(const TransposeParams& params, int batch, int 
   const AttentionProblem& problem = params.problem;
   const bool packed = problem.cu_seqlens_k.present();
   const int sequence_idx = packed ? packed_owner(problem, group) : batch;
-  const TokenRange keys = problem.sequence(sequence_idx).keys;
+  const Sequence sequence = problem.sequence(sequence_idx);
+  const TokenRange keys = sequence.keys;
   if (packed) group -= first_packed_group(sequence_idx, keys.first);
   if (group < 0 || group >= ceil_div(keys.count, kGroupKeys)) return {0, 0};
 
   const int first_key = group * kGroupKeys;
   const BlockPattern& blocks = problem.blocks;
-  if (!blocks.key_sizes.present())
-    return {keys.first + first_key, group_bits({0, keys.count}, first_key)};
+  const std::uint32_t in_sight = group_bits(keys_in_sight(problem, sequence), first_key);
+  if (!blocks.key_sizes.present()) return {keys.first + first_key, in_sight};
   std::uint32_t live = 0;
   const int last = (first_key + kGroupKeys - 1) / params.block_keys;
 #pragma unroll 1
@@ -100,7 +110,7 @@ FOVEAL_DEVICE GroupKeys find_keys(const TransposeParams& params, int batch, int 
        ++column) {
     live |= group_bits(blocks.keys_of(column, keys.count), first_key);
   }
-  return {keys.first + first_key, live};
+  return {keys.first + first_key, live & in_sight};
 }
 
 FOVEAL_DEVICE void load_piece(const TransposeParams& params, int batch, int head, int piece,

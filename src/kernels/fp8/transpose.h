@@ -5,8 +5,8 @@
 // {2 t, 2 t + 1, 8 + 2 t, 9 + 2 t}[i]. Those are the columns of an accumulator that one thread
 // holds, so the weights, packed in order, are operand A.
 //
-// Every byte is written. Channels past value_dim, keys past a sequence's count and the padding of
-// key blocks are zero, and V is not read there.
+// Every byte is written. Channels past value_dim, keys past a sequence's count or outside every
+// window, and the padding of key blocks are zero, and V is not read there.
 #pragma once
 
 #include <cstdint>

@@ -175,10 +175,11 @@ tile::MaskSummary summarize_mask(const AttentionProblem& problem, int tile_token
     next_free += rows.rows() * row_words;
     return bits;
   };
-  tile::MaskSummary summary{.bias = problem.mask,
-                            .visible = boolean ? take_bits(shape) : tile::KeyBits{},
-                            .seen = take_bits(tiles),
-                            .unchanged = take_bits(tiles)};
+  tile::MaskSummary summary{
+      .bias = problem.mask.dtype == DType::boolean ? ElementMask{} : problem.mask,
+      .visible = boolean ? take_bits(shape) : tile::KeyBits{},
+      .seen = take_bits(tiles),
+      .unchanged = take_bits(tiles)};
   summary.real = summary.seen;
 
   float* bias_copy = nullptr;

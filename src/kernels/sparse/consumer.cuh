@@ -30,6 +30,8 @@ class Consumer {
     while (rows().work.exists()) {
       softmax_.reset();
       output_ = {};
+      long_sum_.reset();
+      run_steps_ = 0;
       exact_ = true;
       for (Note note = await_step(); ++notes_read_, !note.has(Note::kEnd);) note = take_step(note);
 
@@ -37,6 +39,7 @@ class Consumer {
       const WorkCursor item = work_at_;
       const WarpRows item_rows = rows();
       start_next_item();
+      if constexpr (kFp8) long_sum_.add_to(output_, shared_.long_sums[warpgroup()]);
       item_rows.template store<T>(output_, softmax_);
       shared_.work_ring.release(item);
     }
@@ -46,7 +49,12 @@ class Consumer {
   using T = typename Shared::Element;
   using Cursor = tile::RingCursor<Shared::kSlots>;
   using WorkCursor = tile::RingCursor<Shared::kWorkSlots>;
-  static constexpr int kSteps = kStepKeys / 16;
+  using Scores = tile::Accumulator<kStepKeys>;
+  using Weights = tile::Operand<tile::Weight<T>, kStepKeys>;
+  using Queries = tile::Operand<T, Shared::kHeadDim>;
+  static constexpr bool kFp8 = Shared::kFp8;
+  static constexpr int kSteps = Weights::kSteps;
+  static constexpr int kFp8RunSteps = 32;  // see long_sum.cuh
 
   [[nodiscard]] FOVEAL_DEVICE WarpRows rows() const {
     return {params_, shared_.work[work_at_.slot], warp_};
@@ -55,12 +63,13 @@ class Consumer {
   FOVEAL_DEVICE void start_next_item() {
     work_at_ = work_cursor_.take();
     shared_.work_ring.wait_full(work_at_);
-    if (rows().work.exists()) rows().load_queries(queries_);
+    if (!rows().work.exists()) return;
+    rows().load_queries(queries_);
+    if constexpr (kFp8) rows().load_input_scales(input_scales_);
   }
 
-  [[nodiscard]] FOVEAL_DEVICE auto& queue() const {
-    return shared_.queues[warp_ / tile::kWarpgroupWarps];
-  }
+  [[nodiscard]] FOVEAL_DEVICE int warpgroup() const { return warp_ / tile::kWarpgroupWarps; }
+  [[nodiscard]] FOVEAL_DEVICE auto& queue() const { return shared_.queues[warpgroup()]; }
 
   [[nodiscard]] FOVEAL_DEVICE tile::RingCursor<Shared::kNotes> note_at() const {
     return {static_cast<int>(notes_read_ % Shared::kNotes),
@@ -94,20 +103,28 @@ class Consumer {
   FOVEAL_DEVICE Note take_step(Note note) {
     const Cursor at = slot_of(note);
     auto& slot = shared_.slots[at.slot];
-    tile::Accumulator<kStepKeys> scores;
-    tile::pin<0, Shared::kHeadDim / 16>(queries_);
+    Scores scores;
+    tile::pin<0, Queries::kSteps>(queries_);
     arch::wgmma_fence();
     tile::multiply_transposed(scores, queries_, slot.k);
     arch::wgmma_commit();
     tile::await_product<0>(scores);
 
-    tile::Operand<T, kStepKeys> weights;
+    Weights weights;
     if (exact_) [[unlikely]] {
       weigh_exactly(weights, scores, note);
     } else if (!try_weigh(weights, scores, note)) [[unlikely]] {
-      // The weights have taken the scores' registers.
-      tile::multiply_transposed_in_warp(scores, queries_, slot.k);
+      // Weights of 16 bits have taken the scores' registers.
+      if constexpr (!kFp8) tile::multiply_transposed_in_warp(scores, queries_, slot.k);
       weigh_exactly(weights, scores, note);
+    }
+
+    if constexpr (kFp8) {
+      if (run_steps_++ == kFp8RunSteps) [[unlikely]] {
+        long_sum_.absorb(output_, shared_.long_sums[warpgroup()]);
+        output_ = {};
+        run_steps_ = 1;
+      }
     }
 
     tile::pin(output_);
@@ -121,23 +138,24 @@ class Consumer {
     return next.has(Note::kEnd) ? await_step() : next;
   }
 
-  FOVEAL_DEVICE bool try_weigh(tile::Operand<T, kStepKeys>& weights,
-                               tile::Accumulator<kStepKeys>& scores, Note note) {
+  FOVEAL_DEVICE bool try_weigh(Weights& weights, Scores& scores, Note note) {
     if (note.has(Note::kEdge)) [[unlikely]]
-      rows().hide(scores, shared_.steps[note.slot()]);
+      rows().template hide<kFp8>(scores, shared_.steps[note.slot()]);
     float sums[tile::kThreadRows];
-    softmax_.try_weigh<0, kSteps>(weights, scores, tile::Unchanged{}, params_.scale.outer_log2,
-                                  sums);
-    return softmax_.accept(sums, [](int) { return true; });
+    const float slope = params_.scale.outer_log2;
+    softmax_.try_weigh<0, kSteps>(weights, scores, tile::Unchanged{},
+                                  {slope * input_scales_[0], slope * input_scales_[1]}, sums);
+    return softmax_.accept(weights, sums, [](int) { return true; });
   }
 
-  FOVEAL_DEVICE void weigh_exactly(tile::Operand<T, kStepKeys>& weights,
-                                   tile::Accumulator<kStepKeys>& scores, Note note) {
-    const float scale = tile::prepare_scores(scores, params_.scale, false);
-    if (note.has(Note::kEdge)) rows().hide(scores, shared_.steps[note.slot()]);
+  FOVEAL_DEVICE void weigh_exactly(Weights& weights, Scores& scores, Note note) {
+    if constexpr (kFp8) scores.scale_rows(input_scales_);
+    const float scale = tile::prepare_scores(scores, params_.scale, params_.scale.capped(), false);
+    if (note.has(Note::kEdge)) rows().template hide<kFp8>(scores, shared_.steps[note.slot()]);
     float rescale[tile::kThreadRows];
     softmax_.weigh(weights, scores, scale, rescale);
     output_.scale_rows(rescale);
+    if constexpr (kFp8) long_sum_.scale_rows(rescale);
     exact_ = params_.always_exact || !softmax_.has_usable_references();
   }
 
@@ -149,9 +167,14 @@ class Consumer {
   unsigned notes_read_ = 0;
   bool exact_ = true;  // whether the next step must find its rows' maxima
 
-  tile::Operand<T, Shared::kHeadDim> queries_{};
+  Queries queries_{};
   tile::Accumulator<Shared::kHeadDim> output_{};
   tile::OnlineSoftmax softmax_{};
+
+  // Only FP8 changes these.
+  float input_scales_[tile::kThreadRows] = {1, 1};
+  typename Shared::LongSum long_sum_;
+  int run_steps_ = 0;
 };
 
 }  // namespace foveal::gpu::sparse

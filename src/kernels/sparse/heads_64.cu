@@ -2,6 +2,6 @@
 
 namespace foveal::gpu::sparse {
 
-template void launch_instance<64>(const Params&, void*);
+template void launch_instance<64, false>(const Params&, void*);
 
 }  // namespace foveal::gpu::sparse

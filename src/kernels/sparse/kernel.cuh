@@ -15,13 +15,14 @@
 //   queue.posted     K's loader                            one warpgroup       notes[place]
 #pragma once
 
+#include <type_traits>
+
 #include "arch/launch.cuh"
 #include "arch/sm80/thread.cuh"
 #include "arch/sm90/barrier.cuh"
 #include "arch/sm90/thread.cuh"
 #include "arch/sm90/tma.cuh"
 #include "core/half.h"
-#include "foveal/tensor.h"
 #include "kernels/sparse/consumer.cuh"
 #include "kernels/sparse/loader.cuh"
 #include "kernels/sparse/params.h"
@@ -68,13 +69,13 @@ void launch_kernel(const Params& params, void* stream) {
                                          stream, params);
 }
 
-template <int HeadDim>
+template <int HeadDim, bool Fp8>
 void launch_instance(const Params& params, void* stream) {
-  if (params.layout.problem.q.dtype == DType::float16) {
-    launch_kernel<Storage<Half, HeadDim>>(params, stream);
-  } else {
-    launch_kernel<Storage<BFloat16, HeadDim>>(params, stream);
-  }
+  using First = std::conditional_t<Fp8, E4M3, BFloat16>;
+  using Second = std::conditional_t<Fp8, E5M2, Half>;
+  params.layout.problem.q.dtype == First::kDType
+      ? launch_kernel<Storage<First, HeadDim>>(params, stream)
+      : launch_kernel<Storage<Second, HeadDim>>(params, stream);
 }
 
 }  // namespace foveal::gpu::sparse

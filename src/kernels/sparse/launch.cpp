@@ -1,6 +1,7 @@
 #include "kernels/sparse/launch.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <limits>
@@ -18,6 +19,7 @@
 #include "foveal/context.h"
 #include "foveal/error.h"
 #include "foveal/tensor.h"
+#include "kernels/fp8/transpose.h"
 #include "kernels/sparse/layout.h"
 #include "kernels/sparse/params.h"
 #include "kernels/sparse/steps.h"
@@ -33,6 +35,9 @@ namespace {
 using Count = std::int64_t;
 
 constexpr int kLargestHead = 128;
+constexpr std::array kLaunchers{
+    std::array{&launch_instance<64, false>, &launch_instance<128, false>},
+    std::array{&launch_instance<64, true>, &launch_instance<128, true>}};
 
 // Times per score, against the dense kernel without a mask; from bsr-16x16 and bsr-4x4.
 constexpr double kGatheredCost = 1.6;
@@ -124,12 +129,11 @@ void run(const Layout& layout, const CoarseTerm& coarse, int multiprocessors,
   Rows& target = params.layout.problem.outputs.out;
   if (!aligned) target = scratch_rows(context, out.dtype, problem.out_shape());
 
+  const bool narrow = std::max(problem.head_dim, problem.value_dim) <= kLargestHead / 2;
+  const bool fp8 = is_fp8(problem.q.dtype);
+  if (fp8) params.values = transpose_values(problem, kLargestHead / (narrow ? 2 : 1), 1, context);
   params.plan = plan_steps(layout, context);
-  if (std::max(problem.head_dim, problem.value_dim) <= 64) {
-    launch_instance<64>(params, context.stream);
-  } else {
-    launch_instance<kLargestHead>(params, context.stream);
-  }
+  kLaunchers.at(fp8 ? 1 : 0).at(narrow ? 0 : 1)(params, context.stream);
   if (!aligned) copy_rows(target, out, problem.out_shape(), context);
 }
 
@@ -138,8 +142,8 @@ void run(const Layout& layout, const CoarseTerm& coarse, int multiprocessors,
 bool suits(const AttentionProblem& problem, int dense_tokens, int dense_keys) {
   const int packed_heads = choose_packed_heads(problem);
   if (!fits(problem, packed_heads)) return false;
-  if (is_fp8(problem.q.dtype)) return false;
   const BlockPattern& blocks = problem.blocks;
+  if (is_fp8(problem.q.dtype) && blocks.block_keys % kGroupKeys != 0) return false;
   if (blocks.block_rows % dense_tokens == 0 && blocks.block_keys % dense_keys == 0) {
     return blocks.key_sizes.present();
   }

@@ -9,10 +9,12 @@
 #include "arch/sm90/tensor_map.h"
 #include "arch/sm90/thread.cuh"
 #include "arch/sm90/tma.cuh"
+#include "kernels/fp8/transpose.h"
 #include "kernels/sparse/layout.h"
 #include "kernels/sparse/params.h"
 #include "kernels/sparse/steps.h"
 #include "kernels/sparse/storage.cuh"
+#include "tile/grouped_tile.cuh"
 #include "tile/ring.cuh"
 #include "tile/warp.cuh"
 
@@ -82,24 +84,22 @@ class Loader {
     };
     const Piece first = piece(0);
     const auto at = cursor_.take();
-    KeyTile& target = LoadsKeys ? shared_.slots[at.slot].k : shared_.slots[at.slot].v;
-    const KeyMaps& maps = LoadsKeys ? params_.k_maps : params_.v_maps;
+    auto& target = own_tile(shared_.slots[at.slot]);
     arch::Barrier& full = shared_.kv_ring.full[at.slot];
 
     shared_.kv_ring.wait_empty(at);
     if (tile::lane_index() == lane) {
       if (LoadsKeys) shared_.steps[at.slot] = own;
-      arch::arrive_expecting(full, sizeof(KeyTile));
+      arch::arrive_expecting(full, sizeof(target));
     }
     arch::sync_warp();
     if ((traits & kAdjacent) != 0) {
-      load_keys(target, 0, maps.step, 0, first.first_key(), full);
+      load_keys<kStepKeys>(target, 0, first.first_key(), kStepKeys, full);
     } else {
 #pragma unroll
       for (int index = 0; index < kStepPieces; ++index) {
         const Piece next = index == 0 ? first : piece(index);
-        load_keys(target, index * kPieceKeys, maps.piece, kPieceKeys - next.keys(),
-                  next.first_key(), full);
+        load_keys<kPieceKeys>(target, index * kPieceKeys, next.first_key(), next.keys(), full);
       }
     }
 
@@ -115,16 +115,42 @@ class Loader {
     }
   }
 
-  // The box's first `missing` rows become zeros.
-  FOVEAL_DEVICE void load_keys(KeyTile& target, int row, const arch::TensorMap& map, int missing,
-                               int first_key, arch::Barrier& landed) const {
+  FOVEAL_DEVICE static auto& own_tile(typename Shared::Slot& slot) {
+    if constexpr (LoadsKeys) {
+      return slot.k;
+    } else {
+      return slot.v;
+    }
+  }
+
+  // Fills `Rows` rows, of which `keys` are real.
+  template <int Rows>
+  FOVEAL_DEVICE void load_keys(KeyTile& target, int row, int first_key, int keys,
+                               arch::Barrier& landed) const {
     if (!arch::elect_one()) return;
+    const KeyMaps& maps = LoadsKeys ? params_.k_maps : params_.v_maps;
+    // FP8's keys come first in a short piece, and need no zeros since their scores are hidden.
+    const int key = Shared::kFp8 ? first_key : keys - Rows;
+    const int origin = Shared::kFp8 ? 0 : first_key;
 #pragma unroll
     for (int panel = 0; panel < KeyTile::kPanels; ++panel) {
-      arch::load_box(target.panel_row(panel, row), map,
-                     {{panel * KeyTile::kPanelColumns, -missing, first_key, kv_head_, batch_}},
-                     landed);
+      arch::load_box(target.panel_row(panel, row), Rows == kStepKeys ? maps.step : maps.piece,
+                     {{panel * KeyTile::kPanelColumns, key, origin, kv_head_, batch_}}, landed);
     }
+  }
+
+  // The pre-pass has zeroed FP8's padding, and group 0 for an empty piece.
+  template <int Rows, class T, int Channels>
+  FOVEAL_DEVICE void load_keys(tile::GroupedTile<T, kStepKeys, Channels>& target, int row,
+                               int first_key, int keys, arch::Barrier& landed) const {
+    if (!arch::elect_one()) return;
+    constexpr int kGroupBytes = Channels * kGroupKeys;
+    const TransposedValues& values = params_.values;
+    const std::int64_t group = values.margin_groups + batch_ * values.batch_stride +
+                               kv_head_ * values.head_stride + first_key / kGroupKeys;
+    arch::load_bytes(target.groups[row / kGroupKeys],
+                     values.data + (keys > 0 ? group : 0) * kGroupBytes,
+                     Rows / kGroupKeys * kGroupBytes, landed);
   }
 
   // Lane r serves reader r.

@@ -3,6 +3,7 @@
 
 #include "arch/sm90/tensor_map.h"
 #include "core/views.h"
+#include "kernels/fp8/transpose.h"
 #include "kernels/sparse/layout.h"
 #include "kernels/sparse/steps.h"
 #include "tile/logit_scale.h"
@@ -23,7 +24,8 @@ struct CoarseTerm {
 
 struct Params {
   KeyMaps k_maps{};
-  KeyMaps v_maps{};
+  KeyMaps v_maps{};  // unless V is FP8
+  TransposedValues values{};
   Layout layout{};
   StepPlan plan{};
   CoarseTerm coarse{};
@@ -33,8 +35,8 @@ struct Params {
   bool always_exact = false;
 };
 
-// Defined in kernel.cuh, and compiled once for each head size.
-template <int HeadDim>
+// Defined in kernel.cuh, and compiled once for each head size and element size.
+template <int HeadDim, bool Fp8>
 void launch_instance(const Params& params, void* stream);
 
 }  // namespace foveal::gpu::sparse

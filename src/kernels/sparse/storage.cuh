@@ -2,10 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "arch/sm90/barrier.cuh"
 #include "kernels/sparse/layout.h"
 #include "kernels/sparse/steps.h"
+#include "tile/grouped_tile.cuh"
+#include "tile/long_sum.cuh"
 #include "tile/ring.cuh"
 #include "tile/shared_tile.cuh"
 #include "tile/warp.cuh"
@@ -47,7 +50,8 @@ struct Note {
 template <class T, int HeadDim>
 struct Storage {
   static constexpr int kHeadDim = HeadDim;
-  static constexpr int kSlots = HeadDim > 64 ? 7 : 12;
+  static constexpr bool kFp8 = sizeof(T) == 1;
+  static constexpr int kSlots = HeadDim <= 64 ? 12 : (kFp8 ? 8 : 7);
   static constexpr int kWorkSlots = 2;
   static constexpr int kConsumerWarps = kItemTiles * tile::kWarpgroupWarps;
   static constexpr int kLoaderWarps = 2;
@@ -58,10 +62,13 @@ struct Storage {
 
   using Element = T;
   using KeyTile = tile::SharedTile<T, kStepKeys, HeadDim>;
+  using ValueTile = tile::ValueTile<T, kStepKeys, HeadDim>;
+  using LongSum = tile::LongSum<HeadDim>;
+  struct Nothing {};
 
   struct Slot {
     KeyTile k;
-    KeyTile v;
+    ValueTile v;
   };
 
   struct Queue {
@@ -70,6 +77,7 @@ struct Storage {
   };
 
   Slot slots[kSlots];
+  std::conditional_t<kFp8, typename LongSum::Storage[kItemTiles], Nothing> long_sums;
   Step steps[kSlots];
   Work work[kWorkSlots];
   Queue queues[kItemTiles];

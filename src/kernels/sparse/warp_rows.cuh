@@ -31,6 +31,17 @@ struct WarpRows {
     load_rows(queries, problem().q, problem().head_dim);
   }
 
+  // What turns each row's FP8 scores into real ones.
+  FOVEAL_DEVICE void load_input_scales(float (&scales)[tile::kThreadRows]) const {
+#pragma unroll
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      scales[row] = problem().k_scale.at(work.batch, 0, work.kv_head) *
+                    problem().q_scale.at(work.batch, 0, head(row));
+    }
+  }
+
+  // A short piece's keys are its last columns, or in FP8 its first.
+  template <bool Fp8>
   FOVEAL_DEVICE void hide(tile::Accumulator<kStepKeys>& scores, const Step& step) const {
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
@@ -43,10 +54,11 @@ struct WarpRows {
 #pragma unroll
       for (int index = 0; index < kStepPieces; ++index) {
         const Piece piece = step.pieces[index];
-        // A short piece's keys are its last columns.
-        const int first = piece.first_key() + piece.keys() - kPieceKeys + tile::fragment_column();
+        const int piece_end = piece.first_key() + piece.keys();
+        const int first =
+            (Fp8 ? piece.first_key() : piece_end - kPieceKeys) + tile::fragment_column();
         const int low = std::max(begin, piece.first_key()) - first;
-        const int high = end - first;
+        const int high = std::min(end, piece_end) - first;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const int column = i / 2 * 8 + i % 2;
@@ -61,13 +73,16 @@ struct WarpRows {
                            const tile::OnlineSoftmax& softmax) const {
     const SoftmaxOutputs& outputs = problem().outputs;
     const int own_row = tile::RowTotals::own_row();
-    const tile::RowTotals totals =
-        tile::total_rows(softmax, problem(), [&] { return head(own_row); });
+    const tile::RowTotals totals = tile::total_rows<T>(
+        softmax, problem(), [&] { return head(own_row); },
+        sizeof(T) == 1 ? problem().v_scale.at(work.batch, 0, work.kv_head) : 1);
     if (token(own_row) != Work::kNoToken) {
       totals.store(outputs, work.batch, token(own_row), head(own_row));
     }
     output.scale_rows(totals.factors);
-    if (params.coarse.output != nullptr) add_coarse_term<T>(output);
+    if constexpr (sizeof(T) > 1) {
+      if (params.coarse.output != nullptr) add_coarse_term<T>(output);
+    }
     tile::with_writable_elements(outputs.out.data, outputs.out.dtype, [&](auto* data) {
 #pragma unroll
       for (int row = 0; row < tile::kThreadRows; ++row) {
