@@ -140,7 +140,7 @@ std::vector<std::string> kernel_names() {
   names.reserve(dense::kConfigs.size());
   for (const dense::Config& config : dense::kConfigs) {
     names.push_back(std::string("sm_90a dense attention, ") +
-                    (config.is_fp8() ? "FP8" : "bf16 and fp16") + ", heads up to " +
+                    (config.fp8 ? "FP8" : "bf16 and fp16") + ", heads up to " +
                     std::to_string(config.head_dim) + "/" + std::to_string(config.value_dim) +
                     ", tiles of " + std::to_string(64 * config.warpgroups) + " x " +
                     std::to_string(config.tile_keys));

@@ -14,9 +14,7 @@ struct Config {
   bool q_in_registers = false;
   int early_steps = 0;      // of P V, 32 bytes of keys each, that go before the next Q K^T
   int staging_columns = 0;  // of the output in shared memory; 0 stores it from registers
-  int fp8_run_tiles = 0;    // how many tiles FP8 products sum; see long_sum.cuh. 0 for 16 bits
-
-  [[nodiscard]] constexpr bool is_fp8() const { return fp8_run_tiles > 0; }
+  bool fp8 = false;
 };
 
 }  // namespace foveal::gpu::dense

@@ -95,14 +95,18 @@ class Consumer {
     while (true) {
       weigh_exactly();
       do {
-        if constexpr (kFp8) {
-          if (noted(TileNote::kNewRun)) [[unlikely]] {
-            long_sum_.absorb(output_, shared_.long_sums[rows().warpgroup()]);
-            has_output_ = false;
-          }
+        if (noted(TileNote::kLast | (kFp8 ? TileNote::kNewRun : 0))) [[unlikely]] {
+          if (noted(TileNote::kLast)) return;
+          start_new_run();
         }
-        if (noted(TileNote::kLast)) return;
       } while (try_next_tile());
+    }
+  }
+
+  FOVEAL_DEVICE void start_new_run() {
+    if constexpr (kFp8) {
+      long_sum_.absorb(output_, shared_.long_sums[rows().warpgroup()]);
+      has_output_ = Shared::LongSum::kKeepsRemainder;
     }
   }
 
@@ -115,16 +119,10 @@ class Consumer {
       arch::wgmma_commit();
     }
     turns_.pass();
-    // A mask's bits come from global memory, so they are asked for while the products run.
-    const bool masked = !Shared::kQInRegisters && noted(TileNote::kMasked);
-    const bool hides = (masked || noted(TileNote::kEdge)) && !noted(TileNote::kExact);
-    tile::VisibleRows visible{};
-    if (hides) [[unlikely]]
-      visible = rows().visible(note_.first_key, masked);
-    if constexpr (!kOverlaps) finish_output<1>(v_at);
-    finish_scores<(kOverlaps ? 1 : 0)>(k_at);
-
-    if (noted(TileNote::kExact) || (masked && !softmax_.has_usable_references())) {
+    // A branch costs some 35 clocks here, so a plain tile meets only this one.
+    if (!noted(TileNote::kEdge | TileNote::kMasked | TileNote::kExact)) [[likely]] {
+      finish_turn(v_at, k_at);
+    } else if (!finish_turn_and_hide(v_at, k_at)) {
       if constexpr (kOverlaps) finish_output<0>(v_at);
       return false;
     }
@@ -132,11 +130,28 @@ class Consumer {
     if (!kFp8 && capped()) {
       try_weigh(tile::Softcap{params_.scale.inner}, v_at, sums);
     } else {
-      if (hides) [[unlikely]]
-        tile::hide(scores_, visible);
       try_weigh(tile::Unchanged{}, v_at, sums);
     }
     return softmax_.accept(weights_, sums, [&](int row) { return rows().is_live(row); });
+  }
+
+  FOVEAL_DEVICE void finish_turn(Cursor v_at, Cursor k_at) {
+    if constexpr (!kOverlaps) finish_output<1>(v_at);
+    finish_scores<(kOverlaps ? 1 : 0)>(k_at);
+  }
+
+  // Returns false if the scores need `weigh_exactly` instead.
+  FOVEAL_DEVICE bool finish_turn_and_hide(Cursor v_at, Cursor k_at) {
+    const bool masked = !Shared::kQInRegisters && noted(TileNote::kMasked);
+    if (noted(TileNote::kExact) || (masked && !softmax_.has_usable_references())) {
+      finish_turn(v_at, k_at);
+      return false;
+    }
+    // A mask's bits come from global memory, so they are asked for while the products run.
+    const tile::VisibleRows visible = rows().visible(note_.first_key, masked);
+    finish_turn(v_at, k_at);
+    tile::hide(scores_, visible);
+    return true;
   }
 
   // Ends with the scores of the next item's first tile.

@@ -13,7 +13,7 @@ namespace foveal::gpu::dense {
 // 128, on softcap-causal.
 // clang-format off
 inline constexpr std::array kConfigs{
-    //     D    Dv   warpgroups  keys  slots  Q in registers  early steps  staging  FP8 run
+    //     D    Dv   warpgroups  keys  slots  Q in registers  early steps  staging  FP8
     Config{64,  64,  3,          128,  8,     false,          8,           64},
     Config{96,  96,  3,          96,   5,     false,          6,           96},
     Config{128, 128, 2,          128,  5,     true,           4,           128},
@@ -21,9 +21,9 @@ inline constexpr std::array kConfigs{
     Config{192, 128, 2,          96,   4,     true,           3,           128},
     Config{192, 192, 2,          96,   4,     false,          6,           128},
     Config{256, 256, 2,          64,   5,     false,          4,           0},
-    Config{64,  64,  3,          128,  8,     false,          4,           64,      16},
-    Config{128, 128, 2,          128,  7,     false,          2,           128,     16},
-    Config{256, 256, 2,          64,   4,     false,          2,           0,       32},
+    Config{64,  64,  3,          128,  8,     false,          4,           64,      true},
+    Config{128, 128, 3,          96,   8,     false,          3,           0,       true},
+    Config{256, 256, 2,          96,   5,     false,          2,           0,       true},
 };
 // clang-format on
 

@@ -10,10 +10,12 @@
 
 #include "arch/sm80/math.cuh"
 #include "arch/sm80/thread.cuh"
+#include "core/arithmetic.h"
 #include "kernels/dense/params.h"
 #include "kernels/dense/storage.cuh"
 #include "kernels/fp8/transpose.h"
 #include "tile/key_bits.h"
+#include "tile/long_sum.cuh"
 #include "tile/masks.cuh"
 #include "tile/warp.cuh"
 
@@ -46,7 +48,7 @@ class KeyTiles {
     if (edge) note.flags |= TileNote::kEdge;
     if (needs_exact_maximum(note.flags)) note.flags |= TileNote::kExact;
     if constexpr (Shared::kFp8) {
-      if (run_tiles_++ == Shared::kConfig.fp8_run_tiles) {
+      if (run_tiles_++ == ceil_div(tile::kFp8RunKeys, kTileKeys)) {
         note.flags |= TileNote::kNewRun;
         run_tiles_ = 1;
       }

@@ -148,7 +148,7 @@ void launch(const AttentionProblem& problem, const Plan& plan, const Context& co
   const bool needs_counter = plan.dynamic && !patterned;
   if (problem.batch == 0)
     params.problem.q_scale = params.problem.k_scale = params.problem.v_scale = {};
-  if (config.is_fp8()) {
+  if (config.fp8) {
     if (needs_counter) params.tickets_drawn = scratch<std::uint32_t>(context, 1);
     params.values = transpose_values(params.problem, config.value_dim,
                                      config.tile_keys / kGroupKeys, context, params.tickets_drawn);

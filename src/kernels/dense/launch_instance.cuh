@@ -23,7 +23,7 @@ void launch_kernel(const Params& params, void* stream) {
 template <int ConfigIdx>
 void launch_instance(const Params& params, void* stream) {
   const DType dtype = params.problem.q.dtype;
-  if constexpr (kConfigs[ConfigIdx].is_fp8()) {
+  if constexpr (kConfigs[ConfigIdx].fp8) {
     dtype == DType::float8_e4m3 ? launch_kernel<Storage<E4M3, ConfigIdx>>(params, stream)
                                 : launch_kernel<Storage<E5M2, ConfigIdx>>(params, stream);
   } else {

@@ -25,6 +25,7 @@ class Loader {
   FOVEAL_DEVICE Loader(const Params& params, Shared& shared) : params_(params), shared_(shared) {}
 
   FOVEAL_DEVICE void run() {
+    if (Shared::kFp8) arch::wait_for_previous_kernel();  // which transposes V
     tile::RingCursor<Shared::kWorkSlots> work_cursor;
     while (true) {
       const auto at = work_cursor.take();
@@ -78,7 +79,6 @@ class Loader {
       arch::Barrier& landed = holes ? shared_.holed_tile_landed : full;
       shared_.kv_ring.wait_empty(v_at);
       if constexpr (Shared::kFp8) {
-        arch::wait_for_previous_kernel();  // which transposes V
         if (arch::elect_one()) load_groups(values, params_, work, note.first_key, landed);
       } else if (arch::elect_one()) {
         load_tile<Masked>(values, params_.v_map, work, note.first_key, landed);

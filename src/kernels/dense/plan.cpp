@@ -112,7 +112,7 @@ int choose_config(const AttentionProblem& problem) {
   const bool biased = problem.mask.data != nullptr && problem.mask.dtype != DType::boolean;
   const bool needs_registers = problem.softcap > 0 || biased || cuts_most_tiles(problem);
   const auto* const found = std::ranges::find_if(kConfigs, [&](const Config& config) {
-    return config.is_fp8() == is_fp8(problem.q.dtype) && problem.head_dim <= config.head_dim &&
+    return config.fp8 == is_fp8(problem.q.dtype) && problem.head_dim <= config.head_dim &&
            problem.value_dim <= config.value_dim && !(config.q_in_registers && needs_registers);
   });
   return static_cast<int>(found - kConfigs.begin());

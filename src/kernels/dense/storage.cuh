@@ -78,7 +78,7 @@ struct Storage {
   static constexpr bool kQInRegisters = kConfig.q_in_registers;
   static constexpr int kEarlySteps = kConfig.early_steps;
   static constexpr int kStagingColumns = kConfig.staging_columns;
-  static constexpr bool kFp8 = kConfig.is_fp8();
+  static constexpr bool kFp8 = kConfig.fp8;
   static constexpr int kConsumerWarps = kWarpgroups * tile::kWarpgroupWarps;
   static constexpr int kThreads = (kWarpgroups + 1) * tile::kWarpgroupThreads;
   // Consumers hold two items while they pass from one to the next; the loader may be further on.

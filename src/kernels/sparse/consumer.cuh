@@ -12,6 +12,7 @@
 #include "kernels/sparse/storage.cuh"
 #include "kernels/sparse/warp_rows.cuh"
 #include "tile/fragments.cuh"
+#include "tile/long_sum.cuh"
 #include "tile/products.cuh"
 #include "tile/ring.cuh"
 #include "tile/softmax.cuh"
@@ -54,7 +55,6 @@ class Consumer {
   using Queries = tile::Operand<T, Shared::kHeadDim>;
   static constexpr bool kFp8 = Shared::kFp8;
   static constexpr int kSteps = Weights::kSteps;
-  static constexpr int kFp8RunSteps = 32;  // see long_sum.cuh
 
   [[nodiscard]] FOVEAL_DEVICE WarpRows rows() const {
     return {params_, shared_.work[work_at_.slot], warp_};
@@ -120,7 +120,7 @@ class Consumer {
     }
 
     if constexpr (kFp8) {
-      if (run_steps_++ == kFp8RunSteps) [[unlikely]] {
+      if (run_steps_++ == tile::kFp8RunKeys / kStepKeys) [[unlikely]] {
         long_sum_.absorb(output_, shared_.long_sums[warpgroup()]);
         output_ = {};
         run_steps_ = 1;
