@@ -33,6 +33,8 @@ class LongSum {
 
   FOVEAL_DEVICE void reset() { started_ = false; }
 
+  [[nodiscard]] FOVEAL_DEVICE bool has_started() const { return started_; }
+
   FOVEAL_DEVICE void scale_rows(const float (&factors)[kThreadRows]) {
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) pending_[row] *= factors[row];

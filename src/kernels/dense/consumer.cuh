@@ -58,7 +58,7 @@ class Consumer {
   static constexpr bool kOverlaps = kEarlySteps < kSteps;
 
   [[nodiscard]] FOVEAL_DEVICE WarpRows rows() const {
-    return {params_, shared_.work[work_at_.slot], shared_.row_places, warp_};
+    return {params_, shared_.work[work_at_.slot], shared_.row_places, shared_.mask_rows, warp_};
   }
 
   [[nodiscard]] FOVEAL_DEVICE bool capped() const {
@@ -92,6 +92,7 @@ class Consumer {
     softmax_.reset();
     long_sum_.reset();
     has_output_ = false;
+    if (params_.mask_summary.visible.words != nullptr) rows().find_mask_rows();
     while (true) {
       weigh_exactly();
       do {
@@ -105,7 +106,8 @@ class Consumer {
 
   FOVEAL_DEVICE void start_new_run() {
     if constexpr (kFp8) {
-      long_sum_.absorb(output_, shared_.long_sums[rows().warpgroup()]);
+      if (!long_sum_.has_started()) await_staging<Shared>(rows());
+      long_sum_.absorb(output_, shared_.outputs[rows().warpgroup()].long_sum);
       has_output_ = Shared::LongSum::kKeepsRemainder;
     }
   }
@@ -148,7 +150,8 @@ class Consumer {
       return false;
     }
     // A mask's bits come from global memory, so they are asked for while the products run.
-    const tile::VisibleRows visible = rows().visible(note_.first_key, masked);
+    const tile::VisibleRows visible =
+        rows().visible(note_.first_key, !masked || noted(TileNote::kEdge), masked);
     finish_turn(v_at, k_at);
     tile::hide(scores_, visible);
     return true;
@@ -164,7 +167,7 @@ class Consumer {
         item_rows.work.value_scale);
     const Cursor k_at = start_next_item();
     finish_output<1>(v_at);
-    if constexpr (kFp8) long_sum_.add_to(output_, shared_.long_sums[item_rows.warpgroup()]);
+    if constexpr (kFp8) long_sum_.add_to(output_, shared_.outputs[item_rows.warpgroup()].long_sum);
     store_item(shared_, item_rows, output_, totals);
     shared_.work_ring.release(item);
     finish_scores<0>(k_at);
@@ -237,7 +240,8 @@ class Consumer {
     if (biased) {
       rows().template add_bias<std::conditional_t<kFp8, float, T>>(scores_, note_.first_key);
     } else if (noted(TileNote::kEdge | TileNote::kMasked)) {
-      tile::hide(scores_, rows().visible(note_.first_key, noted(TileNote::kMasked)));
+      tile::hide(scores_,
+                 rows().visible(note_.first_key, noted(TileNote::kEdge), noted(TileNote::kMasked)));
     }
     float rescale[tile::kThreadRows];
     softmax_.weigh(weights_, scores_, scale, rescale);

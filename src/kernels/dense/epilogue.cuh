@@ -36,6 +36,18 @@ FOVEAL_DEVICE void store_from_registers(const WarpRows& rows,
   }
 }
 
+template <class Shared>
+FOVEAL_DEVICE int staging_barrier(const WarpRows& rows) {
+  return 1 + Shared::kWarpgroups + rows.warpgroup();
+}
+
+// Returns once nothing reads the warpgroup's staging tile, or the long sum that shares its memory.
+template <class Shared>
+FOVEAL_DEVICE void await_staging(const WarpRows& rows) {
+  if (rows.first_row() == 0) arch::wait_for_store_sources();
+  arch::named_barrier_sync(staging_barrier<Shared>(rows), tile::kWarpgroupThreads);
+}
+
 // The warpgroup's first warp sends what all four have staged.
 template <class Shared>
 FOVEAL_DEVICE void store_through_staging(Shared& shared, const WarpRows& rows,
@@ -44,8 +56,8 @@ FOVEAL_DEVICE void store_through_staging(Shared& shared, const WarpRows& rows,
   using Staging = typename Shared::Staging;
   const Params& params = rows.params;
   const Work& work = rows.work;
-  Staging& staging = shared.staging[rows.warpgroup()];
-  const int barrier = 1 + Shared::kWarpgroups + rows.warpgroup();
+  Staging& staging = shared.outputs[rows.warpgroup()].staging;
+  const int barrier = staging_barrier<Shared>(rows) + Shared::kWarpgroups;
   const bool sends = rows.first_row() == 0;
   const int capacity = params.plan.warpgroup_tokens;
   const int tokens = std::min(work.tokens - rows.warpgroup() * capacity, capacity);
@@ -54,8 +66,7 @@ FOVEAL_DEVICE void store_through_staging(Shared& shared, const WarpRows& rows,
 
 #pragma unroll
   for (int column = 0; column < Shared::kValueDim; column += Shared::kStagingColumns) {
-    if (sends) arch::wait_for_store_sources();
-    arch::named_barrier_sync(barrier, tile::kWarpgroupThreads);
+    await_staging<Shared>(rows);
     if (params.problem.outputs.out.dtype == DType::bfloat16) {
       tile::stage<BFloat16>(staging, rows.first_row(), output, column, factors);
     } else {
@@ -63,10 +74,10 @@ FOVEAL_DEVICE void store_through_staging(Shared& shared, const WarpRows& rows,
     }
     arch::fence_async_proxy();
     if (!sends) {
-      arch::named_barrier_arrive(barrier + Shared::kWarpgroups, tile::kWarpgroupThreads);
+      arch::named_barrier_arrive(barrier, tile::kWarpgroupThreads);
       continue;
     }
-    arch::named_barrier_sync(barrier + Shared::kWarpgroups, tile::kWarpgroupThreads);
+    arch::named_barrier_sync(barrier, tile::kWarpgroupThreads);
     if (tokens > 0 && arch::elect_one()) {
 #pragma unroll
       for (int panel = 0; panel < Staging::kPanels; ++panel) {

@@ -9,8 +9,8 @@
 
 namespace foveal::gpu::dense {
 
-// Each shape was the fastest of several on the benchmark case of its head size; the second one for
-// 128, on softcap-causal.
+// Each shape was the fastest of several on the benchmark case of its head size; the second ones for
+// 128, on softcap-causal and bsr-fp8-128x128.
 // clang-format off
 inline constexpr std::array kConfigs{
     //     D    Dv   warpgroups  keys  slots  Q in registers  early steps  staging  FP8
@@ -22,8 +22,9 @@ inline constexpr std::array kConfigs{
     Config{192, 192, 2,          96,   4,     false,          6,           128},
     Config{256, 256, 2,          64,   5,     false,          4,           0},
     Config{64,  64,  3,          128,  8,     false,          4,           64,      true},
-    Config{128, 128, 3,          96,   8,     false,          3,           0,       true},
-    Config{256, 256, 2,          96,   5,     false,          2,           0,       true},
+    Config{128, 128, 3,          96,   8,     false,          3,           128,     true},
+    Config{128, 128, 2,          128,  8,     false,          2,           128,     true},
+    Config{256, 256, 2,          96,   5,     false,          2,           256,     true},
 };
 // clang-format on
 

@@ -112,8 +112,12 @@ int choose_config(const AttentionProblem& problem) {
   const bool biased = problem.mask.data != nullptr && problem.mask.dtype != DType::boolean;
   const bool needs_registers = problem.softcap > 0 || biased || cuts_most_tiles(problem);
   const auto* const found = std::ranges::find_if(kConfigs, [&](const Config& config) {
+    // Its tiles would straddle a pattern's blocks, and the next instance's do not.
+    const bool straddles =
+        config.fp8 && config.head_dim == 128 && config.tile_keys != 128 && problem.blocks.present();
     return config.fp8 == is_fp8(problem.q.dtype) && problem.head_dim <= config.head_dim &&
-           problem.value_dim <= config.value_dim && !(config.q_in_registers && needs_registers);
+           problem.value_dim <= config.value_dim && !(config.q_in_registers && needs_registers) &&
+           !straddles;
   });
   return static_cast<int>(found - kConfigs.begin());
 }

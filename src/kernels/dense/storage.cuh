@@ -101,11 +101,14 @@ struct Storage {
 
   Slot slots[kSlots];
   QTile q[kWarpgroups];
-  std::conditional_t<(kStagingColumns > 0), Staging[kWarpgroups], Nothing> staging;
-  std::conditional_t<kFp8, typename LongSum::Storage[kWarpgroups], Nothing> long_sums;
+  union {
+    std::conditional_t<(kStagingColumns > 0), Staging, Nothing> staging;
+    std::conditional_t<kFp8, typename LongSum::Storage, Nothing> long_sum;
+  } outputs[kWarpgroups];
   Work work[kWorkSlots];
   TileNote notes[kSlots];
   RowPlace row_places[kWarpgroups * tile::kWarpgroupRows];
+  const std::uint32_t* mask_rows[kWarpgroups * tile::kWarpgroupRows];  // see find_mask_rows
 
   tile::Ring<kSlots> kv_ring;
   tile::Ring<1> q_ring;

@@ -28,6 +28,7 @@ struct WarpRows {
   const Params& params;
   const Work& work;
   const RowPlace* places;
+  const std::uint32_t** mask_rows;
   int warp;  // among the consumers
 
   [[nodiscard]] FOVEAL_DEVICE int warpgroup() const { return warp / tile::kWarpgroupWarps; }
@@ -47,10 +48,33 @@ struct WarpRows {
     return place(thread_row).token < work.live_tokens;
   }
 
-  // The keys in each row's range, less those that the mask hides if `masked`.
-  [[nodiscard]] FOVEAL_DEVICE tile::VisibleRows visible(int first_key, bool masked) const {
-    tile::VisibleRows result{{in_range(0, first_key), in_range(1, first_key)}};
-    if (masked) intersect_with_mask(result.rows, first_key);
+  // Once for each item, since the addresses take more instructions than a tile's bits do.
+  FOVEAL_DEVICE void find_mask_rows() const {
+    const tile::MaskSummary& summary = params.mask_summary;
+    const int lane = tile::lane_index();
+    arch::sync_warp();
+    if (lane < tile::kWarpRows) {
+      const RowPlace own = places[warp * tile::kWarpRows + lane];
+      // A row past the item's end is not stored, but needs an address that exists.
+      const int token = work.first_token + std::min(own.token, work.tokens - 1);
+      mask_rows[warp * tile::kWarpRows + lane] =
+          summary.visible.row(work.q_batch, token / summary.row_tokens, work.first_head + own.head);
+    }
+    arch::sync_warp();
+  }
+
+  // The keys in each row's range if `edge`, less those that the mask hides if `masked`.
+  [[nodiscard]] FOVEAL_DEVICE tile::VisibleRows visible(int first_key, bool edge,
+                                                        bool masked) const {
+    tile::VisibleRows result{{{{~0U, ~0U}}, {{~0U, ~0U}}}};
+    if (edge) result = {{in_range(0, first_key), in_range(1, first_key)}};
+    if (masked) {
+#pragma unroll
+      for (int row = 0; row < tile::kThreadRows; ++row) {
+        result.rows[row].intersect(mask_rows[warp * tile::kWarpRows + tile::fragment_row(row)],
+                                   first_key);
+      }
+    }
     return result;
   }
 
@@ -80,19 +104,6 @@ struct WarpRows {
     const int begin = std::max(work.key_begin, work.window_begin + token) - first_key;
     const int end = std::min(work.key_end, work.window_end + token) - first_key;
     return tile::VisibleColumns::between(begin, token < work.live_tokens ? end : 0);
-  }
-
-  FOVEAL_DEVICE void intersect_with_mask(tile::VisibleColumns (&visible)[tile::kThreadRows],
-                                         int first_key) const {
-#pragma unroll
-    for (int row = 0; row < tile::kThreadRows; ++row) {
-      const RowPlace at = place(row);
-      // A row past the item's end sees nothing already, but needs an address that exists.
-      const int token = work.first_token + std::min(at.token, work.tokens - 1);
-      const tile::MaskSummary& summary = params.mask_summary;
-      visible[row].intersect(summary.visible.row(work.q_batch, token / summary.row_tokens, at.head),
-                             first_key);
-    }
   }
 
   template <int Keys, class Bias>
