@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BUILD ?= build
 CMAKE_ARGS ?=
-PYTEST_ARGS ?=
+PYTEST_ARGS ?= --numprocesses auto --maxprocesses 4
 
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
