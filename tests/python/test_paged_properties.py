@@ -154,6 +154,8 @@ class SelectionOnWildPages(WildPages, SelectCase):
     [
         {"page_size": 1},
         {"page_size": 16, "index_dtype": "int64"},
+        {"page_size": 4, "head_dim": 96, "window": 200},
+        {"page_size": 128, "softcap": 3.0},
         {"page_size": 128, "fp8": "e4m3", "scales": PER_SLOT},
         {"lists": ranked(4), "index_dtype": "int64"},
         {"lists": ranked(4), "fp8": "e4m3", "scales": PER_SLOT},

@@ -2,6 +2,7 @@
 //
 //   warp 0            planner    draws work items and loads their Q        planner.cuh
 //   warp 1            loader     loads K and V, with a note for each tile  loader.cuh
+//   warps 1 and 2     the same for a paged cache, K and V apart            page_loader.cuh
 //   warpgroups 1...   consumers  64 rows each: products, softmax, output   consumer.cuh
 //
 //   barrier            arrivals                    waiters            protects
@@ -23,6 +24,8 @@
 #include "arch/sm90/tma.cuh"
 #include "kernels/dense/consumer.cuh"
 #include "kernels/dense/loader.cuh"
+#include "kernels/dense/page_loader.cuh"
+#include "kernels/dense/pages.h"
 #include "kernels/dense/params.h"
 #include "kernels/dense/planner.cuh"
 #include "kernels/dense/storage.cuh"
@@ -32,8 +35,8 @@
 namespace foveal::gpu::dense {
 
 template <class Shared>
-FOVEAL_DEVICE void init_barriers(Shared& shared) {
-  shared.work_ring.init(Shared::kConsumerWarps + 1);
+FOVEAL_DEVICE void init_barriers(Shared& shared, int loader_warps) {
+  shared.work_ring.init(Shared::kConsumerWarps + loader_warps);
   shared.q_ring.init(Shared::kConsumerWarps);
   shared.kv_ring.init(Shared::kConsumerWarps);
   arch::init_barrier(shared.holed_tile_landed, 1);
@@ -46,10 +49,12 @@ FOVEAL_KERNEL(Shared::kThreads, 1)
 void attention_kernel(const FOVEAL_GRID_CONSTANT Params params) {
   constexpr int kProducerRegisters = Shared::kWarpgroups == 2 ? 40 : 32;
   constexpr int kConsumerRegisters = Shared::kWarpgroups == 2 ? 232 : 160;
+  constexpr bool kReadsPages = reads_pages(Shared::kConfig);
 
   auto& shared = arch::shared_storage<Shared>();
   const int warp = tile::warp_index();
-  if (warp == 0 && arch::elect_one()) init_barriers(shared);
+  const bool paged = kReadsPages && params.pages.present();
+  if (warp == 0 && arch::elect_one()) init_barriers(shared, paged ? 2 : 1);
   if (warp == 1 && arch::elect_one()) {
     arch::prefetch_tensor_map(params.q_map);
     arch::prefetch_tensor_map(params.k_map);
@@ -66,7 +71,10 @@ void attention_kernel(const FOVEAL_GRID_CONSTANT Params params) {
   if (warp < tile::kWarpgroupWarps) {
     arch::shrink_registers<kProducerRegisters>();
     if (warp == 0) run_planner(params, shared);
-    if (warp == 1) Loader<Shared>(params, shared).run();
+    if (warp == 1 && !paged) Loader<Shared>(params, shared).run();
+    if constexpr (kReadsPages) {
+      if (paged && (warp == 1 || warp == 2)) PageLoader<Shared>(params, shared, warp == 1).run();
+    }
   } else {
     arch::grow_registers<kConsumerRegisters>();
     Consumer<Shared>(params, shared, warp - tile::kWarpgroupWarps).run();

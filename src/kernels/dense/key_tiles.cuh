@@ -2,7 +2,7 @@
 //
 // Tiles are aligned to the item's last key, so a causal diagonal costs one masked tile at any
 // offset, and only the final tile can be partial. With a mask, empty tiles are skipped. FP8 tiles
-// end on a whole group of values instead.
+// end on a whole group of values instead, and paged ones on a whole box.
 #pragma once
 
 #include <algorithm>
@@ -25,13 +25,16 @@ namespace foveal::gpu::dense {
 template <class Shared, bool Masked>
 class KeyTiles {
  public:
-  FOVEAL_DEVICE KeyTiles(const Params& params, const Work& work)
+  // Tiles end on a multiple of `alignment`, a power of two.
+  FOVEAL_DEVICE KeyTiles(const Params& params, const Work& work,
+                         int alignment = Shared::kFp8 ? kGroupKeys : 1)
       : params_(params),
         work_(work),
+        alignment_(alignment),
         upcoming_(aligned(work.key_end)),
         classified_from_(upcoming_) {
     if (work.key_end == work.key_begin || !advance()) {
-      upcoming_ = aligned(work.key_begin - kAlignment + 1) - kTileKeys;
+      upcoming_ = aligned(work.key_begin - alignment + 1) - kTileKeys;
       unvisited_ = 0;
       classified_from_ = work.key_begin;
     }
@@ -41,7 +44,7 @@ class KeyTiles {
   FOVEAL_DEVICE TileNote next() {
     TileNote note{.first_key = upcoming_, .flags = upcoming_flags_};
     const int clear_end =
-        Shared::kFp8 ? std::min(work_.window_end, work_.key_end) : work_.window_end;
+        alignment_ > 1 ? std::min(work_.window_end, work_.key_end) : work_.window_end;
     const bool edge =
         note.first_key < std::max(work_.key_begin, work_.window_begin + work_.tokens - 1) ||
         note.first_key + kTileKeys > clear_end || work_.live_tokens < work_.tokens;
@@ -57,6 +60,14 @@ class KeyTiles {
     return note;
   }
 
+  [[nodiscard]] FOVEAL_DEVICE int upcoming() const { return upcoming_; }
+
+  // Whether the planner should be finding the next item by the time of this tile.
+  [[nodiscard]] FOVEAL_DEVICE bool nears_end(const TileNote& note) const {
+    return (note.flags & TileNote::kLast) != 0 ||
+           note.first_key - work_.key_begin <= kNoticeTiles * kTileKeys;
+  }
+
   // Bit i says whether the value of key first + 8 * i may be used.
   [[nodiscard]] FOVEAL_DEVICE std::uint32_t real_keys(int first) const {
     return tile::every_eighth_bit(summary_row(params_.mask_summary.real), first);
@@ -64,9 +75,12 @@ class KeyTiles {
 
  private:
   static constexpr int kTileKeys = Shared::kTileKeys;
-  static constexpr int kAlignment = Shared::kFp8 ? kGroupKeys : 1;
+  // Long enough for the planner to draw a ticket and read a sequence's lengths.
+  static constexpr int kNoticeTiles = 2;
 
-  FOVEAL_DEVICE static int aligned(int key) { return (key + kAlignment - 1) & -kAlignment; }
+  [[nodiscard]] FOVEAL_DEVICE int aligned(int key) const {
+    return (key + alignment_ - 1) & -alignment_;
+  }
 
   // A stale maximum copes with hidden scores only with no cap, and in rows that have seen a key.
   [[nodiscard]] FOVEAL_DEVICE bool needs_exact_maximum(int flags) const {
@@ -142,6 +156,7 @@ class KeyTiles {
 
   const Params& params_;
   const Work& work_;
+  int alignment_;
   int upcoming_;  // the first key of the tile that `next` returns
   int upcoming_flags_ = 0;
   int classified_from_;

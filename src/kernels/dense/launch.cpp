@@ -14,6 +14,7 @@
 #include "foveal/context.h"
 #include "kernels/dense/config.h"
 #include "kernels/dense/instances.h"
+#include "kernels/dense/pages.h"
 #include "kernels/dense/params.h"
 #include "kernels/fp8/transpose.h"
 #include "kernels/mask/block_digest.h"
@@ -24,6 +25,7 @@
 #include "kernels/support/counter.h"
 #include "kernels/support/key_map.h"
 #include "kernels/support/scratch.h"
+#include "tile/key_bits.h"
 #include "tile/logit_scale.h"
 
 namespace foveal::gpu::dense {
@@ -54,16 +56,29 @@ void map_inputs(Params& params, const Context& context) {
   problem.q = mappable(problem.q, problem.q_shape(), context);
   params.q_map = query_map(problem.q, problem.q_shape(), params.plan);
 
-  const auto map_keys = [&](Rows& rows, const RowsShape& shape) {
+  const auto map_keys = [&](Rows& rows, RowsShape shape) {
+    const Pages& pages = params.pages;
+    if (pages.present()) {
+      shape.batch = pages.batch.pages;
+      shape.tokens = pages.batch.page_size();
+    }
     // A map cannot be empty. Without keys every load is out of bounds, so any address serves.
     if (shape.rows() == 0) {
       return key_map({problem.q.data, rows.dtype, {}}, {1, 1, 1, shape.width}, config.tile_keys);
     }
     rows = mappable(rows, shape, context);
-    return key_map(rows, shape, config.tile_keys);
+    return key_map(rows, shape, pages.present() ? pages.box_keys : config.tile_keys);
   };
   params.k_map = map_keys(problem.k, problem.k_shape());
   params.v_map = map_keys(problem.v, problem.v_shape());
+}
+
+// A row for each request, written only where a page is out of range; see page_loader.cuh.
+tile::KeyBits room_for_page_masks(const PagedBatch& batch, const Context& context) {
+  const std::int64_t row_words =
+      std::int64_t{tile::spans_for(batch.most_keys())} * tile::kSpanWords;
+  return {.words = scratch<std::uint32_t>(context, batch.requests * row_words),
+          .strides = {.batch = row_words}};
 }
 
 // The kernel sees a batch entry's splits as neighbouring batch entries.
@@ -103,7 +118,8 @@ void launch_bands(Params& params, const Context& context) {
 
 }  // namespace
 
-void launch(const AttentionProblem& problem, const Plan& plan, const Context& context) {
+void launch(const AttentionProblem& problem, const Plan& plan, const Context& context,
+            const Pages& pages) {
   const int head_groups = problem.heads / plan.packed_heads;
   const int query_tiles = ceil_div(problem.q_tokens, plan.block_tokens);
   Params params{.q_map = {},
@@ -118,9 +134,11 @@ void launch(const AttentionProblem& problem, const Plan& plan, const Context& co
                 .query_tiles = Divisor(query_tiles),
                 .tail_units = Divisor(count_tail_units(
                     plan, std::max(problem.batch, 1) * head_groups * plan.splits, query_tiles)),
-                .ragged_batch = problem.is_ragged(),
+                .ragged_batch = problem.is_ragged() || pages.present(),
                 .scale = tile::LogitScale::of(problem),
-                .exact_maximum = !problem.outputs.normalized()};
+                .exact_maximum = !problem.outputs.normalized(),
+                .packed_sequences = pages.present() ? problem.batch : problem.sequence_count(),
+                .pages = pages};
 
   // The merge kernel also writes the outputs that the attention kernel's wide stores cannot.
   const RowsShape out_shape = problem.out_shape();
@@ -144,6 +162,7 @@ void launch(const AttentionProblem& problem, const Plan& plan, const Context& co
   if (params.problem.mask.data != nullptr) {
     params.mask_summary = summarize_mask(problem, plan.block_tokens, plan.packed_heads, context);
   }
+  if (pages.present()) params.mask_summary.visible = room_for_page_masks(pages.batch, context);
   const bool patterned = problem.blocks.present() && problem.kv_tokens > 0;
   const bool needs_counter = plan.dynamic && !patterned;
   if (problem.batch == 0)

@@ -2,11 +2,13 @@
 
 #include "core/attention_problem.h"
 #include "foveal/context.h"
+#include "kernels/dense/pages.h"
 #include "kernels/dense/params.h"
 
 namespace foveal::gpu::dense {
 
 // Queues the attention kernel on the current device, with the small kernels before and after it.
-void launch(const AttentionProblem& problem, const Plan& plan, const Context& context);
+void launch(const AttentionProblem& problem, const Plan& plan, const Context& context,
+            const Pages& pages = {});
 
 }  // namespace foveal::gpu::dense

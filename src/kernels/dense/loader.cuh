@@ -47,8 +47,6 @@ class Loader {
 
  private:
   static constexpr int kTileKeys = Shared::kTileKeys;
-  // Long enough for the planner to draw a ticket and read a sequence's lengths.
-  static constexpr int kNoticeTiles = 2;
 
   template <bool Masked>
   FOVEAL_DEVICE void load_item(const Work& work) {
@@ -58,8 +56,7 @@ class Loader {
     while (!last) {
       const TileNote note = tiles.next();
       last = (note.flags & TileNote::kLast) != 0;
-      if (!asked_for_next &&
-          (last || note.first_key - work.key_begin <= kNoticeTiles * kTileKeys)) {
+      if (!asked_for_next && tiles.nears_end(note)) {
         if (tile::lane_index() == 0) arch::arrive(shared_.work_wanted);
         asked_for_next = true;
       }

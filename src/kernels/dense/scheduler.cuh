@@ -12,6 +12,7 @@
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
+#include "core/paged_problem.h"
 #include "kernels/dense/params.h"
 #include "kernels/dense/storage.cuh"
 #include "tile/warp.cuh"
@@ -72,11 +73,11 @@ class Scheduler {
   // Moves to the packed sequence that holds `ticket`, 32 at a time. Returns its number of query
   // tiles, or 0 past the last sequence.
   FOVEAL_DEVICE std::uint32_t seek(std::uint32_t ticket, std::uint32_t units) {
-    const int sequences = params_.problem.sequence_count();
+    const int sequences = params_.packed_sequences;
     while (sequence_idx_ < sequences) {
       const int index = sequence_idx_ + tile::lane_index();
-      const std::uint32_t tiles =
-          index < sequences ? tiles_of(params_.problem.rows_of(index).count) : 0;
+      const int rows = index < sequences ? params_.problem.rows_of(index).count : 0;
+      const std::uint32_t tiles = rows > params_.pages.short_rows ? tiles_of(rows) : 0;
       // Up to the first lane that passes the ticket, no sum can wrap.
       const std::uint32_t end = tickets_before_ + tile::running_sum(tiles * units);
       const std::uint32_t holders = arch::ballot(end > ticket);
@@ -92,6 +93,18 @@ class Scheduler {
     return 0;
   }
 
+  [[nodiscard]] FOVEAL_DEVICE Sequence ragged_sequence(int index) const {
+    if (Fp8 || !params_.pages.present()) return params_.problem.sequence(index);
+    const Request request = params_.pages.batch.request(index);
+    const bool packed = params_.problem.cu_seqlens_q.present();
+    return {.q_batch = packed ? 0 : index,
+            .kv_batch = index,
+            .rows = {packed ? request.rows.first : 0, request.rows.count},
+            .live_queries = request.rows.count,
+            .keys = {0, request.keys},
+            .q_offset = request.first_position};
+  }
+
   FOVEAL_DEVICE void fill(Work& work, Place place) const {
     const AttentionProblem& problem = params_.problem;
     const Plan& plan = params_.plan;
@@ -102,8 +115,8 @@ class Scheduler {
     work.kv_head = first_head / params_.group_heads;
 
     const int sequence_idx = sequence_idx_ + sequence_split / params_.splits;
-    const Sequence sequence = params_.ragged_batch ? problem.sequence(sequence_idx)
-                                                   : problem.whole_sequence(sequence_idx);
+    const Sequence sequence =
+        params_.ragged_batch ? ragged_sequence(sequence_idx) : problem.whole_sequence(sequence_idx);
     work.q_batch = sequence.q_batch;
     work.out_batch = sequence.q_batch * plan.splits + split;
     work.kv_batch = sequence.kv_batch;
@@ -149,6 +162,8 @@ class Scheduler {
       work.sequence_idx = scaled;
       work.key_scale = problem.k_scale.at(scaled, 0, work.kv_head);
       work.value_scale = problem.v_scale.at(scaled, 0, work.kv_head);
+    } else {
+      work.real_key_end = sequence.keys.count;
     }
   }
 

@@ -32,11 +32,11 @@ struct alignas(16) Work {
 
   int q_batch;
   int out_batch;
-  int kv_batch;
+  int kv_batch;  // also the mask's entry. With pages, the request
   int kv_head;
   int kv_origin;  // key_begin's token in k and v
 
-  // Only for FP8.
+  // Only for FP8, except that with pages the first is the request's length.
   int real_key_end;  // key_end, unless a block pattern has moved that past the sequence's end
   std::int64_t first_value_group;
   int sequence_idx;

@@ -57,8 +57,8 @@ struct WarpRows {
       const RowPlace own = places[warp * tile::kWarpRows + lane];
       // A row past the item's end is not stored, but needs an address that exists.
       const int token = work.first_token + std::min(own.token, work.tokens - 1);
-      mask_rows[warp * tile::kWarpRows + lane] =
-          summary.visible.row(work.q_batch, token / summary.row_tokens, work.first_head + own.head);
+      mask_rows[warp * tile::kWarpRows + lane] = summary.visible.row(
+          work.kv_batch, token / summary.row_tokens, work.first_head + own.head);
     }
     arch::sync_warp();
   }

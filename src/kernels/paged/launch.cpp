@@ -7,6 +7,7 @@
 #include "foveal/context.h"
 #include "kernels/paged/decode/launch.h"
 #include "kernels/paged/listed/launch.h"
+#include "kernels/paged/unlisted.h"
 #include "kernels/support/alignment.h"
 
 namespace foveal::gpu::paged {
@@ -26,13 +27,17 @@ bool may_need_prefill(const PagedBatch& batch) {
 }
 
 void launch_aligned(const PagedProblem& problem, int multiprocessors, const Context& context) {
-  if (!may_need_prefill(problem.batch) || !listed::suits(problem)) {
+  const bool prefills = may_need_prefill(problem.batch);
+  const bool packed = problem.batch.cu_seqlens_q.present();
+  if (prefills && listed::suits(problem)) {
+    if (packed) decode::launch(problem, kShortRows, multiprocessors, context);
+    listed::launch(problem, kShortRows, multiprocessors, context);
+  } else if (prefills && unlisted::suits(problem)) {
+    unlisted::launch(problem, kShortRows, multiprocessors, context);
+    if (packed) decode::launch(problem, kShortRows, multiprocessors, context);
+  } else {
     decode::launch(problem, problem.batch.tokens, multiprocessors, context);
-    return;
   }
-  if (problem.batch.cu_seqlens_q.present())
-    decode::launch(problem, kShortRows, multiprocessors, context);
-  listed::launch(problem, kShortRows, multiprocessors, context);
 }
 
 }  // namespace

@@ -130,7 +130,7 @@ def layouts() -> Iterator[Paged]:
 
 
 def page_sizes() -> Iterator[Paged]:
-    for size in (1, 2, 8, 16, 32, 64, 256, 1024):
+    for size in (1, 2, 4, 8, 16, 32, 64, 256, 1024):
         yield Paged(f"page-{size}-decode", page_size=size, **DECODE)
         yield Paged(f"page-{size}-mixed", page_size=size, cache_layout=HEADS_FIRST, **MIXED)
     for size, head_dim in ((1, 128), (16, 64), (16, 256), (512, 128)):
@@ -146,6 +146,20 @@ def windows() -> Iterator[Paged]:
     yield Paged("window-split-keys", window=2500, requests=decode(4000), kv_heads=1)
     everything: Options = {"softcap": 3.0, "sinks": "float32", "fp8": "e5m2", "scales": PER_SLOT}
     yield Paged("window-with-everything", window=100, page_size=16, **everything, **MIXED)
+
+
+def paged_tiles() -> Iterator[Paged]:
+    """Without lists, prefill's tiles of 64, 96 or 128 keys are put together from pages."""
+    requests = [(40, 333), (1, 90), (70, 256)]
+    for head_dim, page_size in itertools.product((64, 96, 128, 256), (4, 32, 64, 512)):
+        shape: Options = {"head_dim": head_dim, "page_size": page_size, "kv_heads": 1}
+        yield Paged(f"tiles-{head_dim}-page-{page_size}", requests=requests, window=210, **shape)
+    equal: Options = {"requests": decode(301, 0, 20, 512, rows=37), "page_size": 16}
+    yield Paged("tiles-equal-requests", **equal)
+    yield Paged("tiles-equal-requests-heads-first", q_layout=HEADS_FIRST, **equal)
+    yield Paged("tiles-equal-requests-given-prefixes", prefix_lens=[5, 0, 30, 490], **equal)
+    many = [(17 if index % 3 == 0 else 1, keys) for index, keys in enumerate(ragged(70, 90, 5))]
+    yield Paged("tiles-many-requests", requests=[*many, (260, 260)], kv_heads=1, group=1)
 
 
 def lists() -> Iterator[Paged]:
@@ -210,7 +224,7 @@ def all_cases() -> list[Paged]:
     common = [*batches(), *groups(), *head_sizes(), *fp8_caches(), *scores(), *layouts()]
     listed = [replace(case, lists=ranked(3, common=1)) for case in common]
     listed += [replace(case, lists=ranked(16, common=1)) for case in large()]
-    cases = _typed("paged", [*common, *large(), *page_sizes(), *windows()])
+    cases = _typed("paged", [*common, *large(), *page_sizes(), *windows(), *paged_tiles()])
     cases += _typed("topk", [*listed, *lists()])
     for case in _beyond_float16():
         cases.append(case.named("paged", "bfloat16"))

@@ -1,0 +1,205 @@
+// One of the two warps that take the loader's place for a paged cache: one loads K and writes the
+// notes, and the other loads V. A tile is several boxes, each from one page.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <type_traits>
+
+#include "arch/sm80/memory.cuh"
+#include "arch/sm80/thread.cuh"
+#include "arch/sm90/barrier.cuh"
+#include "arch/sm90/memory.cuh"
+#include "arch/sm90/thread.cuh"
+#include "arch/sm90/tma.cuh"
+#include "core/paged_problem.h"
+#include "kernels/dense/key_tiles.cuh"
+#include "kernels/dense/pages.h"
+#include "kernels/dense/params.h"
+#include "kernels/dense/storage.cuh"
+#include "kernels/paged/decode/stored_index.cuh"
+#include "tile/key_bits.h"
+#include "tile/ring.cuh"
+#include "tile/shared_tile.cuh"
+#include "tile/warp.cuh"
+
+namespace foveal::gpu::dense {
+
+template <class Shared>
+class PageLoader {
+ public:
+  FOVEAL_DEVICE PageLoader(const Params& params, Shared& shared, bool loads_keys)
+      : params_(params), shared_(shared), loads_keys_(loads_keys), cursor_{loads_keys ? 0 : 1} {}
+
+  FOVEAL_DEVICE void run() {
+    tile::RingCursor<Shared::kWorkSlots> work_cursor;
+    while (true) {
+      const auto at = work_cursor.take();
+      shared_.work_ring.wait_full(at);
+      const Work& work = shared_.work[at.slot];
+      if (!work.exists()) break;
+      load_item(work);
+      shared_.work_ring.release(at);
+    }
+    if (loads_keys_) shared_.kv_ring.pass_empty(cursor_);  // see Consumer::run
+  }
+
+ private:
+  using Entry = paged::decode::StoredIndex;
+  using Tile = typename Shared::KTile;
+  static constexpr int kTileKeys = Shared::kTileKeys;
+  static constexpr int kSmallPageKeys = 32;
+  static_assert(kTileKeys % kSmallPageKeys == 0);
+  static_assert(std::is_same_v<Tile, typename Shared::VTile>);
+  static_assert(kTileKeys <= Pages::kLeastBoxKeys * tile::kWarpThreads);
+
+  [[nodiscard]] FOVEAL_DEVICE const PagedBatch& batch() const { return params_.pages.batch; }
+  [[nodiscard]] FOVEAL_DEVICE int box_keys() const { return params_.pages.box_keys; }
+
+  FOVEAL_DEVICE void load_item(const Work& work) {
+    KeyTiles<Shared, false> tiles(params_, work, box_keys());
+    Entry entry = look_up(work, tiles.upcoming());
+    bool asks_for_next = loads_keys_;
+    bool last = false;
+    while (!last) {
+      TileNote note = tiles.next();
+      last = (note.flags & TileNote::kLast) != 0;
+      if (asks_for_next && tiles.nears_end(note)) {
+        if (tile::lane_index() == 0) arch::arrive(shared_.work_wanted);
+        asks_for_next = false;
+      }
+
+      const int page = entry.below(batch().pages);
+      if (loads_keys_ && arch::any_lane(page < 0 && has_box(work, note.first_key))) [[unlikely]] {
+        mark_visible_keys(work, note.first_key);
+        note.flags |= TileNote::kMasked | TileNote::kExact;
+      }
+      entry = look_up(work, tiles.upcoming());
+      load_tile(work, note, page);
+    }
+  }
+
+  // Whether this lane stands for a box of the tile that holds some of the item's keys.
+  [[nodiscard]] FOVEAL_DEVICE bool has_box(const Work& work, int first_key) const {
+    const int row = tile::lane_index() * box_keys();
+    return row < kTileKeys && first_key + row + box_keys() > work.key_begin;
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE Entry entry_of(const Work& work, int key, bool wanted) const {
+    const std::int64_t offset =
+        work.kv_batch * batch().table_stride + (key >> batch().page_shift) * batch().table.stride;
+    return Entry::load(batch().table, offset, wanted);
+  }
+
+  // The table's entry for this lane's box.
+  [[nodiscard]] FOVEAL_DEVICE Entry look_up(const Work& work, int first_key) const {
+    return entry_of(work, first_key + tile::lane_index() * box_keys(), has_box(work, first_key));
+  }
+
+  FOVEAL_DEVICE void load_tile(const Work& work, const TileNote& note, int lane_page) {
+    const auto at = cursor_.take();
+    cursor_.take();  // the other warp's
+    Tile& target = shared_.slots[at.slot].k;
+    arch::Barrier& full = shared_.kv_ring.full[at.slot];
+    const int real_rows = work.real_key_end - note.first_key;
+    const bool has_tail = !loads_keys_ && real_rows < kTileKeys;
+    arch::Barrier& landed = has_tail ? shared_.holed_tile_landed : full;
+
+    shared_.kv_ring.wait_empty(at);
+    if (arch::elect_one()) {
+      if (loads_keys_) shared_.notes[at.slot] = note;
+      arch::arrive_expecting(landed, sizeof(Tile));
+    }
+    load_boxes(target, work, note.first_key, lane_page, landed);
+    if (has_tail) [[unlikely]] {
+      arch::wait(landed, tails_.take().lap_parity);
+      clear_from(target, real_rows);
+      if (tile::lane_index() == 0) arch::arrive(full);
+    }
+  }
+
+  // Keys before the item's first, and page -1, are out of the map's bounds and arrive as zeros.
+  FOVEAL_DEVICE void load_boxes(Tile& target, const Work& work, int first_key, int lane_page,
+                                arch::Barrier& landed) const {
+    const int begin = work.key_begin;
+    const int head = work.kv_head;
+    if (batch().page_size() <= kSmallPageKeys && first_key >= begin) {
+      load_small_pages(target, head, lane_page, landed);
+      return;
+    }
+#pragma unroll 1
+    for (int box = 0, row = 0; row < kTileKeys; ++box, row += box_keys()) {
+      const int start = std::max(first_key + row, begin);
+      const int slot = start & (batch().page_size() - 1);
+      const int page = arch::shuffle(lane_page, box);
+      if (arch::elect_one())
+        load_box(target, row, {{0, first_key + row - start, slot, head, page}}, landed);
+    }
+  }
+
+  // A round of the loop above takes too long for a tile of many boxes, so these go several at once.
+  FOVEAL_DEVICE void load_small_pages(Tile& target, int head, int lane_page,
+                                      arch::Barrier& landed) const {
+    constexpr int kAtOnce = kTileKeys / kSmallPageKeys;
+#pragma unroll 1
+    for (int box = 0, row = 0; row < kTileKeys; box += kAtOnce, row += kAtOnce * box_keys()) {
+      int pages[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) pages[i] = arch::shuffle(lane_page, box + i);
+      if (!arch::elect_one()) continue;
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i)
+        load_box(target, row + i * box_keys(), {{0, 0, 0, head, pages[i]}}, landed);
+    }
+  }
+
+  FOVEAL_DEVICE void load_box(Tile& target, int row, arch::BoxOrigin origin,
+                              arch::Barrier& landed) const {
+    const arch::TensorMap& map = loads_keys_ ? params_.k_map : params_.v_map;
+#pragma unroll
+    for (int panel = 0; panel < Tile::kPanels; ++panel) {
+      origin.at[0] = panel * Tile::kPanelColumns;
+      arch::load_box(target.panel_row(panel, row), map, origin, landed);
+    }
+  }
+
+  // Slots past the request's end may hold NaN, which a weight of zero does not cancel.
+  FOVEAL_DEVICE static void clear_from(Tile& values, int first_row) {
+    constexpr int kRowsAtOnce = tile::kWarpThreads / tile::kPanelChunks;
+    const int lane = tile::lane_index();
+#pragma unroll 1
+    for (int row = first_row + lane / tile::kPanelChunks; row < kTileKeys; row += kRowsAtOnce) {
+#pragma unroll
+      for (int panel = 0; panel < Tile::kPanels; ++panel) {
+        arch::store_shared(values.panel_row(panel, row) + lane % tile::kPanelChunks,
+                           arch::Bytes16{});
+      }
+    }
+    arch::fence_async_proxy();
+    arch::sync_warp();
+  }
+
+  // Writes the part of the request's mask that covers a tile with a page out of range. Other blocks
+  // may be writing the same values.
+  FOVEAL_DEVICE void mark_visible_keys(const Work& work, int first_key) const {
+    std::uint32_t* const words = params_.mask_summary.visible.row(work.kv_batch, 0, 0);
+    const int first_word = (first_key + tile::kSpanKeys) / tile::kSpanKeys * tile::kSpanWords;
+#pragma unroll 1
+    for (unsigned word = first_word; word < first_word + 2U * tile::kSpanWords; ++word) {
+      const auto key = static_cast<int>((word / tile::kSpanWords - 1) * tile::kSpanKeys +
+                                        word % tile::kSpanWords) +
+                       tile::lane_index() * tile::kSpanWords;
+      const Entry entry = entry_of(work, key, key >= 0 && key < batch().most_keys());
+      const std::uint32_t bits = arch::ballot(entry.below(batch().pages) >= 0);
+      if (arch::elect_one()) words[word] = bits;
+    }
+  }
+
+  const Params& params_;
+  Shared& shared_;
+  bool loads_keys_;
+  tile::RingCursor<Shared::kSlots> cursor_;
+  tile::RingCursor<1> tails_;
+};
+
+}  // namespace foveal::gpu::dense

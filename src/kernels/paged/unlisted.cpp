@@ -1,0 +1,94 @@
+#include "kernels/paged/unlisted.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+#include <numeric>
+
+#include "core/attention_problem.h"
+#include "core/half.h"
+#include "core/paged_problem.h"
+#include "core/views.h"
+#include "foveal/context.h"
+#include "kernels/dense/instances.h"
+#include "kernels/dense/launch.h"
+#include "kernels/dense/pages.h"
+#include "kernels/dense/params.h"
+#include "kernels/dense/plan.h"
+
+namespace foveal::gpu::paged::unlisted {
+namespace {
+
+AttentionProblem as_attention(const PagedProblem& paged) {
+  const PagedBatch& batch = paged.batch;
+  AttentionProblem problem{.device = paged.device,
+                           .batch = batch.requests,
+                           .q_tokens = batch.tokens,
+                           .kv_tokens = batch.most_keys(),
+                           .heads = paged.heads,
+                           .kv_heads = paged.kv_heads,
+                           .head_dim = paged.head_dim,
+                           .value_dim = paged.head_dim,
+                           .q = paged.q,
+                           .k = paged.k.rows,
+                           .v = paged.v.rows,
+                           .outputs = paged.outputs,
+                           .scale = paged.scale,
+                           .softcap = paged.softcap,
+                           .window_left = paged.window_left,
+                           .window_right = 0,
+                           .sinks = paged.sinks,
+                           .cu_seqlens_q = batch.cu_seqlens_q,
+                           .kv_lens = batch.seq_lens};
+  if (!batch.cu_seqlens_q.present()) {
+    problem.q_tokens = batch.request_tokens;
+    for (Strides* const strides :
+         {&problem.q.strides, &problem.outputs.out.strides, &problem.outputs.lse.strides}) {
+      strides->batch = strides->token * batch.request_tokens;
+    }
+  }
+  return problem;
+}
+
+// Most of a packed batch's requests may be short, so it is planned as one that has all the rows.
+dense::Plan plan_packed(AttentionProblem problem, int config_idx, int short_rows, bool may_split,
+                        int multiprocessors) {
+  const int long_requests = std::min(problem.batch, problem.q_tokens / (short_rows + 1));
+  problem.batch = 1;
+  dense::Plan plan = dense::make_plan(problem, config_idx, multiprocessors);
+  if (!may_split) plan.splits = 1;
+  const int most_tiles = problem.q_tokens / plan.block_tokens + long_requests;
+  plan.most_items = most_tiles * (problem.heads / plan.packed_heads) * plan.splits;
+  plan.blocks = std::min(plan.most_items, multiprocessors);
+  plan.dynamic = plan.most_items > plan.blocks;
+  return plan;
+}
+
+}  // namespace
+
+bool suits(const PagedProblem& problem) {
+  const PagedBatch& batch = problem.batch;
+  return !problem.lists.present() && !is_fp8(problem.k.rows.dtype) &&
+         batch.page_size() >= dense::Pages::kLeastBoxKeys && batch.requests > 0 &&
+         batch.pages > 0 && batch.table_columns > 0 &&
+         std::int64_t{batch.tokens} * problem.heads <= std::numeric_limits<int>::max() / 2 &&
+         dense::reads_pages(dense::kConfigs.at(dense::choose_config(as_attention(problem))));
+}
+
+void launch(const PagedProblem& problem, int short_rows, int multiprocessors,
+            const Context& context) {
+  const AttentionProblem attention = as_attention(problem);
+  const int config_idx = dense::choose_config(attention);
+  // A merge writes every row, padding included.
+  const dense::Plan plan =
+      problem.batch.cu_seqlens_q.present()
+          ? plan_packed(attention, config_idx, short_rows, problem.writes_padding, multiprocessors)
+          : dense::make_plan(attention, config_idx, multiprocessors);
+  const int tile_keys = dense::kConfigs.at(config_idx).tile_keys;
+  dense::launch(attention, plan, context,
+                {.box_keys = std::gcd(problem.batch.page_size(), tile_keys),
+                 .short_rows = short_rows,
+                 .batch = problem.batch});
+}
+
+}  // namespace foveal::gpu::paged::unlisted

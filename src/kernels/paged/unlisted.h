@@ -1,0 +1,16 @@
+// Prefill without lists, by the dense kernel.
+#pragma once
+
+#include "core/paged_problem.h"
+#include "foveal/context.h"
+
+namespace foveal::gpu::paged::unlisted {
+
+bool suits(const PagedProblem& problem);
+
+// Serves the requests that have more than `short_rows` rows. Launch the decode kernel afterwards:
+// if keys are split, their merge leaves arbitrary values in the rows that decode writes.
+void launch(const PagedProblem& problem, int short_rows, int multiprocessors,
+            const Context& context);
+
+}  // namespace foveal::gpu::paged::unlisted
