@@ -81,7 +81,8 @@ void attention(const AttentionProblem& problem, const Context& context) {
   const dense::Plan plan =
       dense::make_plan(problem, dense::choose_config(problem), info.multiprocessors);
   if (problem.blocks.present() &&
-      sparse::suits(problem, plan.block_tokens, dense::kConfigs.at(plan.config_idx).tile_keys)) {
+      sparse::suits(problem, plan.block_tokens, dense::kConfigs.at(plan.config_idx).tile_keys,
+                    info.multiprocessors)) {
     sparse::launch(problem, info.multiprocessors, context);
   } else {
     dense::launch(problem, plan, context);

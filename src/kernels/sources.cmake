@@ -39,6 +39,7 @@ set(FOVEAL_KERNEL_SOURCES
     "${_kernels}/sparse/heads_64.cu"
     "${_kernels}/sparse/heads_64_fp8.cu"
     "${_kernels}/sparse/launch.cpp"
+    "${_kernels}/sparse/layout.cpp"
     "${_kernels}/sparse/steps.cu"
     "${_kernels}/support/alignment.cu"
     "${_kernels}/support/counter.cu"

@@ -13,7 +13,8 @@ from foveal.check import masks, patterns
 from foveal.check.attention_case import AttentionCase as Attention
 from foveal.check.case import ALIGNED_GAPS, HEADS_FIRST, SHORT_NAMES, UNALIGNED, Options
 from foveal.check.memory import Layout
-from foveal.check.patterns import FORMS, Pattern, uneven
+from foveal.check.patterns import FORMS, Form, Pattern, uneven
+from foveal.reference.blocks import Block, block_sides
 
 SHAPE: Options = {"queries": 200, "keys": 500}
 
@@ -163,6 +164,36 @@ def bsr() -> Iterator[Attention]:
     yield Attention("bsr-everything", blocks=replace(plain, keep=patterns.everything))
 
 
+def short_rows() -> Iterator[Attention]:
+    """Rows of blocks that share a tile. They do so only if every multiprocessor has work."""
+    shape: Options = {"queries": 1100, "keys": 2000, "heads": 1}
+    rare, some = uneven(0.03), uneven(0.1)
+    blocks: dict[Block, Form] = {16: "bsr", (32, 16): "lists", (11, 64): "counted", (24, 80): "bsr"}
+    for block, form in blocks.items():
+        pattern = Pattern(block, form, rare, padded=form != "bsr")
+        name = "x".join(map(str, block_sides(block)))
+        yield Attention(f"block-short-{name}", blocks=pattern, **shape)
+    steep: Options = {"score_size": 200}
+    kinds: dict[str, Options] = {
+        "causal": {"causal": True},
+        "window": {"window": (700, 90)},
+        "lens": {"batch": 2, "kv_lens": [2000, 777], "q_lens": [301, 1100], "causal": True},
+        "state": {"state": True},
+        "softcap-sinks": {"softcap": 3.0, "sinks": "float32"},
+        "rising": {"trend": lambda j: j // 200 * 25, **steep},
+        "own-heads": {"heads": 3, "kv_heads": 1, "queries": 400},
+    }
+    for kind, changes in kinds.items():
+        pattern = Pattern((16, 48), "counted", some, tidy=True, padded=True)
+        yield Attention(f"block-short-{kind}", blocks=pattern, **(shape | changes))
+    yield Attention("block-short-map", blocks=Pattern((16, 256), keep=some), **shape)
+    for group in (2, 3):
+        heads: Options = {"heads": group, "kv_heads": 1, "queries": 500, "keys": 2000}
+        yield Attention(
+            f"bsr-short-shared-by-{group}", blocks=Pattern((7, 16), "bsr", rare), **heads
+        )
+
+
 def large() -> Iterator[Attention]:
     """More work than an H100's 132 multiprocessors take at once."""
     shape: Options = {"queries": 1500, "keys": 1500, "heads": 1, "copies": 25, "head_dim": 128}
@@ -170,6 +201,8 @@ def large() -> Iterator[Attention]:
     yield Attention("block-large-256", blocks=Pattern(256), causal=True, **shape)
     yield Attention("bsr-large-4x4", blocks=Pattern(4, "bsr", uneven(0.25)), **shape)
     yield Attention("bsr-large-16x16", blocks=Pattern(16, "bsr", uneven(0.1)), **shape)
+    short = Pattern((32, 48), "counted", uneven(0.2), tidy=True, padded=True)
+    yield Attention("block-large-short", blocks=short, window=(900, 50), **shape)
     narrow: Options = {"batch": 36, "heads": 1, "copies": 2, "head_dim": 16, "queries": 700}
     yield Attention("block-large-in-bands", blocks=Pattern(1), keys=260, **narrow)
 
@@ -179,6 +212,6 @@ def all_cases() -> list[Attention]:
     # The odd length of this cycle gives an option's two paths unlike turns.
     types = ("bfloat16", "float16")
     turns = itertools.cycle([*itertools.product((128, 64), types), (128, "bfloat16")])
-    for family in (block_shapes, forms, densities, options, bsr):
+    for family in (block_shapes, forms, densities, options, bsr, short_rows):
         cases += [case.taking_turn(*next(turns)) for case in family()]
     return [*cases, *large()]

@@ -37,6 +37,16 @@ def options_by_head_size() -> Iterator[Attention]:
         yield Attention(f"{kind}-head-{size}", **shape, **options)
 
 
+def short_rows() -> Iterator[Attention]:
+    """Several rows of blocks in a tile."""
+    shape: Options = {"queries": 1100, "keys": 2000, "heads": 1}
+    yield Attention(
+        "blocks-short-16", blocks=Pattern(16, "bsr", uneven(0.03)), head_dim=128, **shape
+    )
+    padded = Pattern((32, 48), "counted", uneven(0.1), tidy=True, padded=True)
+    yield Attention("blocks-short-32", blocks=padded, causal=True, **shape)
+
+
 def scales() -> Iterator[Attention]:
     batched: Options = {"batch": 3, "queries": 70, "keys": 140, **GROUPED}
     packed: Options = {"queries": [70, 0, 1, 130], "keys": [130, 50, 9, 200], **GROUPED}
@@ -90,7 +100,7 @@ def _can_borrow(case: Attention) -> bool:
 def all_cases(others: Iterable[Attention], large: Iterable[Attention]) -> list[Attention]:
     cases = [case.typed(dtype) for case in head_sizes() for dtype in FP8_TYPES]
     types = itertools.cycle(FP8_TYPES)
-    for case in (*options_by_head_size(), *large):
+    for case in (*options_by_head_size(), *large, *short_rows()):
         cases.append(case.typed(next(types)))
     own = (*scales(), *weight_range(), *outputs(), *layouts())
     borrowed = [case for case in others if _can_borrow(case)]

@@ -93,10 +93,21 @@ def gates_and_layouts() -> Iterator[Video]:
     yield Video("layout-heads-first-tiled", batch=2, **everywhere, **padded(2, 5))
 
 
+def clipped_tiles() -> Iterator[Video]:
+    """Short tiles of one shape share a warpgroup, if every multiprocessor has work."""
+    for topk in (5, 20, 48):
+        yield Video(f"clipped-top-{topk}", grid=(9, 14, 15), topk=topk)
+    yield Video("clipped-thin", grid=(1, 22, 30), topk=12, batch=2, heads=2, kv_heads=1)
+    yield Video("clipped-given", grid=(5, 14, 18), blocks=patterns.uneven(0.5), heads=3)
+    yield Video("clipped-128", tile=TILES[128], grid=(5, 11, 26), topk=14)
+    yield Video("clipped-256", tile=TILES[256], grid=(5, 11, 27), topk=12)
+
+
 def large() -> Iterator[Video]:
     """More work than an H100's 132 multiprocessors take at once."""
     shape: Options = {"gpu_only": True, "grid": (9, 18, 22), "head_dim": 128}
     yield Video("large", heads=5, topk=7, **shape)
+    yield Video("large-clipped", gpu_only=True, grid=(5, 6, 13), heads=50, topk=12, head_dim=128)
     yield Video("large-256", heads=4, topk=2, tile=TILES[256], dtype="float16", **shape)
 
 
@@ -109,7 +120,7 @@ def all_cases() -> list[Video]:
     cases = [
         _typed(c, dtype, c.head_dim) for c in volumes_and_head_sizes() for dtype in SHORT_NAMES
     ]
-    families = [grids, padded_tiles, selections, given_blocks, gates_and_layouts]
+    families = [grids, padded_tiles, selections, given_blocks, gates_and_layouts, clipped_tiles]
     turns = itertools.cycle(itertools.product((128, 64), ("bfloat16", "float16", "bfloat16")))
     for case in itertools.chain.from_iterable(family() for family in families):
         head_dim, dtype = next(turns)

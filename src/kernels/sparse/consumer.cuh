@@ -1,7 +1,8 @@
 // A consumer warpgroup: one tile of each work item, from its queries to the stored output.
 //
 // It does one thing at a time, and the other two warpgroups fill the gaps. That leaves registers
-// for Q, which halves the scores' demand on shared memory.
+// for Q, which halves the scores' demand on shared memory. In a tile of several parts, each warp
+// hides the pieces that its part did not choose.
 #pragma once
 
 #include "arch/sm80/thread.cuh"
@@ -69,6 +70,7 @@ class Consumer {
   }
 
   [[nodiscard]] FOVEAL_DEVICE int warpgroup() const { return warp_ / tile::kWarpgroupWarps; }
+  [[nodiscard]] FOVEAL_DEVICE int tile_warp() const { return warp_ & (kTileWarps - 1); }
   [[nodiscard]] FOVEAL_DEVICE auto& queue() const { return shared_.queues[warpgroup()]; }
 
   [[nodiscard]] FOVEAL_DEVICE tile::RingCursor<Shared::kNotes> note_at() const {
@@ -112,7 +114,11 @@ class Consumer {
 
     Weights weights;
     if (exact_) [[unlikely]] {
-      weigh_exactly(weights, scores, note);
+      if (note.is_idle(tile_warp())) {
+        weigh_nothing(weights);
+      } else {
+        weigh_exactly(weights, scores, note);
+      }
     } else if (!try_weigh(weights, scores, note)) [[unlikely]] {
       // Weights of 16 bits have taken the scores' registers.
       if constexpr (!kFp8) tile::multiply_transposed_in_warp(scores, queries_, slot.k);
@@ -138,9 +144,25 @@ class Consumer {
     return next.has(Note::kEnd) ? await_step() : next;
   }
 
+  FOVEAL_DEVICE void hide(Scores& scores, Note note) const {
+    if (note.is_partial(tile_warp())) rows().hide_unchosen(scores, shared_.choices[note.slot()]);
+    if (note.has(Note::kEdge)) rows().template hide<kFp8>(scores, shared_.steps[note.slot()]);
+  }
+
+  // Zeros that ptxas could see would not share the scores' registers.
+  FOVEAL_DEVICE static void weigh_nothing(Weights& weights) {
+    weights = {};
+    tile::pin<0, kSteps>(weights);
+  }
+
   FOVEAL_DEVICE bool try_weigh(Weights& weights, Scores& scores, Note note) {
-    if (note.has(Note::kEdge)) [[unlikely]]
-      rows().template hide<kFp8>(scores, shared_.steps[note.slot()]);
+    if (note.hides_scores()) [[unlikely]] {
+      if (note.is_idle(tile_warp())) {
+        weigh_nothing(weights);
+        return true;
+      }
+      hide(scores, note);
+    }
     float sums[tile::kThreadRows];
     const float slope = params_.scale.outer_log2;
     softmax_.try_weigh<0, kSteps>(weights, scores, tile::Unchanged{},
@@ -151,7 +173,7 @@ class Consumer {
   FOVEAL_DEVICE void weigh_exactly(Weights& weights, Scores& scores, Note note) {
     if constexpr (kFp8) scores.scale_rows(input_scales_);
     const float scale = tile::prepare_scores(scores, params_.scale, params_.scale.capped(), false);
-    if (note.has(Note::kEdge)) rows().template hide<kFp8>(scores, shared_.steps[note.slot()]);
+    hide(scores, note);
     float rescale[tile::kThreadRows];
     softmax_.weigh(weights, scores, scale, rescale);
     output_.scale_rows(rescale);

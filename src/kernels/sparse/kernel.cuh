@@ -1,4 +1,5 @@
 // Block-sparse attention for Hopper, for tiles of 64 rows that each have their own list of keys.
+// Short rows of blocks share a tile, and the union of their lists: see layout.h.
 //
 // Such a tile is bound by L2, so the kernel moves as few bytes as it can: padding is not loaded,
 // and keys that several of a block's three tiles chose are loaded once. steps.cu makes the plan.
@@ -10,9 +11,9 @@
 //   barrier          arrivals                              waiters             protects
 //   work_ring.full   scheduler                             loaders, consumers  work[slot]
 //   work_ring.empty  loaders, consumer warps               scheduler
-//   kv_ring.full     loaders and their bytes               the step's readers  slots, steps[slot]
-//   kv_ring.empty    reader warps; K's loader for others   loaders
-//   queue.posted     K's loader                            one warpgroup       notes[place]
+//   kv_ring.full     loaders and their bytes               the step's readers  slots, steps,
+//   choices kv_ring.empty    reader warps; K's loader for others   loaders queue.posted     K's
+//   loader                            one warpgroup       notes[place]
 #pragma once
 
 #include <type_traits>

@@ -3,9 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstdint>
-#include <limits>
-#include <numeric>
 #include <string>
 
 #include "core/arithmetic.h"
@@ -32,8 +29,6 @@
 namespace foveal::gpu::sparse {
 namespace {
 
-using Count = std::int64_t;
-
 constexpr int kLargestHead = 128;
 constexpr std::array kLaunchers{
     std::array{&launch_instance<64, false>, &launch_instance<128, false>},
@@ -43,58 +38,11 @@ constexpr std::array kLaunchers{
 constexpr double kGatheredCost = 1.6;
 constexpr double kSharedGatheredCost = 1.15;
 constexpr double kMaskedCost = 1.25;
-constexpr double kAssumedDensity = 0.25;  // of a map, which only the device can count
-
-// The divisor of the group that needs the fewest tiles. Heads can share a tile only if they share
-// their lists.
-int choose_packed_heads(const AttentionProblem& problem) {
-  if (problem.blocks.varies_by_head()) return 1;
-  const int group_heads = problem.heads / problem.kv_heads;
-  const int tokens = std::min(problem.blocks.block_rows, problem.q_tokens);
-  const auto tiles = [&](int packed) {
-    return Count{group_heads / packed} * ceil_div(tokens, kTileRows / packed);
-  };
-  int best = 1;
-  for (int packed = 2; packed <= std::min(group_heads, kTileRows); ++packed) {
-    if (group_heads % packed == 0 && tiles(packed) < tiles(best)) best = packed;
-  }
-  return best;
-}
-
-Count tiles_per_block_row(const AttentionProblem& problem, int packed_heads) {
-  return Count{problem.heads / problem.kv_heads / packed_heads} *
-         ceil_div(std::min(problem.blocks.block_rows, problem.q_tokens), kTileRows / packed_heads);
-}
-
-Count items_per_head(const AttentionProblem& problem, int packed_heads) {
-  return ceil_div<Count>(problem.blocks.rows * tiles_per_block_row(problem, packed_heads),
-                         kItemTiles);
-}
 
 bool fits(const AttentionProblem& problem, int packed_heads) {
-  const Count items = items_per_head(problem, packed_heads) * problem.batch * problem.kv_heads;
   return std::max(problem.head_dim, problem.value_dim) <= kLargestHead &&
          problem.blocks.inner == nullptr && problem.blocks.block_keys <= kMaxBlockKeys &&
-         problem.kv_tokens > 0 && problem.kv_tokens < kMaxKeys &&
-         items < std::numeric_limits<int>::max() / kItemTiles;
-}
-
-double density_of(const BlockPattern& blocks) {
-  if (blocks.keep != nullptr) return kAssumedDensity;
-  const double places =
-      static_cast<double>(blocks.columns) * (blocks.indptr.present() ? blocks.rows : 1);
-  return std::min(blocks.list_length / places, 1.0);
-}
-
-Layout make_layout(const AttentionProblem& problem, int packed_heads, const Tiling& raster) {
-  return {.problem = problem,
-          .raster = raster,
-          .tile_tokens = kTileRows / packed_heads,
-          .packed_heads = Divisor(packed_heads),
-          .head_groups = Divisor(problem.heads / problem.kv_heads / packed_heads),
-          .row_tiles = Divisor(static_cast<int>(tiles_per_block_row(problem, packed_heads))),
-          .head_items = Divisor(static_cast<int>(items_per_head(problem, packed_heads))),
-          .kv_heads = Divisor(problem.kv_heads)};
+         problem.kv_tokens > 0 && problem.kv_tokens < kMaxKeys && has_layout(problem, packed_heads);
 }
 
 KeyMaps key_maps(const Rows& rows, const RowsShape& shape) {
@@ -139,7 +87,7 @@ void run(const Layout& layout, const CoarseTerm& coarse, int multiprocessors,
 
 }  // namespace
 
-bool suits(const AttentionProblem& problem, int dense_tokens, int dense_keys) {
+bool suits(const AttentionProblem& problem, int dense_tokens, int dense_keys, int multiprocessors) {
   const int packed_heads = choose_packed_heads(problem);
   if (!fits(problem, packed_heads)) return false;
   const BlockPattern& blocks = problem.blocks;
@@ -148,30 +96,29 @@ bool suits(const AttentionProblem& problem, int dense_tokens, int dense_keys) {
     return blocks.key_sizes.present();
   }
 
-  const double density = density_of(blocks);
-  const int tokens = std::min(blocks.block_rows, problem.q_tokens);
-  const double row_waste = static_cast<double>(tiles_per_block_row(problem, packed_heads)) *
-                           kTileRows * problem.kv_heads / problem.heads / tokens;
+  const Layout layout = make_layout(problem, packed_heads, {}, multiprocessors);
+  const RowGroup& group = layout.groups.front();
+  const double walked = tile_density(layout, group);
+  const double row_waste = static_cast<double>(group.row_parts.value()) * kTileRows /
+                           group.tile_parts * problem.kv_heads / problem.heads / group.row_tokens;
   const double key_waste =
       static_cast<double>(round_up(blocks.block_keys, kPieceKeys)) / blocks.block_keys;
   const double gathered =
-      density * row_waste * key_waste * std::lerp(kGatheredCost, kSharedGatheredCost, density);
+      walked * row_waste * key_waste * std::lerp(kGatheredCost, kSharedGatheredCost, walked);
 
-  // The mean number of blocks that a dense tile meets along an axis.
-  const auto blocks_met = [](int tile, int block) {
-    return static_cast<double>(tile + block - std::gcd(tile, block)) / block;
-  };
   const double tile_blocks =
       blocks_met(std::min(dense_tokens, problem.q_tokens), blocks.block_rows) *
       blocks_met(dense_keys, blocks.block_keys);
   const double dense_waste =
       static_cast<double>(round_up(problem.q_tokens, dense_tokens)) / problem.q_tokens;
-  return gathered <= kMaskedCost * dense_waste * (1 - std::pow(1 - density, tile_blocks));
+  return gathered <=
+         kMaskedCost * dense_waste * (1 - std::pow(1 - density_of(blocks), tile_blocks));
 }
 
 void launch(const AttentionProblem& problem, int multiprocessors, const Context& context) {
-  run(make_layout(with_mappable_inputs(problem, context), choose_packed_heads(problem), {}), {},
-      multiprocessors, context);
+  run(make_layout(with_mappable_inputs(problem, context), choose_packed_heads(problem), {},
+                  multiprocessors),
+      {}, multiprocessors, context);
 }
 
 void launch_video(const VideoProblem& problem, int multiprocessors, const Context& context) {
@@ -193,8 +140,8 @@ void launch_video(const VideoProblem& problem, int multiprocessors, const Contex
   fine.v = coarse.v;
   fine.blocks = coarse.blocks;
   fine.blocks.key_sizes = video.keys.sizes;
-  run(make_layout(fine, 1, video.keys.is_raster() ? video.keys : Tiling{}), {coarse.output, gate},
-      multiprocessors, context);
+  run(make_layout(fine, 1, video.keys.is_raster() ? video.keys : Tiling{}, multiprocessors),
+      {coarse.output, gate}, multiprocessors, context);
 }
 
 }  // namespace foveal::gpu::sparse

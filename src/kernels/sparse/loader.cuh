@@ -42,7 +42,8 @@ class Loader {
   using KeyTile = typename Shared::KeyTile;
   static constexpr int kEveryReader = (1 << kItemTiles) - 1;
 
-  // What a lane works out about its step, in the bits above the readers.
+  // What a lane works out about its step, in the bits above the readers. The warps' bits follow, as
+  // in a Note but for all three tiles.
   enum Trait : std::uint8_t { kAdjacent = 8, kEdge = 16 };
 
   FOVEAL_DEVICE static int traits_of(const Step& step, const Work& work) {
@@ -59,6 +60,18 @@ class Loader {
            (full && end - first.first_key() == kStepKeys ? kAdjacent : 0);
   }
 
+  FOVEAL_DEVICE static int warp_traits_of(const Choices& choices) {
+    constexpr unsigned kEveryWarp = (1 << kItemWarps) - 1;
+    unsigned all = kEveryWarp;
+    unsigned any = 0;
+#pragma unroll
+    for (int i = 0; i < kStepPieces; ++i) {
+      all &= choices.warps[i];
+      any |= choices.warps[i];
+    }
+    return static_cast<int>((all ^ kEveryWarp) << Note::kPartialShift | ~any << Note::kIdleShift);
+  }
+
   // Each lane holds one of the next 32 steps.
   FOVEAL_DEVICE void load_item(const Work& work) {
     const int count = work.step_count;
@@ -67,18 +80,21 @@ class Loader {
     for (int done = 0; done < count; done += tile::kWarpThreads) {
       const int own_idx = done + tile::lane_index();
       const Step own = work.steps[std::min(own_idx, count - 1)];
+      const bool parted = LoadsKeys && work.choices != nullptr;
+      const Choices choices = parted ? work.choices[std::min(own_idx, count - 1)] : Choices{};
       if (LoadsKeys && own_idx + tile::kWarpThreads < count) {
         arch::prefetch_global(work.steps + own_idx + tile::kWarpThreads);
+        if (parted) arch::prefetch_global(work.choices + own_idx + tile::kWarpThreads);
       }
-      const int own_traits = traits_of(own, work);
+      const int own_traits = traits_of(own, work) | (parted ? warp_traits_of(choices) : 0);
 #pragma unroll 1
       for (int lane = 0; lane < std::min(count - done, int{tile::kWarpThreads}); ++lane) {
-        load_step(own, lane, arch::shuffle(own_traits, lane));
+        load_step(own, choices, lane, arch::shuffle(own_traits, lane));
       }
     }
   }
 
-  FOVEAL_DEVICE void load_step(const Step& own, int lane, int traits) {
+  FOVEAL_DEVICE void load_step(const Step& own, const Choices& choices, int lane, int traits) {
     const auto piece = [&](int index) {
       return Piece{arch::shuffle(own.pieces[index].bits, lane)};
     };
@@ -89,7 +105,10 @@ class Loader {
 
     shared_.kv_ring.wait_empty(at);
     if (tile::lane_index() == lane) {
-      if (LoadsKeys) shared_.steps[at.slot] = own;
+      if constexpr (LoadsKeys) {
+        shared_.steps[at.slot] = own;
+        shared_.choices[at.slot] = choices;
+      }
       arch::arrive_expecting(full, sizeof(target));
     }
     arch::sync_warp();
@@ -104,9 +123,9 @@ class Loader {
     }
 
     if constexpr (LoadsKeys) {
-      post(
-          {at.slot << Note::kSlotShift | at.lap_parity | ((traits & kEdge) != 0 ? Note::kEdge : 0)},
-          traits);
+      const int edge = (traits & kEdge) != 0 ? Note::kEdge : 0;
+      const int warps = traits >> (tile::lane_index() % 4 * kTileWarps) & Note::kWarpBits;
+      post({at.slot << Note::kSlotShift | at.lap_parity | edge | warps}, traits);
       // On behalf of the warps that skip this step.
       const int warp = tile::lane_index();
       if (warp < Shared::kConsumerWarps && (traits >> (warp / tile::kWarpgroupWarps) & 1) == 0) {

@@ -1,4 +1,5 @@
-// Turns the lists of an item's three tiles into steps. One block plans one item.
+// Turns the lists of an item's three tiles into steps. One block plans one item. A tile reads the
+// columns that any of its parts chose.
 //
 // The columns are sorted by their set of readers. Within a set, each run of 64 keys is a step, and
 // what is left of the blocks is packed into more steps, in pieces of 16. The seven sets' steps are
@@ -19,7 +20,6 @@
 #include "foveal/context.h"
 #include "kernels/sparse/layout.h"
 #include "kernels/support/scratch.h"
-#include "tile/elements.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::sparse {
@@ -34,9 +34,13 @@ struct Params {
   Layout layout;
   StepPlan plan;
   Divisor kv_heads;  // that have lists of their own
+  Divisor block_keys;
   int column_steps;  // the most that one block of keys can add
   int window_columns;
-  int list_steps;  // the room for a list, unless the pattern is BSR
+  // The room for a list, unless the pattern is BSR. The parted items' lists come first.
+  int list_steps;
+  int parted_list_steps;
+  std::int64_t parted_steps;
   std::int64_t all_steps;
 };
 
@@ -53,17 +57,30 @@ constexpr int steps(Tally tally) {
   return whole_steps(tally) + ceil_div(pieces(tally), kStepPieces);
 }
 
-// What one tile chose, and the keys that any of its rows can see.
+// Exact for a quotient below 2^20, and much shorter than a division.
+FOVEAL_DEVICE int divide(int number, int divisor, float inverse) {
+  const auto guess = static_cast<int>(static_cast<float>(number) * inverse);
+  const int rest = number - guess * divisor;
+  return guess + (rest >= divisor ? 1 : 0) - (rest < 0 ? 1 : 0);
+}
+
+// The set of tiles that these warps are in.
+constexpr int set_of(unsigned warps) {
+  return ((warps & 0xF) != 0 ? 1 : 0) | ((warps & 0xF0) != 0 ? 2 : 0) | (warps > 0xFF ? 4 : 0);
+}
+
+// What one part chose, and the columns that any of its rows can see. Several lanes share the work.
 struct Reader {
   BlockRow row;
-  int key_begin;
-  int key_end;
+  int column_begin;
+  int column_end;
+  unsigned warps;
+  int lanes;
 };
 
 struct Storage {
-  Reader readers[kItemTiles];
-  tile::Vector<std::uint8_t, 4> chosen[kWindowSteps];  // by column and reader
-  Tally tallies[kSets][kThreads];                      // of each thread's columns, then before them
+  std::uint32_t chosen[kWindowSteps];  // by column, a bit for each of the item's warps
+  Tally tallies[kSets][kThreads];      // of each thread's columns, then before them
   Tally totals[kSets];
   int first_step[kSets + 1];                   // of each set, if the sets went one after another
   std::uint16_t places[kWindowSteps + kSets];  // where each of those steps goes instead
@@ -86,21 +103,16 @@ class Planner {
     const int unit = list_idx / layout_.head_items;
     const Sight sight = layout_.sight(unit / params_.kv_heads);
     keys_ = sight.keys;
-    if (thread_ < kItemTiles) {
-      shared_.readers[thread_] =
-          reader_of(layout_.tile(unit % params_.kv_heads, item * kItemTiles + thread_),
-                    unit / params_.kv_heads, sight);
-    }
-
-    StepList list{.first = first_step_of(list_idx, unit, item)};
+    parted_ = item < layout_.parted_items;
+    StepList list{.first = first_step_of(unit, item)};
     for (window_ = 0; window_ < blocks_.columns;) {
-      const int next_window = mark_columns();
+      const int next_window = mark_columns(unit, item, sight);
       count_steps();
       const int count = shared_.first_step[kSets];
       // Only offsets that fall can make the lists outgrow their room.
       if (list.first + list.count + count > params_.all_steps) break;
       interleave_sets();
-      write_steps(params_.plan.steps + list.first + list.count);
+      write_steps(list.first + list.count);
       list.count += count;
       window_ = next_window;
       arch::sync_block();
@@ -109,23 +121,43 @@ class Planner {
   }
 
  private:
-  [[nodiscard]] FOVEAL_DEVICE Reader reader_of(const RowTile& rows, int batch,
-                                               const Sight& sight) const {
+  // A warp reads a tile's lists, and its lanes are divided among the parts as the tile's warps are.
+  [[nodiscard]] FOVEAL_DEVICE Reader own_reader(int unit, int item, const Sight& sight) const {
+    constexpr int kWarpLanes = tile::kWarpThreads / kTileWarps;
+    const int warp = warp_ * kTileWarps + tile::lane_index() / kWarpLanes;
+    const RowPart rows = layout_.part(unit % params_.kv_heads, item, warp);
     const int live = std::min(rows.tokens, sight.live_tokens - rows.first_token());
-    if (live <= 0) return {};
-    return {.row = blocks_.row(batch, rows.block_row, rows.first_head),
-            .key_begin = sight.begin + rows.first_token(),
-            .key_end = sight.end + rows.first_token() + live - 1};
+    const int key_begin = sight.begin + rows.first_token();
+    const int key_end = sight.end + rows.first_token() + live - 1;
+    if (live <= 0 || key_end <= 0) return {};
+    Reader reader{
+        .row = blocks_.row(unit / params_.kv_heads, rows.block_row, rows.first_head),
+        .column_begin = 0,
+        .column_end = key_end < keys_ ? (key_end - 1) / params_.block_keys + 1 : blocks_.columns,
+        .warps = ((1U << rows.warps) - 1) << (warp & -rows.warps),
+        .lanes = rows.warps * kWarpLanes};
+    if (key_begin > 0) {
+      const int column = std::min(key_begin / params_.block_keys, blocks_.columns - 1);
+      const TokenRange keys = blocks_.keys_of(column, keys_);
+      reader.column_begin = column + (keys.first + keys.count > key_begin ? 0 : 1);
+    }
+    return reader;
   }
 
   // BSR lists get room by their entries, so that the plan's size follows the blocks present.
-  [[nodiscard]] FOVEAL_DEVICE std::int64_t first_step_of(int list_idx, int unit, int item) const {
-    if (!blocks_.indptr.present()) return std::int64_t{list_idx} * params_.list_steps;
-    const int tile_idx = item * kItemTiles;
-    const BlockRow row = blocks_.row(0, tile_idx / layout_.row_tiles, 0);
+  [[nodiscard]] FOVEAL_DEVICE std::int64_t first_step_of(int unit, int item) const {
+    if (!blocks_.indptr.present()) {
+      const int parted = layout_.parted_items;
+      if (parted_) return std::int64_t{unit * parted + item} * params_.parted_list_steps;
+      const int list_idx = unit * layout_.head_items.value() + item - (unit + 1) * parted;
+      return params_.parted_steps + std::int64_t{list_idx} * params_.list_steps;
+    }
+    const RowGroup& group = layout_.groups[0];
+    const int part_idx = item * kItemTiles * group.tile_parts;
+    const BlockRow row = blocks_.row(0, part_idx / group.row_parts, 0);
     const std::int64_t entries_before =
-        (std::int64_t{unit} * blocks_.list_length + row.offset) * layout_.row_tiles.value() +
-        std::int64_t{tile_idx % layout_.row_tiles} * row.entries;
+        (std::int64_t{unit} * blocks_.list_length + row.offset) * group.row_parts.value() +
+        std::int64_t{part_idx % group.row_parts} * row.entries;
     return entries_before * params_.column_steps;
   }
 
@@ -133,27 +165,56 @@ class Planner {
     return std::min(params_.window_columns, blocks_.columns - window_);
   }
 
+  // Returns the first column after the window that this lane met, or `later`. `first` points to the
+  // row's entries. Several are loaded before any is used, so that the loads overlap.
+  template <class Entry>
+  FOVEAL_DEVICE int mark_entries(const Reader& reader, const Entry* first, std::int64_t stride,
+                                 int later) {
+    constexpr bool kIsMap = sizeof(Entry) == 1;
+    constexpr int kBatch = sizeof(Entry) == 8 ? 4 : 8;
+    const int begin = std::max(reader.column_begin, window_);
+    const int window_end = window_ + window_size();
+    const int end = kIsMap ? std::min(reader.row.entries, window_end) : reader.row.entries;
+#pragma unroll 1
+    for (int entry = (kIsMap ? begin : 0) + (thread_ & (reader.lanes - 1)); entry < end;
+         entry += kBatch * reader.lanes) {
+      Entry values[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        values[i] = first[std::min(entry + i * reader.lanes, end - 1) * stride];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int own = entry + i * reader.lanes;
+        const auto column = kIsMap ? (values[i] != 0 ? own : -1) : values[i];
+        if (own >= end || column < begin || column >= reader.column_end) continue;
+        if (column < window_end) {
+          arch::atomic_or(&shared_.chosen[column - window_], reader.warps);
+        } else {
+          later = std::min(later, static_cast<int>(column));
+        }
+      }
+    }
+    return later;
+  }
+
   // Returns the first chosen column after the window.
-  FOVEAL_DEVICE int mark_columns() {
+  FOVEAL_DEVICE int mark_columns(int unit, int item, const Sight& sight) {
+    const Reader reader = warp_ < kItemTiles ? own_reader(unit, item, sight) : Reader{};
     const int size = window_size();
-    for (int column = thread_; column < size; column += kThreads) shared_.chosen[column] = {};
+    for (int column = thread_; column < size; column += kThreads) shared_.chosen[column] = 0;
     arch::sync_block();
 
-    const bool is_map = blocks_.keep != nullptr;
-    int later = is_map ? window_ + size : blocks_.columns;
-    // A warp for each reader, so that the three lists' loads overlap.
-    if (const int reader = warp_; reader < kItemTiles) {
-      const BlockRow row = shared_.readers[reader].row;
-      const int end = is_map ? std::min(row.entries, later) : row.entries;
-#pragma unroll 4
-      for (int entry = (is_map ? window_ : 0) + tile::lane_index(); entry < end;
-           entry += tile::kWarpThreads) {
-        const int column = blocks_.column(row, entry);
-        if (column >= window_ + size) {
-          later = std::min(later, column);
-        } else if (column >= window_) {
-          shared_.chosen[column - window_].elements[reader] = 1;
-        }
+    int later = blocks_.keep != nullptr ? window_ + size : blocks_.columns;
+    if (reader.row.entries > 0) {
+      const IndexVector& indices = blocks_.indices;
+      const std::int64_t offset =
+          reader.row.offset * (blocks_.indptr.present() ? indices.stride : 1);
+      if (blocks_.keep != nullptr) {
+        later = mark_entries(reader, blocks_.keep + offset, blocks_.keep_stride, later);
+      } else if (indices.wide != nullptr) {
+        later = mark_entries(reader, indices.wide + offset, indices.stride, later);
+      } else {
+        later = mark_entries(reader, indices.narrow + offset, indices.stride, later);
       }
     }
 #pragma unroll
@@ -166,31 +227,23 @@ class Planner {
     return later;
   }
 
-  // Each thread has a run of columns. Calls `visit(set, keys)` for those that have readers.
+  // Each thread has a run of columns. Calls `visit(set, warps, keys)` for those that have readers.
   template <class Visit>
   FOVEAL_DEVICE void for_own_columns(const Visit& visit) const {
     const int size = window_size();
     const int share = ceil_div(size, kThreads);
     for (int column = thread_ * share; column < std::min((thread_ + 1) * share, size); ++column) {
-      const auto chosen = shared_.chosen[column];
-      if ((chosen.elements[0] | chosen.elements[1] | chosen.elements[2]) == 0) continue;
-      const TokenRange keys = layout_.keys_of(window_ + column, keys_);
-      int set = 0;
-#pragma unroll
-      for (int reader = 0; reader < kItemTiles; ++reader) {
-        const Reader& own = shared_.readers[reader];
-        const bool in_sight = keys.first < own.key_end && keys.first + keys.count > own.key_begin;
-        if (in_sight) set |= chosen.elements[reader] << reader;
-      }
-      if (set != 0) visit(set, keys);
+      const unsigned warps = shared_.chosen[column];
+      if (warps != 0) visit(set_of(warps), warps, layout_.keys_of(window_ + column, keys_));
     }
   }
 
   FOVEAL_DEVICE void count_steps() {
 #pragma unroll
     for (int set = 0; set < kSets; ++set) shared_.tallies[set][thread_] = 0;
-    for_own_columns(
-        [&](int set, TokenRange keys) { shared_.tallies[set][thread_] += tally_of(keys.count); });
+    for_own_columns([&](int set, unsigned /*warps*/, TokenRange keys) {
+      shared_.tallies[set][thread_] += tally_of(keys.count);
+    });
     arch::sync_block();
 
     for (int set = warp_; set < kSets; set += kWarps) {
@@ -216,51 +269,59 @@ class Planner {
   // Step k of a set's n is due at (k + 1/2) / n, and the lower set goes first on a tie.
   FOVEAL_DEVICE void interleave_sets() {
     const auto count_of = [&](int set) {
-      return static_cast<unsigned>(shared_.first_step[set + 1] - shared_.first_step[set]);
+      return shared_.first_step[set + 1] - shared_.first_step[set];
     };
     int set = 1;
     for (int step = thread_; step < shared_.first_step[kSets]; step += kThreads) {
       while (step >= shared_.first_step[set + 1]) ++set;
-      const unsigned count = count_of(set);
-      const unsigned due = 2 * (step - shared_.first_step[set]) + 1;
-      unsigned place = 0;
+      const int count = count_of(set);
+      const float inverse = arch::reciprocal(static_cast<float>(2 * count));
+      const int due = 2 * (step - shared_.first_step[set]) + 1;
+      int place = 0;
 #pragma unroll
       for (int other = 1; other < kSets; ++other) {
-        place += (due * count_of(other) + count - (other < set ? 0 : 1)) / (2 * count);
+        place += divide(due * count_of(other) + count - (other < set ? 0 : 1), 2 * count, inverse);
       }
       shared_.places[step] = static_cast<std::uint16_t>(place);
     }
     arch::sync_block();
   }
 
-  FOVEAL_DEVICE void write_steps(Step* target) {
-    const auto step_at = [&](int set, int index) -> Step& {
-      return target[shared_.places[shared_.first_step[set] + index]];
+  FOVEAL_DEVICE void write_steps(std::int64_t first) {
+    const StepPlan& plan = params_.plan;
+    const auto place_of = [&](int set, int index) {
+      return first + shared_.places[shared_.first_step[set] + index];
     };
-    const auto piece_at = [&](int set, unsigned index) -> Piece& {
-      return step_at(set, whole_steps(shared_.totals[set]) + static_cast<int>(index / kStepPieces))
-          .pieces[index % kStepPieces];
+    const auto write_piece = [&](int set, unsigned index, Piece piece, unsigned warps) {
+      const std::int64_t place =
+          place_of(set, whole_steps(shared_.totals[set]) + static_cast<int>(index / kStepPieces));
+      plan.steps[place].pieces[index % kStepPieces] = piece;
+      if (parted_)
+        plan.choices[place].warps[index % kStepPieces] = static_cast<std::uint16_t>(warps);
     };
-    for_own_columns([&](int set, TokenRange keys) {
+    for_own_columns([&](int set, unsigned warps, TokenRange keys) {
       const Tally before = shared_.tallies[set][thread_];
       shared_.tallies[set][thread_] = before + tally_of(keys.count);
       const int end = keys.first + keys.count;
       int key = keys.first;
       for (int index = whole_steps(before); key + kStepKeys <= end; ++index, key += kStepKeys) {
         Step step;
+        Choices choices;
 #pragma unroll
         for (int i = 0; i < kStepPieces; ++i) {
           step.pieces[i] = Piece::of(key + i * kPieceKeys, kPieceKeys, set);
+          choices.warps[i] = static_cast<std::uint16_t>(warps);
         }
-        step_at(set, index) = step;
+        plan.steps[place_of(set, index)] = step;
+        if (parted_) plan.choices[place_of(set, index)] = choices;
       }
       for (int index = pieces(before); key < end; ++index, key += kPieceKeys) {
-        piece_at(set, index) = Piece::of(key, std::min(end - key, int{kPieceKeys}), set);
+        write_piece(set, index, Piece::of(key, std::min(end - key, int{kPieceKeys}), set), warps);
       }
     });
     if (thread_ < kSets) {
       for (int index = pieces(shared_.totals[thread_]); index % kStepPieces != 0; ++index) {
-        piece_at(thread_, index) = {};
+        write_piece(thread_, index, {}, 0);
       }
     }
   }
@@ -272,6 +333,7 @@ class Planner {
   int thread_;
   int warp_;
   int keys_ = 0;
+  bool parted_ = false;
   int window_ = 0;  // its first column
 };
 
@@ -292,19 +354,25 @@ StepPlan plan_steps(const Layout& layout, const Context& context) {
   const int head_items = layout.head_items.value();
   const int lists = batch * kv_heads * head_items;
   const int column_steps = ceil_div(blocks.block_keys, kStepKeys);
-  const auto list_steps = static_cast<int>(
-      std::min<std::int64_t>(std::int64_t{kItemTiles} * blocks.list_length, blocks.columns) *
-      column_steps);
-  const std::int64_t all_steps =
-      blocks.indptr.present()
-          ? std::int64_t{batch} * blocks.list_length * layout.row_tiles.value() * column_steps
-          : std::int64_t{lists} * list_steps;
+  const RowGroup& finest = layout.groups.front();
+  const auto room_for = [&](int tile_parts) {
+    const std::int64_t entries = std::int64_t{blocks.list_length} * kItemTiles * tile_parts;
+    return static_cast<int>(std::min<std::int64_t>(entries, blocks.columns) * column_steps);
+  };
+  const int parted_lists = batch * kv_heads * layout.parted_items;
+  std::int64_t parted_steps = std::int64_t{parted_lists} * room_for(finest.tile_parts);
+  std::int64_t all_steps = parted_steps + std::int64_t{lists - parted_lists} * room_for(1);
+  if (blocks.indptr.present()) {
+    all_steps = std::int64_t{batch} * blocks.list_length * finest.row_parts.value() * column_steps;
+    parted_steps = parted_lists > 0 ? all_steps : 0;
+  }
 
-  // The counter, the lists and the steps, in one allocation.
-  static_assert(sizeof(StepList) == sizeof(Step));
-  Step* const memory = scratch<Step>(context, 1 + lists + all_steps);
+  // The counter, the lists, the steps and the choices, in one allocation.
+  static_assert(sizeof(StepList) == sizeof(Step) && 2 * sizeof(Choices) == sizeof(Step));
+  Step* const memory = scratch<Step>(context, 1 + lists + all_steps + (parted_steps + 1) / 2);
   const StepPlan plan{.lists = reinterpret_cast<StepList*>(memory + 1),
                       .steps = memory + 1 + lists,
+                      .choices = reinterpret_cast<Choices*>(memory + 1 + lists + all_steps),
                       .batch_stride = batch > 1 ? kv_heads * head_items : 0,
                       .head_stride = kv_heads > 1 ? head_items : 0,
                       .tickets_drawn = reinterpret_cast<std::uint32_t*>(memory)};
@@ -316,9 +384,12 @@ StepPlan plan_steps(const Layout& layout, const Context& context) {
                                   Params{.layout = layout,
                                          .plan = plan,
                                          .kv_heads = Divisor(kv_heads),
+                                         .block_keys = Divisor(blocks.block_keys),
                                          .column_steps = column_steps,
                                          .window_columns = kWindowSteps / column_steps,
-                                         .list_steps = list_steps,
+                                         .list_steps = room_for(1),
+                                         .parted_list_steps = room_for(finest.tile_parts),
+                                         .parted_steps = parted_steps,
                                          .all_steps = all_steps});
   return plan;
 }

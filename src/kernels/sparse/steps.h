@@ -34,6 +34,12 @@ struct alignas(16) Step {
   Piece pieces[kStepPieces];
 };
 
+// For each piece of a step, a bit for each of the item's warps whose part chose it. Only items with
+// tiles of several parts have them.
+struct alignas(8) Choices {
+  std::uint16_t warps[kStepPieces];
+};
+
 struct alignas(16) StepList {
   std::int64_t first = 0;
   int count = 0;
@@ -43,6 +49,7 @@ struct alignas(16) StepList {
 struct StepPlan {
   StepList* lists = nullptr;
   Step* steps = nullptr;
+  Choices* choices = nullptr;  // beside the first steps
   int batch_stride = 0;
   int head_stride = 0;
   std::uint32_t* tickets_drawn = nullptr;  // zeroed for the attention kernel

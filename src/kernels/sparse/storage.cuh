@@ -19,14 +19,16 @@ struct alignas(16) Work {
   static constexpr int kNoToken = -1;
 
   const Step* steps;
-  int step_count;  // negative when there is no more work
+  const Choices* choices;  // null if each tile has one part
+  int step_count;          // negative when there is no more work
   int batch;
   Sight sight;
   int kv_head;
   int clear_begin;  // every row sees these keys
   int clear_end;
-  int first_head[kItemTiles];
-  int block_row[kItemTiles];
+  int first_head[kItemWarps];
+  int block_row[kItemWarps];
+  std::uint8_t first_row[kItemWarps];  // within its part
   int tokens[kItemTiles * kTileRows];  // of each row
 
   [[nodiscard]] constexpr bool exists() const { return step_count >= 0; }
@@ -39,11 +41,22 @@ struct Note {
     kEdge = 2,  // some row does not see some of its 64 columns
     kEnd = 4,   // there is no step: the item is over
   };
-  static constexpr int kSlotShift = 3;
+  // A bit for each warp whose part did not choose all of the pieces, and for each that chose none.
+  static constexpr int kPartialShift = 8;
+  static constexpr int kIdleShift = kPartialShift + kItemWarps;
+  static constexpr int kWarpBits = 15 << kPartialShift | 15 << kIdleShift;
+  static constexpr int kSlotShift = kIdleShift + kTileWarps;
 
   int bits;
 
   [[nodiscard]] constexpr bool has(Flag flag) const { return (bits & flag) != 0; }
+  [[nodiscard]] constexpr bool hides_scores() const { return (bits & (kEdge | kWarpBits)) != 0; }
+  [[nodiscard]] constexpr bool is_partial(int warp) const {
+    return (bits >> warp & 1 << kPartialShift) != 0;
+  }
+  [[nodiscard]] constexpr bool is_idle(int warp) const {
+    return (bits >> warp & 1 << kIdleShift) != 0;
+  }
   [[nodiscard]] constexpr int slot() const { return bits >> kSlotShift; }
 };
 
@@ -53,7 +66,7 @@ struct Storage {
   static constexpr bool kFp8 = sizeof(T) == 1;
   static constexpr int kSlots = HeadDim <= 64 ? 12 : (kFp8 ? 8 : 7);
   static constexpr int kWorkSlots = 2;
-  static constexpr int kConsumerWarps = kItemTiles * tile::kWarpgroupWarps;
+  static constexpr int kConsumerWarps = kItemWarps;
   static constexpr int kLoaderWarps = 2;
   static constexpr int kThreads = (kItemTiles + 1) * tile::kWarpgroupThreads;
   // An unread note holds a slot or a work item, so a queue never overflows.
@@ -79,6 +92,7 @@ struct Storage {
   Slot slots[kSlots];
   std::conditional_t<kFp8, typename LongSum::Storage[kItemTiles], Nothing> long_sums;
   Step steps[kSlots];
+  Choices choices[kSlots];
   Work work[kWorkSlots];
   Queue queues[kItemTiles];
   tile::Ring<kSlots> kv_ring;

@@ -40,6 +40,13 @@ struct WarpRows {
     }
   }
 
+  FOVEAL_DEVICE void hide_unchosen(tile::Accumulator<kStepKeys>& scores, Choices choices) const {
+#pragma unroll
+    for (int i = 0; i < kStepKeys / 2; ++i) {
+      if ((choices.warps[i / (kPieceKeys / 2)] >> warp & 1) == 0) scores.values[i] = -kInfinity;
+    }
+  }
+
   // A short piece's keys are its last columns, or in FP8 its first.
   template <bool Fp8>
   FOVEAL_DEVICE void hide(tile::Accumulator<kStepKeys>& scores, const Step& step) const {
@@ -97,8 +104,6 @@ struct WarpRows {
     return params.layout.problem;
   }
 
-  [[nodiscard]] FOVEAL_DEVICE int tile_idx() const { return warp / tile::kWarpgroupWarps; }
-
   [[nodiscard]] FOVEAL_DEVICE int item_row(int thread_row) const {
     return warp * tile::kWarpRows + tile::fragment_row(thread_row);
   }
@@ -108,8 +113,8 @@ struct WarpRows {
   }
 
   [[nodiscard]] FOVEAL_DEVICE int head(int thread_row) const {
-    return work.first_head[tile_idx()] +
-           (item_row(thread_row) & (kTileRows - 1)) % params.layout.packed_heads;
+    const int place = work.first_row[warp] + tile::fragment_row(thread_row);
+    return work.first_head[warp] + place % params.layout.packed_heads;
   }
 
   [[nodiscard]] FOVEAL_DEVICE std::int64_t offset(const Rows& rows, int thread_row) const {
@@ -126,7 +131,7 @@ struct WarpRows {
     }
   }
 
-  // A video's tile has one head.
+  // A video's part has one head.
   template <class T, int Columns>
   FOVEAL_DEVICE void add_coarse_term(tile::Accumulator<Columns>& output) const {
     const int width = problem().value_dim;
@@ -137,10 +142,9 @@ struct WarpRows {
 #pragma unroll
       for (int i = 0; i < Columns / 4; ++i) gates.set(i % 2, i / 2, 1, 1);
     }
-    const std::int64_t unit =
-        std::int64_t{work.batch} * problem().heads + work.first_head[tile_idx()];
+    const std::int64_t unit = std::int64_t{work.batch} * problem().heads + work.first_head[warp];
     const float* const coarse = params.coarse.output + tile::fragment_column() +
-                                (unit * problem().blocks.rows + work.block_row[tile_idx()]) * width;
+                                (unit * problem().blocks.rows + work.block_row[warp]) * width;
 #pragma unroll
     for (int group = 0; group < Columns / 8; ++group) {
       tile::Vector<float, 2> pair{};
