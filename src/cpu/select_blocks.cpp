@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/arithmetic.h"
+#include "core/block_scores.h"
 #include "core/paged_problem.h"
 #include "cpu/attention_tasks.h"
 #include "cpu/cpu.h"
@@ -25,10 +26,6 @@ constexpr int kTaskBlocks = 32;
 
 // Ranking a score takes about as long as this many multiply-adds.
 constexpr double kRankCost = 100;
-
-constexpr float kInitScore = 1e30F;
-constexpr float kLocalScore = 1e29F;
-constexpr float kNanScore = -1e30F;
 
 int visible_blocks(const ScoreRow& row) { return ceil_div(row.end_key, kListBlockKeys); }
 
@@ -47,7 +44,7 @@ class Ranker {
     for (int block = 0; block < count; ++block) {
       const std::int64_t place = start + block * problem_.score_stride;
       const float raw = computed ? row.scores[block] : problem_.scores[place];
-      const float score = forced(raw, block, count);
+      const float score = forced_score(problem_, raw, block, count);
       if (computed && problem_.scores != nullptr) {
         problem_.scores[place] = problem_.stores_forced_scores ? score : raw;
       }
@@ -57,11 +54,6 @@ class Ranker {
   }
 
  private:
-  [[nodiscard]] float forced(float score, int block, int count) const {
-    if (block >= count - problem_.local_blocks) return kLocalScore;
-    return block < problem_.init_blocks ? kInitScore : score;
-  }
-
   void write_list(const ScoreRow& row) {
     const int live = std::min(problem_.topk, static_cast<int>(candidates_.size()));
     std::ranges::partial_sort(candidates_, candidates_.begin() + live);

@@ -5,20 +5,10 @@
 
 #include "arch/sm80/math.cuh"
 #include "arch/sm80/thread.cuh"
-#include "core/paged_problem.h"
+#include "core/block_scores.h"
 #include "kernels/paged/select/params.h"
 
 namespace foveal::gpu::paged::select {
-
-inline constexpr float kInitScore = 1e30F;
-inline constexpr float kLocalScore = 1e29F;
-inline constexpr float kNanScore = -1e30F;
-
-FOVEAL_DEVICE float forced_score(const SelectProblem& problem, float score, int block,
-                                 int visible) {
-  if (block >= visible - problem.local_blocks) return kLocalScore;
-  return block < problem.init_blocks ? kInitScore : score;
-}
 
 // Ranks order as their scores do, and are never 0.
 FOVEAL_DEVICE std::uint32_t rank_of(float score) {

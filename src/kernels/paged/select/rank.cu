@@ -9,6 +9,7 @@
 #include "arch/sm80/thread.cuh"
 #include "arch/sm90/thread.cuh"
 #include "core/arithmetic.h"
+#include "core/block_scores.h"
 #include "core/paged_problem.h"
 #include "kernels/paged/select/candidate.cuh"
 #include "kernels/paged/select/params.h"
