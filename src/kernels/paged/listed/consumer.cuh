@@ -62,7 +62,7 @@ class Consumer {
   using Weights = tile::Operand<T, kListBlockKeys>;
   static constexpr int kHeadDim = Shared::kHeadDim;
   static constexpr int kSteps = kListBlockKeys / 16;
-  using Result = Partial<kHeadDim, partial_bits(T::kDType, kHeadDim)>;
+  using Result = Partial<kHeadDim>;
   // One fused multiply-add both scales and shifts, but it cancels only to within the shift's
   // rounding. Past this, the scores are scaled first.
   static constexpr float kLargestFusedShift = 4096;

@@ -44,8 +44,7 @@ inline Layout choose_layout(const PagedProblem& problem, const Limits& limits) {
       std::bit_ceil(static_cast<std::uint64_t>(std::max(columns * layout.packs, kFewestCounters))));
 
   // For one token; the first two also for one pack.
-  const Count row_bytes =
-      partial_row_bytes(layout.head_dim, partial_bits(problem.q.dtype, layout.head_dim));
+  const Count row_bytes = partial_row_bytes(layout.head_dim);
   const Count partial_bytes = row_bytes * layout.pack_heads * problem.lists.length;
   const Count query_bytes = Count{2} * layout.pack_heads * problem.head_dim;
   const Count plan_bytes = kEdgeBytes * layout.packs * problem.lists.length;

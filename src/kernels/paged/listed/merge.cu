@@ -25,7 +25,7 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kBlockRows = kThreads / tile::kRowLanes;
 
-template <int HeadDim, int Bits>
+template <int HeadDim>
 class RowSum {
  public:
   // `links` are the row's list, and `member` is its head's number in the pack.
@@ -66,7 +66,7 @@ class RowSum {
   }
 
  private:
-  using Part = Partial<HeadDim, Bits>;
+  using Part = Partial<HeadDim>;
   static constexpr int kBatch = Part::kChunks > 3 ? 2 : 4;  // results on their way, for each row
 
   FOVEAL_DEVICE void add(const Part (&parts)[kBatch]) {
@@ -102,7 +102,7 @@ struct Staging {
   arch::Bytes16 rows[kBlockRows][HeadDim / 8 + 1];
 };
 
-template <int HeadDim, int Bits>
+template <int HeadDim>
 FOVEAL_KERNEL(kThreads, 4)
 void merge_kernel(const FOVEAL_GRID_CONSTANT Pass pass) {
   const Plan& plan = pass.plan;
@@ -122,7 +122,7 @@ void merge_kernel(const FOVEAL_GRID_CONSTANT Pass pass) {
   const bool owned = entries > 0 && links->place != Link::kForeign;
   if (!arch::any_lane(owned)) return;
 
-  RowSum<HeadDim, Bits> sum;
+  RowSum<HeadDim> sum;
   sum.add_list(pass, links, entries, member);
   tile::RowResult result = sum.result();
   if (owned && problem.sinks.data != nullptr) result.add_sink(problem.sinks, head);
@@ -143,24 +143,21 @@ void merge_kernel(const FOVEAL_GRID_CONSTANT Pass pass) {
   if (quarter == 0) result.store(problem.outputs, 0, token, head);
 }
 
-template <int HeadDim, int Bits>
+template <int HeadDim>
 void launch_kernel(const Pass& pass, void* stream) {
   const int rows = pass.packs * pass.plan.tokens.value() * pass.plan.pack_heads.value();
-  arch::launch<merge_kernel<HeadDim, Bits>>({.blocks = ceil_div(rows, kBlockRows),
-                                             .threads = kThreads,
-                                             .shared_bytes = sizeof(Staging<HeadDim>),
-                                             .overlap_previous = true},
-                                            stream, pass);
+  arch::launch<merge_kernel<HeadDim>>({.blocks = ceil_div(rows, kBlockRows),
+                                       .threads = kThreads,
+                                       .shared_bytes = sizeof(Staging<HeadDim>),
+                                       .overlap_previous = true},
+                                      stream, pass);
 }
 
 }  // namespace
 
 void launch_merge(const Pass& pass, int head_dim, void* stream) {
-  if (head_dim == kSmallHead) return launch_kernel<kSmallHead, 16>(pass, stream);
-  if (pass.plan.problem.q.dtype == DType::float16) {
-    return launch_kernel<kLargeHead, 16>(pass, stream);
-  }
-  launch_kernel<kLargeHead, kBFloat16PartialBits>(pass, stream);
+  if (head_dim == kSmallHead) return launch_kernel<kSmallHead>(pass, stream);
+  launch_kernel<kLargeHead>(pass, stream);
 }
 
 }  // namespace foveal::gpu::paged::listed

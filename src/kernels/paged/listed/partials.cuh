@@ -17,16 +17,16 @@
 namespace foveal::gpu::paged::listed {
 
 // One lane's quarter of a row.
-template <int HeadDim, int Bits>
+template <int HeadDim>
 struct Partial {
   static constexpr int kPairs = HeadDim / 8;
-  static constexpr int kChunks = kPairs * 2 * Bits / 128;
+  static constexpr int kChunks = kPairs / 4;
 
   struct Group {
     arch::Bytes16 chunks[kChunks][kGroupRows][tile::kRowLanes];
     PartialScale scales[kGroupRows];
   };
-  static_assert(sizeof(Group) == std::size_t{kGroupRows} * partial_row_bytes(HeadDim, Bits));
+  static_assert(sizeof(Group) == std::size_t{kGroupRows} * partial_row_bytes(HeadDim));
 
   arch::Bytes16 chunks[kChunks];
   PartialScale scale;
@@ -36,34 +36,20 @@ struct Partial {
                            float level) {
     const float largest = largest_magnitude(values, row);
     const float slope = arch::reciprocal(largest) * kLargestInteger;
-    const auto pair = [&](int index) {
+#pragma unroll
+    for (int index = 0; index < kPairs; ++index) {
       const auto code = [&](int side) {
         return arch::float_bits(arch::fma(values.at(row, index, side), slope, kZero));
       };
-      return Bits == 16 ? arch::permute_bytes(code(0), code(1), 0x5410)
-                        : code(0) + (code(1) << Bits);
-    };
-#pragma unroll
-    for (int index = 0; index < 4 * kChunks; ++index) {
-      chunks[index / 4].words[index % 4] =
-          Bits == 16 ? pair(index)
-                     : arch::permute_bytes(pair(index), pair(4 * kChunks + index / 3),
-                                           0x4210 + (index % 3 << 12));
+      chunks[index / 4].words[index % 4] = arch::permute_bytes(code(0), code(1), 0x5410);
     }
     scale = {level, largest * (1 / kLargestInteger) * factor};
   }
 
   // The integer of column 8 * index + fragment_column() + side.
   [[nodiscard]] FOVEAL_DEVICE float at(int index, int side) const {
-    const auto word = [&](int number) { return chunks[number / 4].words[number % 4]; };
-    // With 12 bits, each of the last pairs is in the top bytes of three words.
-    const int first = 3 * (index - 4 * kChunks);
-    const std::uint32_t pair =
-        first < 0
-            ? word(index)
-            : arch::permute_bytes(word(first + side), word(first + side + 1), 0x73) << (8 * side);
-    const std::uint32_t code = pair >> (Bits * side);
-    return arch::float_from_bits(arch::choose_bits((1U << Bits) - 1, code, kExponent)) - kZero;
+    const std::uint32_t code = chunks[index / 4].words[index % 4] >> (kBits * side);
+    return arch::float_from_bits(arch::choose_bits((1U << kBits) - 1, code, kExponent)) - kZero;
   }
 
   FOVEAL_DEVICE void store(Group& group, unsigned row) const {
@@ -85,10 +71,11 @@ struct Partial {
   }
 
  private:
+  static constexpr int kBits = 16;
   // Adding 2^23 rounds a number to an integer, which then lies in the low bits.
   static constexpr std::uint32_t kExponent = 0x4B000000;
-  static constexpr float kZero = (1 << 23) + (1 << (Bits - 1));
-  static constexpr float kLargestInteger = (1 << (Bits - 1)) - 1;
+  static constexpr float kZero = (1 << 23) + (1 << (kBits - 1));
+  static constexpr float kLargestInteger = (1 << (kBits - 1)) - 1;
 
   // Never so small that the slope overflows. A NaN reaches the step, as the integers cannot hold
   // it.
