@@ -93,11 +93,15 @@ RowScalars cache_scale(const Argument& scale, const Argument& cache) {
   return {static_cast<float*>(scale.tensor().data), {page, slot, head}};
 }
 
-void require_gpu_tokens(const Argument& tokens) {
-  require_half_precision_on_gpu(tokens);
+void require_gpu_head_size(const Argument& tokens) {
   if (tokens.head_size() % kGpuHeadStep == 0) return;
   fail(ErrorKind::not_implemented, tokens.name(), " has head size ", tokens.head_size(),
        ", but for a paged cache on a GPU it must be a multiple of ", kGpuHeadStep);
+}
+
+void require_gpu_tokens(const Argument& tokens) {
+  require_half_precision_on_gpu(tokens);
+  require_gpu_head_size(tokens);
 }
 
 PagedBatch batch_of(const QueryRows& rows, const Argument& lengths, const Argument& tokens,

@@ -28,6 +28,7 @@ RowScalars cache_scale(const Argument& scale, const Argument& cache);
 
 // For new tokens, which are [T, heads, D].
 void require_gpu_tokens(const Argument& tokens);
+void require_gpu_head_size(const Argument& tokens);  // the same, for any type
 
 // A batch without a table. `lengths` has an entry for each request, and `tokens` a row for each
 // token.

@@ -90,7 +90,7 @@ void run(const SelectBlocksArgs& args, const Context& context) {
     fail(ErrorKind::value, "out and scores are both absent, but select_blocks needs an output");
   }
   const Backend backend = backend_for(q);
-  if (backend == Backend::gpu) require_gpu_tokens(q);
+  if (backend == Backend::gpu) require_gpu_head_size(q);
 
   Outputs outputs(q);
   SelectProblem problem = problem_of(q, args.selection, pointer_to(args.out), outputs);

@@ -147,7 +147,7 @@ std::vector<std::string> kernel_names() {
                     std::to_string(config.tile_keys));
   }
   names.emplace_back("sm_90a block-sparse and video attention, bf16 and fp16, heads up to 128");
-  names.emplace_back("sm_90a block selection, bf16 and fp16, heads up to 256");
+  names.emplace_back("sm_90a block selection, fp32, bf16 and fp16, heads up to 256");
   names.emplace_back("sm_90a paged decode and append, 16-bit and FP8 caches, heads up to 256");
   names.emplace_back("sm_90a merge");
   names.emplace_back("sm_90a quantize");

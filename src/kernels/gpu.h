@@ -38,9 +38,9 @@ void quantize(const QuantizeProblem& problem, const Context& context);
 // Inputs are of any floating-point type, and there is an output row or a final state to write.
 void delta_rule(const DeltaProblem& problem, const Context& context);
 
-// New tokens are 16-bit, with heads that are multiples of 16, and there is at least one row; there
-// may be no request. A cache's rows are aligned to 16 bytes, and its strides are not negative: that
-// of an axis with one entry is 0. It has a page, and a table has a column.
+// New tokens are 16-bit, or fp32 for the indexer, with heads that are multiples of 16. There is at
+// least one row; there may be no request. A cache's rows are aligned to 16 bytes, and its strides
+// are not negative: that of an axis with one entry is 0. It has a page, and a table has a column.
 void paged_attention(const PagedProblem& problem, const Context& context);
 void select_blocks(const SelectProblem& problem, const Context& context);
 void append_kv(const AppendProblem& problem, const Context& context);

@@ -33,6 +33,7 @@ set(FOVEAL_KERNEL_SOURCES
     "${_kernels}/paged/select/launch.cpp"
     "${_kernels}/paged/select/rank.cu"
     "${_kernels}/paged/select/score.cu"
+    "${_kernels}/paged/select/score_fp32.cu"
     "${_kernels}/paged/unlisted.cpp"
     "${_kernels}/sparse/heads_128.cu"
     "${_kernels}/sparse/heads_128_fp8.cu"

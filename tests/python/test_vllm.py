@@ -154,9 +154,16 @@ def test_scales_do_not_apply_to_a_16_bit_cache():
     assert_same(batch.attend(lists, k_scale=torch.tensor(7.0)), batch.attend(lists))
 
 
-def test_an_fp32_indexer_on_the_cpu():
-    batch = Batch.of("cpu", "prefill", head_dim=16)
-    batch.idx_q, batch.index_cache = batch.idx_q.float(), batch.index_cache.float()
+@each_mode
+def test_an_fp32_indexer_keeps_every_bit(device, mode):
+    batch = Batch.of(device, mode, head_dim=16)
+    batch.idx_q, batch.index_cache = gaussians(
+        device, batch.idx_q.shape, batch.index_cache.shape, dtype=torch.float32
+    )
+    scores, counts = batch.expected_scores()
+    got = batch.score(local_blocks=0).transpose(0, 1).cpu()
+    for token, count in enumerate(counts):
+        np.testing.assert_allclose(got[token, :, :count], scores[token, :, :count], atol=1e-5)
     assert_same(batch.select(6), batch.expected_lists(6))
 
 

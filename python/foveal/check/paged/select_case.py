@@ -12,7 +12,7 @@ import numpy as np
 from foveal import reference
 from foveal._frameworks import FLOAT_TYPES
 from foveal._paged import rank_blocks_into, select_blocks_into
-from foveal.check.case import arrays_of, read_results
+from foveal.check.case import BackEnd, arrays_of, read_results
 from foveal.check.compare import require_equal
 from foveal.check.memory import Device, HostArray, Placed
 from foveal.check.paged.batch import BatchCase
@@ -34,6 +34,9 @@ class SelectCase(BatchCase):
     local_blocks: int = 1
     scores: Scores = "gaussian"
     form: Form = "lists"
+
+    def suits(self, back_end: BackEnd) -> bool:
+        return back_end == "gpu" or not self.gpu_only
 
     def run(self, device: Device) -> float:
         arrays = self.inputs()

@@ -11,6 +11,7 @@
 #include "core/arithmetic.h"
 #include "core/paged_problem.h"
 #include "kernels/paged/listed/params.h"
+#include "kernels/paged/token_owner.cuh"
 
 namespace foveal::gpu::paged::listed {
 namespace {
@@ -28,36 +29,18 @@ struct EdgeName {
   int entry;
 };
 
-// The last request that starts at or before the token, if the offsets rise.
-FOVEAL_DEVICE int find_request(const PagedBatch& batch, int token) {
-  if (!batch.cu_seqlens_q.present()) {
-    return std::min(token / batch.request_tokens, batch.requests - 1);
-  }
-  int low = 0;
-  for (int high = batch.requests; high - low > 1;) {
-    const int middle = low + (high - low) / 2;
-    (batch.cu_seqlens_q[middle] <= token ? low : high) = middle;
-  }
-  return low;
-}
-
 FOVEAL_DEVICE Link make_link(const Plan& plan, const EdgeName& name) {
   const PagedBatch& batch = plan.problem.batch;
-  const int request_idx = find_request(batch, name.token);
-  const Request request = batch.request(request_idx);
-  const int row = name.token - request.rows.first;
-  if (request.rows.count <= plan.short_rows || row < 0 || row >= request.rows.count) {
-    return {Link::kForeign, 0, 0, 0, 0};
-  }
+  const TokenOwner owner = owner_of(batch, name.token);
+  if (owner.request.rows.count <= plan.short_rows) return {Link::kForeign, 0, 0, 0, 0};
 
-  const int key_end = request.key_end(row);
   const int kv_head = name.pack / plan.kv_head_packs;
   const auto block_at = [&](int entry) {
-    return plan.problem.lists.block(name.token, kv_head, entry, key_end);
+    return plan.problem.lists.block(name.token, kv_head, entry, owner.key_end);
   };
   const int block = block_at(name.entry);
   if (block < 0) return {Link::kSkipped, 0, 0, 0, 0};
-  const int page = batch.page(request_idx, block);
+  const int page = batch.page(owner.index, block);
   bool skipped = page < 0;
   for (int entry = 0; entry < name.entry; ++entry) skipped |= block_at(entry) == block;
 
@@ -65,12 +48,12 @@ FOVEAL_DEVICE Link make_link(const Plan& plan, const EdgeName& name) {
     return static_cast<std::uint16_t>(std::min(end - block * kListBlockKeys, int{kListBlockKeys}));
   };
   const std::uint32_t run =
-      (name.pack * batch.requests + request_idx) * batch.table_columns + block;
+      (name.pack * batch.requests + owner.index) * batch.table_columns + block;
   return {.place = skipped ? Link::kSkipped : 0,
           .counter = run * kCounterSpread & plan.counter_mask,
           .page = page,
-          .keys = keys_before(request.keys),
-          .visible = keys_before(key_end)};
+          .keys = keys_before(owner.request.keys),
+          .visible = keys_before(owner.key_end)};
 }
 
 enum class Step : std::uint8_t { link, count, allot, scatter };

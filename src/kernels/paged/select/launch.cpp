@@ -58,33 +58,55 @@ int choose_thread_blocks(const SelectProblem& problem, int multiprocessors) {
       std::clamp<Count>(most_tiles * problem.batch.table_columns, 1, multiprocessors));
 }
 
-// Finds room for what passes between the kernels. Returns how many tokens it holds.
-int allocate(ScoreParams& params, int thread_blocks, const Context& context) {
-  SelectProblem& problem = params.selection.problem;
-  const PagedBatch& batch = problem.batch;
-  if (problem.scores != nullptr) return batch.tokens;
+Count token_score_bytes(const SelectProblem& problem) {
+  return Count{problem.heads} * problem.batch.table_columns * Count{sizeof(float)};
+}
 
+// Absent if scores are wanted, or are the smaller: when rows have few blocks, or many pieces.
+RowLists allocate_lists(const ScoreParams& params, int thread_blocks, const Context& context) {
+  const SelectProblem& problem = params.selection.problem;
   const Count rows = row_count(problem);
-  const int columns = batch.table_columns;
-  const Count token_bytes = Count{problem.heads} * columns * Count{sizeof(float)};
   const int stride = std::min(most_request_rows(problem), params.tile_rows.value());
   const Count lists = rows + Count{thread_blocks} * stride;
-  // Scores are the smaller when rows have few blocks, or are split into many pieces.
-  if (problem.topk <= kListLength && lists * Count{sizeof(List)} < batch.tokens * token_bytes) {
-    params.selection.lists = {scratch<List>(context, lists), scratch<LaterLists>(context, rows),
-                              stride};
-    return batch.tokens;
+  if (problem.scores != nullptr || problem.topk > kListLength ||
+      lists * Count{sizeof(List)} >= problem.batch.tokens * token_score_bytes(problem)) {
+    return {};
   }
+  return {scratch<List>(context, lists), scratch<LaterLists>(context, rows), stride};
+}
 
-  const Count input_bytes =
-      (rows + Count{batch.pages} * kListBlockKeys) * problem.head_dim * size_of(problem.q.dtype);
+// Finds room for the scores, unless the caller gave some. Returns how many tokens it holds.
+int allocate_scores(SelectProblem& problem, const Context& context) {
+  const PagedBatch& batch = problem.batch;
+  if (problem.scores != nullptr) return batch.tokens;
+  const int columns = batch.table_columns;
+  const Count input_bytes = (row_count(problem) + Count{batch.pages} * kListBlockKeys) *
+                            problem.head_dim * size_of(problem.q.dtype);
   const Count room = std::clamp(input_bytes, kLeastScoreBytes, kMostScoreBytes);
-  const int tokens = static_cast<int>(std::clamp<Count>(room / token_bytes, 1, batch.tokens));
+  const int tokens =
+      static_cast<int>(std::clamp<Count>(room / token_score_bytes(problem), 1, batch.tokens));
   problem.scores = scratch<float>(context, Count{tokens} * problem.heads * columns);
   problem.scores_strides = {.token = Count{problem.heads} * columns, .head = columns};
   problem.score_stride = 1;
   problem.score_columns = columns;
   return tokens;
+}
+
+// Scores and ranks as many tokens at a time as there is room for.
+template <class Score>
+void run_slices(Selection& selection, int most_list_entries, int multiprocessors,
+                const Context& context, const Score& score) {
+  SelectProblem& problem = selection.problem;
+  const int tokens = problem.batch.tokens;
+  const int slice_tokens = selection.keeps_lists() ? tokens : allocate_scores(problem, context);
+  const int most_candidates = selection.keeps_lists() ? most_list_entries : problem.score_columns;
+  for (int first = 0; first < tokens; first += slice_tokens) {
+    selection.slice = {first, std::min(slice_tokens, tokens - first)};
+    score();
+    if (problem.blocks != nullptr) {
+      launch_rank(selection, most_candidates, multiprocessors, context.stream);
+    }
+  }
 }
 
 }  // namespace
@@ -96,9 +118,14 @@ void launch(const SelectProblem& problem, int multiprocessors, const Context& co
                                                 "; the GPU takes at most 2^30 rows in one call");
   }
   const int tokens = problem.batch.tokens;
+  Selection whole{.problem = problem, .slice = {0, tokens}, .heads = Divisor(problem.heads)};
   if (problem.q.data == nullptr) {
-    launch_rank({.problem = problem, .slice = {0, tokens}, .heads = Divisor(problem.heads)},
-                problem.score_columns, multiprocessors, context.stream);
+    launch_rank(whole, problem.score_columns, multiprocessors, context.stream);
+    return;
+  }
+  if (problem.q.dtype == DType::float32) {
+    run_slices(whole, 0, multiprocessors, context,
+               [&] { launch_score_fp32(whole, multiprocessors, context.stream); });
     return;
   }
 
@@ -106,16 +133,9 @@ void launch(const SelectProblem& problem, int multiprocessors, const Context& co
   ScoreParams params = make_params(problem, thread_blocks);
   Selection& selection = params.selection;
   selection.problem.q = mappable(problem.q, {1, tokens, problem.heads, problem.head_dim}, context);
-  const int slice_tokens = allocate(params, thread_blocks, context);
-  const int most_candidates =
-      selection.keeps_lists() ? (thread_blocks - 1) * kListLength : selection.problem.score_columns;
-  for (int first = 0; first < tokens; first += slice_tokens) {
-    selection.slice = {first, std::min(slice_tokens, tokens - first)};
-    launch_score(params, thread_blocks, context.stream);
-    if (problem.blocks != nullptr) {
-      launch_rank(selection, most_candidates, multiprocessors, context.stream);
-    }
-  }
+  selection.lists = allocate_lists(params, thread_blocks, context);
+  run_slices(selection, (thread_blocks - 1) * kListLength, multiprocessors, context,
+             [&] { launch_score(params, thread_blocks, context.stream); });
 }
 
 }  // namespace foveal::gpu::paged::select

@@ -1,4 +1,4 @@
-// What the indexer's two kernels are told. A row is a token and a head: token * heads + head.
+// What the indexer's kernels are told. A row is a token and a head: token * heads + head.
 //
 // score.cu leaves either every block's score or, in place of those, a few short lists for each row.
 // rank.cu turns whichever it is into the result.
@@ -82,6 +82,9 @@ struct ScoreParams {
 constexpr int score_threads(int warpgroups) { return (warpgroups + 1) * 128; }
 
 void launch_score(const ScoreParams& params, int thread_blocks, void* stream);
+
+// It leaves scores, never lists.
+void launch_score_fp32(const Selection& selection, int multiprocessors, void* stream);
 
 // `most_candidates` bounds a row's scores, or the entries of its later lists.
 void launch_rank(const Selection& selection, int most_candidates, int multiprocessors,

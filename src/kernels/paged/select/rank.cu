@@ -14,6 +14,7 @@
 #include "kernels/paged/select/candidate.cuh"
 #include "kernels/paged/select/params.h"
 #include "kernels/paged/select/shortlist.cuh"
+#include "kernels/paged/token_owner.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::paged::select {
@@ -34,23 +35,6 @@ struct RankStorage {
   Candidate ceilings[kWarps];  // the last entry of a row's previous round
 };
 
-// 0 for a padding row.
-FOVEAL_DEVICE int visible_blocks(const PagedBatch& batch, int token) {
-  if (batch.requests == 0) return 0;
-  int index = 0;
-  if (batch.cu_seqlens_q.present()) {
-    for (int end = batch.requests; end - index > 1;) {
-      const int middle = (index + end) >> 1;
-      (batch.cu_seqlens_q[middle] <= token ? index : end) = middle;
-    }
-  } else {
-    index = std::min(token / batch.request_tokens, batch.requests - 1);
-  }
-  const Request request = batch.request(index);
-  const int row = token - request.rows.first;
-  return row >= 0 && row < request.rows.count ? blocks_before(request.key_end(row)) : 0;
-}
-
 class RowRanker {
  public:
   // This warp is number `member` of the row's.
@@ -60,7 +44,7 @@ class RowRanker {
         row_(row),
         token_(row / selection.heads),
         head_(row % selection.heads),
-        visible_(visible_blocks(selection.problem.batch, token_)),
+        visible_(blocks_before(owner_of(selection.problem.batch, token_).key_end)),
         warp_(warp),
         member_(member) {}
 
