@@ -16,6 +16,7 @@
 #include "tile/long_sum.cuh"
 #include "tile/products.cuh"
 #include "tile/ring.cuh"
+#include "tile/row_chunks.cuh"
 #include "tile/softmax.cuh"
 #include "tile/warp.cuh"
 
@@ -28,8 +29,9 @@ class Consumer {
       : params_(params), shared_(shared), warp_(consumer_warp) {}
 
   FOVEAL_DEVICE void run() {
-    start_next_item();
+    QueryChunks arriving = start_next_item();
     while (rows().work.exists()) {
+      arriving.to_operand(queries_);
       softmax_.reset();
       output_ = {};
       long_sum_.reset();
@@ -40,7 +42,7 @@ class Consumer {
       // The next queries travel while this output is stored.
       const WorkCursor item = work_at_;
       const WarpRows item_rows = rows();
-      start_next_item();
+      arriving = start_next_item();
       if constexpr (kFp8) long_sum_.add_to(output_, shared_.long_sums[warpgroup()]);
       item_rows.template store<T>(output_, softmax_);
       shared_.work_ring.release(item);
@@ -54,6 +56,7 @@ class Consumer {
   using Scores = tile::Accumulator<kStepKeys>;
   using Weights = tile::Operand<tile::Weight<T>, kStepKeys>;
   using Queries = tile::Operand<T, Shared::kHeadDim>;
+  using QueryChunks = tile::RowChunks<T, Shared::kHeadDim>;
   static constexpr bool kFp8 = Shared::kFp8;
   static constexpr int kSteps = Weights::kSteps;
 
@@ -61,12 +64,12 @@ class Consumer {
     return {params_, shared_.work[work_at_.slot], warp_};
   }
 
-  FOVEAL_DEVICE void start_next_item() {
+  FOVEAL_DEVICE QueryChunks start_next_item() {
     work_at_ = work_cursor_.take();
     shared_.work_ring.wait_full(work_at_);
-    if (!rows().work.exists()) return;
-    rows().load_queries(queries_);
+    if (!rows().work.exists()) return {};
     if constexpr (kFp8) rows().load_input_scales(input_scales_);
+    return rows().template load_queries<T, Shared::kHeadDim>();
   }
 
   [[nodiscard]] FOVEAL_DEVICE int warpgroup() const { return warp_ / tile::kWarpgroupWarps; }

@@ -1,7 +1,10 @@
 // What the host hands to the block-sparse kernel.
 #pragma once
 
+#include <cstdint>
+
 #include "arch/sm90/tensor_map.h"
+#include "core/attention_problem.h"
 #include "core/views.h"
 #include "kernels/fp8/transpose.h"
 #include "kernels/sparse/layout.h"
@@ -33,6 +36,12 @@ struct Params {
   int items = 0;
   int blocks = 0;  // in the grid
   bool always_exact = false;
+
+  [[nodiscard]] constexpr const float* coarse_row(int batch, int head, int block_row) const {
+    const AttentionProblem& problem = layout.problem;
+    const std::int64_t unit = batch * problem.heads + head;
+    return coarse.output + (unit * problem.blocks.rows + block_row) * problem.value_dim;
+  }
 };
 
 // Defined in kernel.cuh, and compiled once for each head size and element size.

@@ -20,12 +20,16 @@
 namespace foveal::gpu::sparse {
 
 template <class T>
-FOVEAL_DEVICE void prefetch_row(const Rows& rows, int width, int batch, int token, int head) {
+FOVEAL_DEVICE void prefetch_row(const T* row, int width) {
   constexpr int kLineElements = 128 / sizeof(T);
-  if (rows.data == nullptr) return;
-  const T* const row = static_cast<const T*>(rows.data) + rows.strides.offset(batch, token, head);
 #pragma unroll 1
   for (int column = 0; column < width; column += kLineElements) arch::prefetch_global(row + column);
+}
+
+template <class T>
+FOVEAL_DEVICE void prefetch_row(const Rows& rows, int width, int batch, int token, int head) {
+  if (rows.data == nullptr) return;
+  prefetch_row(static_cast<const T*>(rows.data) + rows.strides.offset(batch, token, head), width);
 }
 
 // A head's parted items are its longest, and come first. The last head's go one head earlier still,
@@ -73,6 +77,10 @@ FOVEAL_DEVICE void describe_rows(const Params& params, int batch, int kv_head, i
     work.first_head[warp] = rows.first_head;
     work.block_row[warp] = rows.block_row;
     work.first_row[warp] = static_cast<std::uint8_t>(first_row);
+  }
+  if (first_row == 0 && params.coarse.output != nullptr) {
+    prefetch_row(params.coarse_row(batch, rows.first_head, rows.block_row),
+                 layout.problem.value_dim);
   }
 #pragma unroll 1
   for (int row = 0; row < kLaneRows; ++row) {

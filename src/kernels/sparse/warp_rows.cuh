@@ -13,7 +13,7 @@
 #include "kernels/sparse/storage.cuh"
 #include "tile/elements.cuh"
 #include "tile/fragments.cuh"
-#include "tile/products.cuh"
+#include "tile/row_chunks.cuh"
 #include "tile/row_totals.cuh"
 #include "tile/softmax.cuh"
 #include "tile/store.cuh"
@@ -27,8 +27,8 @@ struct WarpRows {
   int warp;  // among the consumers
 
   template <class T, int Columns>
-  FOVEAL_DEVICE void load_queries(tile::Operand<T, Columns>& queries) const {
-    load_rows(queries, problem().q, problem().head_dim);
+  [[nodiscard]] FOVEAL_DEVICE tile::RowChunks<T, Columns> load_queries() const {
+    return load_rows<T, Columns>(problem().q, problem().head_dim);
   }
 
   // What turns each row's FP8 scores into real ones.
@@ -93,8 +93,13 @@ struct WarpRows {
     tile::with_writable_elements(outputs.out.data, outputs.out.dtype, [&](auto* data) {
 #pragma unroll
       for (int row = 0; row < tile::kThreadRows; ++row) {
-        if (token(row) == Work::kNoToken) continue;
-        tile::store_row(data + offset(outputs.out, row), problem().value_dim, output, row, 1);
+        auto* const target = data + offset(outputs.out, row);
+        const int width = width_of(row, problem().value_dim);
+        if constexpr (sizeof(*data) == 2) {
+          tile::store_chunks(target, width, output, row);
+        } else {
+          tile::store_row(target, width, output, row, 1);
+        }
       }
     });
   }
@@ -121,37 +126,50 @@ struct WarpRows {
     return rows.strides.offset(work.batch, token(thread_row), head(thread_row));
   }
 
+  [[nodiscard]] FOVEAL_DEVICE int width_of(int thread_row, int width) const {
+    return token(thread_row) == Work::kNoToken ? 0 : width;
+  }
+
   template <class T, int Columns>
-  FOVEAL_DEVICE void load_rows(tile::Operand<T, Columns>& target, const Rows& rows,
-                               int width) const {
+  [[nodiscard]] FOVEAL_DEVICE tile::RowChunks<T, Columns> load_rows(const Rows& rows,
+                                                                    int width) const {
+    tile::RowChunks<T, Columns> chunks;
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
-      tile::load_row(target, row, static_cast<const T*>(rows.data) + offset(rows, row),
-                     token(row) == Work::kNoToken ? 0 : width);
+      chunks.load(row, static_cast<const T*>(rows.data) + offset(rows, row), width_of(row, width));
     }
+    return chunks;
   }
 
   // A video's part has one head.
   template <class T, int Columns>
   FOVEAL_DEVICE void add_coarse_term(tile::Accumulator<Columns>& output) const {
     const int width = problem().value_dim;
+    // The lanes hold one copy of the coarse row between them, which travels with the gates.
+    constexpr int kRunColumns = 2 * tile::kWarpThreads;
+    const float* const coarse =
+        params.coarse_row(work.batch, work.first_head[warp], work.block_row[warp]);
+    tile::Vector<float, 2> pairs[Columns / kRunColumns]{};
+#pragma unroll
+    for (int run = 0; run < Columns / kRunColumns; ++run) {
+      const int column = run * kRunColumns + 2 * tile::lane_index();
+      if (column < width) pairs[run] = tile::load_vector<2>(coarse + column);
+    }
     tile::Operand<T, Columns> gates;
     if (params.coarse.gate.data != nullptr) {
-      load_rows(gates, params.coarse.gate, width);
+      load_rows<T, Columns>(params.coarse.gate, width).to_operand(gates);
     } else {
 #pragma unroll
       for (int i = 0; i < Columns / 4; ++i) gates.set(i % 2, i / 2, 1, 1);
     }
-    const std::int64_t unit = std::int64_t{work.batch} * problem().heads + work.first_head[warp];
-    const float* const coarse = params.coarse.output + tile::fragment_column() +
-                                (unit * problem().blocks.rows + work.block_row[warp]) * width;
 #pragma unroll
     for (int group = 0; group < Columns / 8; ++group) {
-      tile::Vector<float, 2> pair{};
-      if (8 * group < width) pair = tile::load_vector<2>(coarse + 8 * group);
+      const int holder = (8 * group % kRunColumns + tile::fragment_column()) / 2;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        output.at(i / 2, group, i % 2) += pair.elements[i % 2] * gates.at(i / 2, group, i % 2);
+      for (int side = 0; side < 2; ++side) {
+        const float term = arch::shuffle(pairs[8 * group / kRunColumns].elements[side], holder);
+        output.at(0, group, side) += term * gates.at(0, group, side);
+        output.at(1, group, side) += term * gates.at(1, group, side);
       }
     }
   }
