@@ -74,11 +74,13 @@ class Consumer {
 
   [[nodiscard]] FOVEAL_DEVICE int warpgroup() const { return warp_ / tile::kWarpgroupWarps; }
   [[nodiscard]] FOVEAL_DEVICE int tile_warp() const { return warp_ & (kTileWarps - 1); }
-  [[nodiscard]] FOVEAL_DEVICE auto& queue() const { return shared_.queues[warpgroup()]; }
 
-  [[nodiscard]] FOVEAL_DEVICE tile::RingCursor<Shared::kNotes> note_at() const {
-    return {static_cast<int>(notes_read_ % Shared::kNotes),
-            static_cast<int>(notes_read_ / Shared::kNotes % 2)};
+  [[nodiscard]] FOVEAL_DEVICE auto& mail() const {
+    return shared_.queues[warpgroup()][notes_read_ % Shared::kNotes];
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE int mail_parity() const {
+    return static_cast<int>(notes_read_ / Shared::kNotes % 2);
   }
 
   FOVEAL_DEVICE static Cursor slot_of(Note note) {
@@ -87,8 +89,8 @@ class Consumer {
 
   // Returns the next note, once its keys have landed.
   FOVEAL_DEVICE Note await_step() {
-    arch::wait(queue().posted[note_at().slot], note_at().lap_parity);
-    const Note note{tile::uniform(queue().notes[note_at().slot].bits)};
+    arch::wait(mail().posted, mail_parity());
+    const Note note{tile::uniform(mail().note.bits)};
     if (!note.has(Note::kEnd)) shared_.kv_ring.wait_full(slot_of(note));
     return note;
   }
@@ -96,8 +98,8 @@ class Consumer {
   // The same without waiting, which could deadlock while a slot is held. If the step is not ready,
   // the note says kEnd.
   FOVEAL_DEVICE Note peek_step() {
-    const bool posted = arch::has_completed(queue().posted[note_at().slot], note_at().lap_parity);
-    const Note note{posted ? queue().notes[note_at().slot].bits : Note::kEnd};
+    const bool posted = arch::has_completed(mail().posted, mail_parity());
+    const Note note{posted ? mail().note.bits : Note::kEnd};
     const Cursor at = slot_of(note);
     const bool landed = arch::has_completed(shared_.kv_ring.full[at.slot], at.lap_parity);
     // Lanes must agree, and each must have seen the barriers itself.

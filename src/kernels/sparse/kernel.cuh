@@ -12,8 +12,8 @@
 //   work_ring.full   scheduler                             loaders, consumers  work[slot]
 //   work_ring.empty  loaders, consumer warps               scheduler
 //   kv_ring.full     loaders and their bytes               the step's readers  slots, steps,
-//   choices kv_ring.empty    reader warps; K's loader for others   loaders queue.posted     K's
-//   loader                            one warpgroup       notes[place]
+//   choices kv_ring.empty    reader warps; K's loader for others   loaders mail.posted      K's
+//   loader                            one warpgroup       mail.note
 #pragma once
 
 #include <type_traits>
@@ -39,7 +39,7 @@ void attention_kernel(const FOVEAL_GRID_CONSTANT Params params) {
   auto& shared = arch::shared_storage<Shared>();
   const int thread = arch::thread_index();
   if (thread < kItemTiles * Shared::kNotes) {
-    arch::init_barrier(shared.queues[thread / Shared::kNotes].posted[thread % Shared::kNotes], 1);
+    arch::init_barrier(shared.queues[thread / Shared::kNotes][thread % Shared::kNotes].posted, 1);
     if (thread == 0) {
       shared.work_ring.init(Shared::kConsumerWarps + Shared::kLoaderWarps);
       shared.kv_ring.init(Shared::kConsumerWarps, Shared::kLoaderWarps);

@@ -176,9 +176,9 @@ class Loader {
   FOVEAL_DEVICE void post(Note note, int readers) {
     const int reader = tile::lane_index();
     if (reader >= kItemTiles || (readers >> reader & 1) == 0) return;
-    const unsigned place = posted_++ % Shared::kNotes;
-    shared_.queues[reader].notes[place] = note;
-    arch::arrive(shared_.queues[reader].posted[place]);
+    auto& mail = shared_.queues[reader][posted_++ % Shared::kNotes];
+    mail.note = note;
+    arch::arrive(mail.posted);
   }
 
   const Params& params_;

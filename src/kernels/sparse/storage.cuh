@@ -84,9 +84,10 @@ struct Storage {
     ValueTile v;
   };
 
-  struct Queue {
-    arch::Barrier posted[kNotes];
-    Note notes[kNotes];
+  // Side by side, so that a consumer works out one address.
+  struct Mail {
+    arch::Barrier posted;
+    Note note;
   };
 
   Slot slots[kSlots];
@@ -94,7 +95,7 @@ struct Storage {
   Step steps[kSlots];
   Choices choices[kSlots];
   Work work[kWorkSlots];
-  Queue queues[kItemTiles];
+  Mail queues[kItemTiles][kNotes];
   tile::Ring<kSlots> kv_ring;
   tile::Ring<kWorkSlots> work_ring;
 };
