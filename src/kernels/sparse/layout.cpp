@@ -8,6 +8,7 @@
 #include <limits>
 #include <numeric>
 #include <span>
+#include <utility>
 
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
@@ -165,7 +166,9 @@ Layout make_layout(const AttentionProblem& problem, int packed_heads, const Tili
   }
 
   const std::span groups(layout.groups.data(), count);
-  std::ranges::stable_sort(groups, std::ranges::greater{}, &RowGroup::tile_parts);
+  std::ranges::sort(groups, {}, [](const RowGroup& group) {
+    return std::pair(-group.tile_parts, group.first_row);
+  });
   int tiles = 0;
   for (RowGroup& group : groups) {
     group.first_tile = tiles;
