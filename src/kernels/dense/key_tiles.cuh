@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <limits>
 
 #include "arch/sm80/math.cuh"
 #include "arch/sm80/thread.cuh"
@@ -37,6 +38,10 @@ class KeyTiles {
       upcoming_ = aligned(work.key_begin - alignment + 1) - kTileKeys;
       unvisited_ = 0;
       classified_from_ = work.key_begin;
+    } else if constexpr (kOpensBelowDiagonal) {
+      int clear = upcoming_;
+      while (clear + kTileKeys > work.window_end) clear -= kTileKeys;
+      if (clear != upcoming_ && clear >= work.key_begin) upcoming_ = opener_ = clear;
     }
   }
 
@@ -75,6 +80,10 @@ class KeyTiles {
 
  private:
   static constexpr int kTileKeys = Shared::kTileKeys;
+  // With more rows than a tile has keys, some see none of a diagonal's first tile, and would fail
+  // the next against their stale maximum. A whole tile goes first instead.
+  static constexpr bool kOpensBelowDiagonal =
+      !Masked && Shared::kWarpgroups * tile::kWarpgroupRows > kTileKeys;
   // Long enough for the planner to draw a ticket and read a sequence's lengths.
   static constexpr int kNoticeTiles = 2;
 
@@ -105,7 +114,9 @@ class KeyTiles {
     if constexpr (Masked) {
       return advance_to_seen_tile();
     } else {
+      if (kOpensBelowDiagonal && upcoming_ == opener_) upcoming_ = aligned(work_.key_end);
       upcoming_ -= kTileKeys;
+      if (kOpensBelowDiagonal && upcoming_ == opener_) upcoming_ -= kTileKeys;
       return upcoming_ + kTileKeys > work_.key_begin;
     }
   }
@@ -163,6 +174,7 @@ class KeyTiles {
   std::uint32_t unvisited_ = 0;  // a bit for each lane whose tile is still to come
   int lane_flags_ = 0;
   int run_tiles_ = 0;
+  int opener_ = std::numeric_limits<int>::min();  // the tile that went first, out of turn
 };
 
 }  // namespace foveal::gpu::dense

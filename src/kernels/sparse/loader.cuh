@@ -75,16 +75,21 @@ class Loader {
   // Each lane holds one of the next 32 steps.
   FOVEAL_DEVICE void load_item(const Work& work) {
     const int count = work.step_count;
+    // FP8 weights far below an earlier key's round to zero, and models often favour their first
+    // key.
+    const auto place = [&](int index) {
+      return Shared::kFp8 ? std::max(count - 1 - index, 0) : std::min(index, count - 1);
+    };
     batch_ = tile::uniform(work.batch);
     kv_head_ = tile::uniform(work.kv_head);
     for (int done = 0; done < count; done += tile::kWarpThreads) {
       const int own_idx = done + tile::lane_index();
-      const Step own = work.steps[std::min(own_idx, count - 1)];
+      const Step own = work.steps[place(own_idx)];
       const bool parted = LoadsKeys && work.choices != nullptr;
-      const Choices choices = parted ? work.choices[std::min(own_idx, count - 1)] : Choices{};
+      const Choices choices = parted ? work.choices[place(own_idx)] : Choices{};
       if (LoadsKeys && own_idx + tile::kWarpThreads < count) {
-        arch::prefetch_global(work.steps + own_idx + tile::kWarpThreads);
-        if (parted) arch::prefetch_global(work.choices + own_idx + tile::kWarpThreads);
+        arch::prefetch_global(work.steps + place(own_idx + tile::kWarpThreads));
+        if (parted) arch::prefetch_global(work.choices + place(own_idx + tile::kWarpThreads));
       }
       const int own_traits = traits_of(own, work) | (parted ? warp_traits_of(choices) : 0);
 #pragma unroll 1
