@@ -41,7 +41,7 @@ ScoreParams make_params(const SelectProblem& problem, int thread_blocks) {
       most_request_rows(problem) <= kWarpgroupRows ? 1 : most_warpgroups(problem.head_dim);
   const int tile_rows = warpgroups * kWarpgroupRows;
   const RowsShape cache{problem.batch.pages, kListBlockKeys, 1, problem.head_dim};
-  return {.key_map = key_map(problem.keys, cache, kListBlockKeys),
+  return {.key_map = key_map(problem.keys, cache, box_keys(warpgroups)),
           .selection = {.problem = problem, .heads = Divisor(problem.heads)},
           .warpgroups = warpgroups,
           .tile_rows = Divisor(tile_rows),

@@ -15,25 +15,38 @@
 
 namespace foveal::gpu::paged::select {
 
+// Calls `visit(panel, key, origin)` for each box of a page, in the order of their addresses.
+template <class Page, class Visit>
+FOVEAL_DEVICE void for_each_box(const ScoreParams& params, int page, const Visit& visit) {
+#pragma unroll 1
+  for (int key = 0; key < kListBlockKeys; key += box_keys(params.warpgroups)) {
+#pragma unroll
+    for (int panel = 0; panel < Page::kPanels; ++panel)
+      visit(panel, key, arch::BoxOrigin{{panel * Page::kPanelColumns, key, 0, 0, page}});
+  }
+}
+
 // For each thread block. The card's memory delivers that many in about the time that planning
 // takes.
 inline constexpr int kPrefetchedPages = 2;
 
-// A warp calls it before there is a plan. If requests are fewer than thread blocks, the plan
+// This lane's page to prefetch, or -1. If requests are fewer than thread blocks, the plan
 // will want their first pages soon, so the blocks bring those into L2 between them.
-template <class Page>
-FOVEAL_DEVICE void prefetch_first_pages(const ScoreParams& params) {
+FOVEAL_DEVICE int find_early_page(const ScoreParams& params) {
   const PagedBatch& batch = params.selection.problem.batch;
   const int request_idx = arch::block_index() % params.requests;
   const int column = arch::block_index() / params.requests * kPrefetchedPages + tile::lane_index();
-  if (batch.requests == 0 || batch.requests > arch::block_count()) return;
-  if (tile::lane_index() >= kPrefetchedPages || column >= batch.table_columns) return;
+  if (batch.requests == 0 || batch.requests > arch::block_count()) return -1;
+  if (tile::lane_index() >= kPrefetchedPages || column >= batch.table_columns) return -1;
   const int page = batch.page(request_idx, column);
-  if (column >= blocks_before(params.selection.request(request_idx).keys) || page < 0) return;
-#pragma unroll
-  for (int panel = 0; panel < Page::kPanels; ++panel) {
-    arch::prefetch_box_to_l2(params.key_map, {{panel * Page::kPanelColumns, 0, 0, 0, page}});
-  }
+  return column < blocks_before(params.selection.request(request_idx).keys) ? page : -1;
+}
+
+template <class Page>
+FOVEAL_DEVICE void prefetch_page(const ScoreParams& params, int page) {
+  for_each_box<Page>(params, page, [&](int, int, const arch::BoxOrigin& origin) {
+    arch::prefetch_box_to_l2(params.key_map, origin);
+  });
 }
 
 template <class Shared>
@@ -83,11 +96,9 @@ class Loader {
     shared_.notes[at.slot] = page < 0 ? PageNote::absent : note;
     if (page < 0) return arch::arrive(full);
     arch::arrive_expecting(full, sizeof(Page));
-#pragma unroll
-    for (int panel = 0; panel < Page::kPanels; ++panel) {
-      arch::load_box(shared_.pages[at.slot].panel_row(panel, 0), params_.key_map,
-                     {{panel * Page::kPanelColumns, 0, 0, 0, page}}, full);
-    }
+    for_each_box<Page>(params_, page, [&](int panel, int key, const arch::BoxOrigin& origin) {
+      arch::load_box(shared_.pages[at.slot].panel_row(panel, key), params_.key_map, origin, full);
+    });
   }
 
   const ScoreParams& params_;

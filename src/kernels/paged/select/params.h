@@ -68,6 +68,14 @@ inline constexpr int kWideHead = 256;
 // Wide heads leave registers for only two.
 constexpr int most_warpgroups(int head_dim) { return head_dim <= kNarrowHead ? 3 : 2; }
 
+// A box takes 128 bytes of each of its keys. Boxes of a whole page would visit each DRAM row once
+// for every panel, so where memory is the limit they are short, and the panels take turns.
+inline constexpr int kStreamedBoxKeys = 16;
+
+constexpr int box_keys(int warpgroups) {
+  return warpgroups == 1 ? kStreamedBoxKeys : kListBlockKeys;
+}
+
 struct ScoreParams {
   arch::TensorMap key_map{};
   Selection selection{};

@@ -6,6 +6,7 @@
 //
 //   warp 0            planner    cuts this block's share of the work into pieces   planner.cuh
 //   warp 1            loader     pages of keys, with notes                         loader.cuh
+//   warp 2                       the first pages into L2, while the plan is made   loader.cuh
 //   warpgroups 1...   consumers  products, maxima, and lists or stored scores      consumer.cuh
 //
 //   barrier           arrivals                 waiters            protects
@@ -36,16 +37,16 @@ void score_kernel(const FOVEAL_GRID_CONSTANT ScoreParams params) {
   auto& shared = arch::shared_storage<Shared>();
   arch::allow_next_kernel();
   const int warp = tile::warp_index();
-  // The last warps are the least likely to have requests to weigh.
-  const int from_last = score_threads(params.warpgroups) / tile::kWarpThreads - 1 - warp;
-  if (from_last == 1) prefetch_first_pages<typename Shared::Page>(params);
-  if (from_last == 0 && arch::elect_one()) {
+  // The last warp is the least likely to have requests to weigh.
+  const int last_warp = score_threads(params.warpgroups) / tile::kWarpThreads - 1;
+  if (warp == last_warp && arch::elect_one()) {
     arch::prefetch_tensor_map(params.key_map);
     const int consumer_warps = params.warpgroups * tile::kWarpgroupWarps;
     shared.piece_ring.init(consumer_warps + 1);
     shared.page_ring.init(consumer_warps);
     arch::publish_barriers();
   }
+  const int early_page = warp == 2 ? find_early_page(params) : -1;
   weigh_requests(params, shared.costs);
   arch::sync_block();
 
@@ -53,6 +54,7 @@ void score_kernel(const FOVEAL_GRID_CONSTANT ScoreParams params) {
     arch::shrink_registers<Shared::kProducerRegisters>();
     if (warp == 0) Planner<Shared>(params, shared).run();
     if (warp == 1) Loader<Shared>(params, shared).run();
+    if (early_page >= 0) prefetch_page<typename Shared::Page>(params, early_page);
   } else {
     arch::grow_registers<Shared::kConsumerRegisters>();
     Consumer<Shared>(params, shared, warp - tile::kWarpgroupWarps).run();
