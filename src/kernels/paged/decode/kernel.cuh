@@ -103,17 +103,19 @@ void decode_kernel(const FOVEAL_GRID_CONSTANT Params params) {
   // At a small batch the time is a chain of loads, so the length and the list are asked for first
   // and used last.
   const PagedBatch& batch = params.problem.batch;
-  const StoredIndex length = StoredIndex::load(
+  StoredIndex length = StoredIndex::load(
       batch.seq_lens, share.piece.request * batch.seq_lens.stride, params.pieces == nullptr);
   Stages<S> stages(params, share, storage);
   prefetch_inputs(params, share);
   Loader<S> loader(params, share, storage);
   WarpRows<S> rows(params, share);
-  if (params.pieces == nullptr)
-    share.add_length(length.clamped(batch.seq_lens.wide != nullptr, batch.most_keys()));
 
 #pragma unroll 1
   for (int round = 0; round == 0 || stages.has_round(round); round += kRoundEntries) {
+    // Inside the loop, so that whatever the compiler sets up for it comes before the stall.
+    if (params.pieces == nullptr)
+      share.add_length(length.clamped(batch.seq_lens.wide != nullptr, batch.most_keys()));
+    length = {0, 0};  // later rounds add nothing
     const int count = stages.begin_round(round);
     if (count > 0) attend_round(storage, stages, count, loader, rows);
     arch::sync_block();

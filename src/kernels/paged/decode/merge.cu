@@ -64,6 +64,26 @@ FOVEAL_DEVICE Quad from_lane(const Quad& own, int distance) {
   return other;
 }
 
+// It goes through its instructions even if `count` is 0.
+FOVEAL_DEVICE Quad join_splits(const MergeParams& params, const Statistics* statistics,
+                               const float* values, int count) {
+  Quad total;
+#pragma unroll 1
+  do {
+    Quad parts[kSplitsAtOnce + 1];
+#pragma unroll
+    for (int i = 0; i < kSplitsAtOnce; ++i) {
+      if (i < count) parts[i] = {*statistics, tile::load_vector<kQuadChannels>(values)};
+      statistics += params.statistics_stride;
+      values += params.values_stride;
+    }
+    parts[kSplitsAtOnce] = total;
+    total = join(parts);
+    count -= kSplitsAtOnce;
+  } while (count > 0);
+  return total;
+}
+
 FOVEAL_KERNEL(kMergeThreads, kMergeBlocksPerSm)
 void merge_splits_kernel(const FOVEAL_GRID_CONSTANT MergeParams params) {
   const Params& call = params.call;
@@ -93,34 +113,27 @@ void merge_splits_kernel(const FOVEAL_GRID_CONSTANT MergeParams params) {
   const float* values = call.partial_rows + first_row * call.problem.head_dim + channel;
   const int own_splits =
       (splits - first_split + (1 << params.split_shift) - 1) >> params.split_shift;
-  arch::wait_for_previous_kernel();
-
-  Quad total;
-#pragma unroll 1
-  for (int left = own_splits; left > 0; left -= kSplitsAtOnce) {
-    Quad parts[kSplitsAtOnce + 1];
-#pragma unroll
-    for (int i = 0; i < kSplitsAtOnce; ++i) {
-      if (i < left) parts[i] = {*statistics, tile::load_vector<kQuadChannels>(values)};
-      statistics += params.statistics_stride;
-      values += params.values_stride;
-    }
-    parts[kSplitsAtOnce] = total;
-    total = join(parts);
-  }
-#pragma unroll 1
-  for (int distance = warp_quads; distance < tile::kWarpThreads; distance *= 2)
-    total = join({total, from_lane(total, distance)});
-  if (splits == 0 || first_split != 0) return;
-
   const int token = share.token(plan, row);
   const int head = share.head(plan, row);
-  const float factor = finish_row(call.problem, total.statistics, token, head, channel == 0);
-#pragma unroll
-  for (int i = 0; i < kQuadChannels; ++i) total.values.elements[i] *= factor;
   const Rows& out = call.problem.outputs.out;
-  tile::store_as(out.data, out.dtype, out.strides.offset(0, token, head) + channel,
-                 total.values.elements);
+  const std::int64_t out_offset = out.strides.offset(0, token, head) + channel;
+
+  // Code and parameters are cold, and the kernel ahead is still at work. So a first pass, which
+  // reads and writes no results, brings them into the caches.
+#pragma unroll 1
+  for (int pass = call.pieces != nullptr ? 1 : 0; pass < 2; ++pass) {
+    if (pass == 1) arch::wait_for_previous_kernel();
+    Quad total = join_splits(params, statistics, values, pass * own_splits);
+#pragma unroll 1
+    for (int distance = warp_quads; distance < tile::kWarpThreads; distance *= 2)
+      total = join({total, from_lane(total, distance)});
+    if (pass == 1 && splits > 0 && first_split == 0) {
+      const float factor = finish_row(call.problem, total.statistics, token, head, channel == 0);
+#pragma unroll
+      for (int i = 0; i < kQuadChannels; ++i) total.values.elements[i] *= factor;
+      tile::store_as(out.data, out.dtype, out_offset, total.values.elements);
+    }
+  }
 }
 
 }  // namespace
