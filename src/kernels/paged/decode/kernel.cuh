@@ -109,13 +109,19 @@ void decode_kernel(const FOVEAL_GRID_CONSTANT Params params) {
   prefetch_inputs(params, share);
   Loader<S> loader(params, share, storage);
   WarpRows<S> rows(params, share);
-
-#pragma unroll 1
-  for (int round = 0; round == 0 || stages.has_round(round); round += kRoundEntries) {
-    // Inside the loop, so that whatever the compiler sets up for it comes before the stall.
+  const auto take_length = [&] {
     if (params.pieces == nullptr)
       share.add_length(length.clamped(batch.seq_lens.wide != nullptr, batch.most_keys()));
     length = {0, 0};  // later rounds add nothing
+  };
+  // What the compiler sets up for the loop then comes before the stall. That takes registers,
+  // which the widest heads cannot spare.
+  constexpr bool kWaitsInLoop = S::kHeadDim < 256;
+  if constexpr (!kWaitsInLoop) take_length();
+
+#pragma unroll 1
+  for (int round = 0; round == 0 || stages.has_round(round); round += kRoundEntries) {
+    if constexpr (kWaitsInLoop) take_length();
     const int count = stages.begin_round(round);
     if (count > 0) attend_round(storage, stages, count, loader, rows);
     arch::sync_block();
