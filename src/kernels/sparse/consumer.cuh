@@ -150,7 +150,7 @@ class Consumer {
   }
 
   FOVEAL_DEVICE void hide(Scores& scores, Note note) const {
-    if (note.is_partial(tile_warp())) rows().hide_unchosen(scores, shared_.choices[note.slot()]);
+    if (note.is_partial()) rows().hide_unchosen(scores, shared_.choices[note.slot()]);
     if (note.has(Note::kEdge)) rows().template hide<kFp8>(scores, shared_.steps[note.slot()]);
   }
 

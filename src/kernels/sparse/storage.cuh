@@ -51,9 +51,7 @@ struct Note {
 
   [[nodiscard]] constexpr bool has(Flag flag) const { return (bits & flag) != 0; }
   [[nodiscard]] constexpr bool hides_scores() const { return (bits & (kEdge | kWarpBits)) != 0; }
-  [[nodiscard]] constexpr bool is_partial(int warp) const {
-    return (bits >> warp & 1 << kPartialShift) != 0;
-  }
+  [[nodiscard]] constexpr bool is_partial() const { return (bits & kWarpBits) != 0; }
   [[nodiscard]] constexpr bool is_idle(int warp) const {
     return (bits >> warp & 1 << kIdleShift) != 0;
   }
