@@ -38,15 +38,19 @@ def test_error_does_not_grow_with_the_number_of_keys(gpu, heads, head_dim, mean)
     """Values of one sign make the sum grow steadily, so that each term loses more bits."""
     q, k, v = gaussians("cuda", *((tokens, 1, head_dim) for tokens in (128, KEYS, KEYS)))
     q, k, v = (foveal.quantize(x[None], per="tensor") for x in (q, k, v + mean))
-    all_heads = foveal.Quantized(q.data.view(torch.uint8).repeat(1, 1, heads, 1).view(FP8), q.scale)
 
-    def error(keys):
+    def error(keys, heads):
+        all_heads = foveal.Quantized(
+            q.data.view(torch.uint8).repeat(1, 1, heads, 1).view(FP8), q.scale
+        )
         cut = [foveal.Quantized(x.data[:, :keys], x.scale) for x in (k, v)]
         out = foveal.attention(all_heads, *cut, out_dtype="float32")[0]
         expected = attention_in_fp64(*(x.data[0].float().double() * x.scale for x in (q, *cut)))
         return relative_error(out, expected.expand_as(out))
 
-    assert error(KEYS) <= min(BOUNDS["e4m3"], 1.1 * error(2048) + 2**-9)
+    # The error levels off once a sum has 1024 terms. With one head, 2048 keys would be split into
+    # shorter sums than that, so the baseline has many.
+    assert error(KEYS, heads) <= min(BOUNDS["e4m3"], 1.1 * error(2048, 512) + 2**-9)
 
 
 @pytest.mark.parametrize("block", [None, 64], ids=["dense", "gathered"])

@@ -3,6 +3,9 @@
 // It does one thing at a time, and the other two warpgroups fill the gaps. That leaves registers
 // for Q, which halves the scores' demand on shared memory. In a tile of several parts, each warp
 // hides the pieces that its part did not choose.
+//
+// Time it after any edit. If ptxas puts the two rows' intercepts in one register bank, the
+// softmax's FFMAs lose their `.reuse`, and the kernel is 12% slower wherever L2 is not the limit.
 #pragma once
 
 #include "arch/sm80/thread.cuh"
