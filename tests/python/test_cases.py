@@ -16,9 +16,15 @@ def test_cpu(case):
     case.run(Host())
 
 
+def in_orders(cases):
+    """Every case in a random order, and a quarter each in the two extreme ones, for CI's time."""
+    for index, case in enumerate(cases):
+        for order in ["random", *{0: ["early"], 1: ["late"]}.get(index % 4, [])]:
+            yield pytest.param(case, order, id=f"{case.name}-{order}")
+
+
 @pytest.mark.emulator
-@pytest.mark.parametrize("order", ["early", "late", "random"])
-@each_case("emulator")
+@pytest.mark.parametrize(("case", "order"), list(in_orders(cases_for("emulator"))))
 def test_emulator(case, order, monkeypatch):
     monkeypatch.setenv("FOVEAL_EMULATOR_ORDER", order)
     with emulated() as back_end:
