@@ -146,7 +146,9 @@ std::vector<std::string> kernel_names() {
                     ", tiles of " + std::to_string(64 * config.warpgroups) + " x " +
                     std::to_string(config.tile_keys));
   }
-  names.emplace_back("sm_90a block-sparse and video attention, bf16 and fp16, heads up to 128");
+  names.emplace_back("sm_90a block-sparse attention, bf16, fp16 and FP8, heads up to 128");
+  names.emplace_back("sm_90a video pooling and selection, bf16 and fp16, heads up to 128");
+  names.emplace_back("sm_90a paged prefill with lists, 16-bit and FP8 caches, heads up to 128");
   names.emplace_back("sm_90a block selection, fp32, bf16 and fp16, heads up to 256");
   names.emplace_back("sm_90a paged decode and append, 16-bit and FP8 caches, heads up to 256");
   names.emplace_back("sm_90a merge");
