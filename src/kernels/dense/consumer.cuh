@@ -9,7 +9,6 @@
 #include <type_traits>
 
 #include "arch/sm80/thread.cuh"
-#include "arch/sm90/memory.cuh"
 #include "arch/sm90/tma.cuh"
 #include "arch/sm90/wgmma.cuh"
 #include "kernels/dense/epilogue.cuh"
@@ -39,7 +38,7 @@ class Consumer {
   // The end of the work comes as one more item, with a Q and a K that hold anything.
   FOVEAL_DEVICE void run() {
     turns_.await();
-    finish_scores<0>(start_next_item());
+    finish_first_scores(start_next_item());
     while (rows().work.exists()) {
       weigh_every_tile();
       finish_item();
@@ -81,8 +80,6 @@ class Consumer {
     shared_.q_ring.wait_full(q_cursor_);
     if constexpr (Shared::kQInRegisters) {
       tile::load(queries_, shared_.q[rows().warpgroup()], rows().first_row());
-      arch::fence_async_proxy();  // or the next copy could overtake those loads
-      shared_.q_ring.release(q_cursor_.take());
     }
     const Cursor k_at = start_scores();
     turns_.pass();
@@ -172,7 +169,7 @@ class Consumer {
     if constexpr (kFp8) long_sum_.add_to(output_, shared_.outputs[item_rows.warpgroup()].long_sum);
     store_item(shared_, item_rows, output_, totals);
     shared_.work_ring.release(item);
-    finish_scores<0>(k_at);
+    finish_first_scores(k_at);
   }
 
   // Begins a turn with the first `Steps` steps of P V.
@@ -210,6 +207,12 @@ class Consumer {
     tile::await_product<Pending>(scores_);
     shared_.kv_ring.release(k_at);
     if (!Shared::kQInRegisters && noted(TileNote::kLast)) shared_.q_ring.release(q_cursor_.take());
+  }
+
+  // Only a finished product shows that Q's loads are over, so that the next copy cannot pass them.
+  FOVEAL_DEVICE void finish_first_scores(Cursor k_at) {
+    finish_scores<0>(k_at);
+    if constexpr (Shared::kQInRegisters) shared_.q_ring.release(q_cursor_.take());
   }
 
   template <int Pending>
