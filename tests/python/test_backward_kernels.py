@@ -102,6 +102,16 @@ def test_a_row_hidden_by_a_finite_bias_has_finite_gradients(kernels, level):
         assert np.abs(reference.to_numpy(gradient)).max() < 1e3
 
 
+def test_a_share_without_keys_has_the_whole_gradient_of_the_sinks(kernels):
+    q, k, v = kernels.qkv((1, 9), (1, 20))
+    sinks = kernels.put([0, 1, 2, 3], np.float32)
+    results = foveal.attention(q, k, v, sinks=sinks, return_lse=True)
+    share = foveal.attention_backward(q, q, k[:, :0], v[:, :0], *results, sinks=sinks)
+    whole = reference.attention_backward(q, q, k, v, *results, sinks=sinks)
+    assert reference.relative_error(share.sinks, whole.sinks) < 1e-4
+    assert not reference.to_numpy(share.q).any()
+
+
 @pytest.mark.gpu
 def test_deterministic_gradients_repeat_on_a_full_card():
     """A race between a copy and the loads before it shows only when shared memory is busy."""

@@ -15,8 +15,10 @@ namespace foveal::gpu::backward {
 inline void align_inputs(AttentionProblem& problem, Rows& d_out, const Context& context) {
   const RowsShape out_shape = problem.out_shape();
   problem.q = mappable(problem.q, problem.q_shape(), context);
-  problem.k = mappable(problem.k, problem.k_shape(), context);
-  problem.v = mappable(problem.v, problem.v_shape(), context);
+  if (problem.k_shape().rows() > 0) {
+    problem.k = mappable(problem.k, problem.k_shape(), context);
+    problem.v = mappable(problem.v, problem.v_shape(), context);
+  }
   problem.outputs.out = mappable(problem.outputs.out, out_shape, context);
   d_out = rounded_to(problem.q.dtype, mappable(d_out, out_shape, context), out_shape, context);
 }

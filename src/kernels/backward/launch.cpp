@@ -28,7 +28,8 @@ void launch(const BackwardProblem& problem, const Target& target, const Context&
 
   const bool has_pairs =
       attention.batch > 0 && attention.q_shape().rows() > 0 && attention.k_shape().rows() > 0;
-  if (has_pairs) align_inputs(aligned.attention, aligned.d_out, context);
+  // Without keys, out and d_out still give the sinks their gradient.
+  if (attention.q_shape().rows() > 0) align_inputs(aligned.attention, aligned.d_out, context);
   const RowTerms terms = find_row_terms(aligned, context);
   if (has_pairs) run_passes(aligned, terms, target, context);
   results.deliver(context);

@@ -51,7 +51,7 @@ struct RunShares {
 };
 
 FOVEAL_DEVICE bool is_live(const AttentionProblem& problem, const RunRow& row) {
-  if (row.token >= problem.q_tokens || problem.kv_tokens == 0) return false;
+  if (row.token >= problem.q_tokens) return false;
   if (!problem.is_ragged()) return true;
   const Sequence sequence = sequence_at(problem, problem.cu_seqlens_q, row);
   const int place = row.token - sequence.rows.first;
@@ -120,7 +120,8 @@ FOVEAL_KERNEL(kRunThreads, 6) void row_terms_kernel(const FOVEAL_GRID_CONSTANT T
     params.terms.of_head(row.batch, row.head)[row.token] =
         has_d_out || (sees_keys && d_lse != 0) ? RowTerm{in_base_2(lse), delta} : RowTerm{};
   }
-  if (exists && !live) clear_row(problem.gradients.q, row, attention.head_dim);
+  if (exists && (!live || attention.kv_tokens == 0))
+    clear_row(problem.gradients.q, row, attention.head_dim);
 
   if (params.sink_shares == nullptr) return;
   const bool counts = delta != 0 && sink != -kInfinity && lse != -kInfinity;
