@@ -16,12 +16,13 @@ from pathlib import Path
 def commands_to_check(build: Path, pattern: str) -> list[dict[str, str]]:
     entries = json.loads((build / "compile_commands.json").read_text())
     by_file = {e["file"]: e for e in entries if "nvcc" not in e["command"].split()[0]}
-    # The generated instances of a kernel share all their source, so two stand for the rest.
-    generated = sorted(file for file in by_file if Path(file).is_relative_to(build))
+    # The generated instances of a kernel share all their source, so one of each kind stands for
+    # the rest: the first is 16-bit, and the last two are for FP8 and for unions.
+    generated = [file for file in by_file if Path(file).is_relative_to(build)]
     return [
         entry
         for file, entry in by_file.items()
-        if file not in generated[1:-1] and re.search(pattern, file)
+        if file not in generated[1:-2] and re.search(pattern, file)
     ]
 
 

@@ -149,6 +149,7 @@ std::vector<std::string> kernel_names() {
   std::vector<std::string> names;
   if (has_hopper_kernels()) {
     for (const dense::Config& config : dense::kConfigs) {
+      if (config.unions) continue;  // a part of prefill with lists
       names.push_back(std::string("sm_90a dense attention, ") +
                       (config.fp8 ? "FP8" : "bf16 and fp16") + ", heads up to " +
                       std::to_string(config.head_dim) + "/" + std::to_string(config.value_dim) +

@@ -11,6 +11,7 @@
 #include "kernels/paged/listed/params.h"
 #include "kernels/paged/select/params.h"
 #include "kernels/paged/single/launch.h"
+#include "kernels/paged/united/launch.h"
 #include "kernels/sparse/launch.h"
 
 // NOLINTBEGIN(readability-named-parameter)
@@ -37,6 +38,9 @@ void backward::hopper::launch(const BackwardProblem&, const RowTerms&, int, cons
 bool paged::single::suits(const PagedProblem&) { return false; }
 void paged::single::launch(const PagedProblem&, int, void*) { refuse(); }
 
+paged::united::Outcome paged::united::launch(const PagedProblem&, int, int, const Context&) {
+  refuse();
+}
 void paged::listed::hopper::launch_blocks(const BlockParams&, int, void*) { refuse(); }
 void paged::select::hopper::launch_score(const ScoreParams&, int, void*) { refuse(); }
 void delta::chunked::hopper::launch_pass(const Params&, void*) { refuse(); }

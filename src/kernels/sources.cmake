@@ -85,6 +85,8 @@ set(FOVEAL_HOPPER_SOURCES
     "${_kernels}/paged/select/hopper/score.cu"
     "${_kernels}/paged/single/kernel.cu"
     "${_kernels}/paged/single/launch.cpp"
+    "${_kernels}/paged/united/launch.cpp"
+    "${_kernels}/paged/united/plan.cu"
     "${_kernels}/sparse/heads_128.cu"
     "${_kernels}/sparse/heads_128_fp8.cu"
     "${_kernels}/sparse/heads_64.cu"

@@ -31,6 +31,9 @@ RARE = {
     "fp8-hole-split-128/e4m3",
     "fp8-hole-window-64/e5m2",
     "quantize-many-tokens/fp16-e4m3",
+    "topk-union-across-blocks/bf16",
+    "topk-union-of-40/fp16",
+    "topk-union-unchosen-peak/bf16",
     "vsa-select-among-4200/bf16",
 }
 

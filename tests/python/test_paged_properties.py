@@ -26,6 +26,12 @@ each_batch = pytest.mark.parametrize("requests", BATCHES.values(), ids=list(BATC
 LISTS = {"no lists": None, "lists": ranked(5, common=1)}
 each_kind = pytest.mark.parametrize("lists", LISTS.values(), ids=list(LISTS))
 
+
+def copies_for(back_end):
+    """Of the heads: enough that a GPU takes the paths of a large call."""
+    return 32 if back_end.name == "gpu" else 1
+
+
 row_counts = st.integers(0, 9) | st.integers(0, 150)
 batches = st.fixed_dictionaries(
     {
@@ -80,7 +86,7 @@ def test_any_selection(back_end, batch, heads, topk, forced, data):
 @each_batch
 @each_kind
 def test_results_repeat_bit_for_bit(back_end, requests, lists, monkeypatch):
-    copies = 8 if back_end.name == "gpu" else 1
+    copies = copies_for(back_end)
     case = PagedCase("repeat", requests=requests, lists=lists, kv_heads=1, copies=copies)
     arrays = case.inputs()
     first = case.results(back_end.device, arrays)
@@ -162,7 +168,8 @@ class SelectionOnWildPages(WildPages, SelectCase):
     ],
 )
 def test_a_page_out_of_range_hides_its_keys(unchecked, requests, options):
-    AttentionOnWildPages("pages", requests=requests, kv_heads=1, **options).run(unchecked.device)
+    shape = {"requests": requests, "kv_heads": 1, "copies": copies_for(unchecked)}
+    AttentionOnWildPages("pages", **shape, **options).run(unchecked.device)
 
 
 @each_batch

@@ -15,6 +15,7 @@ struct Config {
   int early_steps = 0;      // of P V, 32 bytes of keys each, that go before the next Q K^T
   int staging_columns = 0;  // of the output in shared memory; 0 stores it from registers
   bool fp8 = false;
+  bool unions = false;  // it serves only the work of unions.h
 };
 
 }  // namespace foveal::gpu::dense

@@ -11,6 +11,7 @@
 #include "arch/sm80/thread.cuh"
 #include "arch/sm90/tma.cuh"
 #include "arch/sm90/wgmma.cuh"
+#include "core/arithmetic.h"
 #include "kernels/dense/epilogue.cuh"
 #include "kernels/dense/params.h"
 #include "kernels/dense/storage.cuh"
@@ -192,6 +193,11 @@ class Consumer {
     const auto& keys = shared_.slots[at.slot].k;
     shared_.kv_ring.wait_full(at);
     note_ = shared_.notes[at.slot];
+    if constexpr (Shared::kUnions) {
+#pragma unroll
+      for (int row = 0; row < tile::kThreadRows; ++row)
+        chose_[row] = (shared_.choosers[at.slot] >> rows().place(row).token & 1) != 0;
+    }
     arch::wgmma_fence();
     if constexpr (Shared::kQInRegisters) {
       tile::multiply_transposed(scores_, queries_, keys);
@@ -226,14 +232,19 @@ class Consumer {
                                float (&sums)[tile::kThreadRows]) {
     const float slopes[tile::kThreadRows] = {params_.scale.outer_log2 * input_scales_[0],
                                              params_.scale.outer_log2 * input_scales_[1]};
-    softmax_.try_weigh<0, kEarlySteps>(weights_, scores_, transform, slopes, sums);
+    tile::OnlineSoftmax trial = softmax_;
+#pragma unroll
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      if (!chose_[row]) trial.stale_intercept[row] = -kInfinity;
+    }
+    trial.try_weigh<0, kEarlySteps>(weights_, scores_, transform, slopes, sums);
     if constexpr (kOverlaps) {
       // This V landed long ago. But ptxas hoists a wait for products to the top of its basic block,
       // and the barrier's loop starts a new one.
       tile::pin<0, kEarlySteps>(weights_);
       shared_.kv_ring.wait_full(v_at);
       finish_output<0>(v_at);
-      softmax_.try_weigh<kEarlySteps, kSteps>(weights_, scores_, transform, slopes, sums);
+      trial.try_weigh<kEarlySteps, kSteps>(weights_, scores_, transform, slopes, sums);
     }
   }
 
@@ -247,6 +258,10 @@ class Consumer {
     } else if (noted(TileNote::kEdge | TileNote::kMasked)) {
       tile::hide(scores_,
                  rows().visible(note_.first_key, noted(TileNote::kEdge), noted(TileNote::kMasked)));
+    }
+#pragma unroll
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      if (!chose_[row]) scores_.update_row(row, [](float /*score*/) { return -kInfinity; });
     }
     float rescale[tile::kThreadRows];
     softmax_.weigh(weights_, scores_, scale, rescale);
@@ -270,6 +285,8 @@ class Consumer {
   Weights weights_{};
   tile::Accumulator<Shared::kValueDim> output_{};
   tile::OnlineSoftmax softmax_{};
+
+  bool chose_[tile::kThreadRows] = {true, true};  // the noted tile; only unions change it
 
   // Only FP8 changes these.
   float input_scales_[tile::kThreadRows] = {1, 1};

@@ -13,7 +13,7 @@ namespace foveal::gpu::dense {
 // 128, on softcap-causal and bsr-fp8-128x128.
 // clang-format off
 inline constexpr std::array kConfigs{
-    //     D    Dv   warpgroups  keys  slots  Q in registers  early steps  staging  FP8
+    //     D    Dv   warpgroups  keys  slots  Q in registers  early steps  staging  FP8    unions
     Config{64,  64,  3,          128,  8,     false,          8,           64},
     Config{96,  96,  3,          96,   5,     false,          6,           96},
     Config{128, 128, 2,          128,  5,     true,           4,           128},
@@ -25,6 +25,7 @@ inline constexpr std::array kConfigs{
     Config{128, 128, 3,          96,   8,     false,          3,           128,     true},
     Config{128, 128, 2,          128,  8,     false,          2,           128,     true},
     Config{256, 256, 2,          96,   5,     false,          2,           256,     true},
+    Config{128, 128, 2,          128,  5,     true,           4,           128,     false, true},
 };
 // clang-format on
 

@@ -3,6 +3,7 @@
 //   warp 0            planner    draws work items and loads their Q        planner.cuh
 //   warp 1            loader     loads K and V, with a note for each tile  loader.cuh
 //   warps 1 and 2     the same for a paged cache, K and V apart            page_loader.cuh
+//   warp 1            the same for unions of lists                         union_loader.cuh
 //   warpgroups 1...   consumers  64 rows each: products, softmax, output   consumer.cuh
 //
 //   barrier            arrivals                    waiters            protects
@@ -10,13 +11,15 @@
 //   work_ring.empty    loader, consumer warps      planner
 //   q_ring.full        planner and its bytes       consumers          q
 //   q_ring.empty       consumer warps              planner
-//   kv_ring.full       loader and its bytes        consumers          slots[slot], notes[slot]
+//   kv_ring.full       loader and its bytes        consumers          slots[slot] and its note
 //   kv_ring.empty      consumer warps              loader
 //   holed_tile_landed  loader and its bytes        loader             a V tile that needs clearing
 //   work_wanted        loader                      planner            the time to draw a ticket
 //   named, first       the warpgroup before        a warpgroup        its turn on the tensor cores
 //   named, the rest    a warpgroup                 the same           its staging tile
 #pragma once
+
+#include <type_traits>
 
 #include "arch/sm80/thread.cuh"
 #include "arch/sm90/barrier.cuh"
@@ -29,6 +32,7 @@
 #include "kernels/dense/params.h"
 #include "kernels/dense/planner.cuh"
 #include "kernels/dense/storage.cuh"
+#include "kernels/dense/union_loader.cuh"
 #include "kernels/dense/warp_rows.cuh"
 #include "tile/warp.cuh"
 
@@ -49,7 +53,7 @@ FOVEAL_KERNEL(Shared::kThreads, 1)
 void attention_kernel(const FOVEAL_GRID_CONSTANT Params params) {
   constexpr int kProducerRegisters = Shared::kWarpgroups == 2 ? 40 : 32;
   constexpr int kConsumerRegisters = Shared::kWarpgroups == 2 ? 232 : 160;
-  constexpr bool kReadsPages = reads_pages(Shared::kConfig);
+  constexpr bool kReadsPages = reads_pages(Shared::kConfig) && !Shared::kUnions;
 
   auto& shared = arch::shared_storage<Shared>();
   const int warp = tile::warp_index();
@@ -71,7 +75,8 @@ void attention_kernel(const FOVEAL_GRID_CONSTANT Params params) {
   if (warp < tile::kWarpgroupWarps) {
     arch::shrink_registers<kProducerRegisters>();
     if (warp == 0) run_planner(params, shared);
-    if (warp == 1 && !paged) Loader<Shared>(params, shared).run();
+    using OneLoader = std::conditional_t<Shared::kUnions, UnionLoader<Shared>, Loader<Shared>>;
+    if (warp == 1 && !paged) OneLoader(params, shared).run();
     if constexpr (kReadsPages) {
       if (paged && (warp == 1 || warp == 2)) PageLoader<Shared>(params, shared, warp == 1).run();
     }

@@ -162,7 +162,11 @@ void launch(const AttentionProblem& problem, const Plan& plan, const Context& co
   if (params.problem.mask.data != nullptr) {
     params.mask_summary = summarize_mask(problem, plan.block_tokens, plan.packed_heads, context);
   }
-  if (pages.present()) params.mask_summary.visible = room_for_page_masks(pages.batch, context);
+  if (pages.unions.present()) {
+    params.tickets_drawn = &pages.unions.counts->tickets_drawn;
+  } else if (pages.present()) {
+    params.mask_summary.visible = room_for_page_masks(pages.batch, context);
+  }
   const bool patterned = problem.blocks.present() && problem.kv_tokens > 0;
   const bool needs_counter = plan.dynamic && !patterned;
   if (problem.batch == 0)

@@ -26,12 +26,7 @@ class Loader {
 
   FOVEAL_DEVICE void run() {
     if (Shared::kFp8) arch::wait_for_previous_kernel();  // which transposes V
-    tile::RingCursor<Shared::kWorkSlots> work_cursor;
-    while (true) {
-      const auto at = work_cursor.take();
-      shared_.work_ring.wait_full(at);
-      const Work& work = shared_.work[at.slot];
-      if (!work.exists()) break;
+    for_each_work(shared_, [&](const Work& work) {
       // Apart, so that the usual path is short and straight: it starts from a cold instruction
       // cache.
       if (params_.mask_summary.seen.words == nullptr) {
@@ -40,8 +35,7 @@ class Loader {
         arch::wait_for_previous_kernel();  // which may be writing the summary
         load_item<true>(work);
       }
-      shared_.work_ring.release(at);
-    }
+    });
     shared_.kv_ring.pass_empty(cursor_.take());  // see Consumer::run
   }
 

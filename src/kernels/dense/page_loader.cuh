@@ -4,23 +4,20 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <type_traits>
 
-#include "arch/sm80/memory.cuh"
 #include "arch/sm80/thread.cuh"
 #include "arch/sm90/barrier.cuh"
-#include "arch/sm90/memory.cuh"
 #include "arch/sm90/thread.cuh"
 #include "arch/sm90/tma.cuh"
 #include "core/paged_problem.h"
 #include "kernels/dense/key_tiles.cuh"
+#include "kernels/dense/page_tiles.cuh"
 #include "kernels/dense/pages.h"
 #include "kernels/dense/params.h"
 #include "kernels/dense/storage.cuh"
 #include "kernels/paged/decode/stored_index.cuh"
 #include "tile/key_bits.h"
 #include "tile/ring.cuh"
-#include "tile/shared_tile.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::dense {
@@ -32,15 +29,7 @@ class PageLoader {
       : params_(params), shared_(shared), loads_keys_(loads_keys), cursor_{loads_keys ? 0 : 1} {}
 
   FOVEAL_DEVICE void run() {
-    tile::RingCursor<Shared::kWorkSlots> work_cursor;
-    while (true) {
-      const auto at = work_cursor.take();
-      shared_.work_ring.wait_full(at);
-      const Work& work = shared_.work[at.slot];
-      if (!work.exists()) break;
-      load_item(work);
-      shared_.work_ring.release(at);
-    }
+    for_each_work(shared_, [&](const Work& work) { load_item(work); });
     if (loads_keys_) shared_.kv_ring.pass_empty(cursor_);  // see Consumer::run
   }
 
@@ -50,11 +39,14 @@ class PageLoader {
   static constexpr int kTileKeys = Shared::kTileKeys;
   static constexpr int kSmallPageKeys = 32;
   static_assert(kTileKeys % kSmallPageKeys == 0);
-  static_assert(std::is_same_v<Tile, typename Shared::VTile>);
   static_assert(kTileKeys <= Pages::kLeastBoxKeys * tile::kWarpThreads);
 
   [[nodiscard]] FOVEAL_DEVICE const PagedBatch& batch() const { return params_.pages.batch; }
   [[nodiscard]] FOVEAL_DEVICE int box_keys() const { return params_.pages.box_keys; }
+
+  [[nodiscard]] FOVEAL_DEVICE const arch::TensorMap& map() const {
+    return loads_keys_ ? params_.k_map : params_.v_map;
+  }
 
   FOVEAL_DEVICE void load_item(const Work& work) {
     KeyTiles<Shared, false> tiles(params_, work, box_keys());
@@ -99,23 +91,14 @@ class PageLoader {
   FOVEAL_DEVICE void load_tile(const Work& work, const TileNote& note, int lane_page) {
     const auto at = cursor_.take();
     cursor_.take();  // the other warp's
-    Tile& target = shared_.slots[at.slot].k;
-    arch::Barrier& full = shared_.kv_ring.full[at.slot];
-    const int real_rows = work.real_key_end - note.first_key;
-    const bool has_tail = !loads_keys_ && real_rows < kTileKeys;
-    arch::Barrier& landed = has_tail ? shared_.holed_tile_landed : full;
-
-    shared_.kv_ring.wait_empty(at);
-    if (arch::elect_one()) {
-      if (loads_keys_) shared_.notes[at.slot] = note;
-      arch::arrive_expecting(landed, sizeof(Tile));
-    }
-    load_boxes(target, work, note.first_key, lane_page, landed);
-    if (has_tail) [[unlikely]] {
-      arch::wait(landed, tails_.take().lap_parity);
-      clear_from(target, real_rows);
-      if (tile::lane_index() == 0) arch::arrive(full);
-    }
+    filler_.fill(
+        shared_, at, loads_keys_ ? kTileKeys : work.real_key_end - note.first_key,
+        [&] {
+          if (loads_keys_) shared_.notes[at.slot] = note;
+        },
+        [&](Tile& target, arch::Barrier& landed) {
+          load_boxes(target, work, note.first_key, lane_page, landed);
+        });
   }
 
   // Keys before the item's first, and page -1, are out of the map's bounds and arrive as zeros.
@@ -133,7 +116,7 @@ class PageLoader {
       const int slot = start & (batch().page_size() - 1);
       const int page = arch::shuffle(lane_page, box);
       if (arch::elect_one())
-        load_box(target, row, {{0, first_key + row - start, slot, head, page}}, landed);
+        load_panels(target, row, map(), {{0, first_key + row - start, slot, head, page}}, landed);
     }
   }
 
@@ -149,34 +132,8 @@ class PageLoader {
       if (!arch::elect_one()) continue;
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i)
-        load_box(target, row + i * box_keys(), {{0, 0, 0, head, pages[i]}}, landed);
+        load_panels(target, row + i * box_keys(), map(), {{0, 0, 0, head, pages[i]}}, landed);
     }
-  }
-
-  FOVEAL_DEVICE void load_box(Tile& target, int row, arch::BoxOrigin origin,
-                              arch::Barrier& landed) const {
-    const arch::TensorMap& map = loads_keys_ ? params_.k_map : params_.v_map;
-#pragma unroll
-    for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      origin.at[0] = panel * Tile::kPanelColumns;
-      arch::load_box(target.panel_row(panel, row), map, origin, landed);
-    }
-  }
-
-  // Slots past the request's end may hold NaN, which a weight of zero does not cancel.
-  FOVEAL_DEVICE static void clear_from(Tile& values, int first_row) {
-    constexpr int kRowsAtOnce = tile::kWarpThreads / tile::kPanelChunks;
-    const int lane = tile::lane_index();
-#pragma unroll 1
-    for (int row = first_row + lane / tile::kPanelChunks; row < kTileKeys; row += kRowsAtOnce) {
-#pragma unroll
-      for (int panel = 0; panel < Tile::kPanels; ++panel) {
-        arch::store_shared(values.panel_row(panel, row) + lane % tile::kPanelChunks,
-                           arch::Bytes16{});
-      }
-    }
-    arch::fence_async_proxy();
-    arch::sync_warp();
   }
 
   // Writes the part of the request's mask that covers a tile with a page out of range. Other blocks
@@ -199,7 +156,7 @@ class PageLoader {
   Shared& shared_;
   bool loads_keys_;
   tile::RingCursor<Shared::kSlots> cursor_;
-  tile::RingCursor<1> tails_;
+  SlotFiller<Shared> filler_;
 };
 
 }  // namespace foveal::gpu::dense

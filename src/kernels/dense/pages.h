@@ -2,6 +2,7 @@
 
 #include "core/paged_problem.h"
 #include "kernels/dense/config.h"
+#include "kernels/dense/unions.h"
 
 namespace foveal::gpu::dense {
 
@@ -17,6 +18,7 @@ struct Pages {
   int box_keys = 0;    // divides both a page and a tile; 0 if there are no pages
   int short_rows = 0;  // a packed request of at most this many rows gets no work items
   PagedBatch batch{};
+  Unions unions{};  // without them, a token sees all its request's earlier keys
 
   [[nodiscard]] constexpr bool present() const { return box_keys != 0; }
 };

@@ -73,7 +73,8 @@ FOVEAL_DEVICE void run_planner(const Params& params, Shared& shared) {
     const auto work_at = work_cursor.take();
     Work& work = shared.work[work_at.slot];
     shared.work_ring.wait_empty(work_at);
-    const bool exists = scheduler.describe(ticket, work);
+    const bool exists =
+        Shared::kUnions ? scheduler.describe_union(ticket, work) : scheduler.describe(ticket, work);
     arch::sync_warp();
     if (tile::lane_index() == 0) arch::arrive(shared.work_ring.full[work_at.slot]);
 

@@ -9,12 +9,14 @@
 #include <cstdint>
 
 #include "arch/sm80/math.cuh"
+#include "arch/sm80/overlap.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
 #include "core/paged_problem.h"
 #include "kernels/dense/params.h"
 #include "kernels/dense/storage.cuh"
+#include "kernels/dense/unions.h"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::dense {
@@ -43,6 +45,20 @@ class Scheduler {
                      params_.tail_units.value(), params_.tail_units);
     }
     if (tile::lane_index() == 0) fill(work, place);
+    return true;
+  }
+
+  // The same for the items of unions.h.
+  FOVEAL_DEVICE bool describe_union(std::uint32_t ticket, Work& work) const {
+    const Unions& unions = params_.pages.unions;
+    arch::wait_for_previous_kernel();  // which queues them
+    if (ticket >= unions.counts->items) return no_more(work);
+    if (tile::lane_index() == 0) {
+      const UnionItem item = unions.items[ticket];
+      fill(work, {item.unit, item.tile_idx});
+      work.first_step = item.first_step;
+      work.steps = item.steps;
+    }
     return true;
   }
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "arch/sm80/thread.cuh"
 #include "arch/sm90/barrier.cuh"
 #include "core/half.h"
 #include "kernels/dense/config.h"
@@ -43,6 +44,9 @@ struct alignas(16) Work {
   float key_scale;
   float value_scale;
 
+  int first_step;  // these two only for unions
+  int steps;
+
   [[nodiscard]] constexpr bool exists() const { return tokens >= 0; }
 };
 
@@ -79,6 +83,7 @@ struct Storage {
   static constexpr int kEarlySteps = kConfig.early_steps;
   static constexpr int kStagingColumns = kConfig.staging_columns;
   static constexpr bool kFp8 = kConfig.fp8;
+  static constexpr bool kUnions = kConfig.unions;
   static constexpr int kConsumerWarps = kWarpgroups * tile::kWarpgroupWarps;
   static constexpr int kThreads = (kWarpgroups + 1) * tile::kWarpgroupThreads;
   // Consumers hold two items while they pass from one to the next; the loader may be further on.
@@ -115,6 +120,22 @@ struct Storage {
   tile::Ring<kWorkSlots> work_ring;
   arch::Barrier work_wanted;
   arch::Barrier holed_tile_landed;
+
+  std::uint32_t choosers[kSlots];  // for unions, a part of the note
 };
+
+// How a loader's warp follows the planner.
+template <class Shared, class Visit>
+FOVEAL_DEVICE void for_each_work(Shared& shared, const Visit& visit) {
+  tile::RingCursor<Shared::kWorkSlots> cursor;
+  while (true) {
+    const auto at = cursor.take();
+    shared.work_ring.wait_full(at);
+    const Work& work = shared.work[at.slot];
+    if (!work.exists()) return;
+    visit(work);
+    shared.work_ring.release(at);
+  }
+}
 
 }  // namespace foveal::gpu::dense

@@ -8,6 +8,7 @@
 #include "kernels/paged/decode/launch.h"
 #include "kernels/paged/listed/launch.h"
 #include "kernels/paged/single/launch.h"
+#include "kernels/paged/united/launch.h"
 #include "kernels/paged/unlisted.h"
 #include "kernels/support/alignment.h"
 #include "kernels/target.h"
@@ -28,6 +29,13 @@ bool may_need_prefill(const PagedBatch& batch) {
          batch.tokens - (batch.requests - 1) > kMostHiddenRows;
 }
 
+void launch_with_lists(const PagedProblem& problem, const Target& target, const Context& context) {
+  const united::Outcome outcome =
+      target.hopper ? united::launch(problem, kShortRows, target.multiprocessors, context)
+                    : united::Outcome{};
+  listed::launch(problem, kShortRows, target, context, outcome.limits, outcome.items);
+}
+
 void launch_aligned(const PagedProblem& problem, const Target& target, const Context& context) {
   const int multiprocessors = target.multiprocessors;
   const bool prefills = may_need_prefill(problem.batch);
@@ -36,7 +44,7 @@ void launch_aligned(const PagedProblem& problem, const Target& target, const Con
     single::launch(problem, multiprocessors, context.stream);
   } else if (prefills && listed::suits(problem)) {
     if (packed) decode::launch(problem, kShortRows, multiprocessors, context);
-    listed::launch(problem, kShortRows, target, context);
+    launch_with_lists(problem, target, context);
   } else if (prefills && unlisted::suits(problem)) {
     unlisted::launch(problem, kShortRows, target, context);
     if (packed) decode::launch(problem, kShortRows, multiprocessors, context);

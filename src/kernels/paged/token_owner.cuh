@@ -14,17 +14,22 @@ struct TokenOwner {
   int key_end = 0;  // of the token
 };
 
-// The last request that starts at or before the token, if the offsets rise.
+// The last request whose `start_of` is at or before `place`, if those rise; or else the first.
+template <class StartOf>
+FOVEAL_DEVICE int last_request_from(const PagedBatch& batch, int place, const StartOf& start_of) {
+  int low = 0;
+  for (int high = batch.requests; high - low > 1;) {
+    const int middle = (low + high) >> 1;
+    (start_of(middle) <= place ? low : high) = middle;
+  }
+  return low;
+}
+
 FOVEAL_DEVICE int find_request(const PagedBatch& batch, int token) {
   if (!batch.cu_seqlens_q.present()) {
     return std::min(token / batch.request_tokens, batch.requests - 1);
   }
-  int low = 0;
-  for (int high = batch.requests; high - low > 1;) {
-    const int middle = (low + high) >> 1;
-    (batch.cu_seqlens_q[middle] <= token ? low : high) = middle;
-  }
-  return low;
+  return last_request_from(batch, token, [&](int index) { return batch.cu_seqlens_q[index]; });
 }
 
 FOVEAL_DEVICE TokenOwner owner_of(const PagedBatch& batch, int token) {

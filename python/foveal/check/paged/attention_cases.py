@@ -12,7 +12,7 @@ from foveal.check.memory import Layout
 from foveal.check.paged.attention_case import PagedCase as Paged
 from foveal.check.paged.batch import decode
 from foveal.check.paged.caches import PER_SLOT, Scales
-from foveal.check.paged.lists import drawn, fixed, mostly_empty, ranked
+from foveal.check.paged.lists import drawn, fixed, mostly_empty, partly_alike, ranked
 
 DECODE: Options = {"requests": decode(300, 77, 640)}
 DRAFTS: Options = {"requests": decode(258, 700, rows=4)}
@@ -199,12 +199,35 @@ def lists() -> Iterator[Paged]:
     yield Paged("lists-window-e5m2", lists=drawn(6), window=50, fp8="e5m2", head_dim=64, **MIXED)
 
 
+def unions() -> Iterator[Paged]:
+    """On Hopper, a tile of tokens that choose alike walks the union of their lists."""
+    model: Options = {"group": 16, "kv_heads": 1}
+    yield Paged("union-of-some", lists=partly_alike(3), requests=[(100, 3000)], **model)
+    yield Paged("union-of-40", lists=ranked(16), requests=[(41, 5100)], **model)
+    yield Paged("union-from-empty", lists=ranked(2), requests=[(400, 400)], group=8, kv_heads=1)
+    yield Paged("union-equal-requests", lists=ranked(3), requests=decode(500, 0, 77, rows=37))
+    # One tile has tokens of two blocks, and each token sees its own alone.
+    late: Options = {"requests": [(60, 164)], "prefix_lens": [100], "group": 5, "kv_heads": 2}
+    yield Paged("union-across-blocks", lists=ranked(1), **late)
+    far: Options = {"requests": [(50, 900)], "score_size": 300, **model}
+    yield Paged("union-unchosen-peak", lists=drawn(5), trend=lambda j: (j == 300) * 300, **far)
+
+
+def _filling_a_gpu(cases: list[Paged]) -> Iterator[Paged]:
+    """A GPU forms unions only if each of its multiprocessors gets one."""
+    for case in cases:
+        rows = case.kv_heads * case.group * sum(rows for rows, _ in case.requests if rows > 16)
+        plain = not (case.fp8 or case.softcap or case.window is not None)
+        if rows and plain and 4 <= case.group <= 64 and 64 < case.head_dim <= 128:
+            yield replace(case, name=f"copied-{case.name}", copies=40_000 // rows, gpu_only=True)
+
+
 def large() -> Iterator[Paged]:
     """Enough work for every multiprocessor of a GPU."""
     shapes: dict[str, Options] = {
         "decode-1": {"requests": decode(10_000), "group": 16, "copies": 4},
         "decode-60": {"requests": decode(*ragged(60, 700, 3)), "group": 8, "copies": 6},
-        "drafts": {"requests": decode(*ragged(8, 4000, 4), rows=4), "group": 16, "copies": 4},
+        "drafts": {"requests": decode(*ragged(8, 4000, 4), rows=4), "group": 16, "copies": 6},
         "mixed": {"requests": [(1, 1500), (4, 300), (400, 2500), (300, 300)], "copies": 8},
     }
     for name, shape in shapes.items():
@@ -228,9 +251,11 @@ def _typed(family: str, cases: list[Paged]) -> list[Paged]:
 def all_cases() -> list[Paged]:
     common = [*batches(), *groups(), *head_sizes(), *fp8_caches(), *scores(), *layouts()]
     listed = [replace(case, lists=ranked(3, common=1)) for case in common]
+    with_own_lists = [*lists(), *unions()]
+    copied = list(_filling_a_gpu([*listed, *with_own_lists]))
     listed += [replace(case, lists=ranked(16, common=1)) for case in large()]
     cases = _typed("paged", [*common, *large(), *page_sizes(), *windows(), *paged_tiles()])
-    cases += _typed("topk", [*listed, *lists()])
+    cases += _typed("topk", [*listed, *with_own_lists, *copied])
     for case in _beyond_float16():
         cases.append(case.named("paged", "bfloat16"))
         cases.append(replace(case, lists=ranked(3)).named("topk", "bfloat16"))

@@ -24,6 +24,17 @@ def ranked(topk: int, own: float = 1, common: float = 0, local_blocks: int = 1) 
     return make
 
 
+def partly_alike(topk: int) -> ListMaker:
+    """Runs of neighbours choose the same blocks, and the runs between them at random."""
+
+    def make(rng: np.random.Generator, counts: HostArray, kv_heads: int) -> HostArray:
+        alike = np.arange(len(counts))[:, None, None] // _NEIGHBOURS % 2 == 0
+        same, own = (ranked(topk, x, 1 - x)(rng, counts, kv_heads) for x in (0, 1))
+        return np.where(alike, same, own)
+
+    return make
+
+
 def fixed(*blocks: int) -> ListMaker:
     return lambda _, counts, kv_heads: np.tile(blocks, (len(counts), kv_heads, 1))
 

@@ -32,9 +32,13 @@ struct EdgeName {
 FOVEAL_DEVICE Link make_link(const Plan& plan, const EdgeName& name) {
   const PagedBatch& batch = plan.problem.batch;
   const TokenOwner owner = owner_of(batch, name.token);
-  if (owner.request.rows.count <= plan.short_rows) return {Link::kForeign, 0, 0, 0, 0};
-
   const int kv_head = name.pack / plan.kv_head_packs;
+  if (owner.request.rows.count <= plan.short_rows ||
+      plan.united.take(owner.index, owner.request, name.token - owner.request.rows.first,
+                       kv_head)) {
+    return {Link::kForeign, 0, 0, 0, 0};
+  }
+
   const auto block_at = [&](int entry) {
     return plan.problem.lists.block(name.token, kv_head, entry, owner.key_end);
   };

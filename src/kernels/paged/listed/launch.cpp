@@ -11,6 +11,7 @@
 #include "kernels/paged/listed/layout.h"
 #include "kernels/paged/listed/params.h"
 #include "kernels/paged/listed/partials.h"
+#include "kernels/paged/united/params.h"
 #include "kernels/support/scratch.h"
 #include "kernels/target.h"
 #include "tile/logit_scale.h"
@@ -18,12 +19,13 @@
 namespace foveal::gpu::paged::listed {
 namespace {
 
-Plan make_plan(const PagedProblem& problem, int short_rows, const Layout& layout,
-               const Context& context) {
+Plan make_plan(const PagedProblem& problem, int short_rows, const united::Items& united,
+               const Layout& layout, const Context& context) {
   const std::int64_t edges =
       std::int64_t{layout.packs} * layout.range_tokens * problem.lists.length;
   return {.problem = problem,
           .short_rows = short_rows,
+          .united = united,
           .first_token = 0,
           .tokens = {},
           .entries = Divisor(problem.lists.length),
@@ -41,22 +43,22 @@ Plan make_plan(const PagedProblem& problem, int short_rows, const Layout& layout
 
 }  // namespace
 
-bool suits(const PagedProblem& problem) {
+bool suits(const PagedProblem& problem, const Limits& limits) {
   const PagedBatch& batch = problem.batch;
   return problem.lists.present() && problem.lists.length > 0 && batch.tokens > 0 &&
          batch.requests > 0 && problem.head_dim <= kLargeHead &&
          problem.heads <= std::numeric_limits<decltype(Run::pack)>::max() &&
-         choose_layout(problem, {}).range_tokens > 0;
+         choose_layout(problem, limits).range_tokens > 0;
 }
 
 void launch(const PagedProblem& problem, int short_rows, const Target& target,
-            const Context& context, const Limits& limits) {
+            const Context& context, const Limits& limits, const united::Items& united) {
   const Layout layout = choose_layout(problem, limits);
   const int tile_edges = std::min(kTileRows / layout.pack_heads, kMaxTileEdges);
   const bool for_hopper = target.hopper && !has_window(problem);
   const auto launch_blocks = for_hopper ? hopper::launch_blocks : portable::launch_blocks;
   BlockParams params{
-      .pass = {.plan = make_plan(problem, short_rows, layout, context),
+      .pass = {.plan = make_plan(problem, short_rows, united, layout, context),
                .index = 0,
                .first_pack = 0,
                .packs = 0,

@@ -5,6 +5,7 @@
 
 #include "core/paged_problem.h"
 #include "foveal/context.h"
+#include "kernels/paged/united/params.h"
 #include "kernels/target.h"
 
 namespace foveal::gpu::paged::listed {
@@ -17,11 +18,11 @@ struct Limits {
   std::int64_t query_bytes = 20 << 20;
 };
 
-bool suits(const PagedProblem& problem);
+bool suits(const PagedProblem& problem, const Limits& limits = {});
 
-// Writes the rows of every request that has more than `short_rows` of them, and no other row.
-// The queries and the output are as `mappable` leaves them.
+// Writes the rows of every request that has more than `short_rows` of them, but for those
+// that `united` takes, and no other row. The queries and the output are as `mappable` leaves them.
 void launch(const PagedProblem& problem, int short_rows, const Target& target,
-            const Context& context, const Limits& limits = {});
+            const Context& context, const Limits& limits = {}, const united::Items& united = {});
 
 }  // namespace foveal::gpu::paged::listed

@@ -11,6 +11,7 @@
 #include "core/arithmetic.h"
 #include "core/paged_problem.h"
 #include "core/views.h"
+#include "kernels/paged/united/params.h"
 #include "tile/logit_scale.h"
 
 namespace foveal::gpu::paged::listed {
@@ -72,6 +73,7 @@ struct Totals {
 struct Plan {
   PagedProblem problem;
   int short_rows;
+  united::Items united;
   int first_token;
   Divisor tokens;
   Divisor entries;  // of a list
