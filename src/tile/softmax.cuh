@@ -79,17 +79,26 @@ struct OnlineSoftmax {
   template <class T, int Columns, class Counts>
   FOVEAL_DEVICE bool accept(const Operand<T, Columns>& weights,
                             const float (&tile_sum)[kThreadRows], const Counts& counts) {
-    constexpr float kSafeSum = sizeof(T) == 1 ? E4M3::kLargest : kLargestWeight;
-    const bool suspect[kThreadRows] = {!(tile_sum[0] <= kSafeSum), !(tile_sum[1] <= kSafeSum)};
+    const bool suspect[kThreadRows] = {is_suspect<T>(tile_sum[0]), is_suspect<T>(tile_sum[1])};
     if (arch::any_lane(suspect[0] || suspect[1])) [[unlikely]] {
       const auto fails = [&](int row) {
         return suspect[row] && may_overflow(weights, row) && counts(row);
       };
       if (arch::any_lane(fails(0) || fails(1))) return false;
     }
+    add(tile_sum);
+    return true;
+  }
+
+  // If no lane's sums are, `add` does all that `accept` would.
+  template <class T>
+  FOVEAL_DEVICE static bool is_suspect(float tile_sum) {
+    return !(tile_sum <= (sizeof(T) == 1 ? E4M3::kLargest : kLargestWeight));
+  }
+
+  FOVEAL_DEVICE void add(const float (&tile_sum)[kThreadRows]) {
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) partial_sum[row] += tile_sum[row];
-    return true;
   }
 
   // A logit is score * scale, with a positive scale; masked scores are -inf. Earlier weights, and

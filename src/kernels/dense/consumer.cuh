@@ -57,6 +57,8 @@ class Consumer {
   static constexpr int kSteps = Weights::kSteps;
   static constexpr int kEarlySteps = Shared::kEarlySteps;
   static constexpr bool kOverlaps = kEarlySteps < kSteps;
+  // After such a tile, the loop over plain ones stops.
+  static constexpr int kStops = TileNote::kLast | (kFp8 ? TileNote::kNewRun : 0);
 
   [[nodiscard]] FOVEAL_DEVICE WarpRows rows() const {
     return {params_, shared_.work[work_at_.slot], shared_.row_places, shared_.mask_rows, warp_};
@@ -96,11 +98,11 @@ class Consumer {
     while (true) {
       weigh_exactly();
       do {
-        if (noted(TileNote::kLast | (kFp8 ? TileNote::kNewRun : 0))) [[unlikely]] {
+        if (noted(kStops)) [[unlikely]] {
           if (noted(TileNote::kLast)) return;
           start_new_run();
         }
-      } while (try_next_tile());
+      } while (try_next_tiles());
     }
   }
 
@@ -112,29 +114,36 @@ class Consumer {
     }
   }
 
-  // Takes a turn. Returns false if the new scores still need `weigh_exactly`.
-  FOVEAL_DEVICE bool try_next_tile() {
-    const Cursor v_at = start_output<kEarlySteps>();
-    const Cursor k_at = start_scores();
-    if constexpr (kOverlaps) {
-      tile::multiply<kEarlySteps, kSteps>(output_, weights_, shared_.slots[v_at.slot].v, true);
-      arch::wgmma_commit();
+  // Takes one turn or more. Returns false if the latest scores still need `weigh_exactly`.
+  FOVEAL_DEVICE bool try_next_tiles() {
+    while (true) {
+      const Cursor v_at = start_output<kEarlySteps>();
+      const Cursor k_at = start_scores();
+      if constexpr (kOverlaps) {
+        tile::multiply<kEarlySteps, kSteps>(output_, weights_, shared_.slots[v_at.slot].v, true);
+        arch::wgmma_commit();
+      }
+      turns_.pass();
+      // A branch costs some 35 clocks here, so a plain tile meets only this one and the last.
+      if (!noted(TileNote::kEdge | TileNote::kMasked | TileNote::kExact)) [[likely]] {
+        finish_turn(v_at, k_at);
+      } else if (!finish_turn_and_hide(v_at, k_at)) {
+        if constexpr (kOverlaps) finish_output<0>(v_at);
+        return false;
+      }
+      float sums[tile::kThreadRows];
+      if (!kFp8 && capped()) {
+        try_weigh(tile::Softcap{params_.scale.inner}, v_at, sums);
+      } else {
+        try_weigh(tile::Unchanged{}, v_at, sums);
+      }
+      const bool suspect = tile::OnlineSoftmax::is_suspect<T>(sums[0]) ||
+                           tile::OnlineSoftmax::is_suspect<T>(sums[1]);
+      if (arch::any_lane(noted(kStops) || suspect)) [[unlikely]] {
+        return softmax_.accept(weights_, sums, [&](int row) { return rows().is_live(row); });
+      }
+      softmax_.add(sums);
     }
-    turns_.pass();
-    // A branch costs some 35 clocks here, so a plain tile meets only this one.
-    if (!noted(TileNote::kEdge | TileNote::kMasked | TileNote::kExact)) [[likely]] {
-      finish_turn(v_at, k_at);
-    } else if (!finish_turn_and_hide(v_at, k_at)) {
-      if constexpr (kOverlaps) finish_output<0>(v_at);
-      return false;
-    }
-    float sums[tile::kThreadRows];
-    if (!kFp8 && capped()) {
-      try_weigh(tile::Softcap{params_.scale.inner}, v_at, sums);
-    } else {
-      try_weigh(tile::Unchanged{}, v_at, sums);
-    }
-    return softmax_.accept(weights_, sums, [&](int row) { return rows().is_live(row); });
   }
 
   FOVEAL_DEVICE void finish_turn(Cursor v_at, Cursor k_at) {
