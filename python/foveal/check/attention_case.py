@@ -39,6 +39,7 @@ class AttentionCase(Case):
     dtype: str = "bfloat16"
     out_dtype: str | None = None
     state: bool = False
+    lse: bool = True
     # With FP8 inputs: the axes that the scales of q, k and v vary along, or None for no scale.
     scales: tuple[str | None, ...] = ("h", "h", "h")
 
@@ -101,6 +102,8 @@ class AttentionCase(Case):
         arrays = self.inputs()
         expected = self.expected(arrays)
         inputs, outputs = self.place(device, arrays)
+        if not self.lse:
+            outputs.pop("lse", None)
         attention_into(**self.library_arguments(inputs), **arrays_of(outputs))
         results = read_results(inputs, outputs)
 

@@ -94,8 +94,11 @@ def weight_range() -> Iterator[Attention]:
 
 
 def shared_keys() -> Iterator[Attention]:
-    """With so many rows for each key, the portable kernels widen K and V beforehand."""
-    shape: Options = {"queries": 130, "keys": 200, "heads": 16, "kv_heads": 1}
+    """With so many rows for each key, the portable kernels widen K and V beforehand.
+
+    Without an LSE, they also fold the scale into Q.
+    """
+    shape: Options = {"queries": 130, "keys": 200, "heads": 16, "kv_heads": 1, "lse": False}
     kinds: dict[str, Options] = {
         "causal": {"causal": True, "value_dim": 48, "sinks": "float32"},
         "lengths": {"scales": (None, None, None), "kv_lens": [150]},
@@ -107,6 +110,9 @@ def shared_keys() -> Iterator[Attention]:
         "blocks": {"blocks": Pattern(16, "bsr", uneven(0.4)), "queries": 420, "keys": 330},
         "batched": {"batch": 2, "heads": 32, "kv_heads": 2, "keys": 70, "scales": ("bh",) * 3},
         "packed": {"queries": [200, 70], "keys": [70, 130], "margins": (3, 2)},
+        "lse": {"lse": True, "causal": True},
+        "mask": {"mask": masks.random("qk")},
+        "gaps": {"kv_layout": Layout(gap=16), "heads": 32, "kv_heads": 2, "keys": 270},
     }
     # Short rows of blocks leave fewer warps than a tile has pieces.
     for heads in (2, 4):

@@ -17,15 +17,40 @@
 
 namespace foveal::gpu::portable {
 
-// Calls `meanwhile` a quarter of the way through.
+// Where this lane's matrices start in Q and V, and in K.
+template <int Rows>
+FOVEAL_DEVICE TilePlace<Rows> row_place(int lane) {
+  return TilePlace<Rows>(lane % 16, lane / 16);
+}
+
+template <class S>
+FOVEAL_DEVICE TilePlace<kTileKeys> key_place(int lane) {
+  return TilePlace<kTileKeys>(S::kFp8 ? lane : lane / 16 * 8 + lane % 8,
+                              S::kFp8 ? 0 : lane / 8 % 2);
+}
+
+// Only the loop for widened keys is faster for keeping those in registers.
+template <class S>
+struct KeptPlaces {
+  TilePlace<kTileKeys> rows{0, 0};
+  TilePlace<kTileKeys> keys{0, 0};
+
+  FOVEAL_DEVICE KeptPlaces() {
+    if constexpr (S::kWidened) {
+      rows = row_place<kTileKeys>(tile::lane_index()).kept();
+      keys = key_place<S>(tile::lane_index()).kept();
+    }
+  }
+};
+
+// Adds Q K^T to `scores`. Calls `meanwhile` a quarter of the way through.
 template <class S, class Action>
-FOVEAL_DEVICE void score(typename S::Scores& scores, S& shared, int warp, const Action& meanwhile) {
+FOVEAL_DEVICE void score(typename S::Scores& scores, S& shared, const KeptPlaces<S>& kept, int warp,
+                         const Action& meanwhile) {
   const int lane = tile::lane_index();
-  const TilePlace<S::kWarpRows> q_place(lane % 16, lane / 16);
-  const TilePlace<kTileKeys> k_place(S::kFp8 ? lane : lane / 16 * 8 + lane % 8,
-                                     S::kFp8 ? 0 : lane / 8 % 2);
-#pragma unroll
-  for (int band = 0; band < S::kBands; ++band) scores[band] = {};
+  const auto q_place =
+      S::kWidened ? TilePlace<S::kWarpRows>(kept.rows) : row_place<S::kWarpRows>(lane);
+  const auto k_place = S::kWidened ? kept.keys : key_place<S>(lane);
 #pragma unroll
   for (int step = 0; step < S::kHeadDim / 16; ++step) {
     if (step == S::kHeadDim / 64) meanwhile();
@@ -60,8 +85,8 @@ FOVEAL_DEVICE void score(typename S::Scores& scores, S& shared, int warp, const 
 // The weights of each 16 keys need only be there once `prepare(step)` has returned.
 template <class S, class Prepare>
 FOVEAL_DEVICE void add_values(typename S::Output& output, const typename S::Weights& weights,
-                              S& shared, const Prepare& prepare) {
-  const TilePlace<kTileKeys> place(tile::lane_index() % 16, tile::lane_index() / 16);
+                              S& shared, const KeptPlaces<S>& kept, const Prepare& prepare) {
+  const auto place = S::kWidened ? kept.rows : row_place<kTileKeys>(tile::lane_index());
   constexpr int kChunkChannels = tile::kChunkBytes / sizeof(typename S::Element);
 #pragma unroll
   for (int step = 0; step < kTileKeys / 16; ++step) {

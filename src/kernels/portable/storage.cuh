@@ -45,13 +45,26 @@ class TilePlace {
   FOVEAL_DEVICE TilePlace(int row, int chunk)
       : offset_(row * tile::kPanelBytes + swizzled(row, chunk)) {}
 
+  template <int Other>
+  FOVEAL_DEVICE explicit TilePlace(const TilePlace<Other>& other) : offset_(other.offset_) {}
+
   // Modulo 8, neither distance has a bit in common with the place's own row or chunk.
   [[nodiscard]] FOVEAL_DEVICE char* moved(void* in_tile, int rows, int chunks) const {
     return static_cast<char*>(in_tile) + (offset_ ^ swizzled(rows, chunks)) +
            (chunks / tile::kPanelChunks * Rows + rows) * tile::kPanelBytes;
   }
 
+  // The same, which then stays in a register. The compiler would find it anew at each use.
+  [[nodiscard]] FOVEAL_DEVICE TilePlace kept() const {
+    TilePlace copy = *this;
+    copy.offset_ = arch::shuffle(offset_, tile::lane_index());
+    return copy;
+  }
+
  private:
+  template <int>
+  friend class TilePlace;
+
   FOVEAL_DEVICE static int swizzled(int row, int chunk) {
     return ((row ^ chunk) & (tile::kPanelChunks - 1)) * tile::kChunkBytes;
   }
@@ -90,6 +103,7 @@ struct Storage {
   const void* mask_rows[kMostWarps * kWarpRows];  // each row's bits or biases
   float row_scales[kMostWarps * kWarpRows];       // with FP8, what makes each row's scores real
   float row_references[kMostWarps * kWarpRows];   // with widened keys; see warp_state.cuh
+  float row_starts[kMostWarps * kWarpRows];       // likewise
 
   static constexpr int bytes(int warps) { return sizeof(Storage) + warps * sizeof(QTile); }
 

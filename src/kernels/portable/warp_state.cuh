@@ -5,6 +5,9 @@
 // no product under way during the exponentials. Weights in bf16 have the range for another: they
 // are all lowered by some bits, so that the signs of their exponents tell, and are found late,
 // among the instructions of the second product.
+//
+// With widened keys, Q usually holds the scale (queries.cuh). The first product then starts from
+// minus the reference, and its results are those exponents as they stand.
 #pragma once
 
 #include <algorithm>
@@ -58,7 +61,7 @@ class WarpState {
   // A tile between its two products.
   struct Weighed {
     typename S::Weights weights;
-    typename S::Scores exponents;  // of the weights that are late
+    typename S::Scores scores;  // or exponents, for the weights that are late
   };
 
   typename S::Output output{};
@@ -69,7 +72,7 @@ class WarpState {
       : params_(params), shared_(shared), warp_(warp) {
 #pragma unroll
     for (int band = 0; band < S::kBands; ++band) softmax[band].reset();
-    if constexpr (S::kWidened) store_references();
+    if constexpr (S::kWidened) store_references(false);
   }
 
   // The loop for widened keys has no registers for the references, so they wait in shared memory.
@@ -86,34 +89,30 @@ class WarpState {
   // `meanwhile` is called once the first product is under way.
   template <class Action>
   FOVEAL_DEVICE bool weigh(Weighed& weighed, const Note& note, int flags, const Action& meanwhile) {
-    typename S::Scores scores;
-    score(scores, shared_, warp_, meanwhile);
-    if constexpr (S::kWidened) {
-      flags = note.flags;  // so that they hold no register until now
-      recall_references();
-    }
+    typename S::Scores& scores = weighed.scores;
+    start(scores);
+    score(scores, shared_, places_, warp_, meanwhile);
+    if constexpr (S::kWidened) flags = note.flags;  // so that they hold no register until now
     const bool exact = exact_;
     float slopes[kRows];
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      slopes[i] = params_.scale.outer_log2 * (S::kScaled ? row_scale(i) : 1);
+      slopes[i] = params_.scale.outer_log2 * (S::kFp8 ? row_scale(i) : 1);
       // Found anew, so that it holds no register during the products.
       softmax[i / 2].stale_intercept[i % 2] = softmax[i / 2].reference[i % 2] * -kLog2E;
     }
     if ((flags & Note::kHides) != 0 || params_.adjusts_all || exact) [[unlikely]] {
       float scale = adjust(scores, note, flags);
-      if constexpr (S::kWidened) {
-        arch::sync_warp();  // or the compiler keeps the first copies through `adjust`
-        recall_references();
-      }
+      if constexpr (S::kWidened) recall_references();
       if (exact) scale = move_references(scores, scale);
 #pragma unroll
       for (int i = 0; i < kRows; ++i) slopes[i] = scale * kLog2E;
+      if constexpr (S::kWidened) find_exponents(scores, slopes, exact || params_.adjusts_all);
     }
     float sums[kRows];
     bool in_range;
     if constexpr (S::kWeighsLate) {
-      in_range = find_exponents(weighed.exponents, scores, slopes);
+      in_range = are_negative(scores);
 #pragma unroll
       for (int step = 0; step < kEarlySteps; ++step) weigh_step(weighed, step, step == 0, sums);
     } else {
@@ -122,6 +121,10 @@ class WarpState {
     }
     if (arch::any_lane(!exact && !in_range)) [[unlikely]] {
       exact_ = true;
+      if constexpr (S::kWidened) {
+        recall_references();
+        store_references(false);
+      }
       return false;
     }
     add_sums(sums);
@@ -133,7 +136,7 @@ class WarpState {
 
   FOVEAL_DEVICE void add(Weighed& weighed) {
     float sums[kRows];
-    add_values(output, weighed.weights, shared_, [&](int step) {
+    add_values(output, weighed.weights, shared_, places_, [&](int step) {
       if (S::kWeighsLate && step >= kEarlySteps)
         weigh_step(weighed, step, step == kEarlySteps, sums);
     });
@@ -156,11 +159,18 @@ class WarpState {
     return shared_.row_references[warp_ * S::kWarpRows + tile::fragment_row(i)];
   }
 
-  FOVEAL_DEVICE void store_references() const {
+  FOVEAL_DEVICE float& stored_start(int i) const {
+    return shared_.row_starts[warp_ * S::kWarpRows + tile::fragment_row(i)];
+  }
+
+  // The next product starts from them if `starts`, and else from zero.
+  FOVEAL_DEVICE void store_references(bool starts) const {
     arch::sync_warp();
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      if (tile::fragment_column() == 0) stored_reference(i) = softmax[i / 2].reference[i % 2];
+      if (tile::fragment_column() != 0) continue;
+      stored_reference(i) = softmax[i / 2].reference[i % 2];
+      stored_start(i) = starts ? late_intercept(i) : 0;
     }
     arch::sync_warp();
   }
@@ -172,8 +182,8 @@ class WarpState {
     for (int word = 0; word < 2 * kRows; ++word) {
       const int i = word / 2;
       const int group = 2 * step + word % 2;
-      const float left = arch::exp2(weighed.exponents[i / 2].at(i % 2, group, 0));
-      const float right = arch::exp2(weighed.exponents[i / 2].at(i % 2, group, 1));
+      const float left = arch::exp2(weighed.scores[i / 2].at(i % 2, group, 0));
+      const float right = arch::exp2(weighed.scores[i / 2].at(i % 2, group, 1));
       weighed.weights[i / 2].set(i % 2, group, left, right);
       sums[i] = (first && word % 2 == 0 ? left : sums[i] + left) + right;
     }
@@ -184,21 +194,40 @@ class WarpState {
     for (int i = 0; i < kRows; ++i) softmax[i / 2].partial_sum[i % 2] += sums[i];
   }
 
-  // Returns whether all of this thread's are negative.
-  FOVEAL_DEVICE bool find_exponents(typename S::Scores& exponents, const typename S::Scores& scores,
-                                    const float (&slopes)[kRows]) const {
+  FOVEAL_DEVICE void start(typename S::Scores& scores) const {
+#pragma unroll
+    for (int place = 0; place < 2 * kRows; ++place) {
+      const int i = place / 2;
+      // Read for each side, or every instruction would get a copy of its own.
+      const float start = S::kWidened ? static_cast<volatile float&>(stored_start(i)) : 0;
+#pragma unroll
+      for (int group = 0; group < kTileKeys / 8; ++group)
+        scores[i / 2].at(i % 2, group, place % 2) = start;
+    }
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE float late_intercept(int i) const {
+    return softmax[i / 2].stale_intercept[i % 2] - kHeadroomBits;
+  }
+
+  FOVEAL_DEVICE void find_exponents(typename S::Scores& scores, const float (&slopes)[kRows],
+                                    bool started_from_zero) const {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const float intercept = started_from_zero ? late_intercept(i) : 0;
+      scores[i / 2].update_row(i % 2,
+                               [&](float score) { return arch::fma(score, slopes[i], intercept); });
+    }
+  }
+
+  FOVEAL_DEVICE static bool are_negative(const typename S::Scores& exponents) {
     std::uint32_t signs[kRows];
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      const float intercept = softmax[i / 2].stale_intercept[i % 2] - kHeadroomBits;
       signs[i] = ~0U;
 #pragma unroll
-      for (int own = 0; own < kTileKeys / tile::kRowLanes; ++own) {
-        const float exponent =
-            arch::fma(scores[i / 2].at(i % 2, own / 2, own % 2), slopes[i], intercept);
-        exponents[i / 2].at(i % 2, own / 2, own % 2) = exponent;
-        signs[i] &= arch::float_bits(exponent);
-      }
+      for (int own = 0; own < kTileKeys / tile::kRowLanes; ++own)
+        signs[i] &= arch::float_bits(exponents[i / 2].at(i % 2, own / 2, own % 2));
       signs[0] &= signs[i];
     }
     return signs[0] >> 31 != 0;
@@ -263,9 +292,11 @@ class WarpState {
       moved = moved || (top != old && old != -kInfinity);
       huge = huge || arch::abs(shifts[i]) > kLargestFusedShift;
       unfit = unfit || arch::abs(top) > kLargestFusedShift;
+      if (S::kWidened && !params_.adjusts_all && row_scale(i) != params_.folded_row_scale)
+        unfit = true;
     }
-    if constexpr (S::kWidened) store_references();
     exact_ = params_.always_exact || arch::any_lane(unfit);
+    if constexpr (S::kWidened) store_references(!exact_ && !params_.adjusts_all);
     if (arch::any_lane(moved)) {
 #pragma unroll
       for (int i = 0; i < kRows; i += 2) output[i / 2].scale_rows({factors[i], factors[i + 1]});
@@ -319,6 +350,7 @@ class WarpState {
   const Params& params_;
   S& shared_;
   int warp_;
+  KeptPlaces<S> places_;
   bool exact_ = true;  // the next tile must find its maximum
 };
 

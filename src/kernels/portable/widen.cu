@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <type_traits>
 
 #include "arch/launch.cuh"
 #include "arch/runtime.h"
@@ -38,40 +39,42 @@ constexpr double kLeastRowsWithoutConversions = 256;
 struct Side {
   Rows source;
   Rows target;
-  Divisor row_chunks;  // of the target
   int source_width;
-  int chunks;
 };
 
+// A block takes a run of one head's tokens, which are adjacent in the target.
 struct WidenParams {
   Side keys;
   Side values;
+  Divisor row_chunks;  // of the target
   Divisor heads;
-  Divisor tokens;
+  Divisor runs;  // of a batch entry
+  int run_tokens;
+  int tokens;
   int key_blocks;
   bool inputs_ready;
 };
 
 template <class T, class Wide>
-FOVEAL_DEVICE void widen_chunks(const WidenParams& params, const Side& side, int block) {
-  tile::Vector<std::uint32_t, 2> bits[kThreadChunks];
-  Wide* targets[kThreadChunks];
-  const int first = block * kBlockChunks + arch::thread_index();
+FOVEAL_DEVICE void widen_run(const WidenParams& params, const Side& side, int block) {
+  const int head = block % params.heads;
+  const int batch = block / params.heads / params.runs;
+  const int first_token = block / params.heads % params.runs * params.run_tokens +
+                          arch::thread_index() / params.row_chunks;
+  const int channel = arch::thread_index() % params.row_chunks * kChunkElements;
+  const auto token_of = [&](int i) {
+    return first_token + i * (params.run_tokens / kThreadChunks);
+  };
+  const auto offset_in = [&](const Rows& rows, int i) {
+    return rows.strides.offset(batch, token_of(i), head) + channel;
+  };
+
+  tile::Vector<std::uint32_t, 2> bits[kThreadChunks] = {};
 #pragma unroll
   for (int i = 0; i < kThreadChunks; ++i) {
-    const int chunk = std::min(first + i * kThreads, side.chunks - 1);
-    const int row = chunk / side.row_chunks;
-    const int channel = chunk % side.row_chunks * kChunkElements;
-    const auto offset_in = [&](const Rows& rows) {
-      const int token = row / params.heads;
-      return rows.strides.offset(token / params.tokens, token % params.tokens, row % params.heads) +
-             channel;
-    };
-    const T* const source = static_cast<const T*>(side.source.data) + offset_in(side.source);
-    bits[i] = {};
-    if (channel < side.source_width)
-      bits[i] = tile::load_vector<2>(reinterpret_cast<const std::uint32_t*>(source));
-    targets[i] = static_cast<Wide*>(side.target.data) + offset_in(side.target);
+    if (token_of(i) >= params.tokens || channel >= side.source_width) continue;
+    const T* const source = static_cast<const T*>(side.source.data) + offset_in(side.source, i);
+    bits[i] = tile::load_vector<2>(reinterpret_cast<const std::uint32_t*>(source));
   }
 #pragma unroll
   for (int i = 0; i < kThreadChunks; ++i) {
@@ -79,20 +82,22 @@ FOVEAL_DEVICE void widen_chunks(const WidenParams& params, const Side& side, int
     tile::widen<T, 0x3210>(bits[i].elements[0], wide.words[0], wide.words[1]);
     tile::widen<T, 0x3210>(bits[i].elements[1], wide.words[2], wide.words[3]);
     tile::convert<Half, Wide>(wide.words);
-    if (first + i * kThreads < side.chunks) arch::store_global(targets[i], wide);
+    if constexpr (std::is_same_v<Wide, Half>) tile::scale_halves(wide.words, kWidenedKeyGain);
+    if (token_of(i) < params.tokens)
+      arch::store_global(static_cast<Wide*>(side.target.data) + offset_in(side.target, i), wide);
   }
 }
 
 template <class T>
-FOVEAL_KERNEL(kThreads, 4)
+FOVEAL_KERNEL(kThreads, 6)
 void widen_kernel(const FOVEAL_GRID_CONSTANT WidenParams params) {
   if (!params.inputs_ready) arch::wait_for_previous_kernel();
   arch::allow_next_kernel();
   const int block = arch::block_index();
   if (block < params.key_blocks) {
-    widen_chunks<T, Half>(params, params.keys, block);
+    widen_run<T, Half>(params, params.keys, block);
   } else {
-    widen_chunks<T, BFloat16>(params, params.values, block - params.key_blocks);
+    widen_run<T, BFloat16>(params, params.values, block - params.key_blocks);
   }
   // The next kernel waits for this one alone.
   if (params.inputs_ready && block == 0) arch::wait_for_previous_kernel();
@@ -130,8 +135,7 @@ Side side_of(const Rows& source, const RowsShape& shape, DType wide, int width,
   Rows target = scratch_rows(context, wide, {shape.batch, shape.tokens, shape.heads, width});
   target.strides.token = width;
   target.strides.head = std::int64_t{shape.tokens} * width;
-  return {source, target, Divisor(width / kChunkElements), shape.width,
-          static_cast<int>(chunks_in(shape, width))};
+  return {source, target, shape.width};
 }
 
 }  // namespace
@@ -153,15 +157,19 @@ AttentionProblem with_widened_keys(AttentionProblem problem, bool inputs_ready,
   const int width = padded_width(problem);
   const Side keys = side_of(problem.k, problem.k_shape(), DType::float16, width, context);
   const Side values = side_of(problem.v, problem.v_shape(), DType::bfloat16, width, context);
+  const int run_tokens = kBlockChunks * kChunkElements / width;
+  const int runs = ceil_div(problem.kv_tokens, run_tokens);
   const WidenParams params{.keys = keys,
                            .values = values,
+                           .row_chunks = Divisor(width / kChunkElements),
                            .heads = Divisor(problem.kv_heads),
-                           .tokens = Divisor(problem.kv_tokens),
-                           .key_blocks = ceil_div(keys.chunks, kBlockChunks),
+                           .runs = Divisor(runs),
+                           .run_tokens = run_tokens,
+                           .tokens = problem.kv_tokens,
+                           .key_blocks = problem.k_shape().batch * runs * problem.kv_heads,
                            .inputs_ready = inputs_ready};
-  const arch::LaunchShape shape{.blocks = params.key_blocks + ceil_div(values.chunks, kBlockChunks),
-                                .threads = kThreads,
-                                .overlap_previous = true};
+  const arch::LaunchShape shape{
+      .blocks = 2 * params.key_blocks, .threads = kThreads, .overlap_previous = true};
   problem.k.dtype == E4M3::kDType ? arch::launch<widen_kernel<E4M3>>(shape, context.stream, params)
                                   : arch::launch<widen_kernel<E5M2>>(shape, context.stream, params);
   problem.k = keys.target;
