@@ -4,6 +4,7 @@
 
 #include "arch/sm80/memory.cuh"
 #include "arch/sm80/thread.cuh"
+#include "core/half.h"
 #include "core/paged_problem.h"
 #include "kernels/paged/decode/stored_index.cuh"
 #include "kernels/paged/select/params.h"
@@ -15,38 +16,46 @@ namespace foveal::gpu::paged::select {
 // takes.
 inline constexpr int kPrefetchedPages = 2;
 
-// A lane's place in the table. Only the first `pages` lanes have one.
-class EarlyPage {
- public:
-  FOVEAL_DEVICE EarlyPage(const ScoreParams& params, int pages)
-      : selection_(params.selection),
-        request_idx_(arch::block_index() % params.requests),
-        column_(arch::block_index() / params.requests * pages + tile::lane_index()) {
-    const PagedBatch& batch = selection_.problem.batch;
-    exists_ = batch.requests > 0 && batch.requests <= arch::block_count() &&
-              tile::lane_index() < pages && column_ < batch.table_columns;
-  }
+// Between them, the blocks fetch the table's first columns, and usually that is all of it. Once
+// keys are on their way, a trip to DRAM takes longer. A whole warp calls it, and does not wait.
+FOVEAL_DEVICE void prefetch_table(const ScoreParams& params) {
+  constexpr int kLaneColumns = 16;
+  const PagedBatch& batch = params.selection.problem.batch;
+  const int share = arch::block_index() / params.requests;
+  const int column = (share * tile::kWarpThreads + tile::lane_index()) * kLaneColumns;
+  if (batch.requests == 0 || column >= batch.table_columns) return;
+  arch::prefetch_global(decode::index_address(
+      batch.table,
+      arch::block_index() % params.requests * batch.table_stride + column * batch.table.stride));
+}
 
-  // It only starts the trip to DRAM, so the block does not wait for it.
-  FOVEAL_DEVICE void prefetch_entry() const {
-    if (!exists_) return;
-    const PagedBatch& batch = selection_.problem.batch;
-    arch::prefetch_global(decode::index_address(
-        batch.table, request_idx_ * batch.table_stride + column_ * batch.table.stride));
+// The block's early page number `own` of `pages`, or -1.
+FOVEAL_DEVICE int find_early_page(const ScoreParams& params, int own, int pages) {
+  const Selection& selection = params.selection;
+  const PagedBatch& batch = selection.problem.batch;
+  const int request_idx = arch::block_index() % params.requests;
+  const int column = arch::block_index() / params.requests * pages + own;
+  if (batch.requests == 0 || batch.requests > arch::block_count() || own < 0 || own >= pages ||
+      column >= batch.table_columns) {
+    return -1;
   }
+  const int page = batch.page(request_idx, column);
+  return column < blocks_before(selection.request(request_idx).keys) ? page : -1;
+}
 
-  // -1 if there is none.
-  [[nodiscard]] FOVEAL_DEVICE int find() const {
-    if (!exists_) return -1;
-    const int page = selection_.problem.batch.page(request_idx_, column_);
-    return column_ < blocks_before(selection_.request(request_idx_).keys) ? page : -1;
+// A whole warp calls it.
+template <int HeadDim>
+FOVEAL_DEVICE void prefetch_page(const SelectProblem& problem, int page) {
+  constexpr int kBurstElements = 32;  // what memory delivers at once
+  constexpr int kKeyLanes = HeadDim / kBurstElements;
+  const int channel = tile::lane_index() % kKeyLanes * kBurstElements;
+  if (page < 0 || channel >= problem.head_dim) return;
+#pragma unroll 4
+  for (int key = tile::lane_index() / kKeyLanes; key < kListBlockKeys;
+       key += tile::kWarpThreads / kKeyLanes) {
+    arch::prefetch_global(static_cast<const Half*>(problem.keys.data) +
+                          problem.keys.strides.offset(page, key, 0) + channel);
   }
-
- private:
-  const Selection& selection_;
-  int request_idx_;
-  int column_;
-  bool exists_;
-};
+}
 
 }  // namespace foveal::gpu::paged::select

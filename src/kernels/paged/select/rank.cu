@@ -2,6 +2,9 @@
 //
 // A row has one warp, or a whole thread block if rows are few and long. A round finds the next
 // kListLength entries: each warp searches its chunks of the row, and their finds are then merged.
+//
+// Blocks that start beside the scoring kernel rehearse on made-up candidates while they wait. Their
+// code would otherwise come from DRAM, a line at a time, when all else is done.
 #include <algorithm>
 #include <cstdint>
 
@@ -27,6 +30,7 @@ constexpr int kBlocksPerMultiprocessor = 4;
 struct RankParams {
   Selection selection;
   bool shares_rows;
+  bool rehearses;
 };
 
 struct RankStorage {
@@ -48,10 +52,22 @@ class RowRanker {
         warp_(warp),
         member_(member) {}
 
-  FOVEAL_DEVICE void run(int warps) {
+  FOVEAL_DEVICE void run(int warps, bool rehearses) {
+#pragma unroll 1
+    for (int runs = rehearses ? 2 : 1; runs > 0; --runs) {
+      real_ = runs == 1;
+      if (real_) arch::wait_for_previous_kernel();
+      rank(warps);
+      if (!real_ && warps > 1) arch::sync_block();
+    }
+  }
+
+ private:
+  static constexpr int kRehearsedLists = 4;
+
+  FOVEAL_DEVICE void rank(int warps) {
     const SelectProblem& problem = selection_.problem;
     const int live = std::min(visible_, problem.topk);
-    arch::wait_for_previous_kernel();
     if (member_ == 0) {
 #pragma unroll 1
       for (int entry = live + tile::lane_index(); entry < problem.topk; entry += tile::kWarpThreads)
@@ -61,8 +77,9 @@ class RowRanker {
 
     count_ = visible_;
     if (selection_.keeps_lists()) {
-      const LaterLists later = selection_.lists.later[row_];
-      if (member_ == 0) {
+      const LaterLists later =
+          real_ ? selection_.lists.later[row_] : LaterLists{0, kRehearsedLists};
+      if (member_ == 0 && real_) {
         inherited_ = selection_.lists.lists[row_].entries[tile::lane_index() % kListLength];
       }
       first_list_ = later.first;
@@ -78,9 +95,9 @@ class RowRanker {
     }
   }
 
- private:
   FOVEAL_DEVICE void write(int entry, int block) const {
     const SelectProblem& problem = selection_.problem;
+    if (!real_) return;
     problem.blocks[problem.blocks_strides.offset(0, token_, head_) + entry * problem.entry_stride] =
         block;
   }
@@ -104,16 +121,17 @@ class RowRanker {
 #pragma unroll
       for (int i = 0; i < Count; ++i) {
         const unsigned place = index(i);
-        chunk[i] =
-            selection_.lists.lists[first_list_ + place / kListLength * selection_.lists.stride]
-                .entries[place % kListLength];
+        const List& list =
+            selection_.lists
+                .lists[first_list_ + (real_ ? place / kListLength * selection_.lists.stride : 0)];
+        chunk[i] = real_ ? list.entries[place % kListLength] : place + 1;
       }
       return;
     }
     const float* const row = problem.scores + selection_.score_offset(token_, head_);
     float scores[Count];
 #pragma unroll
-    for (int i = 0; i < Count; ++i) scores[i] = row[index(i) * problem.score_stride];
+    for (int i = 0; i < Count; ++i) scores[i] = real_ ? row[index(i) * problem.score_stride] : 0;
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
       chunk[i] = candidate(rank_of(forced_score(problem, scores[i], index(i), visible_)),
@@ -175,6 +193,7 @@ class RowRanker {
   int visible_;
   int warp_;
   int member_;
+  bool real_ = true;         // or else it is the rehearsal, which touches no global memory
   int members_ = 1;          // the warps that have chunks
   int count_ = 0;            // of scores, or of entries in the later lists
   int first_list_ = 0;       // of those
@@ -189,7 +208,7 @@ void rank_kernel(const FOVEAL_GRID_CONSTANT RankParams params) {
   const int index = params.shares_rows ? arch::block_index() : arch::block_index() * kWarps + warp;
   if (index >= selection.slice.count * heads) return;
   RowRanker(selection, selection.slice.first * heads + index, warp, params.shares_rows ? warp : 0)
-      .run(params.shares_rows ? kWarps : 1);
+      .run(params.shares_rows ? kWarps : 1, params.rehearses);
 }
 
 }  // namespace
@@ -200,11 +219,14 @@ void launch_rank(const Selection& selection, int most_candidates, int multiproce
   const bool shares_rows =
       most_candidates > kChunkCandidates && rows <= kBlocksPerMultiprocessor * multiprocessors;
   // It reads lengths before it waits, so it may overlap only the kernel that makes its scores.
-  arch::launch<rank_kernel>({.blocks = shares_rows ? rows : ceil_div(rows, kWarps),
-                             .threads = kThreads,
-                             .shared_bytes = sizeof(RankStorage),
-                             .overlap_previous = selection.problem.q.data != nullptr},
-                            stream, RankParams{selection, shares_rows});
+  const bool overlaps = selection.problem.q.data != nullptr;
+  const int blocks = shares_rows ? rows : ceil_div(rows, kWarps);
+  arch::launch<rank_kernel>(
+      {.blocks = blocks,
+       .threads = kThreads,
+       .shared_bytes = sizeof(RankStorage),
+       .overlap_previous = overlaps},
+      stream, RankParams{selection, shares_rows, overlaps && blocks <= multiprocessors});
 }
 
 }  // namespace foveal::gpu::paged::select

@@ -1,13 +1,14 @@
 // The loader warp: streams each piece's pages, with a note on each.
 #pragma once
 
+#include <cstdint>
+
 #include "arch/sm80/thread.cuh"
 #include "arch/sm90/barrier.cuh"
 #include "arch/sm90/streaming.cuh"
 #include "arch/sm90/tensor_map.h"
 #include "arch/sm90/tma.cuh"
 #include "core/paged_problem.h"
-#include "kernels/paged/select/early_page.cuh"
 #include "kernels/paged/select/hopper/storage.cuh"
 #include "kernels/paged/select/params.h"
 #include "kernels/paged/select/pieces.cuh"
@@ -41,15 +42,6 @@ FOVEAL_DEVICE void for_each_box(const MappedParams& params, int page, const Visi
   }
 }
 
-template <class Page>
-FOVEAL_DEVICE void prefetch_early_page(const MappedParams& params) {
-  const int page = EarlyPage(params, kPrefetchedPages).find();
-  if (page < 0) return;
-  for_each_box<Page>(params, page, [&](int, int, const arch::BoxOrigin& origin) {
-    arch::prefetch_box_to_l2(params.key_map, origin);
-  });
-}
-
 template <class Shared>
 class Loader {
  public:
@@ -63,11 +55,15 @@ class Loader {
 
  private:
   using Page = typename Shared::Page;
+  // On their way at once, where memory is the limit. More would only queue, and favour some blocks.
+  static constexpr int kStreamedPages = (Shared::kSlots + 1) / 2;
 
   FOVEAL_DEVICE void load_page(int page, PageNote note) {
     const auto at = cursor_.take();
     arch::Barrier& full = shared_.page_ring.full[at.slot];
     shared_.page_ring.wait_empty(at);
+    if (params_.warpgroups == 1 && started_++ >= kStreamedPages)
+      shared_.page_ring.wait_full(oldest_.take());
     if (!arch::elect_one()) return;
     shared_.notes[at.slot] = page < 0 ? PageNote::absent : note;
     if (page < 0) return arch::arrive(full);
@@ -86,6 +82,8 @@ class Loader {
   const MappedParams& params_;
   Shared& shared_;
   tile::RingCursor<Shared::kSlots> cursor_;
+  tile::RingCursor<Shared::kSlots> oldest_;  // that may not have landed
+  std::int64_t started_ = 0;
 };
 
 }  // namespace foveal::gpu::paged::select::hopper

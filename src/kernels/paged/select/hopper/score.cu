@@ -6,13 +6,12 @@
 //
 //   warp 0            planner    cuts this block's share of the work into pieces   planner.cuh
 //   warp 1            loader     pages of keys, with notes                         loader.cuh
-//   warp 2                       the first pages into L2, while the plan is made   loader.cuh
 //   warpgroups 1...   consumers  products, maxima, and lists or stored scores      consumer.cuh
 //
 //   barrier           arrivals                 waiters            protects
 //   piece_ring.full   planner                  loader, consumers  pieces[slot]
 //   piece_ring.empty  loader, consumer warps   planner
-//   page_ring.full    loader and its bytes     consumers          pages[slot], notes[slot]
+//   page_ring.full    loader and its bytes     consumers, loader  pages[slot], notes[slot]
 //   page_ring.empty   consumer warps           loader
 #include "arch/launch.cuh"
 #include "arch/sm80/thread.cuh"
@@ -48,15 +47,16 @@ void score_kernel(const FOVEAL_GRID_CONSTANT MappedParams params) {
     shared.page_ring.init(consumer_warps);
     arch::publish_barriers();
   }
-  if (warp == 2) EarlyPage(params, kPrefetchedPages).prefetch_entry();
+  if (warp == 2) prefetch_table(params);
+  const int early_page = find_early_page(params, warp - tile::kWarpgroupWarps, kPrefetchedPages);
   weigh_requests(params, shared.costs);
   arch::sync_block();
+  prefetch_page<Shared::kHeadDim>(params.selection.problem, early_page);
 
   if (warp < tile::kWarpgroupWarps) {
     arch::shrink_registers<Shared::kProducerRegisters>();
     if (warp == 0) Planner<Shared>(params, shared).run();
     if (warp == 1) Loader<Shared>(params, shared).run();
-    if (warp == 2) prefetch_early_page<typename Shared::Page>(params);
   } else {
     arch::grow_registers<Shared::kConsumerRegisters>();
     Consumer<Shared>(params, shared, warp - tile::kWarpgroupWarps).run();

@@ -92,20 +92,6 @@ FOVEAL_DEVICE void load_keys(const Selection& selection, Shared& shared, int own
   });
 }
 
-// A whole warp calls it, for a page of narrow keys.
-FOVEAL_DEVICE void prefetch_page(const SelectProblem& problem, int page) {
-  constexpr int kBurstElements = 32;  // what memory delivers at once
-  constexpr int kKeyLanes = kNarrowHead / kBurstElements;
-  const int channel = tile::lane_index() % kKeyLanes * kBurstElements;
-  if (page < 0 || channel >= problem.head_dim) return;
-#pragma unroll 4
-  for (int key = tile::lane_index() / kKeyLanes; key < kListBlockKeys;
-       key += tile::kWarpThreads / kKeyLanes) {
-    arch::prefetch_global(static_cast<const Half*>(problem.keys.data) +
-                          problem.keys.strides.offset(page, key, 0) + channel);
-  }
-}
-
 template <class Shared>
 class Consumer {
  public:
@@ -228,13 +214,13 @@ void score_kernel(const FOVEAL_GRID_CONSTANT ScoreParams params) {
   }
   const int warp = tile::warp_index();
   // Where memory is the limit, each of the two blocks takes an early page.
-  const bool prefetches = Shared::kResident == kPrefetchedPages && warp == kSlots;
-  if (prefetches) EarlyPage(params, 1).prefetch_entry();
+  const bool prefetches = Shared::kResident > 1 && warp == kSlots;
+  if (prefetches) prefetch_table(params);
   weigh_requests(params, shared.costs);
   arch::sync_block();
 
   if (prefetches)
-    prefetch_page(params.selection.problem, arch::shuffle(EarlyPage(params, 1).find(), 0));
+    prefetch_page<Shared::kHeadDim>(params.selection.problem, find_early_page(params, 0, 1));
   if (warp == 0) {
     Planner<Shared>(params, shared).run();
   } else if (warp <= kSlots) {
