@@ -8,6 +8,7 @@
 
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
+#include "core/half.h"
 #include "core/paged_problem.h"
 #include "core/views.h"
 #include "foveal/context.h"
@@ -40,6 +41,16 @@ int most_stages(const PagedProblem& problem, int stage_keys) {
   return static_cast<int>(ceil_div<std::int64_t>(keys, stage_keys));
 }
 
+// In a tile of several warps' rows, a warp idles through the blocks that only the others list. That
+// pays where memory is the limit, which it is not with FP8 to widen, or with too little to do.
+int choose_tile_rows(const PagedProblem& problem, int multiprocessors) {
+  constexpr int kWarpRows = kMostTileRows / kWarps;
+  const std::int64_t rows = std::int64_t{problem.batch.tokens} * problem.heads;
+  const bool few = rows <= std::int64_t{multiprocessors} * kWarpRows;
+  return problem.lists.present() && (few || is_fp8(problem.k.rows.dtype)) ? kWarpRows
+                                                                          : kMostTileRows;
+}
+
 Plan shape_tiles(const PagedProblem& problem, int short_rows, int multiprocessors) {
   const PagedBatch& batch = problem.batch;
   Plan plan{.short_rows = short_rows, .group = problem.heads / problem.kv_heads};
@@ -47,8 +58,10 @@ Plan shape_tiles(const PagedProblem& problem, int short_rows, int multiprocessor
   plan.head_sets = Divisor(problem.kv_heads * plan.group_sets.value());
   plan.tile_heads = Divisor(ceil_div(plan.group, plan.group_sets.value()));
   const int request_rows = batch.cu_seqlens_q.present() ? batch.tokens : batch.request_tokens;
-  plan.tile_tokens = std::min({kMostTileRows / plan.tile_heads.value(), request_rows, short_rows,
-                               problem.lists.present() ? kMostListTokens : kMostTileRows});
+  const int tile_rows = choose_tile_rows(problem, multiprocessors);
+  plan.tile_tokens =
+      std::min({std::max(tile_rows / plan.tile_heads.value(), 1), request_rows, short_rows,
+                problem.lists.present() ? kMostListTokens : kMostTileRows});
   plan.stage_keys = stage_keys(padded_head_dim(problem) * size_of(problem.k.rows.dtype));
   plan.most_stages = most_stages(problem, plan.stage_keys);
   plan.wave_pieces = std::max(multiprocessors * kBlocksPerSm / plan.head_sets.value(), 1);
