@@ -5,7 +5,7 @@
 // through the same code with no keys and waits for nothing, which fills the instruction caches.
 //
 //   barrier      arrives                      waits               protects
-//   slot_full    a warp's copies              that warp           a slot's step
+//   slot_full    a warp's copies              that warp           a slot's K, or its V
 //   kResults     the four warps               the four warps      their partial rows
 //   cluster's    every warp, at the start     every warp          inbox_full's initialisation
 //   inbox_full   every block's partial rows   the rows' threads   the inbox
@@ -38,8 +38,10 @@ FOVEAL_DEVICE void init_barriers(const Params& params, const Role& role,
                                  Storage<HeadDim>& storage) {
   if (arch::elect_one()) {
 #pragma unroll
-    for (int slot = 0; slot < kMostSlots; ++slot)
-      arch::init_barrier(storage.slot_full[role.warp][slot], 1);
+    for (int slot = 0; slot < kMostSlots; ++slot) {
+      arch::init_barrier(storage.slot_full[role.warp][slot].k, 1);
+      arch::init_barrier(storage.slot_full[role.warp][slot].v, 1);
+    }
     if (role.warp == 0) {
       arch::init_barrier(storage.inbox_full, 1);
       arch::arrive_expecting(storage.inbox_full, inbox_bytes<HeadDim>(params, role));
@@ -52,9 +54,10 @@ FOVEAL_DEVICE void init_barriers(const Params& params, const Role& role,
 
 template <int HeadDim>
 FOVEAL_DEVICE void copy_step(const Params& params, const Role& role, int page, Step<HeadDim>& step,
-                             arch::Barrier& full) {
+                             StepBarriers& full) {
   if (!arch::elect_one()) return;
-  arch::arrive_expecting(full, sizeof(step));
+  arch::arrive_expecting(full.k, sizeof(step.k));
+  arch::arrive_expecting(full.v, sizeof(step.v));
   constexpr int kPanels = StepTile<HeadDim>::kPanels;
 #pragma unroll
   for (int i = 0; i < 2 * kPanels; ++i) {
@@ -63,7 +66,7 @@ FOVEAL_DEVICE void copy_step(const Params& params, const Role& role, int page, S
         (i < kPanels ? step.k : step.v).panel_row(panel, 0),
         i < kPanels ? params.k_map : params.v_map,
         {{panel * StepTile<HeadDim>::kPanelColumns, role.warp * kStepKeys, role.kv_head, page, 0}},
-        full);
+        i < kPanels ? full.k : full.v);
   }
 }
 
@@ -81,7 +84,7 @@ void single_token_kernel(const FOVEAL_GRID_CONSTANT Params params) {
   const LoadedQueries<HeadDim> queries(params, role);
   init_barriers(params, role, storage);
   Slot<HeadDim>* const slots = storage.slots_of(role.warp, params.slots);
-  arch::Barrier* const full = storage.slot_full[role.warp];
+  StepBarriers* const full = storage.slot_full[role.warp];
 
   const Steps steps = finder.find();
   std::uint32_t to_copy = steps.lanes;
@@ -101,9 +104,9 @@ void single_token_kernel(const FOVEAL_GRID_CONSTANT Params params) {
   for (int slot = 0; to_attend != 0;) {
     const int lane = take_lane(to_attend);
     const KeyRange keys{arch::shuffle(steps.keys.begin, lane), arch::shuffle(steps.keys.end, lane)};
-    arch::wait(full[slot], parity);
-    rows.attend(slots[slot].step, keys, params.scale);
-    arch::fence_async_proxy();  // or the next copy could overtake its loads
+    arch::wait(full[slot].k, parity);
+    rows.attend(slots[slot].step, keys, params.scale, [&] { arch::wait(full[slot].v, parity); });
+    if (to_copy != 0) arch::fence_async_proxy();  // or the next copy could overtake its loads
     arch::sync_warp();
     if (to_copy != 0) fill(slot);
     if (++slot == params.slots) {

@@ -15,6 +15,7 @@
 #include "tile/elements.cuh"
 #include "tile/fragments.cuh"
 #include "tile/logit_scale.h"
+#include "tile/products.cuh"
 #include "tile/row_result.cuh"
 #include "tile/shared_tile.cuh"
 #include "tile/softmax.cuh"
@@ -69,7 +70,9 @@ class WarpRows {
     softmax_.reset();
   }
 
-  FOVEAL_DEVICE void attend(Step<HeadDim>& step, KeyRange keys, const tile::LogitScale& scale) {
+  template <class Wait>
+  FOVEAL_DEVICE void attend(Step<HeadDim>& step, KeyRange keys, const tile::LogitScale& scale,
+                            const Wait& await_values) {
     Scores scores = score(step.k);
     const float factor = tile::prepare_scores(scores, scale, scale.capped(), false);
     const std::uint32_t visible =
@@ -83,6 +86,10 @@ class WarpRows {
     float rescale[tile::kThreadRows];
     softmax_.weigh(weights, scores, factor, rescale);
     out_.scale_rows(rescale);
+    // These need no V, though ptxas may still move some of their work past the wait.
+    tile::pin<0, Weights::kSteps>(weights);
+    tile::pin(out_);
+    await_values();
     add_values(weights, step.v, keys);
   }
 

@@ -51,6 +51,12 @@ struct Step {
   StepTile<HeadDim> v;
 };
 
+// The scores need not wait for V.
+struct StepBarriers {
+  arch::Barrier k;
+  arch::Barrier v;
+};
+
 // A warp's first slot takes its results in the end.
 template <int HeadDim>
 union Slot {
@@ -63,7 +69,7 @@ template <int HeadDim>
 struct alignas(Slot<HeadDim>) Storage {
   PartialRow<HeadDim> inbox[kMostRows];  // for each row that the block ends, one from every block
   arch::Barrier inbox_full;
-  arch::Barrier slot_full[kWarps + 1][kMostSlots];
+  StepBarriers slot_full[kWarps + 1][kMostSlots];
 
   static constexpr int bytes(int slots) {
     return static_cast<int>(sizeof(Storage) + (kWarps * slots + 1) * sizeof(Slot<HeadDim>));
