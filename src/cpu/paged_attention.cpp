@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "core/paged_as_attention.h"
 #include "core/paged_problem.h"
 #include "cpu/attention_tasks.h"
 #include "cpu/cpu.h"
@@ -21,21 +22,11 @@ bool varies_by_key(const Scales& scales) {
 }
 
 AttentionProblem as_attention(const PagedProblem& paged) {
-  return {.heads = paged.heads,
-          .kv_heads = paged.kv_heads,
-          .head_dim = paged.head_dim,
-          .value_dim = paged.head_dim,
-          .q = paged.q,
-          .k = paged.k.rows,
-          .v = paged.v.rows,
-          .outputs = paged.outputs,
-          .k_scale = varies_by_key(paged.k.scale) ? Scales{} : paged.k.scale,
-          .v_scale = varies_by_key(paged.v.scale) ? Scales{} : paged.v.scale,
-          .scale = paged.scale,
-          .softcap = paged.softcap,
-          .window_left = paged.window_left,
-          .window_right = 0,
-          .sinks = paged.sinks};
+  AttentionProblem problem = attention_without_batch(paged);
+  // Those go with each sequence's pages instead.
+  if (varies_by_key(problem.k_scale)) problem.k_scale = {};
+  if (varies_by_key(problem.v_scale)) problem.v_scale = {};
+  return problem;
 }
 
 PlacedSequence as_sequence(const PagedProblem& paged, const RequestPages& entry) {
