@@ -98,7 +98,7 @@ def shared_keys() -> Iterator[Attention]:
 
     Without an LSE, they also fold the scale into Q.
     """
-    shape: Options = {"queries": 130, "keys": 200, "heads": 16, "kv_heads": 1, "lse": False}
+    shape: Options = {"queries": 130, "keys": 200, "heads": 16, "kv_heads": 1}
     kinds: dict[str, Options] = {
         "causal": {"causal": True, "value_dim": 48, "sinks": "float32"},
         "lengths": {"scales": (None, None, None), "kv_lens": [150]},
@@ -110,7 +110,6 @@ def shared_keys() -> Iterator[Attention]:
         "blocks": {"blocks": Pattern(16, "bsr", uneven(0.4)), "queries": 420, "keys": 330},
         "batched": {"batch": 2, "heads": 32, "kv_heads": 2, "keys": 70, "scales": ("bh",) * 3},
         "packed": {"queries": [200, 70], "keys": [70, 130], "margins": (3, 2)},
-        "lse": {"lse": True, "causal": True},
         "mask": {"mask": masks.random("qk")},
         "gaps": {"kv_layout": Layout(gap=16), "heads": 32, "kv_heads": 2, "keys": 270},
     }
@@ -119,7 +118,10 @@ def shared_keys() -> Iterator[Attention]:
         sizes: Options = {"queries": 6000 // heads, "keys": 330, "heads": heads}
         kinds[f"blocks-{heads}-heads"] = sizes | {"blocks": Pattern(16, "bsr", uneven(0.4))}
     for kind, options in kinds.items():
-        yield Attention(f"shared-keys-{kind}", **shape | options)
+        case = Attention(f"shared-keys-{kind}", **shape | options)
+        yield case
+        if not case.state:
+            yield replace(case, name=f"{case.name}-no-lse", lse=False)
 
 
 def outputs() -> Iterator[Attention]:
