@@ -19,7 +19,12 @@ struct BlockMask {
   std::optional<Tensor> indices{};  // [B or 1, H or 1, rows, any], or [blocks] with indptr
   std::optional<Tensor> counts{};   // as indices without its last axis; later entries are not read
   std::optional<Tensor> indptr{};   // [rows + 1] offsets, for every batch entry and head (BSR)
-  std::optional<Tensor> inner{};    // with indptr: boolean [blocks, block_rows, block_keys]
+
+  // Boolean [masks, block_rows, block_keys], true where a block's score is visible. With indptr,
+  // each entry has its own. Lists name theirs in `inner_indices`: [B or 1, H or 1, rows, as
+  // indices], negative for a block that is wholly visible.
+  std::optional<Tensor> inner{};
+  std::optional<Tensor> inner_indices{};
 
   std::optional<Tensor> kv_block_sizes{};  // [columns]; a block's later keys are padding
 

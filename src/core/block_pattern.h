@@ -11,6 +11,7 @@ namespace foveal {
 struct BlockRow {
   std::int64_t offset = 0;  // in elements of `keep` or `indices`; in entries for BSR
   int entries = 0;
+  std::int64_t inner_offset = 0;  // in elements of `inner_indices`
 };
 
 // In each Strides, `token` steps through rows of blocks, and an axis that broadcasts has 0.
@@ -31,19 +32,25 @@ struct BlockPattern {
   Strides count_strides{};
 
   IndexVector indptr{};
-  const std::uint8_t* inner = nullptr;  // `batch` steps through entries, and `head` through keys
+
+  // BSR has an inner mask for each entry. Lists name theirs in `inner_indices`, whose stride is
+  // along a list.
+  const std::uint8_t* inner = nullptr;  // `batch` steps through masks, and `head` through keys
   Strides inner_strides{};
+  IndexVector inner_indices{};
+  Strides inner_index_strides{};
+  int inner_count = 0;
 
   IndexVector key_sizes{};
 
   [[nodiscard]] constexpr bool present() const { return block_rows > 0; }
 
   [[nodiscard]] constexpr bool varies_by_batch() const {
-    return strides.batch != 0 || count_strides.batch != 0;
+    return strides.batch != 0 || count_strides.batch != 0 || inner_index_strides.batch != 0;
   }
 
   [[nodiscard]] constexpr bool varies_by_head() const {
-    return strides.head != 0 || count_strides.head != 0;
+    return strides.head != 0 || count_strides.head != 0 || inner_index_strides.head != 0;
   }
 
   [[nodiscard]] constexpr BlockRow row(int batch, int row_idx, int head) const {
@@ -54,7 +61,8 @@ struct BlockPattern {
     return {strides.offset(batch, row_idx, head),
             counts.present()
                 ? counts.clamped(count_strides.offset(batch, row_idx, head), 0, list_length)
-                : list_length};
+                : list_length,
+            inner_index_strides.offset(batch, row_idx, head)};
   }
 
   // -1 if the entry names no column. Several entries of a row may name the same.
@@ -64,6 +72,15 @@ struct BlockPattern {
                                    ? indices[of.offset + entry]
                                    : indices.element(of.offset + entry * indices.stride);
     return index >= 0 && index < columns ? static_cast<int>(index) : -1;
+  }
+
+  // In a pattern with inner masks: the entry's, or null if its whole block is visible.
+  [[nodiscard]] constexpr const std::uint8_t* inner_of(const BlockRow& of, int entry) const {
+    if (indptr.present()) return inner + (of.offset + entry) * inner_strides.batch;
+    const std::int64_t index =
+        inner_indices.element(of.inner_offset + entry * inner_indices.stride);
+    if (index < 0) return nullptr;
+    return inner + (index < inner_count ? index : inner_count - 1) * inner_strides.batch;
   }
 
   // The real keys of a column, in a sequence of `keys`.
