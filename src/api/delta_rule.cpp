@@ -164,6 +164,8 @@ void set_states(DeltaProblem& problem, const DeltaRuleArgs& args, Outputs& outpu
   }
   if (!args.accepted_tokens) problem.final_state = add("final_state", args.final_state);
   problem.step_states = add("step_states", args.step_states);
+  problem.wants_chunk_states = args.chunk_states.has_value();
+  problem.wants_step_states = args.step_states.has_value();
   if (initial) outputs.check_replaceable_input(*initial, false);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 
@@ -7,10 +8,10 @@
 
 namespace foveal::arch {
 
-// What is known of one kernel, with a bit for each device.
+// A kernel's attributes end with their context. For each device, this has twice the id of the last
+// context in which they were set, plus 1 if the code there has `wait_for_previous_kernel`.
 struct KernelRecord {
-  std::atomic<std::uint64_t> prepared{0};  // its attributes are set
-  std::atomic<std::uint64_t> overlaps{0};  // the code that runs has `wait_for_previous_kernel`
+  std::array<std::atomic<std::uint64_t>, 16> devices{};  // later devices share these
 };
 
 void launch_untyped(const void* kernel, const LaunchShape& shape, void* stream, const void* params,

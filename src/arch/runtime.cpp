@@ -1,6 +1,9 @@
 #include "arch/runtime.h"
 
+#include <cuda.h>
+#include <cudaTypedefs.h>
 #include <cuda_runtime_api.h>
+#include <sys/mman.h>
 
 #include <array>
 #include <atomic>
@@ -8,9 +11,11 @@
 #include <cstdint>
 #include <map>
 #include <mutex>
+#include <new>
 #include <string>
 
 #include "arch/cuda_status.h"
+#include "arch/driver.h"
 #include "arch/launch.cuh"
 #include "arch/sm90/launch_clusters.h"
 #include "foveal/tensor.h"
@@ -30,14 +35,27 @@ int current_device() {
   return index;
 }
 
+// The runtime cannot tell a thread without a context from one on device 0, or put either back.
+struct ContextCalls {
+  PFN_cuCtxGetCurrent_v4000 get = driver_function<decltype(get)>("cuCtxGetCurrent");
+  PFN_cuCtxSetCurrent_v4000 set = driver_function<decltype(set)>("cuCtxSetCurrent");
+  PFN_cuCtxGetDevice_v2000 device = driver_function<decltype(device)>("cuCtxGetDevice");
+  PFN_cuCtxGetId_v12000 id = driver_function<decltype(id)>("cuCtxGetId");
+};
+
+const ContextCalls& context_calls() {
+  static const ContextCalls calls;
+  return calls;
+}
+
 // Allows the kernel all shared memory, and returns whether it may overlap the one before. The
 // device does not tell: PTX for sm_80 runs on any later card, and still has no wait.
 bool prepare(const void* kernel, KernelRecord& record) {
   const int device = current_device();
-  const std::uint64_t bit = device < 64 ? std::uint64_t{1} << device : 0;
-  if ((record.prepared.load(std::memory_order_acquire) & bit) != 0) {
-    return (record.overlaps.load(std::memory_order_relaxed) & bit) != 0;
-  }
+  const std::uint64_t context = context_id();
+  std::atomic<std::uint64_t>& entry = record.devices[device % record.devices.size()];
+  const std::uint64_t known = entry.load(std::memory_order_acquire);
+  if (context != 0 && known / 2 == context) return known % 2 != 0;
   cudaFuncAttributes attributes{};
   throw_if_failed(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
   const int shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) -
@@ -46,8 +64,7 @@ bool prepare(const void* kernel, KernelRecord& record) {
       cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
       "reserve shared memory");
   const bool overlaps = attributes.ptxVersion >= 90;
-  if (overlaps) record.overlaps.fetch_or(bit, std::memory_order_relaxed);
-  record.prepared.fetch_or(bit, std::memory_order_release);
+  entry.store(2 * context + (overlaps ? 1 : 0), std::memory_order_release);
   return overlaps;
 }
 
@@ -76,18 +93,60 @@ const DeviceInfo& device_info(int index) {
 }
 
 DeviceGuard::DeviceGuard(int index) {
-  const int current = current_device();
-  // A new thread has no context until it selects a device, and tensor maps need one.
-  thread_local bool has_context = false;
-  if (current == index && has_context) return;
+  const ContextCalls& calls = context_calls();
+  CUdevice device = -1;
+  if (context_id() != 0 && calls.device(&device) == CUDA_SUCCESS && device == index) return;
+  CUcontext previous = nullptr;
+  if (calls.get(&previous) == CUDA_SUCCESS) previous_ = previous;
   throw_if_failed(cudaSetDevice(index), "select the device");
-  has_context = current == index;
-  if (current != index) previous_ = current;
+  switched_ = true;
 }
 
 DeviceGuard::~DeviceGuard() {
-  if (previous_ >= 0) cudaSetDevice(previous_);
+  if (switched_) context_calls().set(static_cast<CUcontext>(previous_));
 }
+
+std::uint64_t context_id() {
+  const ContextCalls& calls = context_calls();
+  CUcontext current = nullptr;
+  unsigned long long id = 0;
+  if (calls.get(&current) != CUDA_SUCCESS || current == nullptr) return 0;
+  return calls.id(current, &id) == CUDA_SUCCESS ? id + 1 : 0;
+}
+
+// CUDA's own pinned memory would go with its context. A private mapping could move after a fork.
+void* allocate_host_page() {
+  void* const page =
+      mmap(nullptr, kHostPageBytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (page == MAP_FAILED) throw std::bad_alloc();
+  return page;
+}
+
+void* map_host_page(void* page) {
+  // A capture's usual mode forbids pinning, as something that a replay would not repeat.
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  throw_if_failed(cudaThreadExchangeStreamCaptureMode(&mode), "relax the capture mode");
+  cudaPointerAttributes attributes{};
+  cudaError_t status = cudaPointerGetAttributes(&attributes, page);
+  if (status == cudaSuccess && attributes.type == cudaMemoryTypeUnregistered) {
+    status =
+        cudaHostRegister(page, kHostPageBytes, cudaHostRegisterPortable | cudaHostRegisterMapped);
+  }
+  void* mapped = nullptr;
+  if (status == cudaSuccess) status = cudaHostGetDevicePointer(&mapped, page, 0);
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  throw_if_failed(status, "map a page of the host's memory");
+  return mapped;
+}
+
+bool is_capturing(void* stream) {
+  cudaStreamCaptureStatus status{};
+  throw_if_failed(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status),
+                  "query the stream");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+void wait_for_device() { throw_if_failed(cudaDeviceSynchronize(), "wait for the device"); }
 
 void copy_to_host(void* destination, const void* source, std::size_t bytes, void* stream) {
   auto* const cuda_stream = static_cast<cudaStream_t>(stream);

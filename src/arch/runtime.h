@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 
 #include "foveal/tensor.h"
@@ -23,7 +24,8 @@ int device_count();
 
 const DeviceInfo& device_info(int index);
 
-// Makes a device current for this thread, and restores the one before.
+// Makes a context of the device current for this thread, unless one is. Afterwards the thread has
+// the context that it had before, or none again.
 class DeviceGuard {
  public:
   explicit DeviceGuard(int index);
@@ -34,8 +36,26 @@ class DeviceGuard {
   DeviceGuard& operator=(DeviceGuard&&) = delete;
 
  private:
-  [[maybe_unused]] int previous_ = -1;  // -1 if there is nothing to restore
+  [[maybe_unused]] bool switched_ = false;
+  [[maybe_unused]] void* previous_ = nullptr;
 };
+
+// A number for the current context that no other has, not even its successor after a reset of the
+// device. 0 if there is none.
+std::uint64_t context_id();
+
+// A page of zeros in the host's memory, which lasts as long as the process.
+inline constexpr std::size_t kHostPageBytes = 4096;
+void* allocate_host_page();
+
+// Where the current context's kernels can write to such a page. It works during a capture too.
+void* map_host_page(void* page);
+
+// Whether work queued on the stream goes into a graph.
+bool is_capturing(void* stream);
+
+// For all work of the current context.
+void wait_for_device();
 
 // Waits for the stream.
 void copy_to_host(void* destination, const void* source, std::size_t bytes, void* stream);

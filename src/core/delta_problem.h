@@ -91,6 +91,10 @@ struct DeltaProblem {
   int steps = 0;
   IndexVector accepted_tokens{};
 
+  // Whether chunk_states and step_states were given, if only with no slots.
+  bool wants_chunk_states = false;
+  bool wants_step_states = false;
+
   [[nodiscard]] constexpr bool packed() const { return cu_seqlens.present(); }
   [[nodiscard]] constexpr int key_head(int value_head) const {
     return value_head / (value_heads / heads);

@@ -1,9 +1,12 @@
 // Implements src/arch/runtime.h: one device, whose memory is the host's.
 #include "arch/runtime.h"
 
+#include <array>
 #include <cstddef>
+#include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <forward_list>
 #include <map>
 #include <mutex>
 #include <string_view>
@@ -49,6 +52,21 @@ const DeviceInfo& device_info(int index) {
 DeviceGuard::DeviceGuard(int index) { require_device(index); }
 
 DeviceGuard::~DeviceGuard() {}  // nothing was changed
+
+std::uint64_t context_id() { return 1; }
+
+void* allocate_host_page() {
+  static std::mutex mutex;
+  static std::forward_list<std::array<std::uint32_t, kHostPageBytes / 4>> pages;
+  const std::scoped_lock lock(mutex);
+  return pages.emplace_front().data();
+}
+
+void* map_host_page(void* page) { return page; }
+
+bool is_capturing(void* /*stream*/) { return false; }
+
+void wait_for_device() {}  // a launch has finished when it returns
 
 void copy_to_host(void* destination, const void* source, std::size_t bytes, void* /*stream*/) {
   if (bytes != 0) std::memcpy(destination, source, bytes);

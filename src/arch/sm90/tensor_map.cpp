@@ -2,7 +2,6 @@
 
 #include <cuda.h>
 #include <cudaTypedefs.h>
-#include <cuda_runtime_api.h>
 
 #include <algorithm>
 #include <array>
@@ -12,25 +11,11 @@
 #include <sstream>
 #include <string>
 
-#include "arch/cuda_status.h"
+#include "arch/driver.h"
 #include "foveal/error.h"
 
 namespace foveal::arch {
 namespace {
-
-// Looked up on first use, so that the library loads on a machine with no driver.
-template <class Function>
-Function driver_function(const char* name) {
-  void* function = nullptr;
-  cudaDriverEntryPointQueryResult found{};
-  throw_if_failed(
-      cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, &found),
-      "reach the driver");
-  if (found != cudaDriverEntryPointSuccess) {
-    throw Error(ErrorKind::runtime, std::string("the CUDA driver has no ") + name + "; update it");
-  }
-  return reinterpret_cast<Function>(function);
-}
 
 CUtensorMapDataType data_type(int element_bytes) {
   if (element_bytes == 1) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
