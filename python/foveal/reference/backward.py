@@ -52,10 +52,10 @@ def attention_backward(
     if scale is None:
         scale = q.shape[-1] ** -0.5
     deltas = (d_out * out).sum(axis=-1) - (0 if d_lse is None else to_numpy(d_lse))
-    d_q, d_k, d_v = (np.zeros(x.shape) for x in (q, k, v))
-    d_sinks = None if sinks is None else np.zeros(heads)
+    d_q, d_k, d_v = (np.zeros_like(x) for x in (q, k, v))
+    d_sinks = None if sinks is None else np.zeros(heads, like=q)
 
-    for sequence in sequences(q.shape, k.shape, **visibility):
+    for sequence in sequences(q.shape, k.shape, **visibility, like=q):
         for head in range(heads):
             rows = (*sequence.queries, head)
             keys = (*sequence.keys, head // (heads // kv_heads))
@@ -116,9 +116,10 @@ def video_sparse_attention_backward(
     d_v = _through_means(weights.mT @ d_coarse, keys, v.shape)
 
     q = np.where(d_out.any(axis=-1, keepdims=True), q, 0)
-    d_gate = np.empty(q.shape)
+    d_gate = np.empty(q.shape, like=q)
     for part in fine_parts(q, k, v, queries, keys, blocks):
-        fine = attention_backward(d_out[part.rows][None, :, None], *part.qkv, part.out, part.lse)
+        d_part = d_out[part.rows][None, :, None]
+        fine = attention_backward(d_part, *part.qkv, part.out, part.lse, mask=part.mask)
         d_q[part.rows] += fine.q[0, :, 0]
         d_k[part.keys] += fine.k[0, :, 0]
         d_v[part.keys] += fine.v[0, :, 0]
@@ -131,6 +132,6 @@ def _through_means(d_means: Floats, tiles: Tiles, shape: tuple[int, ...]) -> Flo
     batch, heads, count, channels = d_means.shape
     grouped = d_means.reshape(batch, shape[2], heads // shape[2], count, channels).sum(axis=2)
     shares = (grouped / np.maximum(tiles.sizes, 1)[:, None]).swapaxes(1, 2)
-    d_tokens = np.zeros(shape)
+    d_tokens = np.zeros(shape, like=d_means)
     d_tokens[:, tiles.slots[tiles.real]] = shares[:, tiles.real.nonzero()[0]]
     return d_tokens

@@ -35,7 +35,7 @@ def mask_from_indices(indices: Any, counts: Any = None, *, kv_blocks: int, **opt
     listed = indices >= 0
     if counts is not None:
         listed = listed & (np.arange(indices.shape[-1]) < to_numpy(counts)[..., None])
-    keep = np.zeros((*listed.shape[:-1], kv_blocks), bool)
+    keep = np.zeros((*listed.shape[:-1], kv_blocks), bool, like=indices)
     keep[(*listed.nonzero()[:-1], np.broadcast_to(indices, listed.shape)[listed])] = True
     return mask_from_blocks(keep, **options)
 
@@ -51,7 +51,7 @@ def mask_from_bsr(
     row_of_entry = np.repeat(np.arange(rows), np.diff(indptr))[listed]
     entries = entries[listed]
 
-    blocks = np.zeros((rows, columns, block_rows, block_keys), bool)
+    blocks = np.zeros((rows, columns, block_rows, block_keys), bool, like=indices)
     contents = True if inner is None else to_numpy(inner)[entries]
     np.logical_or.at(blocks, (row_of_entry, indices[entries]), contents)
     mask = blocks.swapaxes(1, 2).reshape(1, 1, rows * block_rows, columns * block_keys)

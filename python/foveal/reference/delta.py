@@ -1,6 +1,6 @@
 """The gated delta rule, one token at a time."""
 
-from collections.abc import Iterator
+import math
 from typing import Any
 
 import numpy as np
@@ -47,38 +47,54 @@ def delta_rule_results(
     if sigmoid_beta:
         beta = _sigmoid(beta) * (2 if allow_neg_eigval else 1)
 
-    spans: list[Any] = list(range(len(q)))
-    if cu_seqlens is not None:
-        offsets = to_numpy(cu_seqlens)
-        spans = list(map(slice, offsets[:-1], offsets[1:]))
-    one_state = (*v.shape[-2:], k.shape[-1])
-    initial = np.zeros((len(spans), *one_state)) if state is None else to_numpy(state)
+    equal_offsets = np.arange(len(q) + 1) * q.shape[1]
+    offsets = equal_offsets if cu_seqlens is None else to_numpy(cu_seqlens)
+    lengths, one_state = np.diff(offsets), (*v.shape[-2:], k.shape[-1])
+    count = len(lengths)
+    initial = np.zeros((count, *one_state), like=v) if state is None else to_numpy(state)
     steps = None if step_slots is None else to_numpy(step_slots)
-    slots = list(range(len(spans))) if state_slots is None else to_numpy(state_slots).tolist()
+    slots = np.arange(count) if state_slots is None else to_numpy(state_slots)
     if accepted_tokens is not None and steps is not None:
-        counts = to_numpy(accepted_tokens)
-        slots = [steps[n, count - 1] if count > 0 else -1 for n, count in enumerate(counts)]
+        accepted = to_numpy(accepted_tokens)
+        slots = np.array(
+            [row[n - 1] if n > 0 else -1 for row, n in zip(steps, accepted, strict=True)], int
+        )
 
-    results = {"out": np.zeros(v.shape), "state": np.full((len(spans), *one_state), np.nan)}
+    results = {"state": np.full((count, *one_state), np.nan, like=v)}
     buffers = {"chunk_states": chunk_states, "step_states": step_states}
     if state_slots is not None:
         buffers["state"] = initial
     results |= {name: to_numpy(each).copy() for name, each in buffers.items() if each is not None}
 
-    chunk = 0
-    for n, (span, slot) in enumerate(zip(spans, slots, strict=True)):
-        current = initial[slot].copy() if slot >= 0 else np.zeros(one_state)
-        tokens = _advance(current, q[span], k[span], v[span], kept[span], beta[span])
-        for t, row in enumerate(results["out"][span]):
-            if chunk_states is not None and t % CHUNK_TOKENS == 0:
-                results["chunk_states"][chunk] = current
-                chunk += 1
-            row[...] = next(tokens)
-            if step_states is not None and steps is not None and min(slot, steps[n, t]) >= 0:
-                results["step_states"][steps[n, t]] = current
-        if slot >= 0:
-            results["state"][n if state_slots is None else slot] = current
-    return results
+    # All sequences advance together. The longest are first, so those that go on are a prefix.
+    order = np.argsort(-lengths, kind="stable")
+    chunks = -(-lengths // CHUNK_TOKENS)
+    first_chunks = (np.cumsum(chunks) - chunks)[order]
+    has_slot = slots[order] >= 0
+    current = np.zeros((count, *one_state), like=v)
+    current[has_slot] = initial[slots[order][has_slot]]
+
+    going = np.arange(lengths.max(initial=0))[:, None] < lengths[order]
+    times, ranks = going.nonzero()
+    rows = offsets[order][ranks] + times
+    token_count = math.prod(v.shape[:-2])
+    tokens = [x.reshape(token_count, *x.shape[-2:])[rows] for x in (q, k, v, kept, beta)]
+    outs, first = np.zeros_like(tokens[2]), 0
+    for t, active in enumerate(going.sum(axis=1).tolist()):
+        now, states = slice(first, first + active), current[:active]
+        first += active
+        if chunk_states is not None and t % CHUNK_TOKENS == 0:
+            results["chunk_states"][first_chunks[:active] + t // CHUNK_TOKENS] = states
+        outs[now] = _advance(states, *(x[now] for x in tokens))
+        if step_states is not None and steps is not None:
+            targets = steps[order[:active], t]
+            saved = has_slot[:active] & (targets >= 0)
+            results["step_states"][targets[saved]] = states[saved]
+
+    out = np.zeros((token_count, *v.shape[-2:]), like=v)
+    out[rows] = outs
+    results["state"][(order if state_slots is None else slots[order])[has_slot]] = current[has_slot]
+    return {"out": out.reshape(v.shape), **results}
 
 
 def log_decay(g: Floats, decay: Any) -> Floats:
@@ -89,22 +105,20 @@ def log_decay(g: Floats, decay: Any) -> Floats:
     rate = 1.0 if decay.A_log is None else np.exp(to_numpy(decay.A_log))[:, None]
     bound = getattr(decay, "lower_bound", None)
     with np.errstate(invalid="ignore"):  # tokens outside every sequence may hold NaN
-        return np.asarray(
-            -rate * np.logaddexp(0, x) if bound is None else bound * _sigmoid(rate * x)
-        )
+        logs: Floats = -rate * np.logaddexp(0, x) if bound is None else bound * _sigmoid(rate * x)
+    return logs
 
 
 def _sigmoid(x: Floats) -> Floats:
     with np.errstate(over="ignore"):
-        return np.asarray(1 / (1 + np.exp(-x)))
+        return 1 / (1 + np.exp(-x))
 
 
-def _advance(
-    state: Floats, q: Floats, k: Floats, v: Floats, kept: Floats, beta: Floats
-) -> Iterator[Floats]:
-    """Takes `state`, which is [HV, V, K], through each token in place, and yields the outputs."""
-    for t in range(len(q)):
-        state *= kept[t, :, None]
-        correction = beta[t] * (v[t] - np.vecdot(state, k[t, :, None]))
-        state += np.einsum("hv,hk->hvk", correction, k[t])
-        yield np.vecdot(state, q[t, :, None])
+def _advance(state: Floats, q: Floats, k: Floats, v: Floats, kept: Floats, beta: Floats) -> Floats:
+    """Takes `state`, which is [N, HV, V, K], through a token in place, and returns the output."""
+    k = k[:, :, None]
+    state *= kept[:, :, None]
+    correction = beta * (v - np.vecdot(state, k))
+    state += correction[..., None] * k
+    out: Floats = np.vecdot(state, q[:, :, None])
+    return out

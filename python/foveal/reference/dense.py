@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from foveal.reference.arrays import steps
 from foveal.reference.quantization import dequantize
 from foveal.reference.state import State, merge, shifted_exp
 from foveal.reference.visibility import sequences
@@ -23,26 +24,29 @@ def attention_state(
     heads, kv_heads = q.shape[-2], k.shape[-2]
     if scale is None:
         scale = q.shape[-1] ** -0.5
-    acc = np.zeros((*q.shape[:-1], v.shape[-1]))
-    row_max = np.full(q.shape[:-1], -np.inf)
-    row_sum = np.zeros(q.shape[:-1])
+    acc = np.zeros((*q.shape[:-1], v.shape[-1]), like=q)
+    row_max = np.full(q.shape[:-1], -np.inf, like=q)
+    row_sum = np.zeros(q.shape[:-1], like=q)
+    kv_head = np.arange(heads, like=q) // (heads // kv_heads)
 
-    for sequence in sequences(q.shape, k.shape, **visibility):
-        for head in range(heads):
-            rows = (*sequence.queries, head)
-            keys = (*sequence.keys, head // (heads // kv_heads))
-            visible = sequence.visible[head]
-            unseen = ~visible.any(axis=0)[:, None]  # these keys may hold anything, NaN included
+    for sequence in sequences(q.shape, k.shape, **visibility, like=q):
+        _, q_count, k_count = sequence.visible.shape
+        for some in steps(heads, (q_count + q.shape[-1]) * k_count, like=q):
+            rows, visible = (*sequence.queries, some), sequence.visible[some]
+            unseen = ~visible.any(axis=1)[..., None]  # these keys may hold anything, NaN included
+            seen_k, seen_v = (
+                np.where(unseen, 0, x[sequence.keys].swapaxes(0, 1)[kv_head[some]]) for x in (k, v)
+            )
 
-            scores = scale * (q[rows] @ np.where(unseen, 0, k[keys]).T)
+            scores = scale * (q[rows].swapaxes(0, 1) @ seen_k.mT)
             if softcap:
                 scores = softcap * np.tanh(scores / softcap)
-            scores = np.where(visible, scores + sequence.bias[head], -np.inf)
+            scores = np.where(visible, scores + sequence.bias[some], -np.inf)
 
-            row_max[rows] = scores.max(axis=1, initial=-np.inf)
-            weights = shifted_exp(scores, row_max[rows][:, None])
-            row_sum[rows] = weights.sum(axis=1)
-            acc[rows] = weights @ np.where(unseen, 0, v[keys])
+            maxima = scores.max(axis=-1, initial=-np.inf)
+            weights = shifted_exp(scores, maxima[..., None])
+            row_max[rows], row_sum[rows] = maxima.T, weights.sum(axis=-1).T
+            acc[rows] = (weights @ seen_v).swapaxes(0, 1)
     return State(acc, row_max, row_sum)
 
 

@@ -36,16 +36,16 @@ class Request:
         """How many blocks each row can see."""
         return -(-np.clip(self.positions + 1, 0, len(self.stored)) // BLOCK_KEYS)
 
-    def visible(self, left: int | None = None) -> Booleans:
-        """[rows, keys], for a window that reaches `left` keys back."""
-        age = self.positions[:, None] - self.keys
+    def visible(self, left: int | None = None, like: Any = None) -> Booleans:
+        """[rows, keys], for a window that reaches `left` keys back. It is made where `like` is."""
+        age = np.asarray(self.positions[:, None], like=like) - self.keys
         return self.stored & (age >= 0) & (left is None or left < 0 or age <= left)
 
     def listed(self, lists: Integers) -> Booleans:
-        """[rows, keys]: whether a key's block is in the row's list, and starts in its sight."""
-        blocks = np.arange(-(-len(self.stored) // BLOCK_KEYS))
-        named = (lists[:, :, None] == blocks).any(axis=1) & (blocks < self.block_counts[:, None])
-        result: Booleans = named[:, self.keys // BLOCK_KEYS]
+        """From [rows, Hkv, topk] to [Hkv, rows, keys]: whether a key's block is in a row's list."""
+        blocks = np.arange(-(-len(self.stored) // BLOCK_KEYS), like=lists)
+        named = (lists.swapaxes(0, 1)[..., None] == blocks).any(axis=2)
+        result: Booleans = named[..., self.keys // BLOCK_KEYS]
         return result
 
 
@@ -86,25 +86,21 @@ def paged_attention_state(
 ) -> State:
     """`batch` holds the arguments of `requests`. A row of no request sees not even a sink."""
     q, k_cache, v_cache = to_numpy(q), dequantize(k_cache), dequantize(v_cache)
-    lists = None if blocks is None else to_numpy(blocks)
-    kv_heads = k_cache.shape[2]
-    group = q.shape[1] // kv_heads
-    whole = State(np.zeros(q.shape), np.full(q.shape[:2], -np.inf), np.zeros(q.shape[:2]))
+    lists = None if blocks is None else np.asarray(to_numpy(blocks), like=q)
+    group = q.shape[1] // k_cache.shape[2]
+    row_max = np.full(q.shape[:2], -np.inf, like=q)
+    whole = State(np.zeros_like(q), row_max, np.zeros_like(row_max))
 
     for request in requests(k_cache.shape, **batch):
-        causal = request.visible(window[0] if window else None)
-        for kv_head in range(kv_heads):
-            heads = slice(kv_head * group, (kv_head + 1) * group)
-            rows = (request.rows, heads)
-            k, v = (cache[(*request.slots, kv_head)][None, :, None] for cache in (k_cache, v_cache))
-            mask = causal
-            if lists is not None:
-                mask = causal & request.listed(lists[request.rows, kv_head])
-            part = attention_state(q[rows][None], k, v, mask=mask, scale=scale, softcap=softcap)
-            if sinks is not None:
-                part = merge([part], sinks=to_numpy(sinks)[heads])
-            whole.acc[rows] = part.acc[0]
-            whole.row_max[rows], whole.row_sum[rows] = part.row_max[0], part.row_sum[0]
+        rows, mask = request.rows, request.visible(window[0] if window else None, like=q)
+        if lists is not None:
+            mask = (mask & request.listed(lists[rows])).repeat(group, axis=0)
+        k, v = k_cache[request.slots][None], v_cache[request.slots][None]
+        part = attention_state(q[rows][None], k, v, mask=mask, scale=scale, softcap=softcap)
+        if sinks is not None:
+            part = merge([part], sinks=sinks)
+        whole.acc[rows] = part.acc[0]
+        whole.row_max[rows], whole.row_sum[rows] = part.row_max[0], part.row_sum[0]
     return whole
 
 
@@ -133,15 +129,17 @@ def block_scores(
     Also returns how many blocks each token can see.
     """
     q, cache = to_numpy(index_q), to_numpy(index_cache)
-    scores = np.full((*q.shape[:2], block_table.shape[1]), -np.inf)
+    scores = np.full((*q.shape[:2], block_table.shape[1]), -np.inf, like=q)
     counts = np.zeros(len(q), np.int64)
     for request in requests(cache.shape, block_table, seq_lens, **batch):
         counts[request.rows] = request.block_counts
-        starts = request.keys[::BLOCK_KEYS]
-        keys, visible = cache[request.slots], request.visible()
+        keys, visible = cache[request.slots], request.visible(like=q)
+        rows, blocks = len(visible), -(-len(keys) // BLOCK_KEYS)
+        products = np.full((rows, blocks * BLOCK_KEYS), -np.inf, like=q)
         for head in range(q.shape[1]):
-            products = np.where(visible, q[request.rows, head] @ keys.T, -np.inf)
-            scores[request.rows, head, : len(starts)] = np.maximum.reduceat(products, starts, 1)
+            products[:, : len(keys)] = np.where(visible, q[request.rows, head] @ keys.T, -np.inf)
+            best = products.reshape(rows, blocks, BLOCK_KEYS).max(axis=-1, initial=-np.inf)
+            scores[request.rows, head, :blocks] = best
     return scores, counts
 
 
@@ -155,10 +153,11 @@ def forced_scores(scores: Floats, counts: Integers, init_blocks: int, local_bloc
 def best_blocks(scores: Floats, counts: Integers, topk: int) -> Integers:
     """Each token's visible blocks by falling score, the lower first on a tie, and then -1."""
     lists = np.full((*scores.shape[:2], topk), -1)
+    ends = counts[:, None, None]
     ranked = np.where(np.isnan(scores), _NAN_SCORE, scores)
-    for token, count in enumerate(counts):
-        best = np.argsort(-ranked[token, :, :count], kind="stable")[:, :topk]
-        lists[token, :, : best.shape[1]] = best
+    ranked = np.where(np.arange(scores.shape[-1]) < ends, ranked, -np.inf)
+    best = np.argsort(-ranked, axis=-1, kind="stable")[..., :topk]
+    lists[..., : best.shape[-1]] = np.where(best < ends, best, -1)
     return lists
 
 

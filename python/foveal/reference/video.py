@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from foveal.reference.arrays import Floats, element_type, rounded, to_numpy
+from foveal.reference.arrays import Floats, element_type, rounded, steps, to_numpy
 from foveal.reference.dense import attention
 from foveal.reference.state import shifted_exp
 
@@ -87,12 +87,13 @@ def coarse_weights(scores: Floats) -> Floats:
 
 @dataclass(frozen=True)
 class FinePart:
-    """One query tile's attention over its keys, as a call with one batch entry and one head."""
+    """Some query tiles' attention over their keys, as a call with one batch entry and one head."""
 
-    tile: tuple[int, int, int]  # batch entry, head, query tile
+    tile: tuple[int, int, Integers]  # batch entry, head, and each query's tile
     rows: tuple[int, Integers, int]  # where its queries are in q
     keys: tuple[int, Integers, int]
     qkv: tuple[Floats, Floats, Floats]
+    mask: NDArray[np.bool_]
     out: Floats
     lse: Floats
 
@@ -101,15 +102,20 @@ def fine_parts(
     q: Floats, k: Floats, v: Floats, queries: Tiles, keys: Tiles, blocks: Any
 ) -> Iterator[FinePart]:
     shape = (q.shape[0], q.shape[2], len(queries.sizes))
-    blocks = np.broadcast_to(to_numpy(blocks), (*shape, blocks.shape[-1]))
+    blocks = np.broadcast_to(np.asarray(to_numpy(blocks)), (*shape, blocks.shape[-1]))
     group, real_keys = q.shape[2] // k.shape[2], keys.real
-    for batch, head, tile_idx in np.ndindex(shape):
-        slots, chosen = queries.slots[tile_idx], np.unique(blocks[batch, head, tile_idx])
-        chosen = chosen[chosen >= 0]
+    tile_steps = list(steps(shape[2], queries.slots.shape[1] * k.shape[1], like=q))
+    for (batch, head), some in itertools.product(np.ndindex(shape[:2]), tile_steps):
+        slots, lists = queries.slots[some], blocks[batch, head, some]
+        chosen = np.unique(lists[lists >= 0])
+        listed = np.asarray((lists[:, :, None] == chosen).any(axis=1), like=q)
+        row_tiles, key_tiles = (slots >= 0).nonzero()[0], real_keys[chosen].nonzero()[0]
+        mask = listed[row_tiles][:, key_tiles]
         rows = (batch, slots[slots >= 0], head)
         seen = (batch, keys.slots[chosen][real_keys[chosen]], head // group)
         qkv = (q[rows][None, :, None], k[seen][None, :, None], v[seen][None, :, None])
-        yield FinePart((batch, head, tile_idx), rows, seen, qkv, *attention(*qkv, return_lse=True))
+        results = attention(*qkv, mask=mask, return_lse=True)
+        yield FinePart((batch, head, some.start + row_tiles), rows, seen, qkv, mask, *results)
 
 
 def video_sparse_attention(
@@ -140,8 +146,8 @@ def video_sparse_attention(
     dtype, heads = element_type(q), q.shape[2]
     q, k, v = to_numpy(q), to_numpy(k), to_numpy(v)
     coarse = coarse_weights(scores) @ rounded(keys.means(v, heads), dtype)
-    gate = np.broadcast_to(1.0 if gate is None else to_numpy(gate), q.shape)
-    out, lse = np.empty(q.shape), np.empty(q.shape[:-1])
+    gate = np.broadcast_to(np.asarray(1.0 if gate is None else to_numpy(gate), like=q), q.shape)
+    out, lse = np.empty(q.shape, like=q), np.empty(q.shape[:-1], like=q)
     for part in fine_parts(q, k, v, queries, keys, blocks):
         out[part.rows] = gate[part.rows] * coarse[part.tile] + part.out[0, :, 0]
         lse[part.rows] = part.lse[0, :, 0]

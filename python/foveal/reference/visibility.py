@@ -32,27 +32,32 @@ def sequences(
     cu_seqlens_k: Any = None,
     q_lens: Any = None,
     kv_lens: Any = None,
+    like: Any = None,
 ) -> Iterator[Sequence]:
+    """The arrays are made where `like` is, as by NumPy's keyword."""
     left, right = (None if side == -1 else side for side in window or (None, None))
     if causal:
         right = 0
     heads = q_shape[-2]
     if mask is not None:
-        mask = np.broadcast_to(to_numpy(mask), (q_shape[0], heads, q_shape[1], k_shape[1]))
+        mask = np.asarray(to_numpy(mask), like=like)
+        mask = np.broadcast_to(mask, (q_shape[0], heads, q_shape[1], k_shape[1]))
 
     pairs = zip(
         _tokens(q_shape, cu_seqlens_q, q_lens), _tokens(k_shape, cu_seqlens_k, kv_lens), strict=True
     )
     for batch, ((queries, q_count), (keys, k_count)) in enumerate(pairs):
-        position = np.arange(q_count) + (k_count - q_count if q_offset is None else q_offset)
-        distance = np.arange(k_count) - position[:, None]
-        visible = np.ones(distance.shape, bool)
+        position = np.arange(q_count, like=like) + (
+            k_count - q_count if q_offset is None else q_offset
+        )
+        distance = np.arange(k_count, like=like) - position[:, None]
+        visible = np.ones(distance.shape, bool, like=like)
         if left is not None:
             visible &= distance >= -left
         if right is not None:
             visible &= distance <= right
 
-        bias = np.zeros(())
+        bias = np.zeros((), like=like)
         if mask is not None and mask.dtype == bool:
             visible = visible & mask[batch, :, :q_count, :k_count]
         elif mask is not None:
