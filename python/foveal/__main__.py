@@ -1,8 +1,9 @@
-"""python -m foveal info | check [pattern] | bench [arguments]"""
+"""python -m foveal --version | info | check [pattern] | bench [arguments]"""
 
 import argparse
 import importlib.metadata
 import platform
+import re
 import sys
 
 import foveal
@@ -31,6 +32,55 @@ def _version_of(distribution: str) -> str:
         return "not installed"
 
 
+def _add_check_arguments(check: argparse.ArgumentParser) -> None:
+    check.add_argument(
+        "pattern",
+        nargs="?",
+        default="",
+        help="a regular expression to find in the names of cases, or of operations with --random",
+    )
+    check.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU if there is one")
+    modes = check.add_argument_group("the soak test").add_mutually_exclusive_group()
+    modes.add_argument("--random", type=float, metavar="SECONDS", help="draw calls for this long")
+    modes.add_argument(
+        "--random-calls", type=_natural, metavar="COUNT", help="draw this many calls"
+    )
+    modes.add_argument("--replay", metavar="CALL", help="run the call that a failure named")
+    check.add_argument("--seed", type=_natural, help="of the random calls; default: a fresh one")
+    check.add_argument(
+        "--size",
+        choices=["small", "medium", "large"],
+        help="of the random calls; default: these on the emulator, the CPU and a GPU in turn",
+    )
+
+
+def _natural(text: str) -> int:
+    if not text.isdigit():
+        raise argparse.ArgumentTypeError(f"must be a whole number from 0, got {text!r}")
+    return int(text)
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    from foveal.check import back_end_of, run_cases, soak
+
+    try:
+        wanted = re.compile(arguments.pattern)
+    except re.error as error:
+        message = f"pattern {arguments.pattern!r} is not a regular expression: {error}"
+        raise SystemExit(message) from None
+    back_end = back_end_of(arguments.device)
+    limits = {"seconds": arguments.random, "count": arguments.random_calls}
+    if any(limit is not None for limit in limits.values()):
+        return soak.soak(back_end, wanted, **limits, seed=arguments.seed, size=arguments.size)
+    if arguments.seed is not None or arguments.size:
+        raise SystemExit("--seed and --size need --random or --random-calls")
+    if arguments.replay is None:
+        return run_cases(back_end, wanted)
+    if arguments.pattern:
+        raise SystemExit(f"--replay takes no pattern, got {arguments.pattern!r}")
+    return soak.replay(arguments.replay, back_end)
+
+
 def main(argv: list[str]) -> int:
     if argv[:1] == ["bench"]:
         from foveal import bench
@@ -38,23 +88,18 @@ def main(argv: list[str]) -> int:
         return bench.main(argv[1:])
 
     parser = argparse.ArgumentParser(prog="python -m foveal")
+    parser.add_argument("--version", action="version", version=f"foveal {foveal.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="print the build, the devices and the kernels")
     check = commands.add_parser("check", help="check every operation against the fp64 reference")
-    check.add_argument(
-        "pattern", nargs="?", default="", help="a regular expression to find in the cases' names"
-    )
-    check.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU if there is one")
+    _add_check_arguments(check)
     commands.add_parser("bench", help="time foveal against its peers (see bench --help)")
     arguments = parser.parse_args(argv)
 
     if arguments.command == "info":
         print_info()
         return 0
-
-    from foveal.check import run_cases
-
-    return run_cases(arguments.pattern, arguments.device)
+    return _check(arguments)
 
 
 if __name__ == "__main__":

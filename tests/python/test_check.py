@@ -123,8 +123,8 @@ def test_the_command_goes_on_after_a_failure(monkeypatch, capsys):
     damage_results(monkeypatch, scale("out", ..., 2))
     capsys.readouterr()
     assert main(command) == 1
-    lines = [line.split()[:2] for line in capsys.readouterr().out.splitlines()]
-    assert lines[:2] == [["dsv4", "FAIL"], ["merge-2-parts", "ok"]]
+    lines = [line.split()[:3] for line in capsys.readouterr().out.splitlines()]
+    assert lines[:2] == [["1/2", "dsv4", "FAIL"], ["2/2", "merge-2-parts", "ok"]]
 
 
 @pytest.mark.parametrize(("pattern", "reason"), [("nothing-at-all", "no case"), ("(", "regular")])

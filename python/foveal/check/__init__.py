@@ -8,13 +8,9 @@ import foveal
 from foveal.check.case import BackEnd, Case
 from foveal.check.cases import all_cases
 from foveal.check.compare import Mismatch
-from foveal.check.memory import CuPyDevice, Device, Host, TorchDevice
+from foveal.check.memory import CuPyDevice, Device, Host, TorchDevice, Unavailable
 
-__all__ = ["Mismatch", "Unavailable", "cases_for", "device_for", "run_cases"]
-
-
-class Unavailable(Exception):
-    """No installed framework can hold a case's arrays on the GPU."""
+__all__ = ["Mismatch", "Unavailable", "back_end_of", "cases_for", "device_for", "run_cases"]
 
 
 def cases_for(back_end: BackEnd) -> list[Case]:
@@ -34,7 +30,7 @@ def device_for(back_end: BackEnd, case: Case) -> Device:
     raise Unavailable("needs CuPy" if case.has_negative_strides else "needs CuPy or a CUDA torch")
 
 
-def _back_end(device: str | None) -> BackEnd:
+def back_end_of(device: str | None) -> BackEnd:
     info = foveal.info()
     if info.library.stem.endswith("emulated"):
         return "emulator"
@@ -43,21 +39,17 @@ def _back_end(device: str | None) -> BackEnd:
     return "gpu" if info.devices and device != "cpu" else "cpu"
 
 
-def run_cases(pattern: str = "", device: str | None = None) -> int:
-    """Prints a line for each case whose name has `pattern` in it, and returns an exit status."""
-    try:
-        wanted = re.compile(pattern)
-    except re.error as error:
-        raise SystemExit(f"pattern {pattern!r} is not a regular expression: {error}") from None
-    back_end = _back_end(device)
+def run_cases(back_end: BackEnd, wanted: re.Pattern[str]) -> int:
+    """Prints a line for each case whose name matches, and returns an exit status."""
     cases = [case for case in cases_for(back_end) if wanted.search(case.name)]
     if not cases:
-        raise SystemExit(f"no case for the {back_end} has {pattern!r} in its name")
+        raise SystemExit(f"no case for the {back_end} has {wanted.pattern!r} in its name")
 
     start = time.monotonic()
     failed, skipped = [], 0
-    for case in cases:
-        print(f"{case.name:<44}", end=" ", flush=True)  # first, so that a hang shows its case
+    for number, case in enumerate(cases, 1):
+        progress = f"{number}/{len(cases)}"
+        print(f"{progress:>9} {case.name:<44}", end=" ", flush=True)  # first, to show what hangs
         try:
             print(f"ok    error {case.run(device_for(back_end, case)):.1e}")
         except Unavailable as reason:

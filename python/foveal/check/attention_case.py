@@ -18,8 +18,9 @@ from foveal.check.case import (
     gaussian,
     poisoned_outputs,
     read_results,
+    sink_logits,
 )
-from foveal.check.compare import BOUNDS, compare
+from foveal.check.compare import BOUNDS, UNEVEN_FP8_BOUND, compare, level_outlier
 from foveal.check.memory import ROW_MAJOR, Device, HostArray, Layout, Placed
 from foveal.check.patterns import PATTERN_ARRAYS, Pattern
 from foveal.check.scaling import token_scales, unequal_scales
@@ -63,6 +64,7 @@ class AttentionCase(Case):
     scale: float | None = None
     softcap: float | None = None
     sinks: str | None = None  # their type
+    sink_size: int = 4
     mask: MaskMaker | None = None
     blocks: Pattern | None = None
 
@@ -70,6 +72,10 @@ class AttentionCase(Case):
     trend: Callable[[HostArray], HostArray] | None = None
     # How large scores get, if far beyond a Gaussian's. Their rounding to fp32 widens the bounds.
     score_size: float = 0
+    # Of the values, but for those of the keys that `trend` lifts highest, which are then zero.
+    value_mean: float = 0
+    outlier: float = 1  # a factor on the values' first channel
+    nan_in_blocks: bool = False  # also where only a window or `inner` hides part of a block
 
     q_layout: Layout = ROW_MAJOR
     kv_layout: Layout = ROW_MAJOR
@@ -104,13 +110,17 @@ class AttentionCase(Case):
         inputs, outputs = self.place(device, arrays)
         if not self.lse:
             outputs.pop("lse", None)
-        attention_into(**self.library_arguments(inputs), **arrays_of(outputs))
+        arguments = self.library_arguments(inputs) | arrays_of(outputs)
+        self.repeat(lambda: attention_into(**arguments), device, outputs)
         results = read_results(inputs, outputs)
+        level_outlier(results, expected, self.outlier)
 
         # FP8 tensor cores keep about 13 bits of a sum, so even a Gaussian's scores are blurred.
         rounding = self.score_size * (2**-11 if self._is_fp8 else 2**-21)
         blur = 2**-8 if self._is_fp8 else 0
         bound = max(BOUNDS[self.dtype], BOUNDS[self._out_dtype]) + rounding
+        if self._is_fp8 and self.value_mean:
+            bound = UNEVEN_FP8_BOUND
         # The GPU's tanh is good to 2^-11, which shows in the fp32 statistics alone.
         tanh_error = 2**-9 if self.softcap and self.dtype != "float32" else 0
         return compare(results, expected, bound, rounding + blur + tanh_error)
@@ -136,7 +146,9 @@ class AttentionCase(Case):
             scale = token_scales(others.pop(f"{name}_scale", 1), arrays[name], arrays.get(offsets))
             others[name] = reference.to_numpy(arrays[name]) * scale
         if self.blocks:
-            others = _with_mask(others, self.blocks.element_mask(arrays, self._lengths))
+            others = _with_mask(
+                others, self.blocks.element_mask(arrays, self._lengths, arrays["q"])
+            )
         return others | self.options
 
     def inputs(self) -> dict[str, HostArray]:
@@ -149,27 +161,33 @@ class AttentionCase(Case):
         q = gaussian(rng, (*q_rows, self.heads, self.head_dim), dtype)
         k = gaussian(rng, (*kv_rows, kv_heads, self.head_dim), dtype)
         v = gaussian(rng, (*kv_rows, kv_heads, self.value_dim or self.head_dim), dtype)
+        if self.value_mean or self.outlier != 1:
+            v += self.value_mean
+            v[..., 0] *= self.outlier
         if self.trend:
             scale = self.scale or self.head_dim**-0.5
             q[..., -1] = _TREND_QUERY
-            k[..., -1] = self.trend(np.arange(kv_rows[-1]))[:, None] / (scale * _TREND_QUERY)
+            terms = self.trend(np.arange(kv_rows[-1]))
+            k[..., -1] = terms[:, None] / (scale * _TREND_QUERY)
+            if self.value_mean:
+                v[..., terms == terms.max(), :, :] = 0
         scores = (self.batch, self.heads, *self._lengths)
         if self.mask:
             arrays["mask"] = self.mask(rng, scores)
         if self.blocks:
             arrays |= self.blocks.arrays(rng, scores, self.index_dtype)
 
-        live = np.zeros(q.shape[:-1], bool)
-        seen = np.zeros(k.shape[:-1], bool)
-        for sequence in sequences(q.shape, k.shape, **self._limits(arrays)):
+        live = np.zeros(q.shape[:-1], bool, like=q)
+        seen = np.zeros(k.shape[:-1], bool, like=k)
+        for sequence in sequences(q.shape, k.shape, **self._limits(arrays, q), like=q):
             live[sequence.queries] = True
             by_head = sequence.visible.any(axis=1)
             groups = by_head.reshape(kv_heads, self.heads // kv_heads, by_head.shape[-1])
             seen[sequence.keys] = groups.any(axis=1).T
         q[~live] = k[~seen] = v[~seen] = np.nan
 
-        if self.sinks:  # from far below the scores to far above
-            arrays["sinks"] = 4 * gaussian(rng, (self.heads,), self.sinks)
+        if self.sinks:
+            arrays["sinks"] = sink_logits(rng, self.heads, self.sinks, self.sink_size)
         arrays = {"q": q, "k": k, "v": v, **arrays}
         if self._is_fp8:
             self._quantize(rng, arrays)
@@ -189,12 +207,14 @@ class AttentionCase(Case):
                 x = x / token_scales(scale, x, arrays.get(offsets))
             arrays[name] = x.astype(FP8_TYPES[self.dtype])
 
-    def _limits(self, arrays: dict[str, HostArray]) -> dict[str, Any]:
-        """What hides the keys that may hold NaN. A block that some row has must be finite."""
+    def _limits(self, arrays: dict[str, HostArray], like: HostArray) -> dict[str, Any]:
+        """What hides the keys that may hold NaN."""
+        positions = {name: self.options[name] for name in ("causal", "window", "q_offset")}
         if not self.blocks:
-            return {n: self.options[n] for n in ("causal", "window", "q_offset")} | arrays
-        whole_blocks = {name: array for name, array in arrays.items() if name != "inner"}
-        return _with_mask(arrays, self.blocks.element_mask(whole_blocks, self._lengths))
+            return positions | arrays
+        if not self.nan_in_blocks:
+            positions, arrays = {}, {name: x for name, x in arrays.items() if name != "inner"}
+        return positions | _with_mask(arrays, self.blocks.element_mask(arrays, self._lengths, like))
 
     def expected(self, arrays: dict[str, HostArray]) -> reference.State:
         state = reference.attention_state(**self.reference_arguments(arrays))

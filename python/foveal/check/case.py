@@ -2,15 +2,18 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias, cast
 
 import ml_dtypes
 import numpy as np
 
 from foveal._frameworks import FLOAT_TYPES
+from foveal._tracing import torch
+from foveal.check.compare import require_equal, require_same_bits
 from foveal.check.memory import Device, HostArray, Layout, Placed
+from foveal.reference.device_array import DeviceArray
 
 BackEnd: TypeAlias = Literal["cpu", "emulator", "gpu"]
 Options: TypeAlias = dict[str, Any]
@@ -26,9 +29,27 @@ ALIGNED_GAPS = Layout(gap=8)
 UNALIGNED = Layout(gap=3, shift=1)
 
 
+class DeviceGenerator(np.random.Generator):
+    """With it, `gaussian` and `uniform` make their arrays on one of torch's devices."""
+
+    def __init__(self, seed: Any, device: str) -> None:
+        super().__init__(np.random.PCG64(seed))
+        self.device = device
+        self._torch = torch.Generator(device).manual_seed(int(self.integers(2**62)))
+
+    def spawn(self, n_children: int) -> list[np.random.Generator]:
+        return [DeviceGenerator(self.integers(2**62), self.device) for _ in range(n_children)]
+
+    def sample(self, function: Any, shape: Any) -> Any:
+        return DeviceArray(function(tuple(shape), generator=self._torch, device=self.device))
+
+
 @dataclass(frozen=True)
 class Case(ABC):
-    name: str
+    name: str  # it seeds the inputs
+    calls: int = field(default=1, kw_only=True)  # all must give the same bits
+    # One of torch's devices, which then makes the large inputs and runs the reference.
+    computed_on: str | None = field(default=None, kw_only=True)
 
     @abstractmethod
     def run(self, device: Device) -> float:
@@ -39,10 +60,36 @@ class Case(ABC):
 
     @property
     def has_negative_strides(self) -> bool:
-        return any(isinstance(field, Layout) and field.flipped for field in vars(self).values())
+        return any(isinstance(each, Layout) and each.flipped for each in vars(self).values())
 
     def generator(self) -> np.random.Generator:
-        return np.random.default_rng(zlib.crc32(self.name.encode()))
+        seed = zlib.crc32(self.name.encode())
+        if self.computed_on:
+            return DeviceGenerator(seed, self.computed_on)
+        return np.random.default_rng(seed)
+
+    def repeat(
+        self,
+        call: Callable[[], Mapping[str, Any] | None],
+        device: Device,
+        outputs: Mapping[str, Placed],
+    ) -> dict[str, HostArray]:
+        """Makes the calls. `call` returns any results that the library allocated, as does this."""
+
+        def allocated() -> dict[str, HostArray]:
+            return {n: device.values_of(x) for n, x in (call() or {}).items() if x is not None}
+
+        first = allocated()
+        first_bits = {name: entry.bits() for name, entry in outputs.items() if self.calls > 1}
+        for _ in range(1, self.calls):
+            for name, entry in outputs.items():
+                entry.read(name)
+                entry.restore()
+            for name, values in allocated().items():
+                require_equal(f"a later call's {name}", values, first[name])
+            for name, entry in outputs.items():
+                require_same_bits(name, entry.bits(), first_bits[name])
+        return first
 
 
 def ragged(count: int, longest: int, seed: int) -> list[int]:
@@ -52,7 +99,27 @@ def ragged(count: int, longest: int, seed: int) -> list[int]:
 
 
 def gaussian(rng: np.random.Generator, shape: tuple[int, ...], dtype: str) -> HostArray:
-    return rng.standard_normal(shape, np.float32).astype((FLOAT_TYPES | FP8_TYPES)[dtype])
+    if isinstance(rng, DeviceGenerator):
+        values: HostArray = rng.sample(torch.randn, shape)
+    else:
+        values = rng.standard_normal(shape, np.float32)
+    return values.astype((FLOAT_TYPES | FP8_TYPES)[dtype], copy=False)
+
+
+def sink_logits(rng: np.random.Generator, heads: int, dtype: str, size: int = 4) -> HostArray:
+    """With the default size, from far below the scores to far above."""
+    return (size * gaussian(rng, (heads,), "float32")).astype(FLOAT_TYPES[dtype])
+
+
+def uniform(rng: np.random.Generator, shape: Sequence[int]) -> HostArray:
+    """From 0 to 1."""
+    return rng.sample(torch.rand, shape) if isinstance(rng, DeviceGenerator) else rng.random(shape)
+
+
+def beside(rng: np.random.Generator, values: HostArray) -> HostArray:
+    """The values, where `rng` makes its arrays."""
+    moved: Any = DeviceArray.on(rng.device, values) if isinstance(rng, DeviceGenerator) else values
+    return cast(HostArray, moved)
 
 
 def poisoned_outputs(

@@ -1,6 +1,8 @@
 """How close a result must be to the reference."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from foveal.reference.arrays import Floats
 
 # Relative L2 error against fp64 on the same stored inputs.
 BOUNDS = {"bfloat16": 3e-3, "float16": 5e-4, "float32": 2e-6, "e4m3": 3e-2, "e5m2": 3e-2}
+UNEVEN_FP8_BOUND = 5e-2  # with sinks, ramps or outlier channels
 GRADIENT_BOUNDS = {"bfloat16": 6e-3, "float16": 1e-3, "float32": 1e-5}
 DELTA_BOUNDS = {"bfloat16": 5e-3, "float16": 5e-3, "float32": 1e-5}
 
@@ -22,9 +25,24 @@ _STATISTIC_RELATIVE_BOUND = 2e-6
 
 _VANISHING = 1e-10  # more than fp64 leaves of terms that cancel
 
+# The bounds are for many rows. Among thousands of random calls, the error of n rows gets to exceed
+# them by a share of about this over sqrt(n).
+_CHANCE = 3
+_by_chance = ContextVar("by_chance", default=False)
+
 
 class Mismatch(AssertionError):
     """The library disagrees with the reference, or wrote where it must not."""
+
+
+@contextlib.contextmanager
+def allowing_for_chance() -> Iterator[None]:
+    """For inputs that nobody has tried: a result of few rows may err by more than its bound."""
+    token = _by_chance.set(True)
+    try:
+        yield
+    finally:
+        _by_chance.reset(token)
 
 
 def compare(
@@ -55,6 +73,14 @@ def compare(
     if "row_sum" in actual:  # by the true sum, so that rows weigh alike and a wrong maximum shows
         out = out / np.where(live, expected.row_sum, 1)[..., None]
     return _require_rows("out", out, expected.out, live, bound)
+
+
+def level_outlier(results: dict[str, Any], expected: reference.State, factor: float) -> None:
+    """Takes a factor off the first channel, whose size would hide the errors of the others."""
+    if factor != 1:
+        results["out"] = reference.to_numpy(results["out"])
+        results["out"][..., 0] /= factor
+        expected.acc[..., 0] /= factor
 
 
 def compare_entries(name: str, actual: Any, wanted: Floats, before: Any, bound: float) -> float:
@@ -112,6 +138,15 @@ def require_equal(name: str, actual: Floats, wanted: Floats) -> None:
         )
 
 
+def require_same_bits(name: str, again: Any, first: Any) -> None:
+    wrong = again != first
+    if wrong.any():
+        raise Mismatch(
+            f"{name} does not repeat: {wrong.sum()} of {wrong.size} elements differ between two "
+            f"calls, first {list(_first(wrong))}"
+        )
+
+
 def _first(wrong: Any) -> tuple[int, ...]:
     return tuple(np.argwhere(wrong)[0].tolist())
 
@@ -151,6 +186,9 @@ def _require_rows(name: str, actual: Floats, wanted: Floats, live: Any, bound: f
             f"{name} has relative error {error:.2e}: {wrong.sum()} of {wrong.size} rows are "
             f"wrong, first {list(_first(wrong))}"
         )
+    if error > bound and _by_chance.get():
+        rows = float((sizes**2).sum() ** 2 / (sizes**4).sum())  # those that carry the norm
+        bound *= 1 + _CHANCE / rows**0.5
     if error > bound:
         raise Mismatch(f"{name} has relative error {error:.2e}, above {bound:.1e}")
     return error

@@ -10,7 +10,7 @@ import numpy as np
 from foveal import reference
 from foveal._delta_rule import CHUNK_TOKENS, Bounded, Decay, Softplus, delta_rule_into
 from foveal._frameworks import FLOAT_TYPES
-from foveal.check.case import BackEnd, Case, arrays_of, gaussian, read_results
+from foveal.check.case import BackEnd, Case, arrays_of, beside, gaussian, read_results
 from foveal.check.compare import DELTA_BOUNDS, Mismatch, compare_entries, compare_values
 from foveal.check.memory import ROW_MAJOR, Device, HostArray, Layout, Placed
 from foveal.reference.arrays import Floats
@@ -108,7 +108,7 @@ class DeltaCase(Case):
         """Every array of the call, with NaN in the results and wherever a value must not count."""
         rng = self.generator()
         arrays = self._token_inputs(rng)
-        arrays["out"] = _poisoned(arrays["v"].shape, self.out_dtype or self.dtype)
+        arrays["out"] = _poisoned(rng, arrays["v"].shape, self.out_dtype or self.dtype)
         indices = self._slots(rng)
         if not isinstance(self.tokens, int):
             offsets = indices["cu_seqlens"] = np.cumsum([self.margins[0], *self.tokens])
@@ -140,8 +140,8 @@ class DeltaCase(Case):
             views["final_state"] = views["state"]
         if (self.pool and self.final) or self.steps == "pool":
             written.append("state")
-        delta_rule_into(**self._arguments(views))
         outputs = {name: placed.pop(name) for name in written if name in placed}
+        self.repeat(lambda: delta_rule_into(**self._arguments(views)), device, outputs)
         return read_results(placed, outputs)
 
     @property
@@ -176,7 +176,7 @@ class DeltaCase(Case):
             rows = (self.batch, self.tokens)
         q, k = gaussian(rng, (2, *rows, self.heads, self.key_dim), "float32")
         if self.repeated_key:
-            k[...] = k[..., :1, :, :]
+            k[...] = k[..., :1, :, :].copy()
         for array, norm in zip((q, k), self.norms or (None, None), strict=True):
             array *= norm / math.sqrt(self.key_dim) if norm else 1
             array[rng.random(array.shape[:-1]) < self.zero_share] = 0
@@ -243,12 +243,12 @@ class DeltaCase(Case):
             state[np.setdiff1d(np.arange(len(state)), starts)[::2]] = np.nan
             states["state"] = state.astype(FLOAT_TYPES[self.state_dtype])
         if self.final and not self.pool:
-            states["final_state"] = _poisoned((len(self._lengths), *one), self.state_dtype)
+            states["final_state"] = _poisoned(rng, (len(self._lengths), *one), self.state_dtype)
         if self.chunk_states:
             chunks = sum(math.ceil(length / CHUNK_TOKENS) for length in self._lengths)
-            states["chunk_states"] = _poisoned((chunks + 1, *one), self.chunk_states)
+            states["chunk_states"] = _poisoned(rng, (chunks + 1, *one), self.chunk_states)
         if self.steps == "buffer":
-            states["step_states"] = _poisoned((self._step_count, *one), self.state_dtype)
+            states["step_states"] = _poisoned(rng, (self._step_count, *one), self.state_dtype)
         return states
 
     def _spread(self, name: str, array: HostArray) -> HostArray:
@@ -269,9 +269,13 @@ class DeltaCase(Case):
 
     def _project(self, device: Device, arrays: Arrays) -> tuple[Placed, dict[str, Any]]:
         rows = arrays["v"].shape[:-2]
-        parts = [arrays[name].reshape(*rows, -1) for name in _TOKEN_INPUTS]
+        parts = [
+            arrays[name].reshape(*rows, math.prod(arrays[name].shape[len(rows) :]))
+            for name in _TOKEN_INPUTS
+        ]
         edges = np.cumsum([0, *(part.shape[-1] for part in parts)]).tolist()
-        parts.append(_poisoned((*rows, -edges[-1] % self.projection), self.dtype))
+        spare = (*rows, -edges[-1] % self.projection)
+        parts.append(np.full(spare, np.nan, FLOAT_TYPES[self.dtype]))
         whole = Placed(device, np.concatenate(parts, -1), ROW_MAJOR)
         return whole, {
             name: whole.array[..., start:end].reshape(arrays[name].shape)
@@ -279,8 +283,8 @@ class DeltaCase(Case):
         }
 
 
-def _poisoned(shape: tuple[int, ...], dtype: str) -> HostArray:
-    return np.full(shape, np.nan, FLOAT_TYPES[dtype])
+def _poisoned(rng: np.random.Generator, shape: tuple[int, ...], dtype: str) -> HostArray:
+    return np.broadcast_to(beside(rng, np.array(np.nan, FLOAT_TYPES[dtype])), shape).copy()
 
 
 def _require_steady(out: Floats, wanted: Floats) -> None:

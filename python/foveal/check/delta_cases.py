@@ -12,7 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from foveal.check.case import ALIGNED_GAPS, HEADS_FIRST, SHORT_NAMES, UNALIGNED, Options, ragged
+from foveal.check.case import (
+    ALIGNED_GAPS,
+    HEADS_FIRST,
+    SHORT_NAMES,
+    UNALIGNED,
+    Options,
+    beside,
+    gaussian,
+    ragged,
+    uniform,
+)
 from foveal.check.delta_case import DeltaCase as Delta
 from foveal.check.delta_case import GateMaker
 from foveal.check.memory import HostArray, Layout
@@ -33,25 +43,25 @@ def given(gate: GateMaker) -> Options:
     return {"activation": None, "gate": gate}
 
 
-def uniform(value: float) -> Options:
-    return given(lambda _, shape: np.full(shape, value))
+def constant(value: float) -> Options:
+    return given(lambda rng, shape: np.broadcast_to(beside(rng, np.array(value)), shape))
 
 
-def half_strong(_: np.random.Generator, shape: tuple[int, ...]) -> HostArray:
-    return np.broadcast_to(np.resize([-30, -0.01], shape[-1]), shape)
+def half_strong(rng: np.random.Generator, shape: tuple[int, ...]) -> HostArray:
+    return np.broadcast_to(beside(rng, np.resize([-30, -0.01], shape[-1])), shape)
 
 
 def every_strength(rng: np.random.Generator, shape: tuple[int, ...]) -> HostArray:
     """Each channel keeps its own strength, from 1e-4 to 200."""
-    return -np.exp(rng.uniform(-9, STRONGEST, shape[-1]) + rng.normal(0, 0.3, shape))
+    return -np.exp(rng.uniform(-9, STRONGEST, shape[-1]) + 0.3 * gaussian(rng, shape, "float32"))
 
 
 def spikes(value: float, share: float, whole_rows: bool = False) -> Options:
     """Slow decay, but for rare strong values: what follows one must still be exact."""
 
     def gate(rng: np.random.Generator, shape: tuple[int, ...]) -> HostArray:
-        struck = rng.random((*shape[:-1], 1) if whole_rows else shape) < share
-        return np.where(struck, value, -rng.uniform(0, 0.02, shape))
+        struck = uniform(rng, (*shape[:-1], 1) if whole_rows else shape) < share
+        return np.where(struck, value, -0.02 * uniform(rng, shape))
 
     return given(gate)
 
@@ -64,7 +74,7 @@ def one_slow_channel(_: np.random.Generator, shape: tuple[int, ...]) -> HostArra
 
 def wide_logits(rng: np.random.Generator, shape: tuple[int, ...]) -> HostArray:
     """Far enough on both sides to overflow a careless softplus or sigmoid."""
-    return rng.normal(-20, 60, shape)
+    return 60 * gaussian(rng, shape, "float32") - 20
 
 
 def gates() -> Iterator[Delta]:
@@ -72,7 +82,7 @@ def gates() -> Iterator[Delta]:
         yield Delta(f"softplus-{a_log:.2g}", a_log=a_log, heads=1)
         yield Delta(f"gdn-softplus-{a_log:.2g}", a_log=a_log, heads=1, **GDN)
     for strength in (0, 1, 2, 3, 4, 5, 6, 8, 10, 12, 20, 30, 60, 88, 200, math.inf):
-        yield Delta(f"uniform-{strength}", tokens=130, heads=1, **uniform(-strength))
+        yield Delta(f"uniform-{strength}", tokens=130, heads=1, **constant(-strength))
     for kind, options in (("kda", {}), ("gdn", GDN)):
         yield Delta(f"{kind}-mixed-heads", a_log=(SLOW, STRONGEST, 0), heads=3, **options)
         yield Delta(f"{kind}-strongest-biased", a_log=STRONGEST, dt_bias=-7, **options)
@@ -89,7 +99,7 @@ def gates() -> Iterator[Delta]:
     yield Delta("whole-resets", **spikes(-math.inf, 0.05, whole_rows=True))
     yield Delta("half-strong", tokens=128, **given(half_strong))
     yield Delta("every-strength", **given(every_strength))
-    yield Delta("gdn-uniform-inf", **uniform(-math.inf), **GDN)
+    yield Delta("gdn-uniform-inf", **constant(-math.inf), **GDN)
     yield Delta("flat-bias", flat_bias=True)
 
 
@@ -192,7 +202,7 @@ def long() -> Iterator[Delta]:
     one: Options = {"tokens": 2000, "heads": 1}
     yield Delta("long-slow", a_log=SLOW, chunk_states="float32", **one)
     yield Delta("long-fast", a_log=1.5, **one)
-    yield Delta("long-no-decay", beta=0.02, key_dim=64, **uniform(0), **one)
+    yield Delta("long-no-decay", beta=0.02, key_dim=64, **constant(0), **one)
     yield Delta("long-one-slow-channel", **given(one_slow_channel), **one)
     yield Delta("long-gdn", a_log=SLOW, dtype="float16", pool=True, **one, **GDN)
     yield Delta("long-packed", tokens=(30, 1500, 0, 470), heads=1, a_log=SLOW, pool=True)
@@ -201,7 +211,7 @@ def long() -> Iterator[Delta]:
 
     repeated: Options = {"repeated_key": True, "beta": 0.98, "heads": 1, "initial": False}
     for dtype, (kind, options) in itertools.product(
-        ("bfloat16", "float16"), (("kda", uniform(0)), ("slow", {"a_log": SLOW}), ("gdn", GDN))
+        ("bfloat16", "float16"), (("kda", constant(0)), ("slow", {"a_log": SLOW}), ("gdn", GDN))
     ):
         name = f"repeated-key-{kind}"
         yield Delta(name, dtype=dtype, tokens=300, bounds=(2e-2, 5e-2), **repeated, **options)

@@ -5,7 +5,7 @@ import numpy as np
 from numpy.random import Generator
 
 from foveal._frameworks import FLOAT_TYPES
-from foveal.check.case import MaskMaker, ScoreShape, gaussian
+from foveal.check.case import MaskMaker, ScoreShape, beside, gaussian, uniform
 from foveal.check.memory import HostArray
 
 
@@ -14,8 +14,8 @@ def random(axes: str = "bhqk") -> MaskMaker:
 
     def make(rng: Generator, shape: ScoreShape) -> HostArray:
         sizes = [size if axis in axes else 1 for axis, size in zip("bhqk", shape, strict=True)]
-        keep = rng.random(sizes) < 0.6
-        keep.flat[0] = True
+        keep = uniform(rng, sizes) < 0.6
+        keep[0, 0, :1, :1] = True
         return keep
 
     return make
@@ -46,16 +46,20 @@ def left_padding(rng: Generator, shape: ScoreShape) -> HostArray:
 def padded_causal(rng: Generator, shape: ScoreShape) -> HostArray:
     """What a language model passes for a left-padded batch. Padding's own rows are empty."""
     _, _, queries, keys = shape
-    return np.asarray(left_padding(rng, shape) & np.tri(queries, keys, keys - queries, bool))
+    positions = beside(rng, np.arange(keys - queries, keys))
+    keep: HostArray = left_padding(rng, shape) & (np.arange(keys) <= positions[:, None])
+    return keep
 
 
 def patches(rng: Generator, shape: ScoreShape) -> HostArray:
     """Areas larger than a tile that are all hidden, all visible or mixed, and some empty rows."""
     batch, _, queries, keys = shape
-    kinds = (np.arange(queries)[:, None] // 200 + np.arange(keys) // 400) % 3
-    keep = (kinds == 1) | ((kinds == 2) & (rng.random((batch, 1, queries, keys)) < 0.5))
+    kinds = (beside(rng, np.arange(queries))[:, None] // 200 + np.arange(keys) // 400) % 3
+    keep: HostArray = (kinds == 1) | (
+        (kinds == 2) & (uniform(rng, (batch, 1, queries, keys)) < 0.5)
+    )
     keep[:, :, 5::7] = False
-    return np.asarray(keep)
+    return keep
 
 
 def few_keys(rng: Generator, shape: ScoreShape) -> HostArray:
@@ -63,14 +67,14 @@ def few_keys(rng: Generator, shape: ScoreShape) -> HostArray:
     batch, _, queries, keys = shape
     columns = rng.random((batch, 1, 1, keys)) < 12 / keys
     columns[..., -1] = True
-    return columns & (rng.random((batch, 1, queries, keys)) < 0.7)
+    return columns & (uniform(rng, (batch, 1, queries, keys)) < 0.7)
 
 
 def additive(dtype: str, keep: MaskMaker | None = None, finite: bool = False) -> MaskMaker:
     """Gaussian, with -inf where `keep` hides a key, or with `finite` the type's lowest number."""
 
     def make(rng: Generator, shape: ScoreShape) -> HostArray:
-        visible = keep(rng, shape) if keep else np.ones(shape, bool)
+        visible = keep(rng, shape) if keep else np.broadcast_to(beside(rng, np.array(True)), shape)
         bias = gaussian(rng, visible.shape, dtype)
         bias[~visible] = ml_dtypes.finfo(FLOAT_TYPES[dtype]).min if finite else -np.inf
         return bias

@@ -2,17 +2,23 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from foveal._frameworks import Array
 from foveal.check.compare import Mismatch
+from foveal.reference.arrays import to_numpy
 
-HostArray: TypeAlias = NDArray[Any]
+HostArray: TypeAlias = NDArray[Any]  # in the soak test, the large ones are `DeviceArray`s
+Edge: TypeAlias = Literal["start", "end"] | None  # of an allocation
 
 _GUARD_ELEMENTS = 2048
+
+
+class Unavailable(Exception):
+    """No installed framework can hold a case's arrays on the GPU."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,26 @@ class Device(ABC):
     ) -> Array:
         """The offset and strides count elements."""
 
+    def next_edge(self) -> Edge:
+        """Where in its allocation the next array lies. With None, there is poison on both sides."""
+        return None
+
+    def upload_at(self, storage: HostArray, edge: Edge) -> Array:
+        return self.upload(storage)
+
+    def hold(self, values: HostArray) -> HostArray:
+        """The values, where this device's checks are computed."""
+        return values
+
+    def held_view(self, storage: HostArray, *geometry: Any) -> HostArray:
+        """As `view`, of an array from `hold` or `download`."""
+        view: HostArray = Host().view(storage, *geometry)
+        return view
+
+    def values_of(self, array: Array) -> HostArray:
+        """A result that the library allocated, where checks are computed."""
+        return to_numpy(array)
+
 
 class Host(Device):
     def upload(self, storage: HostArray) -> Array:
@@ -95,7 +121,8 @@ class TorchDevice(Device):
     def view(
         self, storage: Array, dtype: Any, offset: int, shape: tuple[int, ...], strides: list[int]
     ) -> Array:
-        return storage.view(getattr(self._torch, dtype.name)).as_strided(shape, strides, offset)
+        typed = storage.view(getattr(self._torch, dtype.name))
+        return typed.as_strided(shape, strides, typed.storage_offset() + offset)
 
 
 class CuPyDevice(Device):
@@ -131,18 +158,29 @@ class Placed:
         self, device: Device, values: HostArray, layout: Layout, per_row: bool = False
     ) -> None:
         """With `per_row`, `values` has no last axis, but is laid out as if it had one of size 1."""
-        shape = values.shape
+        shape, self._dtype = values.shape, values.dtype
         strides, span = layout.strides((*shape, 1) if per_row else shape)
-        offset = _GUARD_ELEMENTS + layout.shift
-        self._geometry = (values.dtype, offset, shape, strides[: len(shape)])
-        steps = [-1 if axis - per_row in layout.flipped else 1 for axis in range(-len(shape), 0)]
-        self._flips = (..., *(slice(None, None, step) for step in steps))
+        strides = strides[: len(shape)]
+        edge = device.next_edge()
+        offset = layout.shift + (0 if edge == "start" else _GUARD_ELEMENTS)
         size = offset + span + _GUARD_ELEMENTS
-        self._before = np.full(size, _poison(values.dtype), values.dtype).view(np.uint8)
-        self._host_view(self._before)[...] = values
+        if edge == "end":
+            last = sum((count - 1) * stride for count, stride in zip(shape, strides, strict=True))
+            size = offset + (last + 1 if values.size else 0) + layout.shift
+        axes = range(-len(shape), 0)
+        self._geometry = (offset, shape, strides)
+        self._flipped = tuple(axis for axis in axes if axis - per_row in layout.flipped)
+        self._distinct = (..., *(slice(None if stride else 1) for stride in strides))
+        self._bits = np.dtype(f"i{values.itemsize}")
         self._device = device
-        self._storage = device.upload(self._before)
-        self.array = device.view(self._storage, *self._geometry)[self._flips]
+
+        poison = device.hold(np.array(_poison(self._dtype), self._dtype).view(self._bits))
+        self._before = np.broadcast_to(poison, (size,)).copy().view(np.uint8)
+        bits = self._unflipped(device.hold(values.view(self._bits)))
+        self._elements(self._before)[self._distinct] = bits[self._distinct]
+        self._storage = device.upload_at(self._before, edge)
+        flips = (slice(None, None, -1 if axis in self._flipped else 1) for axis in axes)
+        self.array = device.view(self._storage, self._dtype, *self._geometry)[(..., *flips)]
 
     @classmethod
     def poisoned(
@@ -153,11 +191,15 @@ class Placed:
         layout: Layout,
         per_row: bool = False,
     ) -> "Placed":
-        return cls(device, np.full(shape, np.nan, dtype), layout, per_row)
+        nan = device.hold(np.array(np.nan, dtype))
+        return cls(device, np.broadcast_to(nan, shape), layout, per_row)
 
-    def _host_view(self, storage: HostArray) -> HostArray:
-        view: HostArray = Host().view(storage, *self._geometry)[self._flips]
-        return view
+    def _elements(self, storage: HostArray) -> HostArray:
+        """Their bits, in the order of memory."""
+        return self._device.held_view(storage, self._bits, *self._geometry)
+
+    def _unflipped(self, values: HostArray) -> HostArray:
+        return np.flip(values, self._flipped) if self._flipped else values
 
     def require_unchanged(self, name: str) -> None:
         if not np.array_equal(self._device.download(self._storage), self._before):
@@ -166,9 +208,16 @@ class Placed:
     def read(self, name: str) -> HostArray:
         """The values now, having checked that nothing around them was written."""
         after = self._device.download(self._storage)
-        view = self._host_view(after)
-        values = view.copy()
-        view[...] = self._host_view(self._before)
+        elements = self._elements(after)
+        values = self._unflipped(elements).copy().view(self._dtype)
+        elements[self._distinct] = self._elements(self._before)[self._distinct]
         if not np.array_equal(after, self._before):
             raise Mismatch(f"memory outside {name} was written")
         return values
+
+    def bits(self) -> HostArray:
+        return self._unflipped(self._elements(self._device.download(self._storage)))
+
+    def restore(self) -> None:
+        """Undoes what calls have written."""
+        self._storage[...] = self._device.upload(self._before)

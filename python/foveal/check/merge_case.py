@@ -6,7 +6,7 @@ import numpy as np
 
 from foveal import reference
 from foveal._state import State, merge_into
-from foveal.check.case import Case, arrays_of, gaussian, poisoned_outputs, read_results
+from foveal.check.case import Case, arrays_of, gaussian, poisoned_outputs, read_results, sink_logits
 from foveal.check.compare import BOUNDS, compare
 from foveal.check.memory import ROW_MAJOR, Device, HostArray, Layout, Placed
 
@@ -31,7 +31,7 @@ class MergeCase(Case):
         arrays = self._stacks()
         row_sums = arrays.get("row_sum", np.ones_like(arrays["row_max"]))
         parts = map(reference.State, arrays["acc"], arrays["row_max"], row_sums)
-        sinks = 4 * gaussian(self.generator(), self.shape[-2:-1], self.sinks or "float32")
+        sinks = sink_logits(self.generator(), self.shape[-2], self.sinks or "float32")
         expected = reference.merge(parts, sinks=sinks if self.sinks else None)
 
         inputs = {
@@ -47,7 +47,7 @@ class MergeCase(Case):
             ]
         others = {"sinks": Placed(device, sinks, ROW_MAJOR)} if self.sinks else {}
         outputs = poisoned_outputs(device, self.shape, self.out_dtype, self.out_layout, self.state)
-        merge_into(states, **arrays_of(others), **arrays_of(outputs))
+        self.repeat(lambda: merge_into(states, **arrays_of(others | outputs)), device, outputs)
         return compare(read_results(inputs | others, outputs), expected, BOUNDS[self.out_dtype])
 
     def _stacks(self) -> dict[str, HostArray]:

@@ -9,7 +9,7 @@ from numpy.random import Generator
 
 import foveal
 from foveal import reference
-from foveal.check.case import MaskMaker, ScoreShape
+from foveal.check.case import MaskMaker, ScoreShape, uniform
 from foveal.check.memory import HostArray
 from foveal.reference.blocks import Block, block_sides
 
@@ -68,6 +68,7 @@ def untidy(rng: Generator, columns: HostArray) -> HostArray:
 
 def as_lists(rng: Generator, keep: HostArray, tidy: bool) -> tuple[HostArray, HostArray]:
     """Each row's columns followed by -1, and the lengths of the lists."""
+    keep = np.asarray(keep)
     lists = [np.flatnonzero(keep[row]) for row in np.ndindex(keep.shape[:-1])]
     if not tidy:
         lists = [untidy(rng, columns) for columns in lists]
@@ -109,7 +110,7 @@ class Pattern:
         arrays = {"indptr": np.cumsum([0, *counts.ravel()]), "indices": indices[listed]}
         if self.inner:
             shares = rng.choice([0, 0.1, 0.5, 0.5, 1], (counts.sum(), 1, 1))
-            arrays["inner"] = rng.random((counts.sum(), *block_sides(self.block))) < shares
+            arrays["inner"] = uniform(rng, (counts.sum(), *block_sides(self.block))) < shares
         return arrays
 
     def block_mask(self, arrays: Mapping[str, Any], shape: tuple[int, int]) -> foveal.BlockMask:
@@ -120,8 +121,12 @@ class Pattern:
             return foveal.BlockMask.from_blocks(**options)
         return foveal.BlockMask.from_indices(**options)
 
-    def element_mask(self, arrays: Mapping[str, Any], shape: tuple[int, int]) -> HostArray:
+    def element_mask(
+        self, arrays: Mapping[str, Any], shape: tuple[int, int], like: Any = None
+    ) -> HostArray:
         options = self._options(arrays, shape)
+        name = "keep" if self.form == "map" else "indices"
+        options[name] = np.asarray(options[name], like=like)
         if self.form == "bsr":
             return reference.mask_from_bsr(shape=shape, **options)
         if self.form == "map":

@@ -57,7 +57,11 @@ class QuantizeCase(Case):
         if "scale" not in arrays:
             outputs["scale"] = Placed.poisoned(device, scale.shape, np.float32, ROW_MAJOR)
             out = foveal.Quantized(**arrays_of(outputs))
-        foveal.quantize(**arrays_of(inputs), dtype=self.target, out=out, **options)
+
+        def call() -> None:
+            foveal.quantize(**arrays_of(inputs), dtype=self.target, out=out, **options)
+
+        self.repeat(call, device, outputs)
 
         results = read_results(inputs, outputs)
         for name, wanted in (("scale", scale), ("data", data)):

@@ -15,7 +15,7 @@ def unequal_scales(
 ) -> HostArray:
     """Scales that vary along `axes` by up to eight times. With the least, x fills the type."""
     largest = float(ml_dtypes.finfo(FP8_TYPES[dtype]).max)
-    least = np.abs(x).max(initial=1, where=~np.isnan(x)) / largest
+    least = np.asarray(np.abs(x).max(initial=1, where=~np.isnan(x))) / largest
     shape = [batch if "b" in axes else 1, 1, x.shape[-2] if "h" in axes else 1, 1]
     if "b" not in axes:
         shape = shape[-x.ndim :] if axes else []

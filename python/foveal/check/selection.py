@@ -23,7 +23,8 @@ _DOT_ERROR = 2**-21
 def require_top_blocks(
     blocks: HostArray, q: HostArray, k: HostArray, queries: Tiles, keys: Tiles, topk: int
 ) -> None:
-    lowest, highest = score_intervals(q, k, queries, keys)
+    blocks = np.asarray(blocks)
+    lowest, highest = map(np.asarray, score_intervals(q, k, queries, keys))
     shape = (*lowest.shape[:-1], min(topk, lowest.shape[-1]))
     if blocks.shape != shape:
         raise Mismatch(f"blocks has shape {blocks.shape}, but should have {shape}")

@@ -62,11 +62,16 @@ class VideoCase(Case):
         inputs = self.place(device, arrays)
         out = Placed.poisoned(device, arrays["q"].shape, FLOAT_TYPES[self.dtype], self.out_layout)
         call = {**arrays_of(inputs), **self.options, "out": out.array}
-        if self.blocks:
-            foveal.video_sparse_attention(**call)
-        else:
+
+        def attend() -> dict[str, Any]:
+            if self.blocks:
+                foveal.video_sparse_attention(**call)
+                return {}
             _, blocks = foveal.video_sparse_attention(**call, topk=self.topk, return_blocks=True)
-            arrays["blocks"] = reference.to_numpy(blocks)
+            return {"blocks": blocks}
+
+        arrays |= self.repeat(attend, device, {"out": out})
+        if not self.blocks:
             self._require_selection(arrays)
         actual = reference.to_numpy(read_results(inputs, {"out": out})["out"])
 
@@ -122,7 +127,9 @@ class VideoCase(Case):
         if nan:
             tiled[:, ~tiles.real] = np.nan
         used = tiles.slots >= 0
-        tokens = np.empty((self.batch, used.sum(), *channels), FLOAT_TYPES[self.dtype])
+        tokens = np.empty(
+            (self.batch, int(used.sum()), *channels), FLOAT_TYPES[self.dtype], like=tiled
+        )
         tokens[:, tiles.slots[used]] = tiled[:, used]
         return tokens
 

@@ -58,13 +58,18 @@ class BackwardCase(AttentionCase):
             f"d_{name}": Placed.poisoned(device, inputs[name].array.shape, dtype, self.grad_layout)
             for name in "qkv"
         }
-        gradients = foveal.attention_backward(
-            **arrays_of(row_inputs),
-            **self.library_arguments(inputs),
-            deterministic=self.deterministic,
-            grad_dtype=self.grad_dtype,
-            grads=tuple(arrays_of(outputs).values()),
-        )
+
+        def call() -> dict[str, Any]:
+            gradients = foveal.attention_backward(
+                **arrays_of(row_inputs),
+                **self.library_arguments(inputs),
+                deterministic=self.deterministic,
+                grad_dtype=self.grad_dtype,
+                grads=tuple(arrays_of(outputs).values()),
+            )
+            return {"d_sinks": gradients.sinks}
+
+        allocated = self.repeat(call, device, outputs)
         results = read_results(inputs | row_inputs, outputs)
 
         active = rows["d_out"].any(axis=-1) | (rows.get("d_lse", 0) != 0)
@@ -72,7 +77,7 @@ class BackwardCase(AttentionCase):
         if expected.sinks is not None:
             allowed = self._bound * self._sink_terms(arrays["sinks"], rows)
             wanted = (self._copied(x, -1) for x in (expected.sinks, allowed))
-            require_within("d_sinks", to_numpy(gradients.sinks), *wanted)
+            require_within("d_sinks", allocated["d_sinks"], *wanted)
         return error
 
     def _row_arrays(self, arrays: dict[str, HostArray], own: reference.State) -> dict[str, Floats]:
@@ -82,7 +87,8 @@ class BackwardCase(AttentionCase):
         states = [own]
         if self.merged:
             lse = np.where(dead, -np.inf, 5 + 2 * rng.standard_normal(dead.shape))
-            states.append(reference.State.from_output(rng.normal(0, 0.2, own.acc.shape), lse))
+            out = 0.2 * to_numpy(gaussian(rng, own.acc.shape, "float32"))
+            states.append(reference.State.from_output(out, lse))
         state = reference.merge(states, sinks=arrays.get("sinks"))
 
         d_out = to_numpy(gaussian(rng, own.acc.shape, self._out_dtype))

@@ -1,6 +1,8 @@
 """A call of `video_sparse_attention_backward`, on the reference's rounded forward results."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +24,8 @@ class VideoBackwardCase(VideoCase):
     padding_counts: bool = False  # padded rows have a d_out; untiling leaves them none
     zero_gate: bool = False  # which leaves the fine stage's exact zeros to be seen
     deterministic: bool = False
+    # d_out is near this everywhere, or is lowered until the true gradients fit in fp16.
+    loss_scale: float | None = None
 
     d_out_layout: Layout = ROW_MAJOR
     grad_layout: Layout = ROW_MAJOR
@@ -38,10 +42,19 @@ class VideoBackwardCase(VideoCase):
         )
         arrays.setdefault("blocks", blocks.astype(self.index_dtype))
         d_out = gaussian(self.generator().spawn(1)[0], out.shape, self.dtype)
+        if self.loss_scale:
+            d_out = (self.loss_scale * (1 + to_numpy(d_out) / 8)).astype(d_out.dtype)
         queries, _ = self.tiles
         if not self.padding_counts:
             d_out[:, queries.slots[~queries.real & (queries.slots >= 0)]] = 0
         expected = reference.video_sparse_attention_backward(d_out, **arrays, **self.options)
+        if self.loss_scale:
+            largest = max(float(np.abs(x).max(initial=1)) for x in expected if x is not None)
+            factor = min(2.0 ** math.floor(math.log2(2**15 / largest)), 1)
+            d_out = (to_numpy(d_out) * factor).astype(d_out.dtype)
+            for gradient in expected:
+                if gradient is not None:
+                    gradient *= factor
 
         dtype = FLOAT_TYPES[self.dtype]
         inputs = self.place(device, arrays) | {
@@ -53,16 +66,21 @@ class VideoBackwardCase(VideoCase):
             f"d_{name}": Placed.poisoned(device, arrays[name].shape, dtype, self.grad_layout)
             for name in "qkv"
         }
-        gradients = foveal.video_sparse_attention_backward(
-            **arrays_of(inputs),
-            **self.options,
-            deterministic=self.deterministic,
-            grads=tuple(arrays_of(outputs).values()),
-        )
+
+        def call() -> dict[str, Any]:
+            gradients = foveal.video_sparse_attention_backward(
+                **arrays_of(inputs),
+                **self.options,
+                deterministic=self.deterministic,
+                grads=tuple(arrays_of(outputs).values()),
+            )
+            return {"d_gate": gradients.gate}
+
+        allocated = self.repeat(call, device, outputs)
         results = read_results(inputs, outputs)
 
         if expected.gate is not None:
-            compare_values("d_gate", to_numpy(gradients.gate), expected.gate, BOUNDS[self.dtype])
+            compare_values("d_gate", allocated["d_gate"], expected.gate, BOUNDS[self.dtype])
         v_flows = expected.v.any(axis=-1)
         q_flows = expected.q.any(axis=-1) | (d_out.any(axis=-1) & np.isfinite(lse))
         flows = {"d_q": q_flows, "d_k": v_flows, "d_v": v_flows}

@@ -58,7 +58,8 @@ class AppendCase(Case):
         for name, array in (caches.joined(stored) if self.joined else stored).items():
             layout = self.scale_layout if name.endswith("scale") else self.cache_layout
             outputs[name] = Placed(device, array, layout)
-        foveal.append_kv(**caches.as_arguments(arrays_of(inputs | outputs)))
+        arguments = caches.as_arguments(arrays_of(inputs | outputs))
+        self.repeat(lambda: foveal.append_kv(**arguments), device, outputs)
 
         before = caches.as_arguments(stored)
         after = caches.as_arguments(read_results(inputs, outputs))

@@ -8,8 +8,15 @@ import numpy as np
 
 from foveal import reference
 from foveal._paged import paged_attention_into
-from foveal.check.case import FP8_TYPES, arrays_of, gaussian, poisoned_outputs, read_results
-from foveal.check.compare import BOUNDS, Mismatch, compare
+from foveal.check.case import (
+    FP8_TYPES,
+    arrays_of,
+    gaussian,
+    poisoned_outputs,
+    read_results,
+    sink_logits,
+)
+from foveal.check.compare import BOUNDS, Mismatch, compare, level_outlier
 from foveal.check.memory import ROW_MAJOR, Device, HostArray, Layout, Placed
 from foveal.check.paged import caches
 from foveal.check.paged.batch import STALE_INDICES, BatchCase
@@ -32,6 +39,7 @@ class PagedCase(BatchCase):
     scale: float | None = None
     softcap: float | None = None
     sinks: str | None = None  # their type
+    sink_size: int = 4
     lse: bool = True
     stop_at_live_count: bool = False
     keep_padding: bool = False
@@ -40,6 +48,8 @@ class PagedCase(BatchCase):
     trend: Callable[[HostArray], HostArray] | None = None
     score_size: float = 0
     value_size: float = 1
+    outlier: float = 1  # a factor on the values' first channel
+    nan_in_blocks: bool = False  # also in the keys of a listed block that none of its tokens sees
 
     joined: bool = False  # K and V are the halves of one array's rows
     scale_layout: Layout = ROW_MAJOR
@@ -56,7 +66,9 @@ class PagedCase(BatchCase):
         rounding = self.score_size * 2**-21
         tanh_error = 2**-9 if self.softcap and self.dtype != "float32" else 0
         bound = BOUNDS[self.dtype] + rounding
-        return compare(results, self.expected(arrays), bound, rounding + tanh_error)
+        expected = self.expected(arrays)
+        level_outlier(results, expected, self.outlier)
+        return compare(results, expected, bound, rounding + tanh_error)
 
     def results(self, device: Device, arrays: dict[str, HostArray]) -> dict[str, HostArray]:
         inputs = self.place(device, arrays)
@@ -64,12 +76,10 @@ class PagedCase(BatchCase):
         outputs = poisoned_outputs(device, shape, self.dtype, self.out_layout, statistics=False)
         if not self.lse:
             del outputs["lse"]
-        paged_attention_into(
-            **caches.as_arguments(arrays_of(inputs | outputs)),
-            **self.options,
-            stop_at_live_count=self.stop_at_live_count,
-            keep_padding=self.keep_padding,
-        )
+        arguments = caches.as_arguments(arrays_of(inputs | outputs)) | self.options
+        arguments |= {"stop_at_live_count": self.stop_at_live_count}
+        arguments |= {"keep_padding": self.keep_padding}
+        self.repeat(lambda: paged_attention_into(**arguments), device, outputs)
         return read_results(inputs, outputs)
 
     def _fill_kept_padding(self, results: dict[str, HostArray]) -> None:
@@ -99,9 +109,11 @@ class PagedCase(BatchCase):
         q = arrays["q"] = gaussian(rng, (self.tokens, heads, self.head_dim), self.dtype)
         k, v = gaussian(rng, (2, *self.slots_shape, self.kv_heads, self.head_dim), "float32")
         v *= self.value_size
-        used = np.zeros(k.shape[:-1], bool)
+        v[..., 0] *= self.outlier
+        used = np.zeros(k.shape[:-1], bool, like=k)
+        blocks = np.asarray(arrays["blocks"], like=k) if self.lists else None
         for request in self.each_request(batch):
-            used[request.slots] |= self._used_keys(request, arrays.get("blocks"))
+            used[request.slots] |= self._used_keys(request, blocks, like=k)
             if self.trend:
                 q[..., -1] = _TREND_QUERY
                 term = self.trend(request.keys) * self.head_dim**0.5 / _TREND_QUERY
@@ -113,8 +125,9 @@ class PagedCase(BatchCase):
                 arrays[f"{name}_scale"] = scale = caches.scale_for(rng, x, self.fp8, axes)
                 x /= scale
             arrays[name] = x.astype(FP8_TYPES[self.fp8] if self.fp8 else q.dtype)
-        if self.sinks:  # from far below the scores to far above
-            arrays["sinks"] = 4 * gaussian(rng, (heads,), self.sinks)
+        if self.sinks:
+            arrays["sinks"] = sink_logits(rng, heads, self.sinks, self.sink_size)
+        self._spoil_unread_pages(rng, arrays)
         if self.lists:
             unread = self._unread(arrays["blocks"], counts)
             arrays["blocks"][unread] = rng.choice(STALE_INDICES, unread.sum())
@@ -125,12 +138,31 @@ class PagedCase(BatchCase):
         entries = np.arange(lists.shape[-1]) if self.stop_at_live_count else 0
         return np.broadcast_to(entries >= counts[:, None, None], lists.shape)
 
-    def _used_keys(self, request: paged.Request, lists: HostArray | None) -> HostArray:
-        """[keys, Hkv or 1]. A real key that is hidden only by causality must be finite."""
-        if lists is None:
-            return np.maximum.accumulate(request.visible(self.window).any(axis=0))[:, None]
-        by_head = lists[request.rows].swapaxes(0, 1)
-        return np.stack([request.listed(each).any(axis=0) for each in by_head], axis=1)
+    def _used_keys(self, request: paged.Request, lists: HostArray | None, like: Any) -> HostArray:
+        """[keys, Hkv or 1]: whether some row sees a key."""
+        visible = request.visible(self.window, like)[None]
+        if not self.nan_in_blocks and lists is None:
+            return np.maximum.accumulate(visible[0].any(axis=0))[:, None]
+        if not self.nan_in_blocks:
+            visible = (request.keys // paged.BLOCK_KEYS < request.block_counts[:, None])[None]
+        if lists is not None:
+            visible = visible & request.listed(lists[request.rows])
+        used: HostArray = visible.any(axis=1).T
+        return used
+
+    def _spoil_unread_pages(self, rng: np.random.Generator, arrays: dict[str, HostArray]) -> None:
+        """The table's entries before a request's window, or in none of its lists."""
+        if not self.nan_in_blocks:
+            return
+        table = arrays["block_table"]
+        columns = np.arange(table.shape[1])
+        for row, request in zip(table, list(self.each_request(arrays)), strict=True):
+            unread = np.zeros(len(row), bool)
+            if self.window is not None and len(request.positions):
+                unread |= columns < (request.positions[0] - self.window) // self.page_size
+            if self.lists:
+                unread |= ~np.isin(columns, arrays["blocks"][request.rows])
+            row[unread] = rng.choice(STALE_INDICES, unread.sum())
 
     def expected(self, arrays: dict[str, HostArray]) -> reference.State:
         arguments = caches.as_arguments(arrays)

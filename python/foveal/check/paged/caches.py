@@ -19,7 +19,8 @@ PER_SLOT: Scales = ("pth", "pth")
 def scale_for(rng: np.random.Generator, x: HostArray, dtype: str, axes: str) -> HostArray:
     """Scales that x fits, by unequal margins. One that covers nothing but NaN is NaN."""
     shared = tuple(index for index, axis in enumerate("pthd") if axis not in axes)
-    peak = np.fmax.reduce(np.abs(x), shared, keepdims=True)
+    peak = np.asarray(np.abs(x).max(shared, keepdims=True, initial=-1, where=~np.isnan(x)))
+    peak = np.where(peak < 0, np.nan, peak)
     largest = float(ml_dtypes.finfo(FP8_TYPES[dtype]).max)
     scale = np.array(peak / largest * 8 ** rng.random(peak.shape), np.float32)
     return scale if axes else scale.reshape(())

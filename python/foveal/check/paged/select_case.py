@@ -12,7 +12,7 @@ import numpy as np
 from foveal import reference
 from foveal._frameworks import FLOAT_TYPES
 from foveal._paged import rank_blocks_into, select_blocks_into
-from foveal.check.case import BackEnd, arrays_of, read_results
+from foveal.check.case import BackEnd, arrays_of, gaussian, read_results, uniform
 from foveal.check.compare import require_equal
 from foveal.check.memory import Device, HostArray, Placed
 from foveal.check.paged.batch import BatchCase
@@ -41,6 +41,7 @@ class SelectCase(BatchCase):
     def run(self, device: Device) -> float:
         arrays = self.inputs()
         raw, counts = reference.block_scores(**arrays, **self.batch_options)
+        raw = np.asarray(raw)
         forced = paged.forced_scores(raw, counts, self.init_blocks, self.local_blocks)
         visible = np.arange(raw.shape[-1]) < counts[:, None, None]
         wanted: dict[str, HostArray] = {}
@@ -65,7 +66,7 @@ class SelectCase(BatchCase):
             name: Placed(device, np.full_like(array, _UNWRITTEN), self.out_layout)
             for name, array in wanted.items()
         }
-        self._call(arrays_of(inputs | outputs))
+        self.repeat(lambda: self._call(arrays_of(inputs | outputs)), device, outputs)
         for name, values in read_results(inputs, outputs).items():
             if name == "out":
                 require_blocks(values, wanted[name])
@@ -87,14 +88,14 @@ class SelectCase(BatchCase):
         batch = self.batch(rng)
         q = self._queries(rng)
         q[self.block_counts(batch) == 0] = np.nan
-        cache = np.full((*self.slots_shape, self.head_dim), np.nan, np.float32)
+        cache = np.full((*self.slots_shape, self.head_dim), np.nan, np.float32, like=q)
         for request in self.each_request(batch):
             cache[request.slots] = self._keys(rng, request.keys)
         dtype = FLOAT_TYPES[self.dtype]
         return {"index_q": q.astype(dtype), "index_cache": cache.astype(dtype), **batch}
 
     def _coarse_gaussian(self, rng: np.random.Generator, *rows: int) -> HostArray:
-        values = rng.standard_normal((*rows, self.head_dim), np.float32).clip(-4, 4)
+        values = gaussian(rng, (*rows, self.head_dim), "float32").clip(-4, 4)
         result: HostArray = np.round(values * 32) / 32
         return result
 
@@ -120,8 +121,8 @@ class SelectCase(BatchCase):
             keys[(blocks % 3 == 0) | (positions % (3 * paged.BLOCK_KEYS) == 300), 5] = np.nan
             return keys
         if self.scores == "ties":  # a few keys of each block have a 1 or a 2 somewhere
-            rare = rng.random(keys.shape) < 3 / (paged.BLOCK_KEYS * self.head_dim)
-            return np.where(rare, rng.integers(1, 3, keys.shape), 0)
+            rare = uniform(rng, keys.shape) < 3 / (paged.BLOCK_KEYS * self.head_dim)
+            return np.where(rare, 1 + (keys > 0), 0)
         numbers = {
             "equal": 0 * positions,
             "close": 2**19 + blocks * 37 % 61,
