@@ -31,6 +31,7 @@ set(FOVEAL_PORTABLE_SOURCES
     "${_kernels}/mask/block_digest.cpp"
     "${_kernels}/mask/mark_blocks.cu"
     "${_kernels}/mask/reduce_rows.cu"
+    "${_kernels}/mask/seen_keys.cu"
     "${_kernels}/mask/summarize.cu"
     "${_kernels}/merge/merge.cu"
     "${_kernels}/paged/append.cu"

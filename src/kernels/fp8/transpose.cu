@@ -17,8 +17,10 @@
 #include "core/attention_problem.h"
 #include "core/block_pattern.h"
 #include "core/views.h"
+#include "core/window.h"
 #include "foveal/context.h"
 #include "foveal/error.h"
+#include "kernels/mask/seen_keys.h"
 #include "kernels/support/scratch.h"
 #include "tile/warp.cuh"
 
@@ -37,6 +39,7 @@ struct TransposeParams {
   AttentionProblem problem;
   Bytes16* out;
   std::uint32_t* counter;
+  SeenKeys seen;
   int margin_channels;
   int batch;  // 1 if packed
   int head_pieces;
@@ -62,15 +65,6 @@ FOVEAL_DEVICE std::uint32_t group_bits(const TokenRange& range, int first_key) {
   return below(range.first + range.count) & ~below(range.first);
 }
 
-// The keys in some query's window.
-FOVEAL_DEVICE TokenRange keys_in_sight(const AttentionProblem& problem, const Sequence& sequence) {
-  const auto clamped = [&](std::int64_t key) {
-    return static_cast<int>(std::clamp<std::int64_t>(key, 0, sequence.keys.count));
-  };
-  const int first = clamped(sequence.q_offset - problem.window_left);
-  return {first, clamped(sequence.q_offset + sequence.live_queries + problem.window_right) - first};
-}
-
 FOVEAL_DEVICE int packed_start(const AttentionProblem& problem, int sequence_idx) {
   return first_packed_group(sequence_idx,
                             problem.cu_seqlens_k.clamped(sequence_idx, 0, problem.kv_tokens));
@@ -90,7 +84,7 @@ FOVEAL_DEVICE int packed_owner(const AttentionProblem& problem, int group) {
   return low;
 }
 
-FOVEAL_DEVICE GroupKeys find_keys(const TransposeParams& params, int batch, int group) {
+FOVEAL_DEVICE GroupKeys find_keys(const TransposeParams& params, int batch, int head, int group) {
   const AttentionProblem& problem = params.problem;
   const bool packed = problem.cu_seqlens_k.present();
   const int sequence_idx = packed ? packed_owner(problem, group) : batch;
@@ -100,8 +94,12 @@ FOVEAL_DEVICE GroupKeys find_keys(const TransposeParams& params, int batch, int 
   if (group < 0 || group >= ceil_div(keys.count, kGroupKeys)) return {0, 0};
 
   const int first_key = group * kGroupKeys;
+  if (params.seen.words != nullptr) {
+    return {first_key, params.seen.row(batch, head)[first_key / 32] >> first_key % 32};
+  }
   const BlockPattern& blocks = problem.blocks;
-  const std::uint32_t in_sight = group_bits(keys_in_sight(problem, sequence), first_key);
+  const std::uint32_t in_sight =
+      group_bits(keys_in_window(problem, sequence, {0, sequence.live_queries}), first_key);
   if (!blocks.key_sizes.present()) return {keys.first + first_key, in_sight};
   std::uint32_t live = 0;
   const int last = (first_key + kGroupKeys - 1) / params.block_keys;
@@ -117,7 +115,7 @@ FOVEAL_DEVICE void load_piece(const TransposeParams& params, int batch, int head
                               std::uint32_t (&words)[kGroupKeys]) {
   const int channel = piece % params.group_pieces * kPieceChannels;
   if (piece >= params.head_pieces || channel >= params.problem.value_dim) return;
-  const GroupKeys keys = find_keys(params, batch, piece / params.group_pieces);
+  const GroupKeys keys = find_keys(params, batch, head, piece / params.group_pieces);
   const Rows& v = params.problem.v;
   const std::uint8_t* row = static_cast<const std::uint8_t*>(v.data) +
                             v.strides.offset(batch, keys.first_token, head) + channel;
@@ -193,8 +191,8 @@ void transpose_kernel(const FOVEAL_GRID_CONSTANT TransposeParams params) {
 }  // namespace
 
 TransposedValues transpose_values(const AttentionProblem& problem, int padded_value_dim,
-                                  int margin_groups, const Context& context,
-                                  std::uint32_t* counter) {
+                                  int margin_groups, const Context& context, std::uint32_t* counter,
+                                  const SeenKeys& seen) {
   const bool packed = problem.cu_seqlens_k.present();
   const int batch = packed ? 1 : problem.batch;
   const std::int64_t head_groups =
@@ -225,6 +223,7 @@ TransposedValues transpose_values(const AttentionProblem& problem, int padded_va
       TransposeParams{.problem = problem,
                       .out = out,
                       .counter = counter,
+                      .seen = seen,
                       .margin_channels = margin_channels,
                       .batch = batch,
                       .head_pieces = static_cast<int>(head_pieces),

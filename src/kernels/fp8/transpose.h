@@ -6,13 +6,15 @@
 // holds, so the weights, packed in order, are operand A.
 //
 // Every byte is written. Channels past value_dim, keys past a sequence's count or outside every
-// window, and the padding of key blocks are zero, and V is not read there.
+// window, the padding of key blocks, and keys that `seen` leaves out are zero, and V is not read
+// there.
 #pragma once
 
 #include <cstdint>
 
 #include "core/attention_problem.h"
 #include "foveal/context.h"
+#include "kernels/mask/seen_keys.h"
 
 namespace foveal::gpu {
 
@@ -44,6 +46,6 @@ struct TransposedValues {
 // head sizes are multiples of 16.
 TransposedValues transpose_values(const AttentionProblem& problem, int padded_value_dim,
                                   int margin_groups, const Context& context,
-                                  std::uint32_t* counter = nullptr);
+                                  std::uint32_t* counter = nullptr, const SeenKeys& seen = {});
 
 }  // namespace foveal::gpu

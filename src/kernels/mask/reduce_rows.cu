@@ -13,6 +13,7 @@
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
 #include "core/merge_problem.h"
+#include "core/window.h"
 #include "kernels/support/row_grid.cuh"
 #include "tile/key_bits.h"
 #include "tile/masks.cuh"
@@ -178,7 +179,7 @@ void reduce_rows(const BlockDigest::Params& digest, void* stream) {
                             std::countr_zero(chunk_lanes)};
   arch::LaunchShape shape = row_grid(grid);
   shape.overlap_previous = true;
-  if (digest.problem.window_left < kUnbounded || digest.problem.window_right < kUnbounded) {
+  if (has_window(digest.problem)) {
     arch::launch<reduce_rows_kernel<true>>(shape, stream, params);
   } else {
     arch::launch<reduce_rows_kernel<false>>(shape, stream, params);

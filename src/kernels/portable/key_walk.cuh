@@ -87,9 +87,15 @@ FOVEAL_DEVICE void find_pages(Piece& piece, const PagedBatch& batch, const Work&
 FOVEAL_DEVICE Piece find_piece(const Params& params, const Work& work, int number) {
   Piece piece;
   if (params.walk == Walk::kLists) {
-    const ListedPiece listed = params.lists.pieces[work.list_start * kTilePieces + number];
+    const PieceLists& lists = params.lists;
+    const std::int64_t place = work.list_start * kTilePieces + number;
+    const ListedPiece listed = lists.pieces[place];
     piece = clipped_piece(work, listed.first_key(), listed.keys());
-    if (params.lists.inner != nullptr) piece.flags |= Note::kMasked;
+    if (lists.inner != nullptr) {
+      const PieceSight sight = lists.sights[work.q_batch * lists.sight_batch_stride + place];
+      piece.present &= sight.by_some;
+      if ((piece.present & ~std::uint32_t{sight.by_all}) != 0) piece.flags |= Note::kMasked;
+    }
   } else {
     piece = clipped_piece(work, number * kPieceKeys, kPieceKeys);
     if (params.walk == Walk::kMask) apply_mask(piece, params, work);

@@ -1,5 +1,6 @@
 // A warp lists one row of blocks. It marks the chosen columns in a bitmap, a window at a time,
-// which sorts them and drops repeats. A second kernel then joins the inner masks of their entries.
+// which sorts them and drops repeats. A second kernel then joins the inner masks of their entries,
+// and a third finds the keys that those leave in sight, since the others may hold NaN.
 #include "kernels/portable/lists.h"
 
 #include <algorithm>
@@ -16,6 +17,7 @@
 #include "core/tiling.h"
 #include "core/views.h"
 #include "foveal/context.h"
+#include "foveal/tensor.h"
 #include "kernels/support/alignment.h"
 #include "kernels/support/scratch.h"
 #include "tile/warp.cuh"
@@ -30,6 +32,8 @@ constexpr int kWindowWords = 512;
 constexpr int kWindowColumns = 32 * kWindowWords;
 constexpr int kLoadsInFlight = 4;
 constexpr int kInnerThreads = 256;
+constexpr int kSightThreads = 128;
+constexpr Count kSmallScratchBytes = 1 << 20;
 
 struct ListParams {
   BlockPattern blocks;
@@ -47,6 +51,19 @@ struct ListParams {
     const TileBox box = raster.box(column);
     return {box.tokens_before, box.size};
   }
+
+  [[nodiscard]] constexpr int batch_of(int list_idx) const { return list_idx / heads / rows; }
+  [[nodiscard]] constexpr int row_idx_of(int list_idx) const { return list_idx / heads % rows; }
+
+  [[nodiscard]] constexpr BlockRow row_of(int list_idx) const {
+    return blocks.row(batch_of(list_idx), row_idx_of(list_idx), list_idx % heads);
+  }
+};
+
+struct SightParams {
+  ListParams lists;
+  AttentionProblem problem;
+  int sequences;  // that share each list, but have sights of their own
 };
 
 struct Window {
@@ -108,8 +125,7 @@ void list_pieces_kernel(const FOVEAL_GRID_CONSTANT ListParams params) {
   const BlockPattern& blocks = params.blocks;
   const PieceLists& plan = params.plan;
   const int list_idx = arch::block_index();
-  const int unit = list_idx / params.heads;
-  const BlockRow row = blocks.row(unit / params.rows, unit % params.rows, list_idx % params.heads);
+  const BlockRow row = params.row_of(list_idx);
   // BSR lists get room by their entries, so that the plan's size follows the blocks present.
   const Count first_tile = blocks.indptr.present()
                                ? row.offset * params.column_pieces / kTilePieces + list_idx
@@ -144,7 +160,12 @@ FOVEAL_DEVICE int find_piece(const ListedPiece* pieces, int count, int key) {
   return low;
 }
 
-// A thread takes one piece of one row of one entry at a time. Only BSR has inner masks.
+// Those of a piece's keys that come before its key number `end`, which may lie outside it.
+FOVEAL_DEVICE std::uint32_t bits_below(Count end) {
+  return (1U << std::clamp<Count>(end, 0, Count{kPieceKeys})) - 1;
+}
+
+// A thread takes one piece of one row of one entry at a time.
 FOVEAL_KERNEL(kInnerThreads, 4)
 void join_inner_kernel(const FOVEAL_GRID_CONSTANT ListParams params) {
   arch::wait_for_previous_kernel();
@@ -154,7 +175,7 @@ void join_inner_kernel(const FOVEAL_GRID_CONSTANT ListParams params) {
   const int list_idx = arch::block_index() / params.row_slices;
   const PieceList list = plan.lists[list_idx];
   if (list.tiles == 0) return;
-  const BlockRow row = blocks.row(0, list_idx, 0);
+  const BlockRow row = params.row_of(list_idx);
   const Count entry_tasks = Count{plan.inner_rows} * params.column_pieces;
   const int first = arch::block_index() % params.row_slices * kInnerThreads + arch::thread_index();
   for (Count task = first; task < row.entries * entry_tasks;
@@ -165,12 +186,13 @@ void join_inner_kernel(const FOVEAL_GRID_CONSTANT ListParams params) {
     const int column = blocks.column(row, entry);
     if (column < 0) continue;
     const TokenRange keys = params.keys_of(column);
-    const std::uint8_t* const inner =
-        blocks.inner + blocks.inner_strides.offset(row.offset + entry, token, key);
-    std::uint32_t bits = 0;
+    std::uint32_t bits = bits_below(keys.count - key);
+    if (const std::uint8_t* inner = blocks.inner_of(row, entry)) {
+      inner += blocks.inner_strides.offset(0, token, key);
 #pragma unroll
-    for (int i = 0; i < kPieceKeys; ++i) {
-      if (key + i < keys.count && inner[i * blocks.inner_strides.head] != 0) bits |= 1U << i;
+      for (int i = 0; i < kPieceKeys; ++i) {
+        if (key + i < keys.count && inner[i * blocks.inner_strides.head] == 0) bits &= ~(1U << i);
+      }
     }
     if (bits == 0) continue;
     const int piece = find_piece(plan.pieces + list.first_tile * kTilePieces,
@@ -181,17 +203,63 @@ void join_inner_kernel(const FOVEAL_GRID_CONSTANT ListParams params) {
   }
 }
 
+// A block takes one list for one sequence, and a thread one piece at a time.
+FOVEAL_KERNEL(kSightThreads, 8)
+void find_sights_kernel(const FOVEAL_GRID_CONSTANT SightParams params) {
+  arch::wait_for_previous_kernel();
+  arch::allow_next_kernel();
+  const AttentionProblem& problem = params.problem;
+  const PieceLists& plan = params.lists.plan;
+  const int list_idx = arch::block_index() / params.sequences;
+  const int batch = params.lists.batch_of(list_idx) + arch::block_index() % params.sequences;
+  const Sequence sequence = problem.sequence(batch);
+  const int first_token = params.lists.row_idx_of(list_idx) * problem.blocks.block_rows;
+  const int tokens = std::min(sequence.live_queries - first_token, plan.inner_rows);
+  const PieceList list = plan.lists[list_idx];
+  for (int piece = arch::thread_index(); piece < list.tiles * kTilePieces; piece += kSightThreads) {
+    const Count place = list.first_tile * kTilePieces + piece;
+    const TileBits* const rows = plan.inner + place / kTilePieces * plan.inner_rows;
+    const Count position = sequence.q_offset + first_token - plan.pieces[place].first_key();
+    std::uint32_t by_some = 0;
+    std::uint32_t by_all = ~0U;
+#pragma unroll 8
+    for (int token = 0; token < tokens; ++token) {
+      const std::uint32_t bits = rows[token].halves[piece / 2 % 2] >> piece % 2 * kPieceKeys;
+      by_some |= bits & bits_below(position + token + problem.window_right + 1) &
+                 ~bits_below(position + token - problem.window_left);
+      by_all &= bits;
+    }
+    plan.sights[batch * plan.sight_batch_stride + place] = {static_cast<std::uint16_t>(by_some),
+                                                            static_cast<std::uint16_t>(by_all)};
+  }
+}
+
 RowsShape shape_of_lists(const AttentionProblem& problem) {
   const BlockPattern& blocks = problem.blocks;
   return {blocks.varies_by_batch() ? problem.batch : 1, blocks.rows,
           blocks.varies_by_head() ? problem.heads : 1, 1};
 }
 
+// With inner masks, every score of a listed block gets a bit. BSR's own masks are larger than that,
+// but lists may have few.
+bool inner_bits_fit(const AttentionProblem& problem) {
+  const BlockPattern& blocks = problem.blocks;
+  if (blocks.inner == nullptr || blocks.indptr.present()) return true;
+  const double row_keys = static_cast<double>(std::min(blocks.list_length, blocks.columns)) *
+                          round_up(blocks.block_keys, kPieceKeys);
+  const double bytes = static_cast<double>(shape_of_lists(problem).rows()) *
+                       std::min(blocks.block_rows, problem.q_tokens) * row_keys / 8;
+  const Count query_bytes = problem.q_shape().rows() * problem.head_dim * size_of(problem.q.dtype);
+  return bytes <= static_cast<double>(std::max(query_bytes, kSmallScratchBytes));
+}
+
 }  // namespace
 
 bool can_list(const AttentionProblem& problem) {
   return problem.kv_tokens > 0 && problem.kv_tokens <= kMaxListedKeys &&
-         shape_of_lists(problem).rows() <= std::numeric_limits<int>::max();
+         Count{problem.blocks.rows} * problem.batch * shape_of_lists(problem).heads <=
+             std::numeric_limits<int>::max() &&
+         inner_bits_fit(problem);
 }
 
 PieceLists list_pieces(const AttentionProblem& problem, const Tiling& raster,
@@ -208,16 +276,23 @@ PieceLists list_pieces(const AttentionProblem& problem, const Tiling& raster,
   const int inner_rows =
       blocks.inner != nullptr ? std::min(blocks.block_rows, problem.q_tokens) : 0;
 
-  // The lists, their pieces and the inner masks, in one allocation.
+  const int sequences = problem.is_ragged() && shape.batch == 1 ? problem.batch : 1;
+  const Count inner_units = (tiles * inner_rows + 1) / 2;
+  const Count sight_units = inner_rows > 0 ? tiles * sequences : 0;
+
+  // The lists, their pieces, the inner masks and the sights, in one allocation.
   static_assert(sizeof(PieceList) == kTilePieces * sizeof(ListedPiece) &&
-                sizeof(PieceList) == 2 * sizeof(TileBits));
-  auto* const memory = scratch<PieceList>(context, lists + tiles + (tiles * inner_rows + 1) / 2);
+                sizeof(PieceList) == 2 * sizeof(TileBits) &&
+                sizeof(PieceSight) == sizeof(ListedPiece));
+  auto* const memory = scratch<PieceList>(context, lists + tiles + inner_units + sight_units);
   const PieceLists plan{
       .lists = memory,
       .strides = used_strides(shape.contiguous_strides(), shape),
       .pieces = reinterpret_cast<ListedPiece*>(memory + lists),
       .inner = inner_rows > 0 ? reinterpret_cast<TileBits*>(memory + lists + tiles) : nullptr,
-      .inner_rows = inner_rows};
+      .inner_rows = inner_rows,
+      .sights = reinterpret_cast<PieceSight*>(memory + lists + tiles + inner_units),
+      .sight_batch_stride = sequences > 1 ? tiles * kTilePieces : 0};
 
   // A thread of a typical row then has about four tasks.
   const auto slices = static_cast<int>(std::clamp<Count>(tiles * inner_rows / lists / kInnerThreads,
@@ -241,6 +316,10 @@ PieceLists list_pieces(const AttentionProblem& problem, const Tiling& raster,
                                      .threads = kInnerThreads,
                                      .overlap_previous = true},
                                     context.stream, params);
+    arch::launch<find_sights_kernel>({.blocks = static_cast<int>(lists) * sequences,
+                                      .threads = kSightThreads,
+                                      .overlap_previous = true},
+                                     context.stream, SightParams{params, problem, sequences});
   }
   return plan;
 }

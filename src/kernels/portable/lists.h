@@ -39,15 +39,23 @@ struct alignas(8) TileBits {
   std::uint32_t halves[2];
 };
 
+// A bit for each key of a piece.
+struct alignas(4) PieceSight {
+  std::uint16_t by_some;  // live query of the row of blocks, through its inner mask and its window
+  std::uint16_t by_all;   // of the row's inner masks
+};
+
 struct PieceLists {
   PieceList* lists = nullptr;
   Strides strides{};  // `token` steps through rows of blocks; 0 along an axis that broadcasts
   ListedPiece* pieces = nullptr;
   TileBits* inner = nullptr;  // [tile, row of its blocks], if the pattern has inner masks
   int inner_rows = 0;
+  PieceSight* sights = nullptr;         // beside `pieces`, if the pattern has inner masks
+  std::int64_t sight_batch_stride = 0;  // for sequences that share lists but not lengths
 };
 
-// Whether ints can count the lists and their keys.
+// Whether ints can count the lists and their keys, and their inner masks stay in proportion.
 bool can_list(const AttentionProblem& problem);
 
 // Queues the kernels that write the lists into scratch memory. If `raster` has a volume, its tiles

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstdint>
 
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
@@ -11,9 +12,11 @@
 #include "core/merge_problem.h"
 #include "core/video_problem.h"
 #include "core/views.h"
+#include "core/window.h"
 #include "foveal/context.h"
 #include "foveal/tensor.h"
 #include "kernels/fp8/transpose.h"
+#include "kernels/mask/seen_keys.h"
 #include "kernels/sparse/layout.h"
 #include "kernels/sparse/params.h"
 #include "kernels/sparse/steps.h"
@@ -43,6 +46,17 @@ bool fits(const AttentionProblem& problem, int packed_heads) {
          problem.kv_tokens > 0 && problem.kv_tokens < kMaxKeys && has_layout(problem, packed_heads);
 }
 
+// Whether two parts of an item can choose a column whose middle lies between their windows. The
+// plan clips a column only at its ends, and the keys in the gap may hold NaN.
+bool windows_leave_gaps(const Layout& layout) {
+  const AttentionProblem& problem = layout.problem;
+  if (is_fp8(problem.q.dtype)) return false;
+  const RowGroup& group = layout.groups.front();
+  const int rows_between = (kItemTiles * group.tile_parts - 2) / group.row_parts;
+  return std::int64_t{rows_between} * problem.blocks.block_rows >
+         problem.window_left + problem.window_right;
+}
+
 KeyMaps key_maps(const Rows& rows, const RowsShape& shape) {
   return {.step = key_map(rows, shape, kStepKeys), .piece = key_map(rows, shape, kPieceKeys)};
 }
@@ -70,7 +84,11 @@ void run(const Layout& layout, const CoarseTerm& coarse, int multiprocessors,
 
   const bool narrow = std::max(problem.head_dim, problem.value_dim) <= kLargestHead / 2;
   const bool fp8 = is_fp8(problem.q.dtype);
-  if (fp8) params.values = transpose_values(problem, kLargestHead / (narrow ? 2 : 1), 1, context);
+  if (fp8) {
+    const SeenKeys seen = has_window(problem) ? find_seen_keys(problem, context) : SeenKeys{};
+    params.values =
+        transpose_values(problem, kLargestHead / (narrow ? 2 : 1), 1, context, nullptr, seen);
+  }
   params.plan = plan_steps(layout, context);
   kLaunchers.at(fp8 ? 1 : 0).at(narrow ? 0 : 1)(params, context.stream);
   if (!aligned) copy_rows(target, out, problem.out_shape(), context);
@@ -83,11 +101,13 @@ bool suits(const AttentionProblem& problem, int dense_tokens, int dense_keys, in
   if (!fits(problem, packed_heads)) return false;
   const BlockPattern& blocks = problem.blocks;
   if (is_fp8(problem.q.dtype) && blocks.block_keys % kGroupKeys != 0) return false;
-  if (blocks.block_rows % dense_tokens == 0 && blocks.block_keys % dense_keys == 0) {
-    return blocks.key_sizes.present();
-  }
+  const bool fills_dense_tiles =
+      blocks.block_rows % dense_tokens == 0 && blocks.block_keys % dense_keys == 0;
+  if (fills_dense_tiles && !blocks.key_sizes.present()) return false;
 
   const Layout layout = make_layout(problem, packed_heads, {}, multiprocessors);
+  if (windows_leave_gaps(layout)) return false;
+  if (fills_dense_tiles) return true;
   const RowGroup& group = layout.groups.front();
   const double walked = tile_density(layout, group);
   const double row_waste = static_cast<double>(group.row_parts.value()) * kTileRows /

@@ -1,5 +1,5 @@
 // Turns the lists of an item's three tiles into steps. One block plans one item. A tile reads the
-// columns that any of its parts chose.
+// columns that any of its parts chose, less the keys outside their windows, which may hold NaN.
 //
 // The columns are sorted by their set of readers. Within a set, each run of 64 keys is a step, and
 // what is left of the blocks is packed into more steps, in pieces of 16. The seven sets' steps are
@@ -16,7 +16,9 @@
 #include "arch/sm90/thread.cuh"
 #include "core/arithmetic.h"
 #include "core/block_pattern.h"
+#include "core/half.h"
 #include "core/views.h"
+#include "core/window.h"
 #include "foveal/context.h"
 #include "kernels/sparse/layout.h"
 #include "kernels/support/scratch.h"
@@ -42,6 +44,7 @@ struct Params {
   int parted_list_steps;
   std::int64_t parted_steps;
   std::int64_t all_steps;
+  bool clips_columns;
 };
 
 // Whole steps in the low half, and left-over pieces in the high half.
@@ -85,6 +88,8 @@ struct Storage {
   int first_step[kSets + 1];                   // of each set, if the sets went one after another
   std::uint16_t places[kWindowSteps + kSets];  // where each of those steps goes instead
   int later_column[kWarps];
+  int key_begin[kItemWarps];  // of the windows of each warp's part
+  int key_end[kItemWarps];
 };
 
 class Planner {
@@ -130,6 +135,10 @@ class Planner {
     const int key_begin = sight.begin + rows.first_token();
     const int key_end = sight.end + rows.first_token() + live - 1;
     if (live <= 0 || key_end <= 0) return {};
+    if (params_.clips_columns && tile::lane_index() % kWarpLanes == 0) {
+      shared_.key_begin[warp] = key_begin;
+      shared_.key_end[warp] = key_end;
+    }
     Reader reader{
         .row = blocks_.row(unit / params_.kv_heads, rows.block_row, rows.first_head),
         .column_begin = 0,
@@ -227,6 +236,20 @@ class Planner {
     return later;
   }
 
+  // From the first key that these warps see to the last. `suits` rules out gaps in between.
+  [[nodiscard]] FOVEAL_DEVICE TokenRange keys_for(unsigned warps, int column) const {
+    const TokenRange keys = layout_.keys_of(column, keys_);
+    if (!params_.clips_columns) return keys;
+    int first = keys.first + keys.count;
+    int end = keys.first;
+    for (; warps != 0; warps &= warps - 1) {
+      first = std::min(first, shared_.key_begin[arch::lowest_bit(warps)]);
+      end = std::max(end, shared_.key_end[arch::lowest_bit(warps)]);
+    }
+    first = std::max(first, keys.first);
+    return {first, std::max(std::min(end, keys.first + keys.count) - first, 0)};
+  }
+
   // Each thread has a run of columns. Calls `visit(set, warps, keys)` for those that have readers.
   template <class Visit>
   FOVEAL_DEVICE void for_own_columns(const Visit& visit) const {
@@ -234,7 +257,7 @@ class Planner {
     const int share = ceil_div(size, kThreads);
     for (int column = thread_ * share; column < std::min((thread_ + 1) * share, size); ++column) {
       const unsigned warps = shared_.chosen[column];
-      if (warps != 0) visit(set_of(warps), warps, layout_.keys_of(window_ + column, keys_));
+      if (warps != 0) visit(set_of(warps), warps, keys_for(warps, window_ + column));
     }
   }
 
@@ -367,6 +390,9 @@ StepPlan plan_steps(const Layout& layout, const Context& context) {
     parted_steps = parted_lists > 0 ? all_steps : 0;
   }
 
+  // FP8 values come in whole groups, in which their pre-pass has zeroed what no query sees.
+  const bool clips_columns = has_window(problem) && !is_fp8(problem.q.dtype);
+
   // The counter, the lists, the steps and the choices, in one allocation.
   static_assert(sizeof(StepList) == sizeof(Step) && 2 * sizeof(Choices) == sizeof(Step));
   Step* const memory = scratch<Step>(context, 1 + lists + all_steps + (parted_steps + 1) / 2);
@@ -390,7 +416,8 @@ StepPlan plan_steps(const Layout& layout, const Context& context) {
                                          .list_steps = room_for(1),
                                          .parted_list_steps = room_for(finest.tile_parts),
                                          .parted_steps = parted_steps,
-                                         .all_steps = all_steps});
+                                         .all_steps = all_steps,
+                                         .clips_columns = clips_columns});
   return plan;
 }
 
