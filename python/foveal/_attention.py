@@ -217,15 +217,16 @@ class AttentionCall:
         if is_scaled:
             scales = [scale_array(framework, q, each) for each in scales]
 
+        left, right = (None, None) if window is None else window_sides(window)
         pattern: Any
         sizes: tuple[int | None, ...]
         pattern, sizes = _NO_PATTERN
         self._is_plain = not is_scaled
         if isinstance(mask, BlockMask):
-            pattern, sizes = mask.arrays_for(framework, q), mask.sizes
+            sight = (causal, left, right, q_offset, q_lens, kv_lens)
+            pattern, sizes = mask.arrays_for(framework, q, sight), mask.sizes
             mask, self._is_plain = None, False
 
-        left, right = (None, None) if window is None else window_sides(window)
         self.inputs = (
             q, k, v, cu_seqlens_q, cu_seqlens_k, kv_lens, q_lens, mask, sinks, *pattern, *scales,
         )  # fmt: skip

@@ -2,15 +2,22 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from foveal._frameworks import Array, Framework
 from foveal._integers import integer, sides
 from foveal._tracing import Tensor, is_traced, torch
 
-Block: TypeAlias = int | Sequence[int]
+if TYPE_CHECKING:
+    from foveal._flex import SharedBlocks
 
-ARRAY_NAMES = ("keep", "indices", "counts", "indptr", "inner", "kv_block_sizes")
+Block: TypeAlias = int | Sequence[int]
+# A call's `causal`, the two sides of its `window`, `q_offset`, `q_lens` and `kv_lens`.
+Sight: TypeAlias = tuple[Any, ...]
+
+ARRAY_NAMES = ("keep", "indices", "counts", "indptr", "inner", "kv_block_sizes", "inner_indices")
+_INNER_NAMES = ("inner", "inner_indices")
+PRIVATE_FIELDS = ("_copies", "_shared", "_clear_diagonals")
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -31,8 +38,12 @@ class BlockMask:
     indptr: Array | None = None
     inner: Array | None = None
     kv_block_sizes: Array | None = None
+    inner_indices: Array | None = None  # as `indices`: each entry's place in `inner`, or -1 if full
     # Only for a mask from SciPy, which has no device: its arrays on each device that has used it.
     _copies: dict[object, list[Array | None]] | None = field(default=None, repr=False)
+    # Only for a mask from FlexAttention. `inner` hides no score whose key - query is in this range.
+    _clear_diagonals: tuple[int, int] | None = field(default=None, repr=False)
+    _shared: "SharedBlocks | None" = field(default=None, repr=False)
 
     @classmethod
     def from_blocks(
@@ -138,29 +149,28 @@ class BlockMask:
 
     @classmethod
     def from_flex(cls, flex_block_mask: Any) -> "BlockMask":
-        """The blocks of a FlexAttention `BlockMask`, partial and full alike.
+        """What a FlexAttention `BlockMask` shows.
 
-        Its `mask_mod` is not run: pass `causal` or `window` to mask within the blocks.
+        This runs its `mask_mod` on the partial blocks and keeps the result. It waits for the
+        device, so make the mask before a CUDA graph is captured.
         """
         flex = flex_block_mask
         if not hasattr(flex, "full_kv_num_blocks"):
             raise TypeError(
                 f"flex_block_mask must be FlexAttention's BlockMask, got {type(flex).__name__}"
             )
-        import torch
+        from foveal._flex import lists_of  # which needs torch
 
-        def padded(indices: Array, counts: Array) -> Array:
-            entries = torch.arange(indices.shape[-1], device=indices.device)
-            return indices.masked_fill(entries >= counts[..., None], -1)
-
-        lists = padded(flex.kv_indices, flex.kv_num_blocks)
-        if flex.full_kv_num_blocks is not None:
-            lists = torch.cat([lists, padded(flex.full_kv_indices, flex.full_kv_num_blocks)], -1)
-        block = _block_sides(flex.BLOCK_SIZE)
-        return cls.from_indices(
-            lists[(None,) * (4 - lists.ndim)],
-            kv_blocks=-(-flex.seq_lengths[1] // block[1]),
-            block=block,
+        lists = lists_of(flex, _block_sides(flex.BLOCK_SIZE))
+        return cls(
+            block=lists.block,
+            shape=lists.shape,
+            kv_blocks=-(-flex.seq_lengths[1] // lists.block[1]),
+            indices=lists.indices,
+            inner=lists.inner,
+            inner_indices=lists.inner_indices,
+            _shared=lists.shared,
+            _clear_diagonals=lists.clear_diagonals,
         )
 
     @property
@@ -168,8 +178,32 @@ class BlockMask:
         """The block's sides, the shape and `kv_blocks`, as C++ reads them."""
         return (*self.block, *(self.shape or (None, None)), self.kv_blocks)
 
-    def arrays_for(self, framework: Framework, q: Array) -> list[Array | None]:
+    def for_sizes(self, batch: int, heads: int) -> "BlockMask":
+        """The mask, with all the arrays that a call of these sizes needs."""
+        if self._shared is None:
+            return self
+        inner, inner_indices = self._shared.inner_for(batch, heads, self.inner, self.inner_indices)
+        return BlockMask(
+            block=self.block,
+            shape=self.shape,
+            indices=self.indices,
+            inner=inner,
+            inner_indices=inner_indices,
+        )
+
+    def _is_whole_within(self, sight: Sight) -> bool:
+        """Whether the call's own window hides all that the inner masks do."""
+        if self._clear_diagonals is None or self.shape is None:
+            return False
+        lowest, highest = _diagonals(self.shape, *sight)
+        return self._clear_diagonals[0] <= lowest and highest <= self._clear_diagonals[1]
+
+    def arrays_for(self, framework: Framework, q: Array, sight: Sight) -> list[Array | None]:
         """The arrays of `ARRAY_NAMES`, for a call on `q`."""
+        if self._shared is not None and isinstance(q, Tensor) and q.ndim == 4:
+            return self.for_sizes(q.shape[0], q.shape[2]).arrays_for(framework, q, sight)
+        if self._is_whole_within(sight):  # which the faster kernels take
+            return [None if name in _INNER_NAMES else getattr(self, name) for name in ARRAY_NAMES]
         arrays = [getattr(self, name) for name in ARRAY_NAMES]
         if self._copies is None:
             return arrays
@@ -186,6 +220,33 @@ class BlockMask:
             return copies()
         with torch.inference_mode(False):  # a later call may have to save them for its gradient
             return self._copies.setdefault(place, copies())
+
+
+def _diagonals(
+    shape: tuple[int, ...],
+    causal: Any,
+    left: Any,
+    right: Any,
+    q_offset: Any,
+    q_lens: Any,
+    kv_lens: Any,
+) -> tuple[int, int]:
+    """Bounds on key - query among the scores that a call sees. C++ checks the arguments later."""
+    queries, keys = shape
+    lowest, highest = 1 - queries, keys - 1
+    if q_offset is None:
+        least_offset = keys - queries if kv_lens is None else -queries
+        most_offset = keys - queries if q_lens is None else keys
+    elif isinstance(q_offset, int):
+        least_offset = most_offset = q_offset
+    else:
+        return lowest, highest
+    right = 0 if causal is True else right
+    if isinstance(left, int) and left >= 0:
+        lowest = max(lowest, least_offset - left)
+    if isinstance(right, int) and right >= 0:
+        highest = min(highest, most_offset + right)
+    return lowest, highest
 
 
 def _block_sides(block: Any) -> tuple[int, ...]:

@@ -33,8 +33,13 @@ void require_one_form(const BlockMask& mask) {
     fail(ErrorKind::value, "counts is given with ", mask.keep ? "keep" : "indptr",
          ", but goes only with lists of indices");
   }
-  if (mask.inner && !mask.indptr) {
-    fail(ErrorKind::value, "inner is given without indptr, but goes only with a BSR mask");
+  if (mask.inner && !mask.indptr && !mask.inner_indices) {
+    fail(
+        ErrorKind::value,
+        "inner is given without indptr or inner_indices, but needs one of them to find its blocks");
+  }
+  if (mask.inner_indices && (!mask.inner || mask.keep || mask.indptr)) {
+    fail(ErrorKind::value, "inner_indices is given, but goes only with inner and lists of indices");
   }
 }
 
@@ -96,17 +101,36 @@ void set_counts(BlockPattern& pattern, const Argument& counts, const AttentionPr
   pattern.counts.stride = 1;
 }
 
-void set_bsr(BlockPattern& pattern, const BlockMask& mask, const Argument& indptr,
-             const Argument& indices, const Outputs& outputs) {
+void set_bsr(BlockPattern& pattern, const Argument& indptr, const Argument& indices) {
   indptr.require_shape({pattern.rows + 1}, "an offset for each row of blocks, and one more");
   indices.require_rank(1, "[blocks], since indptr is given");
   pattern.indptr = indptr.index_vector();
   pattern.indices = indices.index_vector();
   pattern.list_length = indices.count(0, "blocks");
-  if (!mask.inner) return;
-  const Argument inner = outputs.input({"inner"}, *mask.inner, kBooleanOnly);
-  inner.require_shape({pattern.list_length, mask.block_rows, mask.block_keys},
-                      "a mask of the block's size for each entry of indices");
+}
+
+void set_inner_indices(BlockPattern& pattern, const Argument& indices,
+                       const AttentionProblem& problem) {
+  indices.require_rank(4, "[B or 1, H or 1, rows of blocks, as indices]");
+  pattern.inner_index_strides = row_strides(indices, pattern.rows, problem);
+  if (indices.tensor().shape[3] != pattern.list_length) {
+    fail(ErrorKind::value, "inner_indices has shape ", indices.shape(), ", but must end with ",
+         pattern.list_length, ", as indices does");
+  }
+  pattern.inner_indices = indices.index_vector();
+  pattern.inner_indices.stride = indices.tensor().strides[3];
+}
+
+void set_inner(BlockPattern& pattern, const BlockMask& mask, const Argument& inner) {
+  if (mask.indptr) {
+    pattern.inner_count = pattern.list_length;
+  } else {
+    inner.require_rank(3, "[masks, rows, keys]");
+    pattern.inner_count = inner.count(0, "masks");
+  }
+  inner.require_shape({pattern.inner_count, mask.block_rows, mask.block_keys},
+                      mask.indptr ? "a mask of the block's size for each entry of indices"
+                                  : "masks of the block's size");
   const auto& strides = inner.tensor().strides;
   pattern.inner = booleans(inner);
   pattern.inner_strides = {.batch = strides[0], .token = strides[1], .head = strides[2]};
@@ -120,6 +144,44 @@ void check_bsr_values(const BlockPattern& pattern, const IndexReader& reader) {
     if (indices[entry] < pattern.columns) continue;
     fail(ErrorKind::value, "indices[", entry, "] is ", indices[entry], ", but must be below ",
          pattern.columns, ", the number of key blocks");
+  }
+}
+
+struct Limit {
+  int count;
+  const char* meaning;
+};
+
+// Every entry that `counts` leaves in a row must be below the limit.
+void check_lists(const char* name, const Tensor& indices, const Strides& strides, Limit limit,
+                 const Tensor* counts, const BlockPattern& pattern, const IndexReader& reader) {
+  const HostTable lists = reader.table(name, indices);
+  std::optional<HostTable> lengths;
+  if (counts != nullptr) lengths.emplace(reader.table("counts", *counts));
+
+  const auto check_row = [&](std::int64_t batch, std::int64_t head, std::int64_t row) {
+    const std::int64_t length =
+        lengths ? (*lengths)[pattern.count_strides.offset(batch, row, head)] : pattern.list_length;
+    if (length < 0 || length > pattern.list_length) {
+      fail(ErrorKind::value, "counts", Axes{std::array{batch, head, row}}, " is ", length,
+           ", but must be from 0 to ", pattern.list_length, ", the length of a row of ", name);
+    }
+    const std::int64_t first = strides.offset(batch, row, head);
+    for (std::int64_t entry = 0; entry < length; ++entry) {
+      const std::int64_t index = lists[first + entry * indices.strides[3]];
+      if (index < limit.count) continue;
+      fail(ErrorKind::value, name, Axes{std::array{batch, head, row, entry}}, " is ", index,
+           ", but must be below ", limit.count, ", ", limit.meaning);
+    }
+  };
+  const auto extent = [&](int axis) {
+    const bool counts_decide = counts != nullptr && indices.shape[axis] == 1;
+    return counts_decide ? counts->shape[axis] : indices.shape[axis];
+  };
+  for (std::int64_t batch = 0; batch < extent(0); ++batch) {
+    for (std::int64_t head = 0; head < extent(1); ++head) {
+      for (std::int64_t row = 0; row < pattern.rows; ++row) check_row(batch, head, row);
+    }
   }
 }
 
@@ -141,8 +203,7 @@ BlockPattern pattern_of(const BlockMask& mask, const AttentionProblem& problem,
   if (mask.indices) {
     const Argument indices = outputs.input({"indices"}, *mask.indices, kIndexTypes);
     if (mask.indptr) {
-      set_bsr(pattern, mask, outputs.input({"indptr"}, *mask.indptr, kIndexTypes), indices,
-              outputs);
+      set_bsr(pattern, outputs.input({"indptr"}, *mask.indptr, kIndexTypes), indices);
     } else {
       set_lists(pattern, indices, problem);
     }
@@ -150,6 +211,11 @@ BlockPattern pattern_of(const BlockMask& mask, const AttentionProblem& problem,
   if (mask.counts) {
     set_counts(pattern, outputs.input({"counts"}, *mask.counts, kIndexTypes), problem);
   }
+  if (mask.inner_indices) {
+    set_inner_indices(pattern, outputs.input({"inner_indices"}, *mask.inner_indices, kIndexTypes),
+                      problem);
+  }
+  if (mask.inner) set_inner(pattern, mask, outputs.input({"inner"}, *mask.inner, kBooleanOnly));
   if (mask.kv_block_sizes) {
     const Argument sizes = outputs.input({"kv_block_sizes"}, *mask.kv_block_sizes, kIndexTypes);
     sizes.require_shape({pattern.columns}, "one size for each column of blocks");
@@ -160,34 +226,8 @@ BlockPattern pattern_of(const BlockMask& mask, const AttentionProblem& problem,
 
 void check_list_values(const char* name, const Tensor& indices, const Tensor* counts,
                        const BlockPattern& pattern, const IndexReader& reader) {
-  const HostTable lists = reader.table(name, indices);
-  std::optional<HostTable> lengths;
-  if (counts != nullptr) lengths.emplace(reader.table("counts", *counts));
-
-  const auto check_row = [&](std::int64_t batch, std::int64_t head, std::int64_t row) {
-    const std::int64_t length =
-        lengths ? (*lengths)[pattern.count_strides.offset(batch, row, head)] : pattern.list_length;
-    if (length < 0 || length > pattern.list_length) {
-      fail(ErrorKind::value, "counts", Axes{std::array{batch, head, row}}, " is ", length,
-           ", but must be from 0 to ", pattern.list_length, ", the length of a row of ", name);
-    }
-    const std::int64_t first = pattern.strides.offset(batch, row, head);
-    for (std::int64_t entry = 0; entry < length; ++entry) {
-      const std::int64_t column = lists[first + entry * pattern.indices.stride];
-      if (column < pattern.columns) continue;
-      fail(ErrorKind::value, name, Axes{std::array{batch, head, row, entry}}, " is ", column,
-           ", but must be below ", pattern.columns, ", the number of key blocks");
-    }
-  };
-  const auto extent = [&](int axis) {
-    const bool counts_decide = counts != nullptr && indices.shape[axis] == 1;
-    return counts_decide ? counts->shape[axis] : indices.shape[axis];
-  };
-  for (std::int64_t batch = 0; batch < extent(0); ++batch) {
-    for (std::int64_t head = 0; head < extent(1); ++head) {
-      for (std::int64_t row = 0; row < pattern.rows; ++row) check_row(batch, head, row);
-    }
-  }
+  check_lists(name, indices, pattern.strides, {pattern.columns, "the number of key blocks"}, counts,
+              pattern, reader);
 }
 
 void check_block_values(const BlockMask& mask, const BlockPattern& pattern,
@@ -196,6 +236,11 @@ void check_block_values(const BlockMask& mask, const BlockPattern& pattern,
     check_bsr_values(pattern, reader);
   } else if (mask.indices) {
     check_list_values("indices", *mask.indices, pointer_to(mask.counts), pattern, reader);
+  }
+  if (mask.inner_indices) {
+    check_lists("inner_indices", *mask.inner_indices, pattern.inner_index_strides,
+                {pattern.inner_count, "the number of inner masks"}, pointer_to(mask.counts),
+                pattern, reader);
   }
   reader.vector("kv_block_sizes", pattern.key_sizes, pattern.columns)
       .require_sizes(mask.block_keys, "the keys in a block");

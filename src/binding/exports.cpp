@@ -44,6 +44,7 @@ std::optional<BlockMask> read_block_mask(Arguments& arguments) {
   mask.indptr = arguments.optional_tensor("indptr");
   mask.inner = arguments.optional_tensor("inner");
   mask.kv_block_sizes = arguments.optional_tensor("kv_block_sizes");
+  mask.inner_indices = arguments.optional_tensor("inner_indices");
   return mask;
 }
 

@@ -47,8 +47,7 @@ void BlockKeys::for_each_block(int row, Function function) const {
       count += static_cast<unsigned>(column - window.first) < static_cast<unsigned>(window.count);
     }
     for (int at = 0; at < count; ++at) {
-      function(
-          Block{columns[at], pattern.keys_of(columns[at], keys).count, list.offset + entries[at]});
+      function(Block{columns[at], pattern.keys_of(columns[at], keys).count, entries[at]});
     }
   }
 }
@@ -120,20 +119,24 @@ void BlockKeys::show_blocks(int row) {
     std::uint32_t* plane = visible_.data() + query / kWordBits * plane_stride_;
     const int first_bit = query % kWordBits;
     const int bit_count = std::min(end - query, kWordBits - first_bit);
+    const std::uint32_t bits = ~0U >> (kWordBits - bit_count) << first_bit;
+    const auto show_whole = [=](const Block& block) {
+      std::uint32_t* words = plane + places[block.column];
+      for (int key = 0; key < block.key_count; ++key) words[key] |= bits;
+    };
     if (pattern.inner == nullptr) {
-      const std::uint32_t bits = ~0U >> (kWordBits - bit_count) << first_bit;
-      for_each_block(row, [=](const Block& block) {
-        std::uint32_t* words = plane + places[block.column];
-        for (int key = 0; key < block.key_count; ++key) words[key] |= bits;
-      });
+      for_each_block(row, show_whole);
     } else {
       const Strides strides = pattern.inner_strides;
-      const std::uint8_t* inner = pattern.inner + (query - row_start) * strides.token;
-      for_each_block(row, [=](const Block& block) {
+      const BlockRow list = pattern.row(batch_, row, head_);
+      for_each_block(row, [=, &pattern](const Block& block) {
+        const std::uint8_t* inner = pattern.inner_of(list, block.entry);
+        if (inner == nullptr) return show_whole(block);
+        inner += (query - row_start) * strides.token;
         std::uint32_t* words = plane + places[block.column];
         for (int bit = 0; bit < bit_count; ++bit) {
           for (int key = 0; key < block.key_count; ++key) {
-            const bool shown = inner[strides.offset(block.entry, bit, key)] != 0;
+            const bool shown = inner[strides.offset(0, bit, key)] != 0;
             words[key] |= std::uint32_t{shown} << (first_bit + bit);
           }
         }

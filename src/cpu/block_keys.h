@@ -30,7 +30,7 @@ class BlockKeys {
   struct Block {
     int column;
     int key_count;
-    std::int64_t entry;  // in the inner masks
+    int entry;  // in its row
   };
 
   template <class Function>

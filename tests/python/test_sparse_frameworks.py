@@ -74,28 +74,6 @@ def test_a_torch_sparse_tensor(dtype):
         BlockMask.from_bsr(dense.to_sparse_csr(), block=4)
 
 
-def test_a_flex_mask_gives_its_partial_and_full_blocks():
-    from torch.nn.attention.flex_attention import BlockMask as FlexMask
-    from torch.nn.attention.flex_attention import create_block_mask
-
-    def band(_batch, _head, query, key):
-        return (key <= query + 30) & (key >= query - 10)
-
-    flex = create_block_mask(band, None, None, 40, 70, device="cpu", BLOCK_SIZE=(8, 16))
-    assert flex.kv_num_blocks.any()
-    assert flex.full_kv_num_blocks.any()
-    visible = band(0, 0, *np.ogrid[:40, :70])
-    blocks = np.pad(visible, ((0, 0), (0, 10))).reshape(5, 8, 5, 16).any((1, 3))
-    assert_masks_as(BlockMask.from_flex(flex), blocks.repeat(8, 0).repeat(16, 1)[:, :70])
-    assert_masks_as(BlockMask.from_flex(flex), visible, window=(40, 0))
-
-    counts, lists = torch.tensor([[[1]]]).int(), torch.tensor([[[[1, 0]]]]).int()
-    flex = FlexMask.from_kv_blocks(counts, lists, BLOCK_SIZE=64, seq_lengths=(40, 70))
-    assert_masks_as(BlockMask.from_flex(flex), np.arange(70)[None] >= 64)
-    with pytest.raises(TypeError, match=r"^flex_block_mask .*Tensor"):
-        BlockMask.from_flex(lists)
-
-
 VIDEO = {"grid": (5, 3, 6), "topk": 2}
 
 

@@ -131,7 +131,8 @@ def ulysses_attention(
     if not isinstance(mask, foveal.BlockMask):
         mask = queries.own("mask", mask, 1)
     elif mask.indptr is None:  # a BSR pattern serves every head
-        names = ("keep", "indices", "counts")
+        mask = mask.for_sizes(q.shape[0], q.shape[-2])
+        names = ("keep", "indices", "counts", "inner_indices")
         arrays = {name: queries.own(name, getattr(mask, name), 1) for name in names}
         mask = dataclasses.replace(mask, **arrays)
     sinks = queries.own("sinks", sinks, 0, broadcasts=False)

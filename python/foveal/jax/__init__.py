@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 import foveal
-from foveal._block_mask import ARRAY_NAMES
+from foveal._block_mask import ARRAY_NAMES, PRIVATE_FIELDS
 from foveal._frameworks import Array, DType
 from foveal.jax import _gradients
 from foveal.jax._custom_call import trace
@@ -134,7 +134,7 @@ def _register_state(kind: type[foveal.State]) -> None:
 def _register_containers() -> None:
     """Makes them pytrees, so that they pass into and out of `jit`. `Quantized` is one already."""
     register = jax.tree_util.register_dataclass
-    register(foveal.BlockMask, ARRAY_NAMES, ("block", "shape", "kv_blocks"), ("_copies",))
+    register(foveal.BlockMask, ARRAY_NAMES, ("block", "shape", "kv_blocks"), PRIVATE_FIELDS)
     register(foveal.Softplus, ("A_log", "dt_bias"), ())
     register(foveal.Bounded, ("A_log", "dt_bias"), ("lower_bound",))
     _register_state(foveal.State)

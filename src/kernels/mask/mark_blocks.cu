@@ -112,9 +112,12 @@ FOVEAL_DEVICE void mark_row(const MarkParams& params, const Window& window, int 
       window.mark_every_eighth(pattern.keys_of(column, window.end), entry_lane);
     } else {
       const TokenRange keys = pattern.keys_of(column, window.end);
-      const std::uint8_t* const inner =
-          pattern.inner + pattern.inner_strides.offset(block_row.offset + entry,
-                                                       row - block_row_idx * pattern.block_rows, 0);
+      const std::uint8_t* inner = pattern.inner_of(block_row, entry);
+      if (inner == nullptr) {
+        if (entry_lane < kSpanWords) window.mark_every_eighth(keys, entry_lane);
+        return;
+      }
+      inner += (row - block_row_idx * pattern.block_rows) * pattern.inner_strides.token;
 #pragma unroll 1
       for (int key = std::max(first_key - keys.first, 0) + entry_lane; key < keys.count;
            key += entry_lanes) {

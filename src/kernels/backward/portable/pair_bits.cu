@@ -98,23 +98,22 @@ FOVEAL_DEVICE void show(std::uint32_t* words, TokenRange tokens, const Bits& bit
 struct Block {
   int batch;
   int head;
-  std::int64_t entry;  // for an inner mask
   TokenRange owned;
   TokenRange streamed;
 };
 
-// Cells are tokens, which the entry's lanes share out.
-FOVEAL_DEVICE void show_inner(const DigestParams& params, const Block& block, int entry_lane) {
-  const BlockPattern& pattern = params.problem.blocks;
-  const Strides& strides = pattern.inner_strides;
+// Cells are tokens, which the entry's lanes share out. A null `mask` shows the whole block.
+FOVEAL_DEVICE void show_inner(const DigestParams& params, const Block& block,
+                              const std::uint8_t* mask, int entry_lane) {
+  const Strides& strides = params.problem.blocks.inner_strides;
   const std::int64_t owned_stride = params.owns_keys ? strides.head : strides.token;
   const std::int64_t streamed_stride = params.owns_keys ? strides.token : strides.head;
   const int end = std::min(block.owned.first + block.owned.count, params.end_cell);
   for (int cell = std::max(block.owned.first, params.bits.first_cell) + entry_lane; cell < end;
        cell += params.entry_lanes) {
-    const std::uint8_t* const inner =
-        pattern.inner + block.entry * strides.batch + (cell - block.owned.first) * owned_stride;
     show(params.bits.of_cell(block.batch, cell, block.head), block.streamed, [&](int first) {
+      if (mask == nullptr) return ~0U;
+      const std::uint8_t* const inner = mask + (cell - block.owned.first) * owned_stride;
       const int shift = first - block.streamed.first;
       std::uint32_t bits = 0;
       for (int i = std::max(-shift, 0); i < kWordBits && shift + i < block.streamed.count; ++i) {
@@ -146,11 +145,12 @@ void digest_pattern_kernel(const FOVEAL_GRID_CONSTANT DigestParams params) {
     const int column = pattern.column(list, static_cast<int>(entry));
     if (column < 0) continue;
     const TokenRange keys = pattern.keys_of(column, problem.kv_tokens);
-    const Block block{place.batch, head, list.offset + entry, params.owns_keys ? keys : queries,
+    const Block block{place.batch, head, params.owns_keys ? keys : queries,
                       params.owns_keys ? queries : keys};
     const int cell = params.owns_keys ? column : row;
     if (pattern.inner != nullptr) {
-      show_inner(params, block, thread % params.entry_lanes);
+      show_inner(params, block, pattern.inner_of(list, static_cast<int>(entry)),
+                 thread % params.entry_lanes);
     } else if (keys.count > 0 && cell >= params.bits.first_cell && cell < params.end_cell) {
       show(params.bits.of_cell(place.batch, cell, head), block.streamed,
            [](int /*first*/) { return ~0U; });
