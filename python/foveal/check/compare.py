@@ -72,7 +72,7 @@ def compare(
     out = actual["out"]
     if "row_sum" in actual:  # by the true sum, so that rows weigh alike and a wrong maximum shows
         out = out / np.where(live, expected.row_sum, 1)[..., None]
-    return _require_rows("out", out, expected.out, live, bound)
+    return _require_rows("out", out, expected.out, live, bound, expected.row_sum)
 
 
 def level_outlier(results: dict[str, Any], expected: reference.State, factor: float) -> None:
@@ -174,11 +174,17 @@ def _require_close(name: str, actual: Floats, wanted: Floats, live: Any, allowed
         )
 
 
-def _require_rows(name: str, actual: Floats, wanted: Floats, live: Any, bound: float) -> float:
+def _require_rows(
+    name: str, actual: Floats, wanted: Floats, live: Any, bound: float, row_sum: Any = None
+) -> float:
     """Checks the error of the whole and of each row, and returns the former."""
     errors = np.linalg.norm(actual - wanted, axis=-1)
     sizes = np.linalg.norm(wanted, axis=-1)
     typical = np.sqrt(np.mean(sizes[live] ** 2))
+    if row_sum is not None and _by_chance.get():
+        # An average of many values is small, and would hide beside rows that see a few.
+        spread = np.sqrt(np.mean((sizes**2 * row_sum)[live]) / np.where(live, row_sum, 1))
+        typical = np.minimum(typical, spread)
     wrong = errors > _ROW_ALLOWANCE * bound * np.maximum(sizes, typical)
     error = float(np.linalg.norm(errors) / (np.linalg.norm(sizes) or 1.0))
     if wrong.any():

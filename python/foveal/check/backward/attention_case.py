@@ -16,7 +16,7 @@ from foveal.check.attention_case import AttentionCase
 from foveal.check.case import BackEnd, arrays_of, gaussian, read_results
 from foveal.check.compare import GRADIENT_BOUNDS, compare_gradient, require_within
 from foveal.check.memory import ROW_MAJOR, Device, HostArray, Layout, Placed
-from foveal.reference.arrays import Floats, to_numpy
+from foveal.reference.arrays import Floats, rounded, to_numpy
 from foveal.reference.backward import Gradients
 from foveal.reference.state import shifted_exp
 
@@ -32,6 +32,9 @@ class BackwardCase(AttentionCase):
     d_lse: bool = False
     grad_dtype: str | None = None
     deterministic: bool = False
+    # Compare with the gradients at the rounded out. A row of two or three keys magnifies that
+    # rounding without limit, where its terms happen to cancel.
+    at_stored_out: bool = False
     merged: bool = False  # out and the LSE cover further keys too
     # Of each run of this many queries, only some leading ones have a d_out that is not zero.
     idle_tails: int = 0
@@ -50,6 +53,8 @@ class BackwardCase(AttentionCase):
         arguments = self.reference_arguments(arrays)
         own = reference.attention_state(**arguments)
         rows: dict[str, Any] = self._row_arrays(arrays, own)
+        if self.at_stored_out:
+            rows["out"] = rounded(rows["out"], FLOAT_TYPES[self._out_dtype])
         expected = reference.attention_backward(**rows, **arguments, sinks=arrays.get("sinks"))
 
         inputs, row_inputs = self.place_inputs(device, arrays), self._place_rows(device, rows)

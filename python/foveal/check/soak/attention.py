@@ -55,6 +55,9 @@ def _shape(dice: Dice, head_dim: int, can_pack: bool, backward: bool) -> Options
     batch = dice.count(dice.size.sequences if dice.chance(0.3) else 3)
     keys = dice.length(dice.size.tokens / batch**0.5)
     queries = dice.pick(keys, keys, dice.length(dice.size.tokens / batch**0.5), dice.count(16))
+    if dice.chance(0.06):  # a long context
+        batch, keys = 1, dice.length(6 * dice.size.tokens)
+        queries = dice.length(dice.size.tokens / 10)
     elements = batch * max(queries, keys // 4) * head_dim
     most = max(_MOST_BACKWARD_HEADS // batch, 1) if backward else None
     kv_heads, group = dice.heads(batch * queries * keys * (1 + backward), elements, most)
@@ -182,9 +185,13 @@ def fp8(dice: Dice, name: str) -> AttentionCase:
     call = _call(dice, dice.fp8(), step=16)
     call["scales"] = tuple(dice.maybe(0.85, dice.axes("bh")) for _ in "qkv")
     call["scale_layout"] = Layout(gap=dice.pick(0, 0, 3))
-    if dice.chance(0.3):
-        call |= trend(dice, _key_count(call), 14) | {"sinks": None}
-        call["value_mean"] = dice.pick(0, 1, 1)
+    keys = _key_count(call)
+    if dice.chance(0.15):
+        call |= trend(dice, keys, 14) | {"sinks": None}
+    elif keys > 1 and dice.chance(0.2):
+        # Each other key weighs next to nothing, yet together they are the whole output.
+        peak = Peak(dice.pick(0, keys - 1), math.log(keys) + dice.pick(1.6, 2.5, 3.5))
+        call |= {"trend": peak, "score_size": peak.height + 8, "value_mean": 1, "sinks": None}
     return AttentionCase(name, **call | _outputs(dice, dice.chance(0.15)))
 
 
@@ -196,6 +203,7 @@ def attention_backward(dice: Dice, name: str) -> BackwardCase:
         d_lse=dice.chance(0.2),
         grad_dtype=dice.maybe(0.2, "float32"),
         deterministic=dice.chance(0.5),
+        at_stored_out=True,
         merged=dice.chance(0.15),
         d_out_layout=dice.layout(q_axes),
         grad_layout=dice.layout(min(q_axes, kv_axes)),

@@ -14,7 +14,8 @@ _FEW_CHANNELS, _PARALLEL_BOUNDS = 16, (2e-2, 5e-2)
 
 
 def _head_size(dice: Dice) -> int:
-    return dice.pick(64, 128, 128, 16 * dice.between(1, 8), dice.head_dim(), dice.between(1, 256))
+    clipped = 16 * dice.between(1, 7)  # it leaves part of a kernel's tile empty
+    return dice.pick(64, 128, 128, clipped, clipped, dice.head_dim(), dice.between(1, 256))
 
 
 def _gate(dice: Dice) -> Options:
