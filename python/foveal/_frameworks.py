@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
-import tvm_ffi
 
 from foveal import _library
 from foveal._tracing import Tensor, is_transformed, note_write, torch
@@ -152,15 +151,22 @@ class Torch(Framework):
 
     def lend(self, names: Sequence[str], arrays: Sequence[Array], written: int) -> Sequence[Any]:
         for array in arrays:
-            if array is not None and type(array) is not Tensor:
-                self._inspect(names, arrays)
-                break
+            if array is not None and (type(array) is not Tensor or array.is_neg()):
+                return self._inspected(names, arrays, written)
         return arrays
 
-    def _inspect(self, names: Sequence[str], arrays: Sequence[Array]) -> None:
-        for name, array in zip(names, arrays, strict=True):
-            if array is not None:
-                self.require(name, array)
+    def _inspected(self, names: Sequence[str], arrays: Sequence[Array], written: int) -> list[Any]:
+        """DLPack would drop the sign of a lazily negated view, such as `z.conj().imag`."""
+        lent = list(arrays)
+        for index, (name, array) in enumerate(zip(names, arrays, strict=True)):
+            if array is None:
+                continue
+            self.require(name, array)
+            if array.is_neg():
+                if index >= len(arrays) - written:
+                    raise ValueError(f"{name} must be writeable, got a lazily negated view")
+                lent[index] = array.resolve_neg()
+        return lent
 
     def adopt_output(self, name: str, array: Array) -> None:
         self.require(name, array)
@@ -217,7 +223,7 @@ class NumPy(Framework):
     array_type = np.ndarray
 
     def __init__(self) -> None:
-        self._from_dlpack = tvm_ffi.from_dlpack
+        self._from_dlpack = _library.tvm_ffi.from_dlpack
 
     def lend(self, names: Sequence[str], arrays: Sequence[Array], written: int) -> Sequence[Any]:
         first_written = len(arrays) - written
@@ -303,7 +309,7 @@ class Foreign(Framework):
 
     def __init__(self, array_type: type) -> None:
         self.array_type = array_type
-        self._from_dlpack = tvm_ffi.from_dlpack
+        self._from_dlpack = _library.tvm_ffi.from_dlpack
 
     @staticmethod
     def _stand_in(like: Array) -> tuple[Framework, Array]:

@@ -8,7 +8,22 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import tvm_ffi
+_NO_TORCH_PATCHES = "TVM_FFI_DISABLE_TORCH_C_DLPACK"
+
+
+def _import_tvm_ffi() -> Any:
+    """Without its patches for torch before 2.10, which start CUDA: a forked child would lose it."""
+    is_set = _NO_TORCH_PATCHES in os.environ
+    os.environ.setdefault(_NO_TORCH_PATCHES, "1")
+    try:
+        import tvm_ffi
+    finally:
+        if not is_set:
+            del os.environ[_NO_TORCH_PATCHES]
+    return tvm_ffi
+
+
+tvm_ffi = _import_tvm_ffi()
 
 
 class Library:
@@ -37,9 +52,10 @@ class _DirectCalls(dict[str, Callable[..., Any]]):
         make = ctypes.PyDLL(str(self._path)).foveal_direct_call
         make.argtypes, make.restype = [ctypes.c_char_p, ctypes.py_object], ctypes.py_object
         exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-        known = (None, True, False, int, float, torch.Tensor, exchange, "requires_grad")
+        types = (None, True, False, int, float, torch.Tensor, exchange)
+        queries = (torch.Tensor.requires_grad, torch.empty(0, device="meta").is_neg)
         allocation = (torch.empty_like, torch.Tensor.new_empty, {"dtype": torch.float32})
-        self[name] = make(name.encode(), known + allocation) or (lambda *_: None)
+        self[name] = make(name.encode(), types + queries + allocation) or (lambda *_: None)
         return self[name]
 
 

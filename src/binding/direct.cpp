@@ -33,7 +33,8 @@ enum Known : std::uint8_t {
   kFloatType,
   kTensorType,
   kExchangeCapsule,
-  kRequiresGrad,
+  kRequiresGrad,  // the descriptor
+  kIsNeg,         // bound to some tensor
   kEmptyLike,
   kNewEmpty,
   kFloat32Keywords,
@@ -41,6 +42,9 @@ enum Known : std::uint8_t {
 };
 std::array<PyObject*, kKnownCount> known{};
 const DLPackExchangeAPI* torch = nullptr;
+// The C functions behind those two, since every tensor of every call is asked.
+PyDescriptorGet get_requires_grad = nullptr;
+PyCFunction is_neg = nullptr;
 
 PyObject* new_reference(PyObject* object) {
   Py_IncRef(object);
@@ -102,11 +106,18 @@ class Call {
       value.v_float64 = PyFloat_AsDouble(object);
       return true;
     }
+    // DLPack would drop the sign of a lazily negated view.
+    return type == known[kTensorType] &&
+           identity(get_requires_grad(known[kRequiresGrad], object, nullptr)) == known[kFalse] &&
+           identity(is_neg(object, nullptr)) == known[kFalse] && set_tensor(index, object);
+  }
+
+  // For a tensor that is known to be plain.
+  bool set_tensor(std::size_t index, PyObject* tensor) {
+    TVMFFIAny& value = values_[index] = {};
     value.type_index = kTVMFFIDLTensorPtr;
     value.v_ptr = &tensors_[index];
-    return type == known[kTensorType] &&
-           identity(PyObject_GetAttr(object, known[kRequiresGrad])) == known[kFalse] &&
-           torch->dltensor_from_py_object_no_sync(object, &tensors_[index]) == 0;
+    return torch->dltensor_from_py_object_no_sync(tensor, &tensors_[index]) == 0;
   }
 
   // All of the caller's arguments.
@@ -214,7 +225,8 @@ PyObject* attend(PyObject* /*self*/, PyObject* const* arguments, std::ptrdiff_t 
   PyObject* const lse = makes_lse ? call.new_lse(arguments[kQ]) : nullptr;
   PyObject* result = nullptr;
   if (!makes_lse || lse != nullptr) {
-    const bool ready = (!makes_out || call.set(kOut, out)) && (!makes_lse || call.set(kLse, lse));
+    const bool ready =
+        (!makes_out || call.set_tensor(kOut, out)) && (!makes_lse || call.set_tensor(kLse, lse));
     if (!ready || !call.run(kExport)) {
       result = decline();
     } else {
@@ -224,6 +236,16 @@ PyObject* attend(PyObject* /*self*/, PyObject* const* arguments, std::ptrdiff_t 
   Py_DecRef(lse);
   Py_DecRef(out);
   return result;
+}
+
+bool find_queries() {
+  PyObject* const descriptor_type = PyObject_Type(known[kRequiresGrad]);
+  get_requires_grad =
+      reinterpret_cast<PyDescriptorGet>(PyType_GetSlot(descriptor_type, kPyDescriptorGetSlot));
+  Py_DecRef(descriptor_type);
+  if (PyCFunction_GetFlags(known[kIsNeg]) != PyMethodDef::kNoArguments) return false;
+  is_neg = PyCFunction_GetFunction(known[kIsNeg]);
+  return get_requires_grad != nullptr;
 }
 
 std::array methods{
@@ -246,7 +268,7 @@ extern "C" TVM_FFI_DLL_EXPORT PyObject* foveal_direct_call(const char* name, PyO
     const auto* const table = static_cast<const DLPackExchangeAPI*>(
         PyCapsule_GetPointer(known[kExchangeCapsule], "dlpack_exchange_api"));
     if (table == nullptr || table->header.version.major != DLPACK_MAJOR_VERSION ||
-        table->dltensor_from_py_object_no_sync == nullptr) {
+        table->dltensor_from_py_object_no_sync == nullptr || !find_queries()) {
       return decline();
     }
     torch = table;

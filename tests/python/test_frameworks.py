@@ -164,6 +164,33 @@ def test_plain_tensors_go_straight_to_cpp_and_leak_nothing(torch, options, monke
     assert sys.getrefcount(q) == references
 
 
+@pytest.mark.parametrize("name", ["q", "k", "v", "sinks", "mask", "kv_lens"])
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_a_lazily_negated_input_keeps_its_sign(torch, name, needs_gradient):
+    arguments = dict(zip("qkv", tensors(torch, "float32"), strict=True))
+    arguments |= {"sinks": torch.arange(4.0), "mask": torch.arange(70.0).view(1, 1, 1, 70) / 30}
+    arguments["kv_lens"] = torch.tensor([70, 9])
+    expected = reference.attention(**arguments)
+    arguments[name] = torch._neg_view(-arguments[name])
+    arguments["q"].requires_grad_(needs_gradient)
+    assert_close(foveal.attention(**arguments).detach(), expected, "float32")
+
+
+def test_a_conjugates_imaginary_part_keeps_its_sign(torch):
+    q, k, v = torch.randn(3, 1, 5, 2, 8)
+    gates = torch.complex(torch.rand(1, 5, 2), torch.rand(1, 5, 2)).conj()
+    expected, _ = reference.delta_rule(q, k, v, gates.imag.resolve_neg(), gates.real)
+    assert_close(foveal.delta_rule(q, k, v, gates.imag, gates.real)[0], expected, "float32")
+
+
+def test_a_lazily_negated_output_is_refused(torch):
+    q, k, v = tensors(torch, "float32")
+    out = torch.zeros_like(q)
+    with pytest.raises(ValueError, match=r"^out must be writeable, got a lazily negated view"):
+        foveal.attention(q, k, v, out=torch._neg_view(out))
+    assert not out.any()
+
+
 def test_bad_input_with_plain_tensors_is_explained(torch):
     q, k, v = tensors(torch)
     foveal.attention(q, k, v)
@@ -231,6 +258,40 @@ def test_it_works_where_torch_is_absent():
         f"{hide}; from foveal.__main__ import main; main('check dsv4 --device cpu'.split())"
     )
     assert "1 passed" in run.stdout, run.stderr
+
+
+def test_importing_and_cpu_calls_do_not_ask_about_cuda(torch):
+    """Even to count the devices starts the driver, which a forked child then cannot use."""
+    run = run_python(
+        """
+import os, torch
+asked = []
+for name in ("is_available", "device_count", "_lazy_init"):
+    setattr(torch.cuda, name, lambda *_: asked.append(1))
+environment = dict(os.environ)
+import foveal
+from foveal.compat import fastvideo_kernel, fla, flash_attn, flash_attn_interface, flashinfer, vllm
+foveal.attention(*torch.ones(3, 1, 2, 2, 64))
+assert not asked and os.environ == environment
+"""
+    )
+    assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.gpu
+def test_a_forked_child_can_use_the_gpu(gpu):
+    run = run_python(
+        """
+import os, torch, foveal
+x = torch.ones(1, 2, 2, 64, dtype=torch.bfloat16)
+foveal.attention(x, x, x)
+if os.fork() == 0:
+    x = x.cuda()
+    os._exit(0 if torch.equal(foveal.attention(x, x, x), x) else 1)
+assert os.wait()[1] == 0
+"""
+    )
+    assert run.returncode == 0, run.stderr
 
 
 def test_a_missing_library_is_explained(tmp_path):
