@@ -195,6 +195,54 @@ def test_fla_bounded_gate_and_intermediate_states(device):
     assert_both_near((o, h.flatten(0, 1).mT), (expected["out"], expected["chunk_states"]))
 
 
+@pytest.mark.parametrize("packed", [False, True])
+def test_fla_returns_gated_deltanets_intermediate_states(device, packed):
+    arrays = {n: x.half() for n, x in raw_inputs(False, 1, tokens=140, key_dim=32).items()}
+    arrays["g"] = -arrays["g"].abs() / 20
+    cu = offsets(70, 70) if packed else None
+    o, _, h = fla.chunk_gated_delta_rule(
+        **arrays, **FUSED, cu_seqlens=cu, return_intermediate_states=True, use_graph=False
+    )
+    chunks, unbatched = 4 if packed else 3, {n: x[0] if packed else x for n, x in arrays.items()}
+    expected = reference.delta_rule_results(
+        **unbatched, **OUR_FUSED, cu_seqlens=cu, chunk_states=np.zeros((chunks, 2, 64, 32))
+    )
+    assert (h.shape, h.dtype) == ((1, chunks, 2, 32, 64), torch.half)
+    assert_both_near((o[0] if packed else o, h[0].mT), (expected["out"], expected["chunk_states"]))
+
+
+@pytest.mark.parametrize("function", [fla.chunk_kda, fla.fused_recurrent_kda, sglang.chunk_kda])
+def test_a_gates_parameters_may_have_kimi_linears_shapes(device, function):
+    arrays, a_log, dt_bias = raw_inputs(True), torch.randn(2) - 3, torch.randn(2, 64)
+    arrays["beta"] = arrays["beta"].sigmoid()
+    gate = {"A_log": a_log.view(1, 1, 2, 1), "dt_bias": dt_bias[None, None]}
+    if function is not sglang.chunk_kda:
+        gate["use_gate_in_kernel"] = True
+    o = function(**arrays, **gate, use_qk_l2norm_in_kernel=True)
+    expected, _ = reference.delta_rule(**arrays, decay=Softplus(a_log, dt_bias), normalize_qk=True)
+    assert_near(o if function is sglang.chunk_kda else o[0], expected)
+
+
+@pytest.mark.parametrize("q_dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("function", "like"),
+    [
+        (fla.fused_recurrent_kda, "v"),
+        (fla.fused_recurrent_gdn, "v"),
+        (fla.chunk_kda, "q"),
+        (sglang.fused_recurrent_kda, "q"),
+    ],
+)
+def test_inputs_of_different_types(device, function, like, q_dtype):
+    arrays = raw_inputs(function is not fla.fused_recurrent_gdn, tokens=9)
+    arrays |= {"q": arrays["q"].to(q_dtype), "v": arrays["v"].half()}
+    arrays |= {"g": -arrays["g"].abs(), "beta": arrays["beta"].sigmoid()}
+    o, _ = function(**arrays, use_qk_l2norm_in_kernel=True)
+    assert o.dtype == arrays[like].dtype
+    expected, _ = reference.delta_rule(**arrays, normalize_qk=True)
+    assert_near(o, expected, str(o.dtype).removeprefix("torch."))
+
+
 @pytest.mark.parametrize("given", [(), ("g",), ("gk",), ("g", "gk")], ids=str)
 def test_fla_adds_the_decays_that_are_given(device, given):
     q, k, v, gk, beta = raw_inputs(True, tokens=5).values()
@@ -230,6 +278,8 @@ REFUSED = [
     (sglang.fused_recurrent_kda, {"cu_seqlens": offsets(3, 3)}, ValueError, "batch size of 1"),
     (sglang.fused_recurrent_kda, {"A_log": SOME}, NotImplementedError, "^A_log"),
     (sglang.fused_recurrent_kda, {"beta_is_raw": True}, NotImplementedError, "^beta_is_raw"),
+    (fla.fused_recurrent_kda, {"inplace_final_state": True}, NotImplementedError, "^inplace_"),
+    (fla.fused_recurrent_gdn, {"return_intermediate_states": True}, NotImplementedError, "^return"),
     (sglang.chunk_kda, {"track_state": SOME}, NotImplementedError, "^track_state"),
     (sglang.chunk_kda, {"cp_context": object()}, NotImplementedError, "^cp_context"),
     (sglang.chunk_kda, {"initial_state_indices": offsets(1)}, ValueError, "no state"),

@@ -160,9 +160,9 @@ def test_packed_sequences(device, q_sizes_given):
     ("place", "value", "message"),
     [
         (3, torch.tensor([0, 95]), "cu_seqlens_q must be from 0 to 94, got 95"),
-        (3, torch.tensor([9, 0]), "cu_seqlens_q must give sequence 0 .* got -9"),
-        (7, [torch.tensor([64, 4])], "cu_seqlens_kv must give sequence 0 from 0 to 68 .* got 69"),
-        (7, [torch.tensor([65, 4])], "the block sizes of sequence 0 must be from 0 to 64"),
+        (3, torch.tensor([9, 0]), "the lengths in cu_seqlens_q .* got -9"),
+        (7, [torch.tensor([64, 4])], "the number of tokens in cu_seqlens_kv that no block .* 1"),
+        (7, [torch.tensor([65, 4])], "the block sizes for cu_seqlens_kv must be from 0 to 64"),
     ],
 )
 def test_blocks_must_cover_their_packed_sequence(place, value, message):
@@ -213,6 +213,26 @@ def test_tiling(device, tile):
     sizes = tiling["variable_block_sizes"]
     assert_same(fastvideo.get_non_pad_index(sizes, np.prod(tile).item()), tiling["non_pad_index"])
     assert (sizes.dtype, tiling["non_pad_index"].dtype) == (torch.int32, torch.int64)
+
+
+def test_the_peers_submodules_can_be_imported():
+    from foveal.compat.fastvideo_kernel.block_sparse_attn_varlen import (
+        BLOCK_SIZE,
+        block_sparse_attn_varlen,
+    )
+    from foveal.compat.fastvideo_kernel.vsa_utils import build_vsa_metadata
+
+    assert (block_sparse_attn_varlen, BLOCK_SIZE) == (fastvideo.block_sparse_attn_varlen, 64)
+    assert build_vsa_metadata is fastvideo.build_vsa_metadata
+
+
+def test_tilings_are_remembered_for_each_current_gpu(monkeypatch):
+    def on_gpu(index):
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: index)
+        return fastvideo.get_tile_partition_indices((4, 4, 4), (4, 4, 4), "cpu")
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    assert on_gpu(0) is on_gpu(0) is not on_gpu(1)
 
 
 def test_maps_and_lists():

@@ -207,7 +207,7 @@ PAST_THE_PAGES = {"block_table": torch.tensor([[1, 0]]), "cache_seqlens": 20}
         ({"v": None}, TypeError, "v must be a torch.Tensor"),
         ({"q": torch.ones(1, 2, 3, 64)}, ValueError, "k_cache must have a divisor of 3 heads"),
         ({"k": torch.ones(1, 2, 2, 64).half()}, TypeError, "k must have q's type"),
-        ({"k": torch.ones(1, 2, 2, 64).requires_grad_()}, NotImplementedError, "k requires"),
+        ({"cache_seqlens": 2**32}, ValueError, "cache_seqlens must be from 0 to 16"),
         ({"rotary_cos": torch.ones(4, 8), "rotary_sin": torch.ones(4, 8)}, ValueError, "the pos"),
         ({"softmax_scale": torch.nan}, ValueError, "softmax_scale"),
         ({"softmax_scale": torch.tensor(0.1)}, TypeError, "softmax_scale must be a number"),

@@ -90,12 +90,16 @@ def test_combine(device):
     assert_close(buffer, expected.out)
 
 
-@pytest.mark.parametrize("name", ["out_partial", "lse_partial"])
-def test_combine_names_the_input_that_needs_a_gradient(name):
-    parts = {"out_partial": torch.ones(2, 1, 3, 2, 8), "lse_partial": torch.ones(2, 1, 3, 2)}
-    parts[name].requires_grad_()
-    with pytest.raises(NotImplementedError, match=rf"^{name} requires a gradient.*foveal\.merge"):
-        flash_attn_combine(**parts)
+def test_a_window_may_be_a_tensor(device):
+    q, k, v = tensors(device)
+    expected = reference.attention(q, k, v, window=(20, 3))
+    window = torch.tensor([20, 3])
+    for form in (window, window.to(device), (window[0], 3)):
+        assert_close(flash_attn_func(q, k, v, window_size=form), expected)
+        packed = flash_attn_varlen_func(q, k, v, None, None, 40, 70, window_size=form)
+        assert_close(packed, expected)
+    with pytest.raises(TypeError, match=r"^window_size must be an integer"):
+        flash_attn_func(q, k, v, window_size=window.float())
 
 
 @pytest.mark.parametrize("packed", [False, True])

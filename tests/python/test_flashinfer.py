@@ -8,7 +8,14 @@ import pytest
 import foveal
 from foveal import reference
 from support import assert_close, assert_lse_close, assert_same
-from torch_support import assert_does_not_synchronise, coin_flips, gaussians, parameters_of, torch
+from torch_support import (
+    assert_does_not_synchronise,
+    coin_flips,
+    gaussians,
+    integers,
+    parameters_of,
+    torch,
+)
 
 # isort: split
 from foveal.compat import flashinfer
@@ -29,7 +36,9 @@ SIGNATURES = {
         "self indptr indices M N R C num_qo_heads num_kv_heads head_dim mask=None packed_mask=None "
         "causal=False pos_encoding_mode='NONE' use_fp16_qk_reduction=False logits_soft_cap=None "
         "sm_scale=None rope_scale=None rope_theta=None q_data_type='float16' kv_data_type=None "
-        "o_data_type='float16' non_blocking=True block_mask=None"
+        "o_data_type='float16' non_blocking=True block_mask=None kv_block_lens=None "
+        "q2k_indices=None q2k_num=None kv_splits=None use_clc=None q_scale=None k_scale=None "
+        "v_scale=None"
     ),
     Wrapper.run: f"self q k v {SCALES} out=None lse=None return_lse=False enable_pdl=None",
     flashinfer.merge_state: "v_a s_a v_b s_b",
@@ -56,8 +65,8 @@ def packed_bits(mask):
     return np.packbits(mask.cpu().numpy(), bitorder="little")
 
 
-def planned(device, **options):
-    wrapper = Wrapper(torch.empty(16, dtype=torch.uint8, device=device))
+def planned(device, backend="auto", **options):
+    wrapper = Wrapper(torch.empty(16, dtype=torch.uint8, device=device), backend)
     indptr = torch.tensor(np.cumsum([0, *map(len, BLOCK_ROWS)])).int()
     indices = torch.tensor(np.concatenate(BLOCK_ROWS), device=device).int()
     wrapper.plan(indptr, indices, M, N, R, C, 4, 2, 64, **options)
@@ -140,15 +149,6 @@ def test_scales_of_an_fp8_cache_need_fp8_queries():
         prefill(q, k.to(torch.float8_e4m3fn), v.to(torch.float8_e4m3fn), scale_k=0.5)
 
 
-def test_a_merge_names_the_input_that_needs_a_gradient():
-    v, s = torch.ones(3, 2, 2, 8), torch.ones(3, 2, 2)
-    learned = s.clone().requires_grad_()
-    with pytest.raises(NotImplementedError, match=r"^s requires a gradient"):
-        flashinfer.merge_states(v, learned)
-    with pytest.raises(NotImplementedError, match=r"^s_b requires a gradient"):
-        flashinfer.merge_state(v[0], s[0], v[1], learned[1])
-
-
 def test_the_wrapper_serves_many_runs_and_fills_buffers(device):
     wrapper = planned(device, sm_scale=0.2)
     q, k, v = tensors(device)
@@ -165,6 +165,65 @@ def test_the_wrappers_output_is_fp16_unless_planned_otherwise():
     q, k, v = (x.bfloat16() for x in tensors("cpu"))
     assert planned("cpu", q_data_type="bfloat16").run(q, k, v).dtype == torch.half
     assert planned("cpu", q_data_type=q.dtype, o_data_type=q.dtype).run(q, k, v).dtype == q.dtype
+
+
+@pytest.mark.parametrize(
+    "backend", ["vsa_sm100_blk128", "vsa_sm100_blk64", "vsa_sm120_blk64", "vsa_blackwell", "cake"]
+)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.half])
+def test_vsa_back_ends_give_a_natural_lse_and_the_inputs_type(device, backend, dtype):
+    q, k, v = (x.to(dtype) for x in tensors(device))
+    out, lse = planned(device, backend, kv_splits="auto", use_clc=True).run(
+        q, k, v, return_lse=True
+    )
+    expected = reference.attention_state(q[None], k[None], v[None], mask=WHOLE_BLOCKS)
+    assert out.dtype == planned(device, "cutile").run(q, k, v).dtype == dtype
+    assert_close(out, expected.out[0])
+    assert_lse_close(lse, expected.lse[0])
+
+
+@pytest.mark.parametrize("form", ["lists", "counted lists", "bsr", "a mask for each KV head"])
+def test_other_forms_of_a_pattern_with_short_blocks(device, form):
+    q, k, v = tensors(device)
+    lists = gaussians(device, (4, 3, 7))[0].argsort(-1)[..., :4].int()
+    counts, sizes = lists[..., 0] % 4 + 1, integers([3, 1, 2, 3, 3, 2, 1], device)
+    keep = torch.zeros(4, 3, 7, dtype=torch.bool, device=device).scatter_(2, lists.long(), True)
+    pattern, options = (None, None), {"q2k_indices": lists}
+    if form == "counted lists":
+        is_listed = torch.arange(4, device=device) < counts[..., None]
+        keep.scatter_(2, lists.long(), is_listed)
+        options = {"q2k_indices": lists.where(is_listed, -1), "q2k_num": counts}
+    elif form == "bsr":
+        pattern, options = (integers([0, 4, 8, 12], device), lists[0].flatten()), {}
+        keep = keep[[0] * 4]
+    elif form == "a mask for each KV head":
+        keep, options = keep[[0, 0, 1, 1]], {"block_mask": keep[:2]}
+    wrapper = Wrapper(q, "cake")
+    wrapper.plan(*pattern, M, N, R, C, 4, 2, 64, kv_block_lens=sizes, **options)
+    is_real = (torch.arange(C, device=device) < sizes[:, None]).flatten()
+    k[~is_real] = v[~is_real] = torch.nan
+    visible = keep.repeat_interleave(R, 1).repeat_interleave(C, 2)[:, :M] & is_real
+    expected = reference.attention(q[None], k[None], v[None], mask=visible[None])
+    assert_close(wrapper.run(q, k, v), expected[0], "float16")
+
+
+def test_sage_scales_go_by_query_by_16_keys_and_by_channel(device):
+    q, k, v = (x.to(torch.float8_e4m3fn) for x in tensors(device))
+    shapes = (1, 4, M), (1, 2, 2), (2, 64)
+    q_scale, k_scale, v_scale = (x.float().abs() + 0.25 for x in gaussians(device, *shapes))
+    scales = {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
+    out = planned(device, "vsa_sm100_blk64", q_data_type=q.dtype, **scales).run(q, k, v)
+    by_key = k_scale[0, :, torch.arange(N, device=device) // 16]
+    real = (
+        q.double() * q_scale[0].T[..., None],
+        k.double() * by_key.T[..., None],
+        v.double() * v_scale,
+    )
+    expected = reference.attention(*(x[None] for x in real), mask=WHOLE_BLOCKS)
+    assert out.dtype == torch.bfloat16
+    assert reference.relative_error(out, expected[0]) < 1e-2
+    with pytest.raises(TypeError, match=r"^k_scale must be a torch\.Tensor"):
+        planned(device, q_scale=q_scale)
 
 
 def test_the_wrappers_causal_counts_places_in_the_gathered_list(device):
@@ -297,7 +356,7 @@ def test_bad_plan_options(option, value, error):
 def test_a_run_must_match_a_valid_plan():
     q, k, v = tensors("cpu")
     wrapper = Wrapper(torch.empty(0))
-    with pytest.raises(ValueError, match=r"^indices must be less than N / C = 7, got 7"):
+    with pytest.raises(ValueError, match=r"^indices must be from 0 to 6, got 7"):
         wrapper.plan(torch.arange(4), torch.tensor([0, 7, 1]), M, N, R, C, 4, 2, 64)
     with pytest.raises(ValueError, match="call plan before run"):
         wrapper.run(q, k, v)

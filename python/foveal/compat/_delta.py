@@ -8,7 +8,12 @@ from torch import Tensor
 
 from foveal._delta_rule import CHUNK_TOKENS, Bounded, Decay, Softplus, delta_rule_into
 from foveal._tracing import note_write
+from foveal.compat._indices import IndexCheck
 from foveal.compat._tensors import require_integers, require_tensor, with_contiguous_rows
+
+NO_BACKWARD = "the delta rule has no backward pass"
+_MOST_TOKENS = 2**31 - 1
+_INPUT_TYPES = {torch.bfloat16, torch.float16, torch.float32}
 
 # Both libraries drop unknown keywords, and models rely on that. These are not dropped, because
 # they change the result in one of the libraries or in a fork of it.
@@ -23,10 +28,13 @@ _MEANINGFUL_KEYWORDS = (
     "gv",
     "head_first",
     "initial_state_indices",
+    "inplace_final_state",
     "intermediate_states_buffer",
     "lower_bound",
     "num_accepted_tokens",
+    "output_intermediate_states",
     "retrieve_parent_token",
+    "return_intermediate_states",
     "ssm_state_indices",
     "track_state",
     "use_beta_sigmoid_in_kernel",
@@ -44,6 +52,7 @@ def refuse(keywords: Mapping[str, Any]) -> None:
 
 
 def raw_gate(A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None) -> Decay:
+    A_log, dt_bias = _flat("A_log", A_log), _flat("dt_bias", dt_bias)
     if lower_bound is not None:
         return Bounded(lower_bound, A_log, dt_bias)
     if A_log is None:
@@ -51,26 +60,39 @@ def raw_gate(A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | 
     return Softplus(A_log, dt_bias)
 
 
-def chunk_counts(cu_seqlens: Tensor, chunk_size: int) -> Tensor:
+def _flat(name: str, parameter: Tensor | None) -> Tensor | None:
+    """Both libraries ignore a parameter's shape, and Kimi Linear's A_log is [1, 1, H, 1]."""
+    return None if parameter is None else require_tensor(name, parameter).flatten()
+
+
+def chunk_counts(cu_seqlens: Tensor, chunk_size: int, check: IndexCheck) -> Tensor:
     require_tensor("cu_seqlens", cu_seqlens)
     if cu_seqlens.ndim != 1 or len(cu_seqlens) == 0:
         raise ValueError(f"cu_seqlens must be [N + 1], got shape {list(cu_seqlens.shape)}")
     require_integers("cu_seqlens", cu_seqlens)
     if chunk_size < 1:
         raise ValueError(f"chunk_size must be at least 1, got {chunk_size}")
-    return (cu_seqlens.diff().long().clamp(min=0) + chunk_size - 1) // chunk_size
+    lengths = check.within("the lengths in cu_seqlens", cu_seqlens.diff().long(), _MOST_TOKENS)
+    return (lengths + chunk_size - 1) // chunk_size
 
 
 class Batch:
-    """q, k and v with a batch axis, which has size 1 if `cu_seqlens` packs sequences into it."""
+    """q, k and v with a batch axis, which has size 1 if `cu_seqlens` packs sequences into it.
 
-    def __init__(self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> None:
+    If their types differ, all become fp32, which holds each exactly.
+    """
+
+    def __init__(
+        self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, out_like: Tensor
+    ) -> None:
         self.q, self.k, self.v = map(with_contiguous_rows, "qkv", (q, k, v))
         for name, tensor in (("q", q), ("v", v)):
             if tensor.ndim != 4:
                 raise ValueError(f"{name} must be [B, T, H, D], got shape {list(tensor.shape)}")
+        if not q.dtype == k.dtype == v.dtype and {q.dtype, k.dtype, v.dtype} <= _INPUT_TYPES:
+            self.q, self.k, self.v = self.q.float(), self.k.float(), self.v.float()
         self.cu_seqlens = cu_seqlens
-        self.sequences = q.shape[0]
+        self._out_dtype, self.sequences = out_like.dtype, q.shape[0]
         if cu_seqlens is not None:
             self.sequences = max(require_tensor("cu_seqlens", cu_seqlens).numel() - 1, 0)
 
@@ -88,7 +110,7 @@ class Batch:
         chunks = -(-tokens // CHUNK_TOKENS)
         if self.cu_seqlens is not None:
             offsets = self.cu_seqlens if host_offsets is None else host_offsets
-            chunks = int(chunk_counts(offsets, CHUNK_TOKENS).sum())
+            chunks = int(chunk_counts(offsets, CHUNK_TOKENS, IndexCheck()).sum())
         return self.empty_states(batch, chunks, dtype=dtype, v_first=v_first)
 
     def run(
@@ -129,4 +151,4 @@ class Batch:
         states = {"state": state, "final_state": final_state, "chunk_states": chunk_states}
         arrays |= {n: s if v_first else s.mT for n, s in states.items() if s is not None}
         delta_rule_into(cu_seqlens=self.cu_seqlens, **arrays, **options)
-        return out
+        return out if out.dtype == self._out_dtype else out.to(self._out_dtype)

@@ -4,8 +4,12 @@ Each function returns (o, final_state). States are [N, HV, K, V], or [N, HV, V, 
 `state_v_first`; the final one is new and fp32, or None without `output_final_state`.
 
 foveal chooses its own kernel, so the chunked and recurrent functions differ only in their
-arguments. `safe_gate`, `chunk_size`, `chunk_indices` and `disable_recompute` only guide FLA's
-kernels, and have no effect. As in FLA, a gate's parameters count only with `use_gate_in_kernel`.
+arguments and the output's type, which is q's and v's. `safe_gate`, `chunk_size`, `chunk_indices`,
+`disable_recompute`, `use_graph` and `max_num_seqs` only guide FLA's kernels, and have no effect. As
+in FLA, a gate's parameters count only with `use_gate_in_kernel`.
+
+`return_intermediate_states` adds a third result: the state before each chunk of 64 tokens, as
+[B, chunks, HV, ...] of k's type.
 """
 
 from typing import Any
@@ -14,7 +18,8 @@ import torch
 from torch import Tensor
 
 from foveal._delta_rule import CHUNK_TOKENS, Decay
-from foveal.compat._delta import Batch, raw_gate, refuse
+from foveal.compat._delta import NO_BACKWARD, Batch, raw_gate, refuse
+from foveal.compat._forward_only import forward_only
 from foveal.compat._tensors import require_tensor
 
 __all__ = [
@@ -29,6 +34,7 @@ __all__ = [
 _SAFE_BOUND = -5
 
 
+@forward_only(NO_BACKWARD)
 def chunk_kda(
     q: Tensor,
     k: Tensor,
@@ -50,26 +56,18 @@ def chunk_kda(
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
     cp_context: object = None,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
     **kwargs: Any,
 ) -> Any:
-    """`A_log` and `dt_bias` are keywords.
-
-    `return_intermediate_states` adds a third result: the bf16 state before each chunk of 64 tokens,
-    as [B, chunks, HV, ...].
-    """
+    """`A_log` and `dt_bias` are keywords."""
     A_log, dt_bias = kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
     decay = raw_gate(A_log, dt_bias, lower_bound) if use_gate_in_kernel else None
     if decay and safe_gate and (lower_bound is None or not _SAFE_BOUND <= lower_bound < 0):
         raise ValueError(f"safe_gate needs a lower_bound in [{_SAFE_BOUND}, 0), got {lower_bound}")
-    chunk_size = _chunk_size(kwargs, (32, 64))
-    if return_intermediate_states and chunk_size != CHUNK_TOKENS:
-        raise NotImplementedError(
-            f"return_intermediate_states needs a chunk_size of {CHUNK_TOKENS}, got {chunk_size}"
-        )
-    call = _Call(q, k, v, cu_seqlens, state_v_first, kwargs | {"cp_context": cp_context})
-    h = None
-    if return_intermediate_states:
-        h = call.batch.empty_chunk_states(torch.bfloat16, call.v_first, cu_seqlens_cpu)
+    _require_chunk_size(kwargs, (32, 64), return_intermediate_states)
+    call = _Call(q, k, v, cu_seqlens, state_v_first, kwargs | {"cp_context": cp_context}, q)
+    h = call.empty_chunk_states(k, cu_seqlens_cpu) if return_intermediate_states else None
     flags = (use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     results = call.run(g, beta, scale, initial_state, output_final_state, flags, decay, h)
     return results if h is None else (*results, h)
@@ -97,10 +95,11 @@ def fused_recurrent_kda(
 ) -> tuple[Tensor, Tensor | None]:
     decay = raw_gate(A_log, dt_bias, lower_bound) if use_gate_in_kernel else None
     flags = (use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    call = _Call(q, k, v, cu_seqlens, state_v_first, kwargs)
+    call = _Call(q, k, v, cu_seqlens, state_v_first, kwargs, v)
     return call.run(g, beta, scale, initial_state, output_final_state, flags, decay)
 
 
+@forward_only(NO_BACKWARD)
 def chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -118,15 +117,21 @@ def chunk_gated_delta_rule(
     cu_seqlens_cpu: Tensor | None = None,
     chunk_indices: Tensor | None = None,
     cp_context: object = None,
+    return_intermediate_states: bool = False,
+    disable_recompute: bool = False,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
     **kwargs: Any,
-) -> tuple[Tensor, Tensor | None]:
+) -> Any:
     """`use_gate_in_kernel`, `A_log` and `dt_bias` are keywords."""
-    _chunk_size(kwargs, (16, 32, 64))
+    _require_chunk_size(kwargs, (16, 32, 64), return_intermediate_states)
     A_log, dt_bias = kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
     decay = raw_gate(A_log, dt_bias, None) if kwargs.pop("use_gate_in_kernel", False) else None
     flags = (use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    call = _Call(q, k, v, cu_seqlens, state_v_first, kwargs | {"cp_context": cp_context})
-    return call.run(g, beta, scale, initial_state, output_final_state, flags, decay)
+    call = _Call(q, k, v, cu_seqlens, state_v_first, kwargs | {"cp_context": cp_context}, q)
+    h = call.empty_chunk_states(k, cu_seqlens_cpu) if return_intermediate_states else None
+    results = call.run(g, beta, scale, initial_state, output_final_state, flags, decay, h)
+    return results if h is None else (*results, h)
 
 
 def fused_recurrent_gated_delta_rule(
@@ -159,7 +164,7 @@ def fused_recurrent_gated_delta_rule(
         g = gk if g is None else require_tensor("g", g).float()[..., None] + gk
     decay = raw_gate(A_log, dt_bias, None) if use_gate_in_kernel else None
     flags = (use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    call = _Call(q, k, v, cu_seqlens, state_v_first, kwargs | {"gv": gv})
+    call = _Call(q, k, v, cu_seqlens, state_v_first, kwargs | {"gv": gv}, v)
     return call.run(g, beta, scale, initial_state, output_final_state, flags, decay)
 
 
@@ -167,11 +172,16 @@ chunk_gdn = chunk_gated_delta_rule
 fused_recurrent_gdn = fused_recurrent_gated_delta_rule
 
 
-def _chunk_size(keywords: dict[str, Any], accepted: tuple[int, ...]) -> int:
-    size: int = keywords.get("chunk_size", CHUNK_TOKENS)
+def _require_chunk_size(
+    keywords: dict[str, Any], accepted: tuple[int, ...], returns_states: bool
+) -> None:
+    size = keywords.get("chunk_size", CHUNK_TOKENS)
     if size not in accepted:
         raise ValueError(f"chunk_size must be one of {accepted}, got {size}")
-    return size
+    if returns_states and size != CHUNK_TOKENS:
+        raise NotImplementedError(
+            f"return_intermediate_states needs a chunk_size of {CHUNK_TOKENS}, got {size}"
+        )
 
 
 class _Call:
@@ -185,12 +195,16 @@ class _Call:
         cu_seqlens: Tensor | None,
         state_v_first: bool,
         keywords: dict[str, Any],
+        out_like: Tensor,
     ) -> None:
         refuse(keywords)
         if state_v_first and "transpose_state_layout" in keywords:
             raise ValueError("give state_v_first or its old name transpose_state_layout, got both")
         self.v_first: bool = keywords.get("transpose_state_layout", state_v_first)
-        self.batch = Batch(q, k, v, cu_seqlens)
+        self.batch = Batch(q, k, v, cu_seqlens, out_like)
+
+    def empty_chunk_states(self, like: Tensor, host_offsets: Tensor | None) -> Tensor:
+        return self.batch.empty_chunk_states(like.dtype, self.v_first, host_offsets)
 
     def run(
         self,

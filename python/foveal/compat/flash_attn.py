@@ -15,6 +15,7 @@ from foveal._integers import sides
 from foveal._layouts import attend_any_size
 from foveal._tracing import is_number
 from foveal.compat import _kv_cache
+from foveal.compat._forward_only import forward_only
 from foveal.compat._tensors import require_axes, require_shape, require_tensor, with_contiguous_rows
 
 __all__ = [
@@ -104,14 +105,8 @@ def flash_attn_varlen_func(
     offsets = _offsets(cu_seqlens_q, cu_seqlens_k)
     if block_table is None:
         return _attend(q, k, v, deterministic, return_attn_probs, **offsets, **options)
-    _kv_cache.refuse_gradients({"q": q, "k": k, "v": v})
-    q = with_contiguous_rows("q", require_axes("q", q, "total, H, D"))
-    require_shape("v", v, require_axes("k", k, "pages, page_size, Hkv, D").shape)
-    lengths = require_axes("cu_seqlens_k", cu_seqlens_k, "B + 1").diff()
-    require_shape("cu_seqlens_q", cu_seqlens_q, cu_seqlens_k.shape)
-    table = _kv_cache.require_table(block_table, lengths.shape[0])
-    out, lse = _kv_cache.attend_pages(
-        q, k, v, table, lengths, cu_seqlens_q, return_attn_probs, options
+    out, lse = _attend_packed_on_pages(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, return_attn_probs, options
     )
     return (out, _flash_lse(lse), out.new_empty(0)) if return_attn_probs else out
 
@@ -159,6 +154,7 @@ def flash_attn_varlen_kvpacked_func(
     return _attend(q, k, v, deterministic, return_attn_probs, **options)
 
 
+@forward_only(_kv_cache.NO_BACKWARD)
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -182,7 +178,6 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Writes k and v to the caches at `cache_seqlens`, and attends. Returns out, or (out, lse)."""
     options = _options(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    _kv_cache.refuse_gradients({"q": q, "k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v})
     q = with_contiguous_rows("q", require_axes("q", q, "B, Lq, H, D"))
     cache = _kv_cache.Cache(
         q, k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table
@@ -194,8 +189,8 @@ def flash_attn_with_kvcache(
         if rotary_cos is not None or rotary_sin is not None:
             rotary = _kv_cache.Rotary(rotary_cos, rotary_sin, rotary_interleaved, q.shape[-1])
             is_local = causal or max(options["window"]) >= 0
-            q = rotary.rotate(q, cache.next_positions(q.shape[1] if is_local else 1))
-            k = rotary.rotate(k, cache.next_positions(k.shape[1]))
+            q = rotary.rotate(q, cache.next_positions(q.shape[1] if is_local else 1), cache.check)
+            k = rotary.rotate(k, cache.next_positions(k.shape[1]), cache.check)
         cache.append(k, v, options["window"][0])
     elif rotary_cos is not None or rotary_sin is not None:
         raise ValueError("rotary_cos and rotary_sin need new keys and values, but k and v are None")
@@ -258,6 +253,25 @@ def _attend(
         q, k, v, return_lse=return_lse and has_heads, deterministic=deterministic, **options
     )
     return (out, _flash_lse(lse), out.new_empty(0)) if return_lse else out
+
+
+@forward_only(_kv_cache.NO_BACKWARD)
+def _attend_packed_on_pages(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    table: Tensor,
+    return_lse: bool,
+    options: dict[str, Any],
+) -> tuple[Tensor, Any]:
+    q = with_contiguous_rows("q", require_axes("q", q, "total, H, D"))
+    require_shape("v", v, require_axes("k", k, "pages, page_size, Hkv, D").shape)
+    lengths = require_axes("cu_seqlens_k", cu_seqlens_k, "B + 1").diff()
+    require_shape("cu_seqlens_q", cu_seqlens_q, cu_seqlens_k.shape)
+    table = _kv_cache.require_table(table, lengths.shape[0])
+    return _kv_cache.attend_pages(q, k, v, table, lengths, cu_seqlens_q, return_lse, options)
 
 
 def _flash_lse(lse: Tensor) -> Tensor:

@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal._attention import output_buffer
+from foveal._attention import Window, output_buffer, window_sides
 from foveal._frameworks import framework_of
+from foveal._integers import integer
 from foveal._layouts import attend
 from foveal._quantize import Quantized
 from foveal._state import State, merge_into
-from foveal.compat._tensors import refuse_merge_gradients, require_axes, with_contiguous_rows
+from foveal.compat._forward_only import NO_MERGE_BACKWARD, forward_only
+from foveal.compat._tensors import require_axes, with_contiguous_rows
 
 __all__ = ["flash_attn_combine", "flash_attn_func", "flash_attn_varlen_func"]
 
@@ -51,7 +53,7 @@ def flash_attn_func(
         deterministic=deterministic,
         scale=softmax_scale,
         causal=causal,
-        window=window_size,
+        window=_window(window_size),
         softcap=softcap,
     )
 
@@ -96,11 +98,12 @@ def flash_attn_varlen_func(
         kv_lens=seqused_k,
         scale=softmax_scale,
         causal=causal,
-        window=window_size,
+        window=_window(window_size),
         softcap=softcap,
     )
 
 
+@forward_only(NO_MERGE_BACKWARD)
 def flash_attn_combine(
     out_partial: Tensor,
     lse_partial: Tensor,
@@ -115,7 +118,7 @@ def flash_attn_combine(
             f"got shape {list(out_partial.shape)}"
         )
     framework = framework_of("out_partial", out_partial)
-    refuse_merge_gradients(("out_partial", "lse_partial"), out_partial, lse_partial)
+    framework.require("lse_partial", lse_partial)
     one_part = out_partial.new_empty(()).expand(out_partial.shape[1:])
     result = output_buffer(framework, one_part, one_part, out, "out_dtype", out_dtype)
     lse = out_partial.new_empty(out_partial.shape[1:-1], dtype=torch.float32)
@@ -133,12 +136,18 @@ def _refuse(attention_chunk: int, qv: Tensor | None) -> None:
         )
 
 
+def _window(window_size: Any) -> Window:
+    """FlashAttention also reads its sides from a tensor, and waits for one that is on a GPU."""
+    left, right = window_sides(window_size)
+    if isinstance(left, Tensor) or isinstance(right, Tensor):
+        return integer("window_size", left), integer("window_size", right)
+    return left, right
+
+
 def _scaled(name: str, x: Tensor, descale: Tensor | None, kv_heads: int) -> Tensor | Quantized:
     if descale is None:
         return x
     argument = f"{name}_descale"
-    if x.element_size() != 1:
-        raise NotImplementedError(f"{argument} is given, but {name} is {x.dtype} and not FP8")
     if require_axes(argument, descale, "B, Hkv").shape[1] != kv_heads:
         raise ValueError(f"{argument} must be [B, {kv_heads}], got shape {list(descale.shape)}")
     if x.shape[-2] > kv_heads > 0:
@@ -155,10 +164,24 @@ def _attend(
     **options: Any,
 ) -> Any:
     q, k, v = map(with_contiguous_rows, "qkv", (q, k, v))
-    inputs: dict[str, Any] = {"q": q, "k": k, "v": v}
-    has_heads = min(q.ndim, k.ndim, v.ndim) >= 3  # or else C++ rejects the call
-    if has_heads:
+    return_lse = return_lse and q.ndim >= 3  # or else C++ rejects the call
+    if q.itemsize == 1:
+        out, lse = _attend_fp8(q, k, v, *descales, return_lse=return_lse, **options)
+    else:
         for name, descale in zip("qkv", descales, strict=True):
-            inputs[name] = _scaled(name, inputs[name], descale, k.shape[-2])
-    out, lse = attend(**inputs, return_lse=return_lse and has_heads, **options)
+            if descale is not None:
+                raise NotImplementedError(
+                    f"{name}_descale is given, but q is {q.dtype} and not FP8"
+                )
+        out, lse = attend(q, k, v, return_lse=return_lse, **options)
     return (out, lse) if return_lse else out
+
+
+@forward_only("FP8 attention has no backward pass")
+def _attend_fp8(
+    q: Tensor, k: Tensor, v: Tensor, *descales: Tensor | None, **options: Any
+) -> tuple[Tensor, Tensor]:
+    if min(q.ndim, k.ndim, v.ndim) < 3:
+        return attend(q, k, v, **options)  # which C++ rejects
+    scaled = zip("qkv", (q, k, v), descales, strict=True)
+    return attend(*(_scaled(*each, k.shape[-2]) for each in scaled), **options)

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal.compat._delta import Batch, chunk_counts, raw_gate, refuse
+from foveal.compat._delta import NO_BACKWARD, Batch, chunk_counts, raw_gate, refuse
+from foveal.compat._forward_only import forward_only
+from foveal.compat._indices import IndexCheck
 from foveal.compat._tensors import require_tensor
 
 __all__ = [
@@ -22,6 +24,7 @@ __all__ = [
 ]
 
 
+@forward_only(NO_BACKWARD)
 def chunk_kda_cutedsl(
     q: Tensor,
     k: Tensor,
@@ -44,7 +47,7 @@ def chunk_kda_cutedsl(
     for name, tensor in (("q", q), ("k", k), ("v", v), ("g", g)):
         if require_tensor(name, tensor).ndim != 3:
             raise ValueError(f"{name} must be [T, H, D], got shape {list(tensor.shape)}")
-    batch = Batch(q[None], k[None], v[None], require_tensor("cu_seqlens", cu_seqlens))
+    batch = Batch(q[None], k[None], v[None], require_tensor("cu_seqlens", cu_seqlens), v)
     ht = require_tensor("h0", h0)
     if h0_indices is None:
         ht = batch.empty_states(batch.sequences, dtype=h0.dtype)
@@ -53,6 +56,7 @@ def chunk_kda_cutedsl(
     return batch.run(g[None], beta, h0, ht, state_slots=h0_indices, scale=scale, decay=decay)[0], ht
 
 
+@forward_only(NO_BACKWARD)
 def chunk_kda(
     q: Tensor,
     k: Tensor,
@@ -78,7 +82,7 @@ def chunk_kda(
     """
     beta_is_raw = bool(kwargs.pop("beta_is_raw", False))
     refuse(kwargs | {"cp_context": cp_context})
-    batch = Batch(q, k, v, cu_seqlens)
+    batch = Batch(q, k, v, cu_seqlens, v)
     h = batch.empty_chunk_states(k.dtype) if output_intermediate_states else None
     o = batch.run(
         g,
@@ -95,6 +99,7 @@ def chunk_kda(
     return o if h is None else (o, h)
 
 
+@forward_only(NO_BACKWARD)
 def fused_recurrent_kda(
     q: Tensor,
     k: Tensor,
@@ -110,7 +115,7 @@ def fused_recurrent_kda(
 ) -> tuple[Tensor, Tensor]:
     """Returns (o, final_state). The latter is `initial_state` itself, or new and of its type."""
     refuse(kwargs)
-    batch = Batch(q, k, v, cu_seqlens)
+    batch = Batch(q, k, v, cu_seqlens, q)
     if initial_state is None:
         final = batch.empty_states(batch.sequences, dtype=torch.float32)
     elif inplace_final_state:
@@ -123,16 +128,21 @@ def fused_recurrent_kda(
 
 
 def prepare_chunk_offsets(cu_seqlens: Tensor, chunk_size: int) -> Tensor:
-    """int64 [N + 1]: the number of chunks before each sequence, and then their total."""
-    return torch.nn.functional.pad(chunk_counts(cu_seqlens, chunk_size).cumsum(0), (1, 0))
+    """int64 [N + 1]: the number of chunks before each sequence, and then their total.
+
+    On a GPU, offsets that fall give -1 throughout.
+    """
+    check = IndexCheck()
+    ends = chunk_counts(cu_seqlens, chunk_size, check).cumsum(0)
+    return check.if_failed(-1, torch.nn.functional.pad(ends, (1, 0)))
 
 
 def prepare_chunk_indices(cu_seqlens: Tensor, chunk_size: int) -> Tensor:
     """[chunks, 2] rows of (sequence, chunk within it). This waits for `cu_seqlens`."""
-    offsets = prepare_chunk_offsets(cu_seqlens, chunk_size)
+    offsets = prepare_chunk_offsets(require_tensor("cu_seqlens", cu_seqlens).cpu(), chunk_size)
     sequences = torch.repeat_interleave(offsets.diff())
     within = torch.arange(len(sequences), device=offsets.device) - offsets[sequences]
-    return torch.stack([sequences, within], 1).to(cu_seqlens.dtype)
+    return torch.stack([sequences, within], 1).to(cu_seqlens)
 
 
 def prepare_metadata(

@@ -1,5 +1,6 @@
 """What the block-sparse functions share."""
 
+import torch
 from torch import Tensor
 
 from foveal import BlockMask, _layouts
@@ -17,6 +18,11 @@ def batched_map(block_map: Tensor) -> Tensor:
     """Boolean [B, H, Nq, Nk]. FastVideo lets a single batch entry go without its axis."""
     keep = require_tensor("block_map", block_map).bool()
     return keep[None] if keep.ndim == 3 else keep
+
+
+def as_indices(name: str, tensor: Tensor) -> Tensor:
+    """FastVideo takes any integer type. An int64 stays, or a bad one could wrap to a good one."""
+    return tensor if require_tensor(name, tensor).dtype == torch.int64 else tensor.int()
 
 
 def map_mask(block_map: Tensor, sizes: Tensor, block: int) -> BlockMask:

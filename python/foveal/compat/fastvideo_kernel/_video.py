@@ -8,7 +8,7 @@ from foveal._tracing import takes_op
 from foveal._video import VideoCall
 from foveal.compat._tensors import require_tensor, with_contiguous_rows
 from foveal.compat.fastvideo_kernel._layout import BHSD, BSHD, native_inputs, tokens_first
-from foveal.compat.fastvideo_kernel._tiling import TILES, tile_volume
+from foveal.compat.fastvideo_kernel.vsa_utils import TILES, tile_volume
 
 
 def video_sparse_attn(

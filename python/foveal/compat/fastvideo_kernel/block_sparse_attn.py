@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from foveal import BlockMask
-from foveal.compat._tensors import require_axes, require_tensor
-from foveal.compat.fastvideo_kernel._blocks import attend, map_mask
+from foveal.compat._tensors import require_axes
+from foveal.compat.fastvideo_kernel._blocks import as_indices, attend, map_mask
 from foveal.compat.fastvideo_kernel._layout import BHSD
 
 __all__ = ["block_sparse_attn", "block_sparse_attn_from_indices"]
@@ -20,8 +20,8 @@ def block_sparse_attn_from_indices(
     q: Tensor, k: Tensor, v: Tensor, q2k_idx: Tensor, q2k_num: Tensor, variable_block_sizes: Tensor
 ) -> tuple[Tensor, Tensor]:
     mask = BlockMask.from_indices(
-        require_tensor("q2k_idx", q2k_idx).int(),
-        require_tensor("q2k_num", q2k_num).int(),
+        as_indices("q2k_idx", q2k_idx),
+        as_indices("q2k_num", q2k_num),
         kv_blocks=len(require_axes("variable_block_sizes", variable_block_sizes, "Nk")),
         block=64,
         kv_block_sizes=variable_block_sizes,

@@ -1,8 +1,9 @@
 """FlashInfer's single prefill, block-sparse wrapper and merges, for torch tensors on any device.
 
-Every LSE here is in base 2, as FlashInfer's is. `backend`, `use_fp16_qk_reduction`, `enable_pdl`
-and the workspace only affect FlashInfer's speed, and `rope_scale` and `rope_theta` only its
-position encodings, so they are accepted and have no effect.
+As in FlashInfer, an LSE is in base 2, except from the wrapper's back ends for Video Sparse
+Attention. `use_fp16_qk_reduction`, `enable_pdl`, `kv_splits`, `use_clc` and the workspace only
+affect FlashInfer's speed, and `rope_scale` and `rope_theta` only its position encodings, so they
+are accepted and have no effect.
 """
 
 from foveal.compat.flashinfer import cascade, prefill, sparse, utils

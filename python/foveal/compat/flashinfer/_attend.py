@@ -12,6 +12,8 @@ from foveal.compat._tensors import require_axes, require_tensor, with_contiguous
 
 Scale: TypeAlias = Tensor | float | None
 
+NO_BACKWARD = "FlashInfer's attention has no backward pass. foveal.attention has one"
+
 
 def refuse_position_encoding(pos_encoding_mode: str) -> None:
     if pos_encoding_mode != "NONE":
@@ -21,21 +23,26 @@ def refuse_position_encoding(pos_encoding_mode: str) -> None:
         )
 
 
+def output_type(q: Tensor) -> torch.dtype:
+    return torch.bfloat16 if q.itemsize == 1 else q.dtype
+
+
 def attend(
     tensors: tuple[Tensor, Tensor, Tensor],
     scales: tuple[Scale, Scale, Scale],
     out: Tensor,
     lse: Tensor | None,
+    natural_lse: bool = False,
     **options: Any,
 ) -> None:
-    """One sequence of [L, H, D], with a scale for each head or for all. The LSE is in base 2."""
+    """One sequence of [L, H, D], with a scale for each head or for all."""
     q, k, v = map(_batched, "qkv", tensors, scales)
     if tensors[0].element_size() > 1:
         if isinstance(k, Quantized) or isinstance(v, Quantized):
             raise ValueError(f"scale_k and scale_v need an FP8 q, but q is {tensors[0].dtype}")
         k, v = _widened(k, tensors[0].dtype), _widened(v, tensors[0].dtype)
     attention_into(q=q, k=k, v=v, out=out[None], lse=None if lse is None else lse[None], **options)
-    if lse is not None:
+    if lse is not None and not natural_lse:
         lse.div_(math.log(2))
 
 

@@ -6,6 +6,7 @@ Both become masks inside the blocks, [nnz, R, C], on the device.
 import torch
 from torch import Tensor
 
+from foveal.compat._indices import IndexCheck
 from foveal.compat.flashinfer._attend import unpack_bits
 
 
@@ -25,9 +26,10 @@ class GatheredKeys:
         heights = (queries - self._row_idx * self._block_rows).clamp(max=self._block_rows)
         return self._places <= self._rows + (self._lengths[self._row_idx] - heights)
 
-    def unpack(self, packed: Tensor) -> Tensor:
+    def unpack(self, packed: Tensor, check: IndexCheck) -> Tensor:
         """Each block row has the bits of an [R, list] matrix, padded to whole bytes."""
         sizes = (self._lengths * self._block_rows + 7) // 8 * 8
+        check.within("the bits that packed_mask needs", sizes.sum(), len(packed) * 8)
         starts = (sizes.cumsum(0) - sizes)[self._row_idx]
         bit = starts + self._rows * self._lengths[self._row_idx] + self._places
         return unpack_bits(packed)[bit.clamp_(0, len(packed) * 8 - 1)]

@@ -6,20 +6,18 @@ import torch
 from torch import Tensor
 
 from foveal._state import State, merge_into
-from foveal.compat._tensors import (
-    refuse_merge_gradients,
-    require_axes,
-    require_shape,
-    with_contiguous_rows,
-)
+from foveal.compat._forward_only import NO_MERGE_BACKWARD, forward_only
+from foveal.compat._tensors import require_axes, require_shape, with_contiguous_rows
 
 __all__ = ["merge_state", "merge_state_in_place", "merge_states"]
 
 
+@forward_only(NO_MERGE_BACKWARD)
 def merge_state(v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor) -> tuple[Tensor, Tensor]:
     return _merge_pair(("v_a", "s_a", "v_b", "s_b"), v_a, s_a, v_b, s_b)
 
 
+@forward_only(NO_MERGE_BACKWARD)
 def merge_state_in_place(
     v: Tensor, s: Tensor, v_other: Tensor, s_other: Tensor, mask: Tensor | None = None
 ) -> None:
@@ -32,10 +30,10 @@ def merge_state_in_place(
     s.copy_(lse)
 
 
+@forward_only(NO_MERGE_BACKWARD)
 def merge_states(v: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
     """Takes [L, parts, H, D] and [L, parts, H]."""
     require_shape("s", s, require_axes("v", v, "L, parts, H, D").shape[:-1])
-    refuse_merge_gradients(("v", "s"), v, s)
     return _merge([_state(v.transpose(0, 1), s.transpose(0, 1))])
 
 
@@ -46,7 +44,6 @@ def _merge_pair(
     require_shape(names[1], s_a, shape[:-1])
     require_shape(names[2], v_b, shape)
     require_shape(names[3], s_b, shape[:-1])
-    refuse_merge_gradients(names, v_a, s_a, v_b, s_b)
     return _merge([_state(v_a, s_a), _state(v_b, s_b)])
 
 

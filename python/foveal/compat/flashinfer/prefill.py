@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foveal.compat._forward_only import forward_only
 from foveal.compat._tensors import require_axes, require_shape
 from foveal.compat.flashinfer._attend import (
+    NO_BACKWARD,
     Scale,
     attend,
+    output_type,
     refuse_position_encoding,
     require_packed_bits,
     unpack_bits,
@@ -20,6 +23,7 @@ __all__ = ["single_prefill_with_kv_cache", "single_prefill_with_kv_cache_return_
 _KV_AXES = {"NHD": "Lk, Hkv, D", "HND": "Hkv, Lk, D"}
 
 
+@forward_only(NO_BACKWARD)
 def single_prefill_with_kv_cache(
     q: Tensor,
     k: Tensor,
@@ -59,7 +63,7 @@ def single_prefill_with_kv_cache(
         sm_scale = k_scale * (q.shape[-1] ** -0.5 if sm_scale is None else sm_scale)
 
     mask = _element_mask(custom_mask, packed_custom_mask, q.shape[0], k.shape[0])
-    o_dtype = o_dtype or (torch.bfloat16 if q.element_size() == 1 else q.dtype)
+    o_dtype = o_dtype or output_type(q)
     unscaled_dtype = o_dtype if v_scale is None else torch.float32  # so that o is rounded once
     out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=unscaled_dtype)
     lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if return_lse else None

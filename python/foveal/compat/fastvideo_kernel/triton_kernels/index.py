@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from foveal.compat._indices import IndexCheck
 from foveal.compat.fastvideo_kernel._blocks import batched_map
 
 __all__ = ["invert_indices", "map_to_index"]
@@ -17,9 +18,15 @@ def map_to_index(block_map: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def invert_indices(q2k_idx: Tensor, q2k_num: Tensor, num_kv_blocks: int) -> tuple[Tensor, Tensor]:
-    """For each key block, the query blocks that list it, and how many they are."""
-    places = torch.arange(q2k_idx.shape[-1], device=q2k_idx.device)
-    listed = (places < q2k_num[..., None]) & (q2k_idx >= 0) & (q2k_idx < num_kv_blocks)
+    """For each key block, the query blocks that list it, and how many they are.
+
+    On a GPU, a bad entry or count makes every count -1, which attention refuses.
+    """
+    check, entries = IndexCheck(), q2k_idx.shape[-1]
+    places = torch.arange(entries, device=q2k_idx.device)
+    listed = (places < check.within("q2k_num", q2k_num, entries)[..., None]) & (q2k_idx >= 0)
+    columns = check.within("q2k_idx", q2k_idx * listed, max(num_kv_blocks - 1, 0))
     keep = listed.new_zeros((*q2k_num.shape, num_kv_blocks + 1))
-    keep.scatter_(-1, torch.where(listed, q2k_idx, num_kv_blocks).long(), True)
-    return map_to_index(keep[..., :-1].mT)
+    keep.scatter_(-1, torch.where(listed, columns, num_kv_blocks).long(), True)
+    rows, counts = map_to_index(keep[..., :-1].mT)
+    return rows, check.if_failed(-1, counts)

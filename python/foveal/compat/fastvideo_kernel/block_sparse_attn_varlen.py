@@ -11,7 +11,13 @@ import torch
 from torch import Tensor
 
 import foveal
-from foveal.compat._tensors import is_readable, require_axes, require_range, require_shape
+from foveal.compat._indices import IndexCheck
+from foveal.compat._tensors import require_axes, require_shape
+from foveal.compat.fastvideo_kernel._blocks import as_indices
+
+__all__ = ["BLOCK_SIZE", "block_sparse_attn_varlen"]
+
+BLOCK_SIZE = 64
 
 
 def block_sparse_attn_varlen(
@@ -24,7 +30,7 @@ def block_sparse_attn_varlen(
     q2k_num_list: Sequence[Tensor],
     variable_block_sizes_list: Sequence[Tensor],
     q_variable_block_sizes_list: Sequence[Tensor] | None = None,
-    block_size: int = 64,
+    block_size: int = BLOCK_SIZE,
 ) -> Tensor:
     """Takes and returns [total, H, D], in tile order. Each list has a tensor for each sequence."""
     for name, tensor in (("q", q), ("k", k), ("v", v)):
@@ -41,26 +47,36 @@ def block_sparse_attn_varlen(
     if q_variable_block_sizes_list is None:
         q_variable_block_sizes_list = [torch.full(n, block_size, device=q.device) for n in rows]
     _require_each("q_variable_block_sizes_list", q_variable_block_sizes_list, rows)
-    _require_cover("cu_seqlens_q", cu_seqlens_q, len(q), q_variable_block_sizes_list, block_size)
-    _require_cover("cu_seqlens_kv", cu_seqlens_kv, len(k), variable_block_sizes_list, block_size)
 
-    if not (count and len(q) and len(k)):
-        zeros: Tensor = foveal.attention(q[None], k[None, :0], v[None, :0])  # with a gradient
-        return zeros[0]
-    q_tokens, _ = _padded_blocks(q, cu_seqlens_q, q_variable_block_sizes_list, block_size)
-    kv_tokens, kv_sizes = _padded_blocks(k, cu_seqlens_kv, variable_block_sizes_list, block_size)
+    if not count:
+        return _zeros(q, k, v)
+    check = IndexCheck()
+    q_tokens, _ = _padded_blocks(
+        "cu_seqlens_q", q, cu_seqlens_q, q_variable_block_sizes_list, block_size, check
+    )
+    kv_tokens, kv_sizes = _padded_blocks(
+        "cu_seqlens_kv", k, cu_seqlens_kv, variable_block_sizes_list, block_size, check
+    )
+    if not (len(q) and len(k)):
+        return _zeros(q, k, v)
     columns = [len(sizes) for sizes in variable_block_sizes_list]
     mask = foveal.BlockMask.from_indices(
         _joined_lists(q2k_idx_list, columns).to(q.device, non_blocking=True),
-        torch.cat(list(q2k_num_list), dim=2).to(q.device, torch.int32, non_blocking=True),
+        _joined_counts(q2k_num_list, q2k_idx_list).to(q.device, non_blocking=True),
         kv_blocks=sum(columns),
         block=block_size,
-        kv_block_sizes=kv_sizes,
+        kv_block_sizes=check.if_failed(-1, kv_sizes),
     )
     q_rows, kv_rows = q_tokens.clamp(max=len(q) - 1), kv_tokens.clamp(max=len(k) - 1)
     padded = foveal.attention(q[q_rows][None], k[kv_rows][None], v[kv_rows][None], mask=mask)
     out = q.new_zeros((len(q) + 1, q.shape[1], v.shape[-1]))  # the extra row takes the padding
     return out.index_copy_(0, q_tokens, padded[0])[:-1]
+
+
+def _zeros(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """With a gradient."""
+    zeros: Tensor = foveal.attention(q[None], k[None, :0], v[None, :0])
+    return zeros[0]
 
 
 def _require_each(
@@ -76,37 +92,39 @@ def _require_each(
             require_shape(f"{name}[{index}]", tensor, shape)
 
 
-def _require_cover(
-    name: str, offsets: Tensor, tokens: int, sizes_list: Sequence[Tensor], block: int
-) -> None:
-    """Every token of a sequence lies in one of its blocks."""
-    if not all(map(is_readable, (offsets, *sizes_list))):
-        return
-    require_range(name, offsets, tokens)
-    for index, (length, sizes) in enumerate(zip(offsets.diff().tolist(), sizes_list, strict=True)):
-        require_range(f"the block sizes of sequence {index}", sizes, block)
-        room = int(sizes.sum())
-        if not 0 <= length <= room:
-            raise ValueError(
-                f"{name} must give sequence {index} from 0 to {room} tokens, which its blocks "
-                f"hold, got {length}"
-            )
-
-
 def _padded_blocks(
-    x: Tensor, offsets: Tensor, sizes_list: Sequence[Tensor], block: int
+    name: str,
+    x: Tensor,
+    offsets: Tensor,
+    sizes_list: Sequence[Tensor],
+    block: int,
+    check: IndexCheck,
 ) -> tuple[Tensor, Tensor]:
     """The token in each slot, or len(x) for padding; and the sizes, cut at each sequence's end."""
-    offsets = offsets.to(x.device, non_blocking=True).clamp(0, len(x))
+    offsets = check.within(name, offsets.to(x.device, non_blocking=True), len(x))
+    check.within(f"the lengths in {name}", offsets.diff(), len(x))
+    given = torch.cat([each.to(x.device, non_blocking=True) for each in sizes_list])
+    given = check.within(f"the block sizes for {name}", given, block)
     starts, sizes = [], []
-    for index, given in enumerate(sizes_list):
-        given = given.to(x.device, non_blocking=True).clamp(0, block)
-        starts.append(offsets[index] + given.cumsum(0) - given)
-        sizes.append(torch.minimum(given, offsets[index + 1] - starts[-1]))
-    slots = torch.arange(block, device=x.device)
+    for index, own in enumerate(given.split([len(each) for each in sizes_list])):
+        starts.append(offsets[index] + own.cumsum(0) - own)
+        sizes.append(torch.minimum(own, offsets[index + 1] - starts[-1]))
     all_sizes = torch.cat(sizes).clamp(min=0)
+    left_over = offsets[-1] - offsets[0] - all_sizes.sum()
+    check.within(f"the number of tokens in {name} that no block holds", left_over, 0)
+    slots = torch.arange(block, device=x.device)
     tokens = torch.where(slots < all_sizes[:, None], torch.cat(starts)[:, None] + slots, len(x))
     return tokens.flatten(), all_sizes
+
+
+def _joined_counts(counts: Sequence[Tensor], lists: Sequence[Tensor]) -> Tensor:
+    """A count past its own list becomes -1, so that it is refused beside longer lists too."""
+    longest = max(each.shape[-1] for each in lists)
+    parts = [
+        own if each.shape[-1] == longest else own.masked_fill(own > each.shape[-1], -1)
+        for own, each in zip(counts, lists, strict=True)
+    ]
+    return as_indices("q2k_num_list", torch.cat(parts, dim=2))
 
 
 def _joined_lists(lists_by_sequence: Sequence[Tensor], columns: Sequence[int]) -> Tensor:

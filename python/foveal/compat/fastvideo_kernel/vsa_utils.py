@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from foveal._tracing import is_traced
+from foveal.compat._indices import require_range
 
 Shape: TypeAlias = tuple[int, ...]
 Device: TypeAlias = torch.device | str
@@ -19,11 +20,19 @@ TILES = {64: VSA_TILE_SIZE, 128: (4, 4, 8), 256: (4, 8, 8)}
 
 def _cached(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """The cache must keep neither a trace's fake tensors, nor ones that autograd cannot save."""
-    remembering = functools.lru_cache(maxsize=16)(torch.inference_mode(False)(function))
+
+    @functools.lru_cache(maxsize=16)
+    @torch.inference_mode(False)
+    def remembering(_current_gpu: int, *arguments: Any, **keywords: Any) -> Tensor:
+        return function(*arguments, **keywords)
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Tensor:
-        return (function if is_traced() else remembering)(*arguments, **keywords)
+        if is_traced():
+            return function(*arguments, **keywords)
+        # A device of "cuda" means the current one.
+        current_gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        return remembering(current_gpu, *arguments, **keywords)
 
     return call
 
@@ -73,7 +82,9 @@ def construct_variable_block_sizes(
 
 def get_non_pad_index(variable_block_sizes: Tensor, max_block_size: int) -> Tensor:
     """The slots that hold real tokens. Their number is data, so this synchronises."""
-    return _real_slots(variable_block_sizes, max_block_size, int(variable_block_sizes.sum()))
+    on_host = variable_block_sizes.cpu()
+    require_range("variable_block_sizes", on_host, max_block_size)
+    return _real_slots(variable_block_sizes, max_block_size, int(on_host.sum()))
 
 
 def _real_slots(sizes: Tensor, volume: int, tokens: int) -> Tensor:
