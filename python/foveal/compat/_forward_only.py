@@ -7,8 +7,6 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from foveal._torch.registry import define
-
 NO_MERGE_BACKWARD = "of the merges only foveal.merge has a backward pass"
 
 _Parameters = ParamSpec("_Parameters")
@@ -42,11 +40,18 @@ def _tied(result: Any, given: tuple[Any, ...], learned: list[Tensor], reason: st
         return tuple(_tied(each, given, learned, reason) for each in result)
     if result is None or any(result is each for each in given):
         return result
-    return torch.ops.foveal.without_backward(result, learned, reason)
+    return _without_backward(result, learned, reason)
 
 
-def _copy(result: Tensor, _learned: list[Tensor], _reason: str) -> Tensor:
+@torch.library.custom_op("foveal::without_backward", mutates_args=())
+def _without_backward(result: Tensor, learned: list[Tensor], reason: str) -> Tensor:
     return result.clone()
+
+
+@torch.library.custom_op("foveal::refuse_backward", mutates_args=())
+def _refuse_backward(gradient: Tensor, reason: str) -> Tensor:
+    """An op, since torch.compile traces a backward pass whether or not it will ever run."""
+    raise NotImplementedError(f"a gradient is needed, but {reason}")
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -55,20 +60,10 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-    """An op raises, since torch.compile traces this whether or not it will ever run."""
-    refusal = torch.ops.foveal.refuse_backward(gradient, ctx.reason)
+    refusal = _refuse_backward(gradient, ctx.reason)
     return None, [refusal.to(dtype).expand(shape) for shape, dtype in ctx.kinds], None
 
 
-def _refuse(_gradient: Tensor, reason: str) -> Tensor:
-    raise NotImplementedError(f"a gradient is needed, but {reason}")
-
-
-define("without_backward", "(Tensor result, Tensor[] learned, str reason) -> Tensor", _copy, _copy)
-define(
-    "refuse_backward",
-    "(Tensor gradient, str reason) -> Tensor",
-    _refuse,
-    lambda gradient, _: gradient.new_empty(()),
-)
-torch.library.register_autograd("foveal::without_backward", _differentiate, setup_context=_remember)
+_without_backward.register_fake(lambda result, *_: result.clone())
+_without_backward.register_autograd(_differentiate, setup_context=_remember)
+_refuse_backward.register_fake(lambda gradient, _: gradient.new_empty(()))
