@@ -10,6 +10,7 @@
 #include <set>
 #include <vector>
 
+#include "arch/sm80/min_magnitudes.cuh"
 #include "core/paged_problem.h"
 #include "device.h"
 #include "foveal/context.h"
@@ -162,7 +163,7 @@ TEST_P(Listed, PassesAndSharesChangeNoBit) {
   EXPECT_EQ(count_differences(batch.attend({3, GetParam()}, {.scratch_bytes = 300'000}), whole), 0);
 }
 
-TEST_P(Listed, ANanAmongTheValuesSurvivesFixedPoint) {
+TEST_P(Listed, ANanAmongTheValuesSurvivesThePartialResults) {
   Batch batch;
   std::ranges::fill(batch.lists, 0);
   batch.v[batch.slot(0, 7) + 100] = kNan;
@@ -170,6 +171,22 @@ TEST_P(Listed, ANanAmongTheValuesSurvivesFixedPoint) {
   const std::size_t first = std::size_t{kHeads} * kWidth * batch.offsets[0] + 100;
   EXPECT_TRUE(std::isnan(value_of(out[first])));
   EXPECT_FALSE(std::isnan(value_of(out[first + std::size_t{kGroup} * kWidth])));
+}
+
+FOVEAL_KERNEL(32, 1) void take_min_magnitudes(std::uint32_t* pairs) {
+  pairs[0] = arch::min_magnitudes(pairs[0], pairs[1]);
+}
+
+using MinMagnitudes = KernelTest;
+
+TEST_F(MinMagnitudes, IgnoresSignsAndOneNanAndKeepsSubnormals) {
+  const auto of = [](std::uint32_t a, std::uint32_t b) {
+    const DeviceArray<std::uint32_t> pairs(std::vector{a, b});
+    run<take_min_magnitudes>({.threads = 1}, pairs.data());
+    return pairs.read()[0];
+  };
+  EXPECT_EQ(of(0xC000'3C00, 0x3C00'C200), 0x3C00'3C00U);  // -2, 1 and 1, -3
+  EXPECT_EQ(of(0x7E00'8001, 0xFC00'FE00), 0x7C00'0001U);
 }
 
 TEST(ListedLayout, ScratchIsBoundedAtAnyLength) {

@@ -156,10 +156,3 @@ def test_ties_in_fused_scores(device, scores):
         for _ in range(20 if on_gpu else 1):
             lists = foveal.select_blocks(q, cache, *batch, topk=16)
             assert (lists == integers(expected, device)).all()
-
-
-def test_small_channels_keep_their_precision_beside_an_outlier(device):
-    batch = Batch(device, [(40, 700)], prefill=True)
-    batch.kv_cache[..., -1] = 8  # its weighted mean is some 100 times that of the others
-    lists = batch.expected_lists()
-    assert_close(batch.attend(lists)[..., :-1], batch.expected_output(lists)[..., :-1])

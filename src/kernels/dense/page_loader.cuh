@@ -88,11 +88,17 @@ class PageLoader {
     return entry_of(work, first_key + tile::lane_index() * box_keys(), has_box(work, first_key));
   }
 
+  // Some row of the request sees each loaded key before this one. Only with `prefix_lens` can its
+  // last row come before its last key.
+  [[nodiscard]] FOVEAL_DEVICE int seen_end(const Work& work) const {
+    return batch().prefix_lens.present() ? work.key_end : work.real_key_end;
+  }
+
   FOVEAL_DEVICE void load_tile(const Work& work, const TileNote& note, int lane_page) {
     const auto at = cursor_.take();
     cursor_.take();  // the other warp's
     filler_.fill(
-        shared_, at, loads_keys_ ? kTileKeys : work.real_key_end - note.first_key,
+        shared_, at, loads_keys_ ? kTileKeys : seen_end(work) - note.first_key,
         [&] {
           if (loads_keys_) shared_.notes[at.slot] = note;
         },

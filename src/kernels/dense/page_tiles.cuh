@@ -31,8 +31,7 @@ template <class Shared>
 class SlotFiller {
  public:
   // One thread calls `annotate()`, and then the warp `load(tile, barrier)`. Rows from `real_rows`
-  // on become zeros: slots past a request's end may hold NaN, which a weight of zero does not
-  // cancel.
+  // on become zeros: values that no row sees may hold NaN, which a weight of zero does not cancel.
   template <class Annotate, class Load>
   FOVEAL_DEVICE void fill(Shared& shared, tile::RingCursor<Shared::kSlots> at, int real_rows,
                           const Annotate& annotate, const Load& load) {

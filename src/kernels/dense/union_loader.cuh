@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "arch/sm80/math.cuh"
 #include "arch/sm80/thread.cuh"
 #include "arch/sm90/barrier.cuh"
 #include "arch/sm90/thread.cuh"
@@ -55,6 +56,9 @@ class UnionLoader {
 
   FOVEAL_DEVICE void load_step(const Work& work, const UnionStep& step, bool last) {
     const bool edge = step.first_key + kListBlockKeys > std::min(work.window_end, work.key_end);
+    // Keys that no chooser sees may hold NaN, and must not decide which way the softmax goes.
+    const int flags =
+        (last ? TileNote::kLast : 0) | (edge ? TileNote::kEdge | TileNote::kExact : 0);
     const auto from = [&](const arch::TensorMap& map) {
       return [&](typename Shared::KTile& target, arch::Barrier& landed) {
         if (arch::elect_one())
@@ -63,13 +67,19 @@ class UnionLoader {
     };
     const auto k_at = cursor_.take();
     const auto annotate = [&] {
-      shared_.notes[k_at.slot] = {step.first_key,
-                                  (last ? TileNote::kLast : 0) | (edge ? TileNote::kEdge : 0)};
+      shared_.notes[k_at.slot] = {step.first_key, flags};
       shared_.choosers[k_at.slot] = step.choosers;
     };
     filler_.fill(shared_, k_at, kListBlockKeys, annotate, from(params_.k_map));
     filler_.fill(
-        shared_, cursor_.take(), work.real_key_end - step.first_key, [] {}, from(params_.v_map));
+        shared_, cursor_.take(), edge ? seen_keys(work, step) : kListBlockKeys, [] {},
+        from(params_.v_map));
+  }
+
+  // How many of the block's keys its last chooser sees.
+  FOVEAL_DEVICE static int seen_keys(const Work& work, const UnionStep& step) {
+    const int last = arch::count_bits(arch::ballot(step.choosers >> tile::lane_index() != 0)) - 1;
+    return std::max(std::min(work.window_end + last, work.key_end) - step.first_key, 0);
   }
 
   const Params& params_;

@@ -5,8 +5,10 @@
 #include <cstdint>
 
 #include "arch/sm80/async_copy.cuh"
+#include "arch/sm80/math.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/paged_problem.h"
+#include "kernels/paged/bits_below.cuh"
 #include "kernels/paged/decode/params.h"
 #include "kernels/paged/decode/stages.cuh"
 #include "kernels/paged/decode/storage.cuh"
@@ -34,12 +36,13 @@ class Loader {
     const Stage stage = stages[index];
     first_key_ = stage.first_key + step_ * S::kStepKeys;
     tokens_ = stage.tokens;
-    const KeyRange keys = tile_keys(params_, share_.piece.tile);
     const int key = first_key_ + tile::lane_index();
-    const bool wanted = tile::lane_index() < S::kStepKeys && key >= keys.begin && key < keys.end;
+    const bool has_key = tile::lane_index() < S::kStepKeys;
     if (stages.listed()) {
-      page_ = {wanted ? stage.page : -1, 0};
+      page_ = {has_key && is_seen(key) ? stage.page : -1, 0};
     } else {
+      const KeyRange keys = tile_keys(params_, share_.piece.tile);
+      const bool wanted = has_key && key >= keys.begin && key < keys.end;
       const unsigned column = key >> batch.page_shift;
       page_ = StoredIndex::load(
           batch.table, share_.piece.request * batch.table_stride + column * batch.table.stride,
@@ -71,6 +74,15 @@ class Loader {
   }
 
  private:
+  // By a token that lists its block. Any other key may hold NaN, and is not copied.
+  [[nodiscard]] FOVEAL_DEVICE bool is_seen(int key) const {
+    const Request& tile = share_.piece.tile;
+    const int own_token = key - tile.first_position;
+    const std::uint32_t later = tokens_ & ~bits_below(own_token);
+    return key < tile.keys && later != 0 &&
+           arch::lowest_bit(later) - own_token <= params_.window_left;
+  }
+
   [[nodiscard]] FOVEAL_DEVICE std::uintptr_t address(const Rows& cache, unsigned page,
                                                      unsigned row) const {
     return reinterpret_cast<std::uintptr_t>(cache.data) +

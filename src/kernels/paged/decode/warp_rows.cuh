@@ -10,6 +10,7 @@
 #include "core/arithmetic.h"
 #include "core/half.h"
 #include "core/paged_problem.h"
+#include "kernels/paged/bits_below.cuh"
 #include "kernels/paged/decode/params.h"
 #include "kernels/paged/decode/products.cuh"
 #include "kernels/paged/decode/results.cuh"
@@ -23,11 +24,6 @@ namespace foveal::gpu::paged::decode {
 
 using tile::gain_for;
 using tile::inverse_of;
-
-// A bit for each of the first `count` keys.
-FOVEAL_DEVICE std::uint32_t bits_below(int count) {
-  return ~arch::shift_left(~0U, std::max(count, 0));
-}
 
 template <class S>
 class WarpRows {
@@ -73,7 +69,9 @@ class WarpRows {
   FOVEAL_DEVICE void store(WarpResult<S>& result) {
     if constexpr (S::kFp8) {
       const float factor = params_.scales_vary ? inverse_of(value_gain_) : value_scale_;
-      out_.scale_rows({factor, factor});
+      // A head's scale may be NaN if none of its keys is seen.
+      const auto own = [&](int row) { return maximum_[row] == -kInfinity ? 0 : factor; };
+      out_.scale_rows({own(0), own(1)});
     }
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {

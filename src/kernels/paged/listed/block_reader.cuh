@@ -1,5 +1,5 @@
 // Brings a run's keys, or its values, into shared memory. It widens FP8, and leaves zeros for slots
-// past the request's end, which may hold NaN.
+// past the request's end and for values that no edge sees, which may hold NaN.
 #pragma once
 
 #include <cstdint>
@@ -14,6 +14,7 @@
 #include "foveal/tensor.h"
 #include "kernels/paged/listed/block_scales.cuh"
 #include "kernels/paged/listed/params.h"
+#include "kernels/paged/listed/seen_keys.cuh"
 #include "tile/fragments.cuh"
 #include "tile/shared_tile.cuh"
 #include "tile/warp.cuh"
@@ -25,45 +26,51 @@ template <class T, int HeadDim, int WarpKeys>
 class BlockReader {
  public:
   using KeyTile = tile::SharedTile<T, kListBlockKeys, HeadDim>;
-  static constexpr int kLaneKeys = kListBlockKeys / tile::kWarpThreads;
   using LaneScales = float[kLaneKeys];  // of `own_key`
 
-  FOVEAL_DEVICE BlockReader(const Plan& plan, bool is_keys)
-      : plan_(plan),
+  struct Source {
+    const char* first_key;
+    std::uint32_t unseen;  // see `find_unseen_keys`
+  };
+
+  FOVEAL_DEVICE BlockReader(const Pass& pass, bool is_keys)
+      : pass_(pass),
+        plan_(pass.plan),
         cache_(is_keys ? plan_.problem.k : plan_.problem.v),
         is_keys_(is_keys),
         element_bytes_(is_fp8(cache_.rows.dtype) ? 1 : 2),
         row_stride_bytes_(cache_.rows.strides.token * element_bytes_) {}
 
-  FOVEAL_DEVICE static int own_key(int index) {
-    return tile::lane_index() + index * tile::kWarpThreads;
-  }
-
-  // What can be done while the last block is still in use. Returns the address of the first key.
-  FOVEAL_DEVICE const char* open(const Run& run, LaneScales& scales) const {
+  // What can be done while the last block is still in use. The run is whole.
+  FOVEAL_DEVICE Source open(const Run& run, LaneScales& scales) const {
+    const std::uint32_t unseen = is_keys_ ? 0 : find_unseen_keys(pass_, run);
     const int kv_head = run.pack / plan_.kv_head_packs;
     const char* const source = static_cast<const char*>(cache_.rows.data) +
                                cache_.rows.strides.offset(run.page, 0, kv_head) * element_bytes_;
 #pragma unroll
     for (int i = 0; i < kLaneKeys; ++i) {
-      const bool present = own_key(i) < run.keys;
+      const bool present = own_key(i) < run.keys && (unseen >> i & 1) == 0;
       if (present && element_bytes_ == 1) {
         arch::prefetch_global(source + own_key(i) * row_stride_bytes_);
       }
       scales[i] = present ? cache_.scale.at(run.page, own_key(i), kv_head) : 0;
     }
-    return source;
+    return {source, unseen};
   }
 
   // Returns when this lane's part has landed.
-  FOVEAL_DEVICE void read(KeyTile& target, const char* source, const Run& run,
+  FOVEAL_DEVICE void read(KeyTile& target, const Source& source, const Run& run,
                           int first_key) const {
     if (element_bytes_ == 2) {
-      copy(target, source, first_key, run.keys);
+      copy(target, source.first_key, first_key, run.keys);
     } else if (cache_.rows.dtype == DType::float8_e4m3) {
-      widen<E4M3>(target, source, first_key, run.keys);
+      widen<E4M3>(target, source.first_key, first_key, run.keys);
     } else {
-      widen<E5M2>(target, source, first_key, run.keys);
+      widen<E5M2>(target, source.first_key, first_key, run.keys);
+    }
+    if (arch::any_lane(source.unseen != 0)) [[unlikely]] {
+      arch::sync_warp();
+      clear(target, source.unseen, first_key);
     }
   }
 
@@ -92,6 +99,18 @@ class BlockReader {
   static constexpr int kLoadsInFlight = 8;  // of FP8, for each lane
   // Weights of at most 1 are multiplied by at most this, which suits fp16's range.
   static constexpr float kLargestKeyScale = 16384;
+
+  FOVEAL_DEVICE static void clear(KeyTile& target, std::uint32_t unseen, int first_key) {
+#pragma unroll 1
+    for (int done = 0; done < WarpKeys; done += tile::kWarpThreads) {
+      const int index = (first_key + done) / tile::kWarpThreads;
+      if ((unseen >> index & 1) == 0) continue;
+#pragma unroll 1
+      for (int chunk = 0; chunk < HeadDim / 8; ++chunk) {
+        arch::store_shared(target.chunk(own_key(index), chunk), {});
+      }
+    }
+  }
 
   FOVEAL_DEVICE void copy(KeyTile& target, const char* source, int first_key, int keys) const {
     constexpr int kRows = tile::kWarpThreads / tile::kPanelChunks;
@@ -147,6 +166,7 @@ class BlockReader {
     }
   }
 
+  const Pass& pass_;
   const Plan& plan_;
   const Cache& cache_;
   bool is_keys_;

@@ -8,7 +8,7 @@
 #include "core/arithmetic.h"
 #include "core/paged_problem.h"
 #include "kernels/paged/listed/block_scales.cuh"
-#include "kernels/paged/listed/partials.cuh"
+#include "kernels/paged/listed/partials.h"
 #include "tile/elements.cuh"
 #include "tile/fragments.cuh"
 #include "tile/logit_scale.h"
@@ -75,13 +75,11 @@ class BlockSoftmax {
     }
   }
 
-  // `output` is the weights' product with the values. All lanes call it.
-  template <int HeadDim>
-  FOVEAL_DEVICE void finish(Partial<HeadDim>& result, const tile::Accumulator<HeadDim>& output,
-                            int row) const {
+  // For the row of the weights' product with the values. All lanes call it.
+  [[nodiscard]] FOVEAL_DEVICE PartialScale partial_scale(int row) const {
     const float sum = tile::sum_over_lanes<tile::kRowLanes>(sums_[row]);
-    result.round(output, row, sum == 0 ? 0 : arch::reciprocal(sum) * v_common_,
-                 exponents_.shift[row] + arch::log2(sum));
+    return {exponents_.shift[row] + arch::log2(sum),
+            sum == 0 ? 0 : arch::reciprocal(sum) * v_common_};
   }
 
  private:

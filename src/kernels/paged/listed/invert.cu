@@ -22,6 +22,8 @@ constexpr int kThreads = 256;
 // atomics on one line take turns.
 constexpr std::uint32_t kCounterSpread = 0x9E3779B1;
 
+constexpr Link without_edge(int reason) { return {reason, 0, 0, 0, false, 0}; }
+
 struct EdgeName {
   int index;
   int pack;
@@ -36,31 +38,33 @@ FOVEAL_DEVICE Link make_link(const Plan& plan, const EdgeName& name) {
   if (owner.request.rows.count <= plan.short_rows ||
       plan.united.take(owner.index, owner.request, name.token - owner.request.rows.first,
                        kv_head)) {
-    return {Link::kForeign, 0, 0, 0, 0};
+    return without_edge(Link::kForeign);
   }
 
   const auto block_at = [&](int entry) {
     return plan.problem.lists.block(name.token, kv_head, entry, owner.key_end);
   };
   const int block = block_at(name.entry);
-  if (block < 0) return {Link::kSkipped, 0, 0, 0, 0};
+  if (block < 0) return without_edge(Link::kSkipped);
   const int page = batch.page(owner.index, block);
   bool skipped = page < 0;
   for (int entry = 0; entry < name.entry; ++entry) skipped |= block_at(entry) == block;
 
   const auto keys_before = [&](int end) {
-    return static_cast<std::uint16_t>(std::min(end - block * kListBlockKeys, int{kListBlockKeys}));
+    return std::min(end - block * kListBlockKeys, int{kListBlockKeys});
   };
+  const int keys = keys_before(owner.request.keys);
   const std::uint32_t run =
       (name.pack * batch.requests + owner.index) * batch.table_columns + block;
   return {.place = skipped ? Link::kSkipped : 0,
           .counter = run * kCounterSpread & plan.counter_mask,
           .page = page,
-          .keys = keys_before(owner.request.keys),
-          .visible = keys_before(owner.key_end)};
+          .keys = static_cast<std::uint8_t>(keys),
+          .ragged = keys_before(owner.request.key_end(0)) < keys,
+          .visible = static_cast<std::uint16_t>(keys_before(owner.key_end))};
 }
 
-// Leaves out the keys before the token's window. Its request's first row has the earliest window.
+// Leaves out the keys before the token's window. Its request's last row has the latest window.
 FOVEAL_DEVICE Link narrow_link(const Plan& plan, const EdgeName& name, Link link) {
   const PagedProblem& problem = plan.problem;
   const TokenOwner owner = owner_of(problem.batch, name.token);
@@ -70,8 +74,8 @@ FOVEAL_DEVICE Link narrow_link(const Plan& plan, const EdgeName& name, Link link
     return std::max(owner.request.key_start(row, problem.window_left) - block * kListBlockKeys, 0);
   };
   const int first = first_key(name.token - owner.request.rows.first);
-  if (first >= link.visible) return {Link::kSkipped, 0, 0, 0, 0};
-  link.keys = static_cast<std::uint16_t>(KeySpan::from(first_key(0), link.keys).bits);
+  if (first >= link.visible) return without_edge(Link::kSkipped);
+  link.ragged |= first_key(owner.request.rows.count - 1) > 0;
   link.visible = static_cast<std::uint16_t>(KeySpan::from(first, link.visible).bits);
   return link;
 }
@@ -101,8 +105,9 @@ FOVEAL_DEVICE void take_step(const Plan& plan, const EdgeName& name) {
     if (link.place != 0) return;
     const std::uint32_t edges = counter;
     const Totals before{arch::atomic_add(&plan.totals[pass].word, Totals::one_run(edges).word)};
-    plan.runs[pass_start + before.runs()] = {before.edges(), static_cast<int>(edges), link.page,
-                                             static_cast<std::uint16_t>(name.pack), link.keys};
+    plan.runs[pass_start + before.runs()] = {before.edges(), static_cast<int>(edges),
+                                             link.page,      static_cast<std::uint16_t>(name.pack),
+                                             link.keys,      link.ragged};
     counter = before.edges();
   } else {
     const int place = static_cast<int>(counter) + link.place;

@@ -79,14 +79,23 @@ class RowSum {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const float weight = arch::exp2(parts[i].scale.level - level);
-      const float step = weight * parts[i].scale.step;
+      const float factor = weight * parts[i].scale.factor;
       sum_ += weight;
-#pragma unroll
-      for (int column = 0; column < 2 * Part::kPairs; ++column) {
-        float& value = values_[column / 2][column % 2];
-        value =
-            arch::fma(parts[i].at(column / 2, column % 2), step, i == 0 ? value * rescale : value);
+      if (parts[i].is_bfloat16()) [[unlikely]] {
+        add_values<BFloat16>(parts[i], -factor, i == 0 ? rescale : 1);
+      } else {
+        add_values<Half>(parts[i], factor, i == 0 ? rescale : 1);
       }
+    }
+  }
+
+  template <class Stored>
+  FOVEAL_DEVICE void add_values(const Part& part, float factor, float rescale) {
+#pragma unroll
+    for (int column = 0; column < 2 * Part::kPairs; ++column) {
+      float& value = values_[column / 2][column % 2];
+      value = arch::fma(tile::unpack<Stored>(part.pair(column / 2), column % 2), factor,
+                        value * rescale);
     }
   }
 
@@ -103,7 +112,7 @@ struct Staging {
 };
 
 template <int HeadDim>
-FOVEAL_KERNEL(kThreads, 4)
+FOVEAL_KERNEL(kThreads, HeadDim == kSmallHead ? 6 : 5)
 void merge_kernel(const FOVEAL_GRID_CONSTANT Pass pass) {
   const Plan& plan = pass.plan;
   const PagedProblem& problem = plan.problem;

@@ -41,8 +41,9 @@ struct alignas(16) Link {
   int place;  // among its pass's sorted edges; at first, within its run
   std::uint32_t counter;
   int page;
-  std::uint16_t keys;     // the request's KeySpan
-  std::uint16_t visible;  // the token's
+  std::uint8_t keys;      // how many of the block's keys the request has
+  bool ragged;            // whether some token of the request cannot see them all
+  std::uint16_t visible;  // the token's KeySpan
 };
 
 // An edge, sorted by run.
@@ -56,7 +57,8 @@ struct alignas(16) Run {
   int edges;
   int page;
   std::uint16_t pack;
-  std::uint16_t keys;
+  std::uint8_t keys;  // these two are its links'
+  bool ragged;
 };
 
 // A pass's numbers of runs and edges share a word, so that one atomic addition keeps both in order.

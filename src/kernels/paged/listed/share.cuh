@@ -38,6 +38,8 @@ class Share {
     fetch();
   }
 
+  [[nodiscard]] FOVEAL_DEVICE const Run& next_whole_run() const { return next_; }
+
   // This thread block's part of the next run. It has no edges once the stretch is over.
   FOVEAL_DEVICE Run take() {
     Run run = next_;

@@ -19,15 +19,16 @@ class BlockLoader {
  public:
   // `side` is Shared::kKeys or Shared::kValues.
   FOVEAL_DEVICE BlockLoader(const BlockParams& params, Shared& shared, int side)
-      : shared_(shared), reader_(params.pass.plan, side == Shared::kKeys), side_(side) {}
+      : shared_(shared), reader_(params.pass, side == Shared::kKeys), side_(side) {}
 
   FOVEAL_DEVICE void run(Share share) {
     tile::RingCursor<kBlockSlots> cursor;
     while (true) {
+      const Run whole = share.next_whole_run();
       const Run run = share.take();
       const auto at = cursor.take();
       if (run.edges > 0) {
-        load(run, at);
+        load(whole, at);
       } else {
         shared_.block_ring.wait_empty(at);
       }
@@ -45,7 +46,7 @@ class BlockLoader {
 
   FOVEAL_DEVICE void load(const Run& run, tile::RingCursor<kBlockSlots> at) {
     typename Reader::LaneScales scales;
-    const char* const source = reader_.open(run, scales);
+    const typename Reader::Source source = reader_.open(run, scales);
     shared_.block_ring.wait_empty(at);
     reader_.read(shared_.blocks[at.slot][side_], source, run, 0);
     arch::fence_async_proxy();

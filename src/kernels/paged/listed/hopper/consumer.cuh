@@ -13,8 +13,7 @@
 #include "kernels/paged/listed/block_softmax.cuh"
 #include "kernels/paged/listed/hopper/storage.cuh"
 #include "kernels/paged/listed/params.h"
-#include "kernels/paged/listed/partials.cuh"
-#include "kernels/paged/listed/partials.h"
+#include "kernels/paged/listed/store_partials.cuh"
 #include "tile/fragments.cuh"
 #include "tile/products.cuh"
 #include "tile/ring.cuh"
@@ -29,10 +28,11 @@ class Consumer {
       : params_(params),
         shared_(shared),
         tile_idx_(consumer_warp / tile::kWarpgroupWarps),
-        row_(consumer_warp % tile::kWarpgroupWarps * tile::kWarpRows + tile::fragment_row(0)) {
+        first_row_(consumer_warp % tile::kWarpgroupWarps * tile::kWarpRows) {
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
-      edge_[row] = std::min((row_ + 8 * row) / params.pass.plan.pack_heads, kMaxTileEdges - 1);
+      edge_[row] = std::min((first_row_ + tile::fragment_row(row)) / params.pass.plan.pack_heads,
+                            kMaxTileEdges - 1);
     }
   }
 
@@ -56,7 +56,6 @@ class Consumer {
   using Weights = tile::Operand<T, kListBlockKeys>;
   static constexpr int kHeadDim = Shared::kHeadDim;
   static constexpr int kSteps = kListBlockKeys / 16;
-  using Result = Partial<kHeadDim>;
 
   FOVEAL_DEVICE void next_run() {
     block_at_ = block_cursor_.take();
@@ -91,26 +90,16 @@ class Consumer {
     arch::wgmma_commit();
     tile::await_product<0>(output);
 
-    Result results[tile::kThreadRows];
-#pragma unroll
-    for (int row = 0; row < tile::kThreadRows; ++row) {
-      softmax.finish(results[row], output, row);
-    }
-    // The thread's second row has the same place in the next group.
-    const unsigned partial = first_partial + row_;
-    auto* const group =
-        static_cast<typename Result::Group*>(params_.pass.partials) + partial / kGroupRows;
-#pragma unroll
-    for (int row = 0; row < tile::kThreadRows; ++row) {
-      if (row_ + 8 * row < rows) results[row].store(group[row], partial % kGroupRows);
-    }
+    const int first = first_partial + first_row_;
+    store_partials<T, kHeadDim, 1>(&softmax, &output, params_.pass.partials, first,
+                                   first_partial + rows);
   }
 
   const BlockParams& params_;
   Shared& shared_;
   unsigned tile_idx_;                 // among the thread block's tiles
-  int row_;                           // of a tile: the first of this thread's two
-  int edge_[tile::kThreadRows] = {};  // of a tile, for those rows
+  int first_row_;                     // of a tile, for this warp
+  int edge_[tile::kThreadRows] = {};  // of a tile, for this thread's rows
 
   tile::RingCursor<kBlockSlots> block_cursor_;
   tile::RingCursor<kBlockSlots> block_at_;

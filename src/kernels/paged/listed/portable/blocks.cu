@@ -3,11 +3,7 @@
 // As on Hopper, a run's K and V stay in shared memory while its queries stream past. There is room
 // for only one block, so the four warps load it together, between two barriers, and then take its
 // rows in turns of 32 without meeting. The multiprocessor's other thread block fills the gaps.
-#include <algorithm>
-#include <cstdint>
-
 #include "arch/launch.cuh"
-#include "arch/sm80/memory.cuh"
 #include "arch/sm80/overlap.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/half.h"
@@ -17,11 +13,11 @@
 #include "kernels/paged/listed/block_scales.cuh"
 #include "kernels/paged/listed/block_softmax.cuh"
 #include "kernels/paged/listed/params.h"
-#include "kernels/paged/listed/partials.cuh"
 #include "kernels/paged/listed/partials.h"
 #include "kernels/paged/listed/portable/products.cuh"
 #include "kernels/paged/listed/portable/queries.cuh"
 #include "kernels/paged/listed/share.cuh"
+#include "kernels/paged/listed/store_partials.cuh"
 #include "tile/fragments.cuh"
 #include "tile/shared_tile.cuh"
 #include "tile/warp.cuh"
@@ -42,35 +38,20 @@ struct Storage {
   int first_run;
 };
 
-// Each warp reads half of K or of V.
+// Each warp reads half of K or of V. The run is whole.
 template <class T, int HeadDim>
-FOVEAL_DEVICE void replace_block(const Plan& plan, Storage<T, HeadDim>& shared, Run run, int warp) {
+FOVEAL_DEVICE void replace_block(const Pass& pass, Storage<T, HeadDim>& shared, const Run& run,
+                                 int warp) {
   constexpr int kWarpKeys = kListBlockKeys / 2;
   using Reader = BlockReader<T, HeadDim, kWarpKeys>;
   const int side = warp / 2;
   const int first_key = warp % 2 * kWarpKeys;
-  const KeySpan span{run.keys};
-  run.keys = static_cast<std::uint16_t>(span.end());
-  const Reader reader(plan, side == kKeys);
+  const Reader reader(pass, side == kKeys);
   typename Reader::LaneScales scales;
-  const char* const source = reader.open(run, scales);
+  const typename Reader::Source source = reader.open(run, scales);
 
   arch::sync_block();
   reader.read(shared.sides[side], source, run, first_key);
-  // Values before every row's window may hold NaN, which a weight of zero would not hide.
-  if (side == kValues && span.first() > 0) [[unlikely]] {
-    arch::sync_warp();
-    const int end = std::min(span.first(), first_key + kWarpKeys);
-    for (int key = first_key + tile::lane_index(); key < end; key += tile::kWarpThreads) {
-      for (int chunk = 0; chunk < HeadDim / 8; ++chunk) {
-        arch::store_shared(shared.sides[kValues].chunk(key, chunk), {});
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < Reader::kLaneKeys; ++i) {
-      if (Reader::own_key(i) < span.first()) scales[i] = 0;
-    }
-  }
   if (first_key == 0) reader.post_scales(shared.scales[side], scales);
   arch::sync_block();
 }
@@ -100,19 +81,7 @@ FOVEAL_DEVICE void take_rows(const BlockParams& params, Storage<T, HeadDim>& sha
   tile::Accumulator<HeadDim> output[kBands];
   weigh_values(output, weights, shared.sides[kValues]);
   queries.load(params.pass.plan.problem, next);
-
-  // The thread's rows have the same place in neighbouring groups.
-  using Result = Partial<HeadDim>;
-  const unsigned partial = first_row + tile::fragment_row(0);
-  auto* const group =
-      static_cast<typename Result::Group*>(params.pass.partials) + partial / kGroupRows;
-#pragma unroll
-  for (int row = 0; row < kThreadRows; ++row) {
-    Result result;
-    softmax[row / 2].finish(result, output[row / 2], row % 2);
-    if (first_row + tile::fragment_row(row) < rows.end())
-      result.store(group[row], partial % kGroupRows);
-  }
+  store_partials<T, HeadDim, kBands>(softmax, output, params.pass.partials, first_row, rows.end());
 }
 
 template <class T, int HeadDim>
@@ -129,12 +98,15 @@ void block_kernel(const FOVEAL_GRID_CONSTANT BlockParams params) {
   share.start_at(tile::uniform(shared.first_run));
 
   const int warp = tile::warp_index();
-  for (Run run = share.take(); run.edges > 0; run = share.take()) {
+  while (true) {
+    const Run whole = share.next_whole_run();
+    const Run run = share.take();
+    if (run.edges == 0) return;
     const RunRows rows(params.pass, run);
     int first_row = rows.first() + warp * kWarpRows;
     Queries<HeadDim> queries;
     queries.load(params.pass.plan.problem, rows.find(first_row));
-    replace_block(params.pass.plan, shared, run, warp);
+    replace_block(params.pass, shared, whole, warp);
 #pragma unroll 1
     for (; first_row < rows.end(); first_row += kRoundRows) {
       take_rows(params, shared, rows, first_row, queries);
