@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core/arithmetic.h"
+#include "core/fine_recovery.h"
 #include "cpu/cpu.h"
 #include "cpu/kernels.h"
 #include "cpu/key_gradients.h"
@@ -46,10 +47,12 @@ class TileGradients {
 
   void run(int batch, int tile, int head, KeyGradients& sums) {
     tile_.start(batch, tile, head);
-    split_branches();
+    const bool lost = is_lost(split_branches());
     const Strides by_slot{.token = pitch_};
     for (const AttentionTask& task :
          tile_.fine_tasks({.out = {fine_.data(), DType::float32, by_slot}})) {
+      if (lost)
+        kernels_.attend(fine_problem_.attention, task, thread_workspace(kernels_.workspace_bytes));
       kernels_.attend_backward(fine_problem_,
                                {task, {d_q_.data(), DType::float32, by_slot}, sums.sums()},
                                thread_workspace(kernels_.backward_workspace_bytes));
@@ -71,7 +74,9 @@ class TileGradients {
   }
 
   // Finds the fine stage's output and the coarse output's gradient, and writes the gate's.
-  void split_branches() {
+  // Returns the sum of `rounding_excess`.
+  float split_branches() {
+    float excess = 0;
     const Rows& gate = problem_.video.gate;
     const float* coarse = tile_.coarse().data();
     std::ranges::fill(d_coarse_, 0);
@@ -82,14 +87,18 @@ class TileGradients {
       kernels_.load_row(problem_.d_out, row, width_, d_out_.data());
       if (gate.data != nullptr) kernels_.load_row(gate, row, width_, gate_.data());
       for (int at = 0; at < width_; ++at) {
+        const float out = fine[at];
         fine[at] -= gate_[at] * coarse[at];
-        const float d_coarse = d_out_[at] * gate_[at];
-        d_coarse_[at] += d_out_[at] != 0 ? d_coarse : 0;  // padding's gate may be NaN
+        if (d_out_[at] != 0) {  // padding may hold NaN
+          d_coarse_[at] += d_out_[at] * gate_[at];
+          excess += rounding_excess(d_out_[at], out, fine[at]);
+        }
         d_out_[at] *= coarse[at];
       }
       if (problem_.d_gate.data != nullptr)
         kernels_.store_row(problem_.d_gate, row, width_, d_out_.data());
     }
+    return excess;
   }
 
   // Attention's backward pass for one query, the tile's mean.

@@ -25,7 +25,8 @@ void divide_every_number(Division division) {
   std::uint32_t agreements = 0;
   for (int bits = arch::thread_index(); bits < 0x10000; bits += 32) {
     const float x = arch::to_float(T{static_cast<std::uint16_t>(bits)});
-    if (arch::pack<T>(division.scale(x), 0) == arch::pack<T>(x / division.divisor, 0)) ++agreements;
+    const float quotient = gpu::video::scaled(x, division.scale);
+    if (arch::pack<T>(quotient, 0) == arch::pack<T>(x / division.divisor, 0)) ++agreements;
   }
   arch::atomic_add(division.agreements, agreements);
 }

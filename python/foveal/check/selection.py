@@ -5,7 +5,6 @@ gets the interval of values that it could have had. Nearly all intervals are a s
 leaves the roundings and the rule for ties fully checked.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ import numpy as np
 from foveal.check.compare import Mismatch
 from foveal.check.memory import HostArray
 from foveal.reference.arrays import Floats, rounded, to_numpy
-from foveal.reference.video import Tiles, top_blocks
+from foveal.reference.video import Tiles, scores_of, top_blocks
 
 # An fp32 sum's error, as a share of the sum of its terms' sizes. Tensor cores truncate.
 _MEAN_ERROR = 2**-22
@@ -55,8 +54,7 @@ def score_intervals(
     radius = widest - sizes + _DOT_ERROR * widest
 
     def score(dot: Floats) -> Floats:
-        scaled = rounded(rounded(dot, q.dtype) / math.sqrt(head_dim), q.dtype)
-        return np.where(keys.sizes > 0, scaled, -np.inf)
+        return np.where(keys.sizes > 0, scores_of(dot, head_dim, q.dtype), -np.inf)
 
     return score(dots - radius), score(dots + radius)
 

@@ -70,8 +70,18 @@ def coarse_scores(q: Any, k: Any, queries: Tiles, keys: Tiles) -> Floats:
     dtype, (_, _, heads, head_dim) = element_type(q), q.shape
     q_means = rounded(queries.means(to_numpy(q), heads), dtype)
     k_means = rounded(keys.means(to_numpy(k), heads), dtype)
-    scores = rounded(rounded(q_means @ k_means.mT, dtype) / math.sqrt(head_dim), dtype)
-    return np.where(keys.sizes > 0, scores, -np.inf)
+    return np.where(keys.sizes > 0, scores_of(q_means @ k_means.mT, head_dim, dtype), -np.inf)
+
+
+def scores_of(dots: Floats, head_dim: int, dtype: Any) -> Floats:
+    """Rounds before and after the division, to the type's precision but without fp16's overflow."""
+
+    def rounded_freely(values: Floats) -> Floats:
+        large = np.abs(values) >= 2**15
+        narrow = rounded(np.where(large, values / 2**26, values), dtype)
+        return np.where(large, narrow * 2**26, narrow)
+
+    return rounded_freely(rounded_freely(dots) / math.sqrt(head_dim))
 
 
 def top_blocks(scores: Floats, topk: int) -> Integers:

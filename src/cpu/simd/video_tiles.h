@@ -19,6 +19,13 @@ FOVEAL_INLINE Floats rounded_to(Floats x) {
   return load(elements);
 }
 
+// Where fp16 would overflow, a score keeps fp16's precision.
+template <class T>
+FOVEAL_INLINE Floats rounded_score(Floats x) {
+  const Floats rounded = rounded_to<T>(x);
+  return rounded * 0 == 0 ? rounded : rounded_to<T>(x * 0x1p-26F) * 0x1p26F;
+}
+
 inline void pool_tile(const Rows& rows, int width, const TileTokens& tile, float* mean) {
   with_typed(rows.data, rows.dtype, [&]<class T>(const T* data) {
     Doubles sums[kMaxHeadSize / kLanes] = {};
@@ -58,12 +65,12 @@ inline void attend_coarse(const VideoProblem& problem, const CoarseTask& task) {
   const float root = __builtin_sqrtf(static_cast<float>(width));
   with_typed(problem.attention.q.data, problem.attention.q.dtype, [&]<class T>(const T* /*data*/) {
     for (int tile = 0; tile < tiles; tile += kLanes) {
-      const Floats dots = rounded_to<T>(load_some(task.scores + tile, 1, tiles - tile));
-      store_some(task.scores + tile, 1, tiles - tile, rounded_to<T>(dots / root));
+      const Floats dots = rounded_score<T>(load_some(task.scores + tile, 1, tiles - tile));
+      store_some(task.scores + tile, 1, tiles - tile, rounded_score<T>(dots / root));
     }
   });
 
-  // Each key tile is a state of one key. A total would skip a score that overflowed, as if empty.
+  // Each key tile is a state of one key. A total would skip an infinite score, as if empty.
   RowTotal total;
   total.clear(width);
   for (std::int64_t tile = 0; tile < tiles; ++tile) {

@@ -12,6 +12,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <type_traits>
 
 #include "arch/launch.cuh"
 #include "arch/sm80/math.cuh"
@@ -19,9 +20,11 @@
 #include "arch/sm80/overlap.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
+#include "core/half.h"
 #include "kernels/support/scratch.h"
 #include "kernels/video/means.h"
 #include "kernels/video/pool.h"
+#include "kernels/video/power_of_two.cuh"
 #include "kernels/video/products.cuh"
 #include "kernels/video/score_rows.cuh"
 #include "kernels/video/score_scale.cuh"
@@ -29,6 +32,7 @@
 #include "tile/elements.cuh"
 #include "tile/fragments.cuh"
 #include "tile/warp.cuh"
+#include "tile/widen.cuh"
 
 namespace foveal::gpu::video {
 namespace {
@@ -36,7 +40,8 @@ namespace {
 constexpr int kThreads = kItemRows * kSelectLanes;
 constexpr int kWarps = kThreads / tile::kWarpThreads;
 constexpr int kMostSharedBytes = 99 * 1024;  // every GPU since Ampere allows this
-constexpr int kMostSpillingBlocks = 1024;    // more than any GPU runs at once
+constexpr float kLargestHalf = 65504;
+constexpr int kMostSpillingBlocks = 1024;  // more than any GPU runs at once
 
 using Floats4 = tile::Vector<float, 4>;
 
@@ -84,11 +89,13 @@ FOVEAL_DEVICE std::int64_t output_row(const CoarseParams& params, const Item& it
 
 // `add_partials` adds the logarithm of the sum.
 FOVEAL_DEVICE void start_lse(const CoarseParams& params, const Item& item,
-                             const float (&maxima)[kThreadRows]) {
+                             const float (&maxima)[kThreadRows],
+                             const float (&units)[kThreadRows]) {
 #pragma unroll
   for (int thread_row = 0; thread_row < kThreadRows; ++thread_row) {
     const int row = item.first_row + tile::fragment_row(thread_row);
-    if (row < params.rows) params.lse[output_row(params, item, row)] = maxima[thread_row];
+    if (row < params.rows)
+      params.lse[output_row(params, item, row)] = maxima[thread_row] * units[thread_row];
   }
 }
 
@@ -111,6 +118,32 @@ FOVEAL_DEVICE void share_maxima(RowStatistics& shared, float (&maxima)[kThreadRo
   for (int row = 0; row < kThreadRows; ++row) {
     if (maxima[row] == -kInfinity) maxima[row] = 0;
   }
+}
+
+// For an item in which a dot product overflows fp16. Each row's scores count in a unit that brings
+// its largest magnitude into range. That is a power of two, so every score above 2^-28 of that
+// magnitude keeps all its bits. `score(pair_of)` is a call of `score_keys`.
+template <class T, class Score>
+FOVEAL_DEVICE void score_in_units(const Score& score, ScoreScale scale, float (&units)[kThreadRows],
+                                  RowStatistics& shared, int warp) {
+  float peaks[kThreadRows] = {};
+  score([&](int row, float dot, float next_dot) {
+    peaks[row] = arch::max(peaks[row], arch::max(arch::abs(dot), arch::abs(next_dot)));
+    return 0U;
+  });
+  arch::sync_block();
+  share_maxima(shared, peaks, warp);
+  arch::sync_block();
+#pragma unroll
+  for (int row = 0; row < kThreadRows; ++row) {
+    const float peak = peaks[row] < kInfinity ? scaled(peaks[row], scale) : 0;
+    units[row] = power_of_two_in(arch::max(peak * 0x1p-14F, 1));
+  }
+  score([&](int row, float dot, float next_dot) {
+    const float factor = tile::inverse_of(units[row]);
+    return arch::pack<T>(coarse_score<T>(dot, scale) * factor,
+                         coarse_score<T>(next_dot, scale) * factor);
+  });
 }
 
 FOVEAL_DEVICE void store_sums(Storage& shared, const PartialOutput& output, int warp) {
@@ -187,19 +220,46 @@ FOVEAL_DEVICE void run_item(const CoarseParams& params, Storage& shared, const S
   const int steps = means.k.tiles / kStepKeys;
 
   float maxima[kThreadRows];
-  score_keys<T, Dim>(scores, maxima,
-                     means.q.of_head(item.batch, item.head) + (item.first_row * kTileChunks + lane),
-                     means.k.of_head(item.batch, kv_head) + lane, means.empty_keys, params.scale,
-                     {warp, kWarps, steps});
-  const int first_value = value_chunk_index(0, warp % kParts * 8, kTileChunks) + lane;
-  ValueWeigher<T, Dim> weigher(means.v.of_head(item.batch, kv_head) + first_value,
-                               {warp / kParts, kWarps / kParts, steps});
-  share_maxima(shared.maxima, maxima, warp);
-  if (params.lse != nullptr && warp == 0 && tile::fragment_column() == 0)
-    start_lse(params, item, maxima);
+  const auto score = [&](const auto& pair_of) {
+    score_keys<T, Dim>(
+        scores, maxima,
+        means.q.of_head(item.batch, item.head) + (item.first_row * kTileChunks + lane),
+        means.k.of_head(item.batch, kv_head) + lane, means.empty_keys, {warp, kWarps, steps},
+        pair_of);
+  };
+  // An overflow of either sign makes its row's maximum infinite, and every warp gets all maxima.
+  constexpr bool kMayOverflow = std::is_same_v<T, Half>;
+  const auto marked = [](float dot) {
+    return kMayOverflow && dot < -kLargestHalf ? kInfinity : dot;
+  };
+  score([&](int /*row*/, float dot, float next_dot) {
+    const std::uint32_t dots = arch::pack<T>(marked(dot), marked(next_dot));
+    return arch::pack<T>(scaled(tile::unpack<T>(dots, 0), params.scale),
+                         scaled(tile::unpack<T>(dots, 1), params.scale));
+  });
 
   PartialOutput output;
-  weigher.weigh(output, scores, maxima);
+  const auto start_weighing = [&] {
+    const int first_value = value_chunk_index(0, warp % kParts * 8, kTileChunks) + lane;
+    const ValueWeigher<T, Dim> weigher(means.v.of_head(item.batch, kv_head) + first_value,
+                                       {warp / kParts, kWarps / kParts, steps});
+    share_maxima(shared.maxima, maxima, warp);
+    return weigher;
+  };
+  const auto weigh = [&](ValueWeigher<T, Dim> weigher, const float (&units)[kThreadRows]) {
+    if (params.lse != nullptr && warp == 0 && tile::fragment_column() == 0)
+      start_lse(params, item, maxima, units);
+    weigher.weigh(output, scores, maxima, units);
+  };
+  const auto weigher = start_weighing();
+  const float largest = arch::max(arch::max(maxima[0], maxima[1]), arch::max(maxima[2], maxima[3]));
+  if (kMayOverflow && arch::any_lane(largest == kInfinity)) [[unlikely]] {
+    float units[kThreadRows];
+    score_in_units<T>(score, params.scale, units, shared.maxima, warp);
+    weigh(start_weighing(), units);
+  } else {
+    weigh(weigher, {1, 1, 1, 1});
+  }
   store_sums(shared, output, warp);
   if (params.topk > 0) {
     arch::sync_block();

@@ -20,8 +20,8 @@ struct CoarseResults {
   Means means;
 };
 
-// Queues two kernels. The problem's q, k and v are mappable. `lse`, if wanted, is laid out like the
-// output without its last axis.
+// Queues two kernels. The problem's q, k and v are mappable. `lse`, if wanted, is laid out like
+// the output without its last axis.
 CoarseResults run_coarse(const VideoProblem& problem, const Context& context, float* lse = nullptr);
 
 }  // namespace foveal::gpu::video

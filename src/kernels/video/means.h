@@ -44,16 +44,17 @@ void with_instance(const AttentionProblem& problem, const Body& body) {
   }
 }
 
-// Where a word of a chunk of q lies, in words. One load of a warp is a whole left operand: half of
-// each of 4 chunks of 16 tiles.
+// Where a word of a chunk of q lies, in words. One load of a warp is a whole left operand: 2 chunks
+// of 16 tiles. Channels keep their order, so that the backward pass's sums round alike.
 constexpr int query_word_index(int tile_idx, int chunk, int word, int tile_chunks) {
-  const int load = (tile_idx / 16 * (tile_chunks / 4) + chunk / 4) * 2 + word / 2;
-  return (load * 32 + tile_idx % 8 * 4 + chunk % 4) * 4 + word % 2 * 2 + tile_idx % 16 / 8;
+  const int load = tile_idx / 16 * (tile_chunks / 2) + chunk / 2;
+  return (load * 32 + tile_idx % 8 * 4 + word) * 4 + chunk % 2 * 2 + tile_idx % 16 / 8;
 }
 
-// Where a chunk of k lies. One load of a warp is 4 chunks of 8 tiles.
-constexpr int key_chunk_index(int tile_idx, int chunk, int tile_chunks) {
-  return (tile_idx / 8 * (tile_chunks / 4) + chunk / 4) * 32 + tile_idx % 8 * 4 + chunk % 4;
+// Likewise for k. One load of a warp is 4 chunks of 8 tiles.
+constexpr int key_word_index(int tile_idx, int chunk, int word, int tile_chunks) {
+  const int load = tile_idx / 8 * (tile_chunks / 4) + chunk / 4;
+  return (load * 32 + tile_idx % 8 * 4 + word) * 4 + chunk % 4;
 }
 
 // Where a chunk of v lies. One load of a warp is 8 chunks of every other tile among 8.

@@ -80,18 +80,16 @@ FOVEAL_DEVICE void add_tokens(float (&sums)[kChunkChannels], const Source& sourc
 FOVEAL_DEVICE void store_mean(arch::Bytes16* means, int source_idx, int tile_idx, int tile_chunks,
                               const arch::Bytes16& mean) {
   const int chunk = tile::lane_index();
-  if (source_idx == kQueries) {
-#pragma unroll
-    for (int word = 0; word < 4; ++word) {
-      const int index = query_word_index(tile_idx, chunk, word, tile_chunks);
-      means[index / 4].words[index % 4] = mean.words[word];
-    }
+  if (source_idx == kValues) {
+    arch::store_global(means + value_chunk_index(tile_idx, chunk, tile_chunks), mean);
     return;
   }
-  arch::store_global(
-      means + (source_idx == kKeys ? key_chunk_index(tile_idx, chunk, tile_chunks)
-                                   : value_chunk_index(tile_idx, chunk, tile_chunks)),
-      mean);
+#pragma unroll
+  for (int word = 0; word < 4; ++word) {
+    const int index = source_idx == kQueries ? query_word_index(tile_idx, chunk, word, tile_chunks)
+                                             : key_word_index(tile_idx, chunk, word, tile_chunks);
+    means[index / 4].words[index % 4] = mean.words[word];
+  }
 }
 
 template <class T, int Dim>

@@ -10,7 +10,6 @@
 #include "core/arithmetic.h"
 #include "kernels/video/means.h"
 #include "kernels/video/score_rows.cuh"
-#include "kernels/video/score_scale.cuh"
 #include "tile/fragments.cuh"
 #include "tile/masks.cuh"
 #include "tile/warp.cuh"
@@ -34,12 +33,12 @@ FOVEAL_DEVICE void load_chunks(arch::Bytes16 (&chunks)[Count], const arch::Bytes
   for (int i = 0; i < Count; ++i) chunks[i] = first[i * tile::kWarpThreads];
 }
 
-// Stores the rounded scores, and gives the largest that this thread saw in each of its rows.
-// Channels are summed in the order of their chunks, which is the same for q and k.
-template <class T, int Dim>
+// Stores the scores, and gives the largest that this thread saw in each of its rows.
+// `pair_of(row, dot, next_dot)` gives two scores as a word.
+template <class T, int Dim, class PairOf>
 FOVEAL_DEVICE void score_keys(const ScoreRows& scores, float (&maxima)[kThreadRows],
                               const arch::Bytes16* q, const arch::Bytes16* k,
-                              const std::uint16_t* empty_keys, ScoreScale scale, Steps steps) {
+                              const std::uint16_t* empty_keys, Steps steps, const PairOf& pair_of) {
   constexpr int kLoads = Dim / 32;  // for 8 tiles
   const std::uint32_t hidden = tile::hidden_bias<T>().bits * 0x10001U;
 #pragma unroll
@@ -77,10 +76,8 @@ FOVEAL_DEVICE void score_keys(const ScoreRows& scores, float (&maxima)[kThreadRo
       if (step + steps.stride < steps.end) load_half(step + steps.stride, half);
 #pragma unroll
       for (int row = 0; row < kThreadRows; ++row) {
-        const std::uint32_t dot = arch::pack<T>(dots[2 * row], dots[2 * row + 1]);
-        const std::uint32_t pair = arch::choose_bits(
-            empty, hidden,
-            arch::pack<T>(scale(tile::unpack<T>(dot, 0)), scale(tile::unpack<T>(dot, 1))));
+        const std::uint32_t pair =
+            arch::choose_bits(empty, hidden, pair_of(row, dots[2 * row], dots[2 * row + 1]));
         rounded[row].elements[half] = pair;
         maxima[row] =
             arch::max(maxima[row], arch::max(tile::unpack<T>(pair, 0), tile::unpack<T>(pair, 1)));
@@ -110,8 +107,9 @@ class ValueWeigher {
     load(steps.first);
   }
 
+  // A row's scores and its maximum count in its `units`.
   FOVEAL_DEVICE void weigh(PartialOutput& output, const ScoreRows& scores,
-                           const float (&maxima)[kThreadRows]) {
+                           const float (&maxima)[kThreadRows], const float (&units)[kThreadRows]) {
 #pragma unroll 1
     for (int step = steps_.first; step < steps_.end; step += steps_.stride) {
       std::uint32_t right[kChunkChannels][2];
@@ -125,8 +123,8 @@ class ValueWeigher {
           const ScoreRows::StepWords pairs = scores.of_step(row, step);
 #pragma unroll
           for (int half = 0; half < 2; ++half) {
-            weights[2 * half + row % 2] =
-                weigh_pair(pairs.elements[half], maxima[row], output.weight_sums[row]);
+            weights[2 * half + row % 2] = weigh_pair(pairs.elements[half], maxima[row],
+                                                     units[row] * kLog2E, output.weight_sums[row]);
           }
         }
 #pragma unroll
@@ -139,11 +137,14 @@ class ValueWeigher {
   }
 
  private:
-  FOVEAL_DEVICE static std::uint32_t weigh_pair(std::uint32_t scores, float maximum, float& sum) {
-    const float low = arch::exp2((tile::unpack<T>(scores, 0) - maximum) * kLog2E);
-    const float high = arch::exp2((tile::unpack<T>(scores, 1) - maximum) * kLog2E);
-    sum += low + high;
-    return arch::pack<T>(low, high);
+  // The sum is of the rounded weights, so that what all values share comes out exactly.
+  FOVEAL_DEVICE static std::uint32_t weigh_pair(std::uint32_t scores, float maximum,
+                                                float to_base_2, float& sum) {
+    const std::uint32_t weights =
+        arch::pack<T>(arch::exp2((tile::unpack<T>(scores, 0) - maximum) * to_base_2),
+                      arch::exp2((tile::unpack<T>(scores, 1) - maximum) * to_base_2));
+    sum += tile::unpack<T>(weights, 0) + tile::unpack<T>(weights, 1);
+    return weights;
   }
 
   FOVEAL_DEVICE void load(int step) {

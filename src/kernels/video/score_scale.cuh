@@ -1,28 +1,32 @@
+// From the dot product of two means to their coarse score.
 #pragma once
 
-#include <cmath>
+#include <type_traits>
 
 #include "arch/sm80/math.cuh"
 #include "arch/sm80/thread.cuh"
+#include "core/half.h"
+#include "kernels/video/score_scale.h"
+#include "tile/fragments.cuh"
 
 namespace foveal::gpu::video {
 
 // Divides a 16-bit number by sqrt(head_dim) in two instructions. The result rounds to 16 bits as
 // the fp32 quotient does, which in fp16 a plain product with the reciprocal does not.
-class ScoreScale {
- public:
-  // Both parts are positive, so that an infinity stays one.
-  explicit ScoreScale(int head_dim)
-      : high_(std::nextafter(1 / std::sqrt(static_cast<float>(head_dim)), 0.0F)),
-        low_(static_cast<float>(1 / double{std::sqrt(static_cast<float>(head_dim))} - high_)) {}
+FOVEAL_DEVICE float scaled(float dot, ScoreScale scale) {
+  return arch::fma(dot, scale.high, dot * scale.low);
+}
 
-  [[nodiscard]] FOVEAL_DEVICE float operator()(float dot) const {
-    return arch::fma(dot, high_, dot * low_);
-  }
+// Rounds as T does, but where fp16 would overflow it keeps fp16's precision.
+template <class T>
+FOVEAL_DEVICE float rounded_without_overflow(float x) {
+  const bool large = std::is_same_v<T, Half> && arch::abs(x) >= 0x1p15F;
+  return tile::unpack<T>(arch::pack<T>(large ? x * 0x1p-26F : x, 0), 0) * (large ? 0x1p26F : 1);
+}
 
- private:
-  float high_;
-  float low_;
-};
+template <class T>
+FOVEAL_DEVICE float coarse_score(float dot, ScoreScale scale) {
+  return rounded_without_overflow<T>(scaled(rounded_without_overflow<T>(dot), scale));
+}
 
 }  // namespace foveal::gpu::video

@@ -25,12 +25,13 @@ struct UnpackParams {
   std::uint8_t* visible;
 };
 
-FOVEAL_DEVICE arch::Bytes16 query_chunk(const video::TileMeans& means, const RunRow& row,
-                                        int chunk) {
+template <auto WordIndex>
+FOVEAL_DEVICE arch::Bytes16 gathered_chunk(const video::TileMeans& means, const RunRow& row,
+                                           int chunk) {
   arch::Bytes16 gathered;
 #pragma unroll
   for (int word = 0; word < 4; ++word) {
-    const int index = video::query_word_index(row.token, chunk, word, means.tile_chunks);
+    const int index = WordIndex(row.token, chunk, word, means.tile_chunks);
     gathered.words[word] = means.of_head(row.batch, row.head)[index / 4].words[index % 4];
   }
   return gathered;
@@ -45,11 +46,11 @@ FOVEAL_KERNEL(kRunThreads, 1) void unpack_kernel(const FOVEAL_GRID_CONSTANT Unpa
     const auto store = [&](const Rows& rows, const arch::Bytes16& mean) {
       arch::store_global(chunk_at(rows, row.offset(rows.strides) + channel), mean);
     };
-    if (row.token < coarse.q_tokens) store(coarse.q, query_chunk(means.q, row, chunk));
+    if (row.token < coarse.q_tokens)
+      store(coarse.q, gathered_chunk<video::query_word_index>(means.q, row, chunk));
     if (row.token >= coarse.kv_tokens || row.head >= coarse.kv_heads) return;
-    const int chunks = means.k.tile_chunks;
-    store(coarse.k,
-          means.k.of_head(row.batch, row.head)[video::key_chunk_index(row.token, chunk, chunks)]);
+    const int chunks = means.v.tile_chunks;
+    store(coarse.k, gathered_chunk<video::key_word_index>(means.k, row, chunk));
     store(coarse.v,
           means.v.of_head(row.batch, row.head)[video::value_chunk_index(row.token, chunk, chunks)]);
     if (params.visible != nullptr && row.batch == 0 && row.head == 0 && chunk == 0) {

@@ -16,6 +16,8 @@
 #include "kernels/backward/row_terms.h"
 #include "kernels/backward/video/branches.h"
 #include "kernels/backward/video/coarse_problem.h"
+#include "kernels/backward/video/gains.h"
+#include "kernels/backward/video/lost_tiles.h"
 #include "kernels/backward/video/tile_order.h"
 #include "kernels/support/alignment.h"
 #include "kernels/support/scratch.h"
@@ -78,31 +80,44 @@ void run(const VideoBackwardProblem& problem, const Target& target, const Contex
                        .gradients = problem.gradients,
                        .deterministic = problem.deterministic};
   fine.attention.blocks.key_sizes = tiled.keys.sizes;
+  const RowsShape fine_shape = fine.attention.out_shape();
   if (raster) {
-    fine.d_out = room_for_rows(dtype, fine.attention.out_shape(), context);
+    fine.d_out = room_for_rows(dtype, fine_shape, context);
     fine.gradients = room_for_gradients(dtype, fine.attention, context);
   }
 
-  auto* const coarse_lse = scratch<float>(
-      context, std::int64_t{attention.batch} * attention.heads * video.queries.count);
+  const std::int64_t tiles = std::int64_t{attention.batch} * attention.heads * video.queries.count;
+  auto* const coarse_lse = scratch<float>(context, tiles);
   const video::CoarseResults forward = video::run_coarse(tiled, context, coarse_lse);
   BackwardProblem coarse{.attention = coarse_problem(video, forward.means, context)};
-  coarse.d_out = room_for_rows(dtype, coarse.attention.out_shape(), context);
+  const RowsShape coarse_shape = coarse.attention.out_shape();
+  coarse.d_out = room_for_rows(dtype, coarse_shape, context);
   coarse.gradients = room_for_gradients(DType::float32, coarse.attention, context);
 
-  const Branches branches{.coarse_out = forward.output,
-                          .coarse_lse = coarse_lse,
-                          .fine_d_out = raster ? fine.d_out : Rows{},
-                          .fine_terms = room_for_terms(fine.attention, context),
-                          .coarse_d_out = coarse.d_out,
-                          .coarse_terms = room_for_terms(coarse.attention, context)};
+  const bool half = dtype == DType::float16;
+  // Hopper's kernel multiplies an idle row that lies between busy ones by zero.
+  const bool cleans_q = !raster && target.hopper;
+  const Branches branches{
+      .coarse_out = forward.output,
+      .coarse_lse = coarse_lse,
+      .fine_d_out = raster ? fine.d_out : Rows{},
+      .fine_q = cleans_q ? room_for_rows(dtype, fine_shape, context) : Rows{},
+      .fine_terms = room_for_terms(fine.attention, context),
+      .lost_counts = scratch<std::int32_t>(context, tiles),
+      .coarse_d_out = half ? room_for_rows(DType::float32, coarse_shape, context) : coarse.d_out,
+      .coarse_terms = room_for_terms(coarse.attention, context)};
   split_branches(problem, branches, context.stream);
+  if (cleans_q) fine.attention.q = branches.fine_q;
+  redo_lost_tiles(fine, branches.lost_counts, branches.fine_terms, context);
+
+  const Gains gains =
+      half ? apply_gains(branches.coarse_d_out, coarse, branches.coarse_terms, context) : Gains{};
   portable::launch(coarse, branches.coarse_terms, target, context, portable::Scores::kRounded);
   run_passes(fine, branches.fine_terms, target, context);
 
   const auto join = [&](Rows InputGradients::* of, const Tiling& tiling, const RowsShape& shape) {
-    add_mean_gradients(fine.gradients.*of, coarse.gradients.*of, tiling, problem.gradients.*of,
-                       shape, context.stream);
+    add_mean_gradients(fine.gradients.*of, coarse.gradients.*of, gains, tiling,
+                       problem.gradients.*of, shape, context.stream);
   };
   join(&InputGradients::q, video.queries, attention.q_shape());
   join(&InputGradients::k, video.keys, attention.k_shape());

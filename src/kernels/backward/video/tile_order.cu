@@ -8,6 +8,7 @@
 #include "core/tiling.h"
 #include "core/views.h"
 #include "kernels/backward/channels.cuh"
+#include "kernels/backward/video/gains.h"
 #include "kernels/backward/video/tile_grid.cuh"
 
 namespace foveal::gpu::backward {
@@ -20,6 +21,7 @@ struct MoveParams {
   Rows source;
   Rows target;
   Rows d_means;
+  Gains gains;
   std::int32_t* sizes;
 };
 
@@ -66,7 +68,8 @@ FOVEAL_KERNEL(kTileThreads, 4) void add_means_kernel(const FOVEAL_GRID_CONSTANT 
   const TileBox box = params.grid.tiling.box(place.tile);
   if (place.channel >= params.grid.width || box.size == 0) return;
   const Channels d_mean = load_channels(params.d_means, place.offset(params.d_means, place.tile));
-  const float share = 1 / static_cast<float>(box.size);
+  const float gain = params.gains.at(place.batch, place.head, params.grid.heads.value());
+  const float share = 1 / (gain * static_cast<float>(box.size));
   move_slots(
       params, place, box.size, box.size,
       [&](int slot) { return place.tile * params.grid.tiling.volume + slot; },
@@ -81,13 +84,14 @@ FOVEAL_KERNEL(kTileThreads, 4) void add_means_kernel(const FOVEAL_GRID_CONSTANT 
 
 void gather_tiles(const Rows& raster, const RowsShape& shape, const Tiling& tiling,
                   const Rows& tiled, std::int32_t* sizes, void* stream) {
-  const MoveParams params{{tiling, shape}, raster, tiled, {}, sizes};
+  const MoveParams params{{tiling, shape}, raster, tiled, {}, {}, sizes};
   arch::launch<gather_kernel>(params.grid.launch_shape(), stream, params);
 }
 
-void add_mean_gradients(const Rows& tiled, const Rows& d_means, const Tiling& tiling,
-                        const Rows& target, const RowsShape& shape, void* stream) {
-  const MoveParams params{{tiling, shape}, tiled, target, d_means, nullptr};
+void add_mean_gradients(const Rows& tiled, const Rows& d_means, const Gains& gains,
+                        const Tiling& tiling, const Rows& target, const RowsShape& shape,
+                        void* stream) {
+  const MoveParams params{{tiling, shape}, tiled, target, d_means, gains, nullptr};
   arch::launch<add_means_kernel>(params.grid.launch_shape(), stream, params);
 }
 

@@ -5,6 +5,7 @@
 
 #include "core/tiling.h"
 #include "core/views.h"
+#include "kernels/backward/video/gains.h"
 
 namespace foveal::gpu::backward {
 
@@ -13,8 +14,9 @@ void gather_tiles(const Rows& raster, const RowsShape& shape, const Tiling& tili
                   const Rows& tiled, std::int32_t* sizes, void* stream);
 
 // Each real token of `target` gets its slot of `tiled`, and its share of the gradient of its tile's
-// mean. If the caller's tiles are padded, the two are the same.
-void add_mean_gradients(const Rows& tiled, const Rows& d_means, const Tiling& tiling,
-                        const Rows& target, const RowsShape& shape, void* stream);
+// mean, which is `d_means` over `gains`. If the caller's tiles are padded, the two are the same.
+void add_mean_gradients(const Rows& tiled, const Rows& d_means, const Gains& gains,
+                        const Tiling& tiling, const Rows& target, const RowsShape& shape,
+                        void* stream);
 
 }  // namespace foveal::gpu::backward
