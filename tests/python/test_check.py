@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import foveal
 from foveal import reference
 from foveal.__main__ import main
 from foveal.check import Mismatch, attention_case
@@ -131,3 +132,9 @@ def test_the_command_goes_on_after_a_failure(monkeypatch, capsys):
 def test_a_useless_pattern_is_an_error(pattern, reason):
     with pytest.raises(SystemExit, match=reason):
         main(["check", pattern])
+
+
+def test_the_version_is_printed(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"foveal {foveal.info().version}\n"

@@ -85,16 +85,17 @@ def paged(dice: Dice, name: str) -> PagedCase:
 
 
 def paged_lists(dice: Dice, name: str) -> PagedCase:
-    topk = dice.pick(16, dice.count(8), dice.count(40))
+    topk, future = dice.pick(16, dice.count(8), dice.count(40)), dice.pick(0, 2)
     maker = dice.pick(
         lists.ranked(topk),
         lists.ranked(topk, own=dice.pick(0, 0.2, 1), common=1, local_blocks=dice.pick(0, 1, 2)),
         lists.partly_alike(topk),
-        lists.drawn(topk, negative=dice.pick(0, 3), future=dice.pick(0, 2)),
+        lists.drawn(topk, negative=dice.pick(0, 3), future=future),
         lists.mostly_empty(lists.ranked(topk)),
     )
     call = _attention(dice, BLOCK_KEYS)
     call |= {"stop_at_live_count": dice.chance(0.2), "lists_layout": dice.layout(3, any_order=True)}
+    call["spare_columns"] += future  # a list must stay within the table
     return PagedCase(name, lists=maker, **call)
 
 

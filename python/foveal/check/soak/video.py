@@ -23,7 +23,7 @@ def _call(dice: Dice, cost: int) -> Options:
             "kv_sizes": dice.ragged(counts[1], volume),
         }
         queries, keys = (count * volume for count in counts)
-        key_tiles = counts[1]
+        key_tiles = max(sum(size > 0 for size in call["kv_sizes"]), 1)
     else:
         time = dice.count(tokens ** (1 / 3) * 1.5)
         height = dice.amount((tokens / time) ** 0.5 * 1.5)
@@ -32,11 +32,13 @@ def _call(dice: Dice, cost: int) -> Options:
         key_tiles = math.prod(-(-length // side) for length, side in zip(grid, tile, strict=True))
     elements = batch * max(queries, keys, key_tiles * volume) * head_dim
     kv_heads, group = dice.heads(cost * batch * queries * keys, elements, _MOST_HEADS // batch)
+    # Over one key tile and without the fine stage, d_q is a rounding of terms that cancel.
+    if key_tiles > 1:
+        call["blocks"] = dice.maybe(0.25, patterns.uneven(dice.pick(0.1, 0.5), dice.axes("bh")))
     return call | {
         "heads": kv_heads * group,
         "kv_heads": kv_heads,
-        "topk": dice.count(key_tiles + 1) if dice.chance(0.95) else 0,
-        "blocks": dice.maybe(0.25, patterns.uneven(dice.pick(0.1, 0.5), dice.axes("bh"))),
+        "topk": 0 if key_tiles > 1 and dice.chance(0.05) else dice.count(key_tiles + 1),
         "gate": dice.pick(None, "blhd", "blhd", dice.axes("blhd")),
         "index_dtype": dice.index_dtype(),
         "layout": dice.layout(4),
