@@ -13,7 +13,7 @@ from foveal import reference
 from foveal.check.paged.attention_case import PagedCase
 from foveal.check.paged.batch import decode
 from foveal.check.paged.caches import CACHES, PER_SLOT
-from foveal.check.paged.lists import drawn, fixed, mostly_empty, ranked
+from foveal.check.paged.lists import drawn, mostly_empty, ranked
 from foveal.check.paged.select_case import SelectCase
 from support import assert_close, assert_same
 
