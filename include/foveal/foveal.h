@@ -1,14 +1,15 @@
 // The whole C++ API.
 #pragma once
 
-#include "foveal/attention.h"   // IWYU pragma: export
-#include "foveal/backward.h"    // IWYU pragma: export
-#include "foveal/block_mask.h"  // IWYU pragma: export
-#include "foveal/context.h"     // IWYU pragma: export
-#include "foveal/delta_rule.h"  // IWYU pragma: export
-#include "foveal/error.h"       // IWYU pragma: export
-#include "foveal/info.h"        // IWYU pragma: export
-#include "foveal/paged.h"       // IWYU pragma: export
-#include "foveal/quantize.h"    // IWYU pragma: export
-#include "foveal/tensor.h"      // IWYU pragma: export
-#include "foveal/video.h"       // IWYU pragma: export
+#include "foveal/attention.h"       // IWYU pragma: export
+#include "foveal/backward.h"        // IWYU pragma: export
+#include "foveal/block_mask.h"      // IWYU pragma: export
+#include "foveal/context.h"         // IWYU pragma: export
+#include "foveal/delta_rule.h"      // IWYU pragma: export
+#include "foveal/error.h"           // IWYU pragma: export
+#include "foveal/info.h"            // IWYU pragma: export
+#include "foveal/paged.h"           // IWYU pragma: export
+#include "foveal/pending_errors.h"  // IWYU pragma: export
+#include "foveal/quantize.h"        // IWYU pragma: export
+#include "foveal/tensor.h"          // IWYU pragma: export
+#include "foveal/video.h"           // IWYU pragma: export

@@ -12,6 +12,7 @@ from foveal._block_mask import BlockMask
 from foveal._delta_rule import Bounded, Softplus, delta_rule
 from foveal._info import Info, info, set_cpu_threads
 from foveal._paged import append_kv, paged_attention, select_blocks
+from foveal._pending import raise_pending_errors
 from foveal._quantize import Quantized, quantize
 from foveal._sdpa import scaled_dot_product_attention
 from foveal._state import State, merge
@@ -40,6 +41,7 @@ __all__ = [
     "merge",
     "paged_attention",
     "quantize",
+    "raise_pending_errors",
     "scaled_dot_product_attention",
     "select_blocks",
     "set_cpu_threads",

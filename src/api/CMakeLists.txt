@@ -17,6 +17,7 @@ add_library(foveal_api OBJECT
   paged_attention.cpp
   paged_indices.cpp
   paged_inputs.cpp
+  pending_errors.cpp
   quantize.cpp
   select_blocks.cpp
   tensor.cpp

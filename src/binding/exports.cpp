@@ -18,7 +18,9 @@
 #include "foveal/delta_rule.h"
 #include "foveal/error.h"
 #include "foveal/info.h"
+#include "foveal/pending_errors.h"
 #include "foveal/quantize.h"
+#include "foveal/tensor.h"
 #include "foveal/video.h"
 
 namespace foveal::binding {
@@ -199,6 +201,15 @@ void set_cpu_threads(Arguments& arguments, TVMFFIAny& /*result*/) {
   foveal::set_cpu_threads(static_cast<int>(std::clamp<std::int64_t>(count, INT_MIN, INT_MAX)));
 }
 
+// For the CPU, a GPU with an index, or else every GPU.
+void raise_pending_errors(Arguments& arguments, TVMFFIAny& /*result*/) {
+  if (!arguments.flag("cuda")) return foveal::raise_pending_errors(Device{});
+  const auto index = arguments.optional_integer("device");
+  if (!index) return foveal::raise_pending_errors();
+  foveal::raise_pending_errors(Device{
+      DeviceKind::cuda, static_cast<int>(std::clamp<std::int64_t>(*index, INT_MIN, INT_MAX))});
+}
+
 // NumPy cannot export ml_dtypes' types, so Python exports the bits as unsigned integers, and has
 // them relabelled with DLPack's code for the type.
 void relabel(Arguments& arguments, TVMFFIAny& /*result*/) {
@@ -233,6 +244,7 @@ FOVEAL_EXPORT(merge)
 FOVEAL_EXPORT(delta_rule)
 FOVEAL_EXPORT(info)
 FOVEAL_EXPORT(set_cpu_threads)
+FOVEAL_EXPORT(raise_pending_errors)
 FOVEAL_EXPORT(relabel)
 
 }  // namespace foveal::binding

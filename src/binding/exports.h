@@ -3,7 +3,6 @@
 
 #include <tvm/ffi/c_api.h>
 
-#include <cstddef>
 #include <cstdint>
 
 #include "binding/arguments.h"
@@ -13,15 +12,13 @@ namespace foveal::binding {
 
 using Export = void(Arguments&, TVMFFIAny&);
 
-inline int call(Export& function, const TVMFFIAny* values, std::int32_t count, TVMFFIAny* result) {
-  try {
-    Arguments arguments({values, static_cast<std::size_t>(count)});
-    function(arguments, *result);
-    return 0;
-  } catch (...) {
-    return raise_current_exception();
-  }
-}
+// For direct.cpp, which drops any error and has Python repeat the call the general way. A
+// `PendingError` would not come twice, so this keeps it for that second call.
+int call(Export& function, const TVMFFIAny* values, std::int32_t count, TVMFFIAny* result);
+
+// The general way.
+int call_and_raise(Export& function, const TVMFFIAny* values, std::int32_t count,
+                   TVMFFIAny* result);
 
 // Those that direct.cpp calls too. It knows the places of their q, v, out and lse.
 Export attention;
@@ -36,5 +33,5 @@ Export append_kv;
 #define FOVEAL_EXPORT(name)                                                                   \
   extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void* /*self*/, const TVMFFIAny* values, \
                                                      std::int32_t count, TVMFFIAny* result) { \
-    return call(name, values, count, result);                                                 \
+    return call_and_raise(name, values, count, result);                                       \
   }

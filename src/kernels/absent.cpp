@@ -1,5 +1,6 @@
 // The GPU back end of a build without CUDA: it serves no device.
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -32,6 +33,8 @@ std::vector<std::int64_t> read_indices(const IndexVector& /*indices*/, int /*cou
                                        Device /*device*/, const Context& /*context*/) {
   refuse();
 }
+
+void raise_pending_errors(std::optional<Device> /*device*/) {}
 
 void attention(const AttentionProblem& /*problem*/, const Context& /*context*/) { refuse(); }
 void merge(const MergeProblem& /*problem*/, const Context& /*context*/) { refuse(); }

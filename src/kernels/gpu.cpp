@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <cstdlib>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -9,6 +10,7 @@
 #include "arch/runtime.h"
 #include "core/attention_problem.h"
 #include "core/backward_problem.h"
+#include "core/block_pattern.h"
 #include "core/delta_problem.h"
 #include "core/merge_problem.h"
 #include "core/paged_problem.h"
@@ -18,6 +20,10 @@
 #include "foveal/context.h"
 #include "foveal/error.h"
 #include "foveal/tensor.h"
+#include "kernels/audit/launch.h"
+#include "kernels/audit/log.h"
+#include "kernels/audit/pending.h"
+#include "kernels/audit/sequences.h"
 #include "kernels/backward/launch.h"
 #include "kernels/backward/video/launch.h"
 #include "kernels/delta/chunked/launch.h"
@@ -40,6 +46,8 @@
 namespace foveal::gpu {
 namespace {
 
+using audit::Operation;
+
 // About how many times as fast the dense kernel is as the portable one.
 constexpr double kHopperSpeed = 2.1;
 
@@ -56,6 +64,66 @@ std::vector<std::int64_t> read_strided(const Index* data, std::int64_t stride, i
   return values;
 }
 
+// One call's stay on a device. It starts by raising what earlier calls have recorded there.
+class Call {
+ public:
+  // `argument` names a tensor that is on the device.
+  Call(Device device, const char* argument, const Context& context)
+      : target(target_of(device, argument)),
+        guard_(device.index),
+        device_(device.index),
+        stream_(context.stream) {
+    audit::raise_recorded(device_);
+  }
+
+  [[nodiscard]] audit::Log log(Operation operation, bool has_indices = true) const {
+    return has_indices ? audit::open_log(device_, operation, stream_) : audit::Log{};
+  }
+
+  template <class Problem>
+  void launch_audit(const Problem& problem, const audit::Log& log, audit::Start start) const {
+    audit::launch(problem, {log, start, target.multiprocessors, stream_});
+  }
+
+  Target target;
+
+ private:
+  arch::DeviceGuard guard_;
+  int device_;
+  void* stream_;
+};
+
+bool has_indices(const AttentionProblem& problem) {
+  const BlockPattern& pattern = problem.blocks;
+  return problem.is_ragged() || pattern.indices.present() || pattern.counts.present() ||
+         pattern.indptr.present() || pattern.key_sizes.present();
+}
+
+bool has_indices(const VideoProblem& problem) {
+  return !problem.queries.is_raster() || has_indices(problem.attention);
+}
+
+bool has_indices(const DeltaProblem& problem) {
+  return problem.packed() || problem.state_slots.present() || problem.step_slots.present() ||
+         problem.accepted_tokens.present();
+}
+
+void launch_attention(const AttentionProblem& problem, const audit::Sequences& audited,
+                      const Target& target, const Context& context) {
+  if (!target.hopper) return portable::launch(problem, audited, target.multiprocessors, context);
+  const dense::Plan plan =
+      dense::make_plan(problem, dense::choose_config(problem), target.multiprocessors);
+  if (problem.blocks.present()) {
+    const int tile_keys = dense::kConfigs.at(plan.config_idx).tile_keys;
+    if (sparse::suits(problem, plan.block_tokens, tile_keys, target.multiprocessors))
+      return sparse::launch(problem, target.multiprocessors, context);
+    // The portable kernel gathers what the block-sparse one cannot, such as inner masks.
+    if (portable::gathers_faster(problem, {plan.block_tokens, tile_keys, kHopperSpeed}))
+      return portable::launch_gathered(problem, target.multiprocessors, context);
+  }
+  dense::launch(problem, plan, context, {}, audited);
+}
+
 }  // namespace
 
 bool serves(Device device) { return arch::addressable(device); }
@@ -68,81 +136,85 @@ std::vector<std::int64_t> read_indices(const IndexVector& indices, int count, De
              : read_strided(indices.wide, indices.stride, count, context.stream);
 }
 
-void attention(const AttentionProblem& problem, const Context& context) {
-  const Target target = target_of(problem.device, "q");
-  const arch::DeviceGuard guard(problem.device.index);
-  if (!target.hopper) return portable::launch(problem, target.multiprocessors, context);
-  const dense::Plan plan =
-      dense::make_plan(problem, dense::choose_config(problem), target.multiprocessors);
-  if (problem.blocks.present()) {
-    const int tile_keys = dense::kConfigs.at(plan.config_idx).tile_keys;
-    if (sparse::suits(problem, plan.block_tokens, tile_keys, target.multiprocessors))
-      return sparse::launch(problem, target.multiprocessors, context);
-    // The portable kernel gathers what the block-sparse one cannot, such as inner masks.
-    if (portable::gathers_faster(problem, {plan.block_tokens, tile_keys, kHopperSpeed}))
-      return portable::launch_gathered(problem, target.multiprocessors, context);
+void raise_pending_errors(std::optional<Device> device) {
+  for (const int index : device ? std::vector{device->index} : audit::devices_with_logs()) {
+    const arch::DeviceGuard guard(index);
+    arch::wait_for_device();
+    audit::raise_recorded(index);
   }
-  dense::launch(problem, plan, context);
+}
+
+void attention(const AttentionProblem& problem, const Context& context) {
+  const Call call(problem.device, "q", context);
+  const audit::Log log =
+      call.log(problem.outputs.normalized() ? Operation::attention : Operation::attention_state,
+               has_indices(problem));
+  if (!problem.blocks.present())
+    return launch_attention(problem, audit::sequences_of(problem, log), call.target, context);
+  launch_attention(problem, {}, call.target, context);
+  call.launch_audit(problem, log, audit::Start::early);
 }
 
 void merge(const MergeProblem& problem, const Context& context) {
-  target_of(problem.device, "states");
-  const arch::DeviceGuard guard(problem.device.index);
+  const Call call(problem.device, "states", context);
   launch_merge(problem, context);
 }
 
 void video_sparse_attention(const VideoProblem& problem, const Context& context) {
-  const Target target = target_of(problem.attention.device, "q");
-  const arch::DeviceGuard guard(problem.attention.device.index);
-  if (!target.hopper) return portable::launch_video(problem, target.multiprocessors, context);
-  sparse::launch_video(problem, target.multiprocessors, context);
+  const Call call(problem.attention.device, "q", context);
+  const audit::Log log = call.log(Operation::video_sparse_attention, has_indices(problem));
+  const auto launch = call.target.hopper ? sparse::launch_video : portable::launch_video;
+  launch(problem, call.target.multiprocessors, context);
+  call.launch_audit(problem, log, audit::Start::early);
 }
 
 void attention_backward(const BackwardProblem& problem, const Context& context) {
-  const Target target = target_of(problem.attention.device, "q");
-  const arch::DeviceGuard guard(problem.attention.device.index);
-  backward::launch(problem, target, context);
+  const Call call(problem.attention.device, "q", context);
+  AttentionProblem audited = problem.attention;
+  // Queries without heads come as no queries, whatever their offsets say.
+  if (audited.q_tokens == 0) audited.cu_seqlens_q = audited.q_lens = {};
+  const audit::Log log = call.log(Operation::attention_backward, has_indices(audited));
+  backward::launch(problem, call.target, context);
+  call.launch_audit(audited, log, audit::Start::late);
 }
 
 void video_sparse_attention_backward(const VideoBackwardProblem& problem, const Context& context) {
-  const Device device = problem.video.attention.device;
-  const Target target = target_of(device, "q");
-  const arch::DeviceGuard guard(device.index);
-  backward::launch_video(problem, target, context);
+  const Call call(problem.video.attention.device, "q", context);
+  const audit::Log log =
+      call.log(Operation::video_sparse_attention_backward, has_indices(problem.video));
+  backward::launch_video(problem, call.target, context);
+  call.launch_audit(problem.video, log, audit::Start::late);
 }
 
 void quantize(const QuantizeProblem& problem, const Context& context) {
-  const Target target = target_of(problem.device, "x");
-  const arch::DeviceGuard guard(problem.device.index);
-  launch_quantize(problem, target.multiprocessors, context);
+  const Call call(problem.device, "x", context);
+  launch_quantize(problem, call.target.multiprocessors, context);
 }
 
 void delta_rule(const DeltaProblem& problem, const Context& context) {
-  const Target target = target_of(problem.device, "q");
-  const arch::DeviceGuard guard(problem.device.index);
-  if (delta::chunked::suits(problem)) {
-    delta::chunked::launch(problem, target, context);
-  } else {
-    delta::launch_recurrent(problem, context);
-  }
+  const Call call(problem.device, "q", context);
+  const audit::Log log = call.log(Operation::delta_rule, has_indices(problem));
+  if (!delta::chunked::suits(problem)) return delta::launch_recurrent(problem, log, context);
+  delta::chunked::launch(problem, call.target, context);
+  call.launch_audit(problem, log, audit::Start::early);
 }
 
 void paged_attention(const PagedProblem& problem, const Context& context) {
-  const Target target = target_of(problem.device, "q");
-  const arch::DeviceGuard guard(problem.device.index);
-  paged::launch(problem, target, context);
+  const Call call(problem.device, "q", context);
+  paged::launch(problem, call.target, call.log(Operation::paged_attention), context);
 }
 
 void select_blocks(const SelectProblem& problem, const Context& context) {
-  const Target target = target_of(problem.device, problem.q.data != nullptr ? "index_q" : "scores");
-  const arch::DeviceGuard guard(problem.device.index);
-  paged::select::launch(problem, target, context);
+  const bool scores = problem.q.data != nullptr;
+  const Call call(problem.device, scores ? "index_q" : "scores", context);
+  paged::select::launch(problem, call.target,
+                        call.log(scores ? Operation::select_blocks : Operation::rank_blocks),
+                        context);
 }
 
 void append_kv(const AppendProblem& problem, const Context& context) {
-  target_of(problem.device, "k");
-  const arch::DeviceGuard guard(problem.device.index);
-  paged::launch_append(problem, context);
+  const Call call(problem.device, "k", context);
+  paged::launch_append(problem, call.log(Operation::append_kv), context);
 }
 
 std::vector<std::string> kernel_names() {

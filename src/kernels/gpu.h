@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -24,7 +25,11 @@ bool serves(Device device);
 std::vector<std::int64_t> read_indices(const IndexVector& indices, int count, Device device,
                                        const Context& context);
 
-// Each throws, before any write, if the device has no kernel for the problem.
+// As the public function.
+void raise_pending_errors(std::optional<Device> device);
+
+// Each throws, before any write, if the device has no kernel for the problem, or has recorded a bad
+// index of an earlier call. It has the device record its own.
 // Inputs are 16-bit with head sizes that are multiples of 8, or FP8 with multiples of 16, up to
 // 256. There is at least one output row.
 void attention(const AttentionProblem& problem, const Context& context);

@@ -6,6 +6,8 @@ set(_kernels "${CMAKE_CURRENT_LIST_DIR}")
 set(FOVEAL_PORTABLE_SOURCES
     "${_kernels}/gpu.cpp"
     "${_kernels}/devices.cpp"
+    "${_kernels}/audit/launch.cu"
+    "${_kernels}/audit/pending.cpp"
     "${_kernels}/backward/launch.cpp"
     "${_kernels}/backward/portable/heads_128.cu"
     "${_kernels}/backward/portable/heads_256.cu"

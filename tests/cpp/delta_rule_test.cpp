@@ -290,11 +290,13 @@ TEST_P(DeltaRule, UncheckedIndicesOutOfRangeAreSkipped) {
   args.step_states = make.blank_states(4);
   args.step_slots = make.table({{0, 0}, {1, 2}, {4, 3}, {0, 0}});
   expect_delta_rule(args);
+  expect_error([] { raise_pending_errors(); }, ErrorKind::value, {"delta_rule", "state_slots"});
 
   args.state_slots.reset();
   args.final_state.reset();
   args.accepted_tokens = integers({3, 2, 1, -5});
   expect_delta_rule(args);
+  expect_error([] { raise_pending_errors(); }, ErrorKind::value, {"delta_rule", "accepted_tokens"});
 }
 
 TEST_P(DeltaRule, UncheckedOffsetsAreClamped) {
@@ -304,6 +306,8 @@ TEST_P(DeltaRule, UncheckedOffsetsAreClamped) {
   args.cu_seqlens = integers({-4, 3, 1000, 9});
   delta_rule(args);
   EXPECT_LE(error_of(args.out, expected.out), 1e-5);
+  EXPECT_THROW(delta_rule(args), PendingError);
+  EXPECT_NO_THROW(raise_pending_errors());
 }
 
 #else

@@ -41,6 +41,8 @@ std::vector<std::int64_t> read_indices(const IndexVector& indices, int count, De
   return values;
 }
 
+void raise_pending_errors(std::optional<Device> /*device*/) {}
+
 void attention(const AttentionProblem& /*problem*/, const Context& /*context*/) {
   ++record.launches;
 }

@@ -33,6 +33,22 @@ class BackEnd:
         return [self.put(array) for array in qkv(*args, **kwargs)]
 
 
+def leaving_no_error(back_end):
+    """A bad index that the test did not expect fails it, and never the next one."""
+    try:
+        yield back_end
+    finally:
+        foveal.raise_pending_errors()
+
+
+@contextlib.contextmanager
+def reports(operation, argument):
+    """The calls inside raise nothing, and leave the device with an error about this argument."""
+    yield
+    with pytest.raises(ValueError, match=f"earlier call of {operation} on cuda:0, {argument} "):
+        foveal.raise_pending_errors()
+
+
 @contextlib.contextmanager
 def plain_cpu():
     yield BackEnd("cpu", Host())
@@ -50,7 +66,7 @@ def emulated():
         return blocks[-1].array
 
     with _library.using(EMULATED_LIBRARY), mock.patch.object(_frameworks.NumPy, "scratch", scratch):
-        yield BackEnd("emulator", Host())
+        yield from leaving_no_error(BackEnd("emulator", Host()))
     for block in blocks:
         block.read("scratch")
 
@@ -60,7 +76,7 @@ def on_gpu():
     torch = pytest.importorskip("torch")
     if not torch.cuda.is_available():
         pytest.skip("torch cannot use the GPU")
-    yield BackEnd("gpu", TorchDevice())
+    yield from leaving_no_error(BackEnd("gpu", TorchDevice()))
     torch.cuda.synchronize()
 
 

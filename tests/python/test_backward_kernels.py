@@ -9,6 +9,7 @@ from foveal.check.attention_case import AttentionCase
 from foveal.check.case import arrays_of, read_results
 from foveal.check.compare import GRADIENT_BOUNDS
 from foveal.check.memory import ROW_MAJOR, Placed
+from support import reports
 
 
 @pytest.fixture(params=["best", "portable"])
@@ -35,7 +36,8 @@ def test_bad_columns_are_skipped_and_bad_lengths_clamped(either_path, block, dty
     results = reference.attention(q, k, v, mask=meant, return_lse=True)
     expected = reference.attention_backward(q, q, k, v, *results, mask=meant)
     d_out, out, lse = (either_path.put(x, np.float32) for x in (reference.to_numpy(q), *results))
-    gradients = foveal.attention_backward(d_out, q, k, v, out, lse, mask=mask)
+    with reports("attention_backward", "kv_block_sizes"):
+        gradients = foveal.attention_backward(d_out, q, k, v, out, lse, mask=mask)
     for actual, wanted in zip(gradients[:3], expected[:3], strict=True):
         assert reference.relative_error(actual, wanted) <= GRADIENT_BOUNDS["bfloat16"]
 
@@ -62,12 +64,13 @@ def test_wild_offsets_and_lengths_stay_in_bounds(either_path, deterministic):
             f"d_{name}": Placed(either_path.device, np.zeros_like(arrays[name]), ROW_MAJOR)
             for name in "qkv"
         }
-        foveal.attention_backward(
-            **arrays_of(inputs),
-            causal=trial % 2 == 1,
-            deterministic=deterministic,
-            grads=tuple(arrays_of(outputs).values()),
-        )
+        with reports("attention_backward", "cu_seqlens_[qk]"):
+            foveal.attention_backward(
+                **arrays_of(inputs),
+                causal=trial % 2 == 1,
+                deterministic=deterministic,
+                grads=tuple(arrays_of(outputs).values()),
+            )
         for gradient in read_results(inputs, outputs).values():
             assert np.isfinite(reference.to_numpy(gradient)).all()
 

@@ -7,7 +7,7 @@ import foveal
 from foveal import State, reference
 from foveal.check.attention_case import AttentionCase
 from foveal.check.case import arrays_of
-from support import assert_attends, assert_refuses, emulated, indices, qkv, zeros
+from support import assert_attends, assert_refuses, emulated, indices, qkv, reports, zeros
 
 GOOD = {"q": zeros(2, 5, 4, 16), "k": zeros(2, 7, 2, 16), "v": zeros(2, 7, 2, 16)}
 PACKED = {
@@ -127,7 +127,8 @@ def test_unchecked_wild_indices_stay_in_bounds(kernels, shape, dtype, monkeypatc
                 arrays[name][:] = rng.choice(wild, arrays[name].shape)
         inputs, outputs = case.place(kernels.device, arrays)
         outputs["out"].array[...] = 0
-        foveal.attention(**arrays_of(inputs), out=outputs["out"].array, causal=trial % 2)
+        with reports("attention", r"\w+"):
+            foveal.attention(**arrays_of(inputs), out=outputs["out"].array, causal=trial % 2)
         assert np.isfinite(reference.to_numpy(outputs["out"].read("out"))).all()
         for name, placed in inputs.items():
             placed.require_unchanged(name)

@@ -1,5 +1,7 @@
 """Bad input to `delta_rule` raises before anything is written, or on a GPU does no harm."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
@@ -9,7 +11,7 @@ from delta_support import assert_near, inputs, put, states
 from foveal import Bounded, Softplus, reference
 from foveal.check.case import arrays_of, read_results
 from foveal.check.memory import ROW_MAJOR, Placed
-from support import assert_same
+from support import assert_same, reports
 
 
 def zeros(*shape, dtype=np.float32):
@@ -118,7 +120,8 @@ def test_on_the_gpu_a_wild_slot_is_padding(kernels, wild, tokens):
     expected = reference.delta_rule(**arrays, state=states(3, 1), state_slots=np.array([-1, 1]))
     pool = Placed(kernels.device, states(3, 1), ROW_MAJOR)
     slots = kernels.put([wild, 1], np.int64)
-    out, _ = foveal.delta_rule(**put(kernels, arrays), state=pool.array, state_slots=slots)
+    with nullcontext() if wild < 0 else reports("delta_rule", "state_slots"):
+        out, _ = foveal.delta_rule(**put(kernels, arrays), state=pool.array, state_slots=slots)
     after = pool.read("state")
     assert_near(out, expected[0])
     assert_near(after[1], expected[1][1])
@@ -137,7 +140,8 @@ def test_on_the_gpu_wild_offsets_stay_in_bounds(kernels, offsets, tokens):
         {name: Placed(kernels.device, array, ROW_MAJOR) for name, array in arrays.items()}
         for arrays in (read, written)
     )
-    foveal.delta_rule(**arrays_of(read), **arrays_of(written))
+    with reports("delta_rule", "cu_seqlens"):
+        foveal.delta_rule(**arrays_of(read), **arrays_of(written))
     results = read_results(read, written)
     assert all(np.isfinite(values).all() for values in results.values())  # the guards hold NaN
     assert_same(results["state"][1::2], states(5, 1)[1::2])

@@ -1,5 +1,7 @@
 """Bad input to the calls on a paged cache raises before any write, or on a GPU does no harm."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
@@ -8,7 +10,7 @@ import foveal
 from foveal import Quantized, reference
 from foveal.check.case import arrays_of, gaussian, read_results
 from foveal.check.memory import ROW_MAJOR, Layout, Placed
-from support import assert_close, assert_same, indices, zeros
+from support import assert_close, assert_same, indices, reports, zeros
 
 CACHE = (4, 128, 2, 16)
 
@@ -251,7 +253,10 @@ def test_on_the_gpu_a_wild_page_or_block_is_hidden(kernels, wild):
         ("select_blocks", table),
     ):
         arguments = good(function) | changes
-        assert_right(function, run_guarded(kernels, function, arguments)["out"], arguments)
+        pads = changes is blocks and wild < 0
+        with nullcontext() if pads else reports(function, "(block_table|blocks)"):
+            out = run_guarded(kernels, function, arguments)["out"]
+        assert_right(function, out, arguments)
 
 
 @pytest.mark.parametrize("function", ["paged_attention", "select_blocks"])
@@ -266,14 +271,16 @@ def test_on_the_gpu_a_wild_page_or_block_is_hidden(kernels, wild):
     ids=str,
 )
 def test_on_the_gpu_wild_lengths_stay_in_bounds(kernels, function, changes):
-    out = run_guarded(kernels, function, good(function) | changes)["out"]
+    with reports(function, *changes):
+        out = run_guarded(kernels, function, good(function) | changes)["out"]
     assert (np.abs(out.astype(float)) < 10).all()  # the guards hold NaN or a huge index
 
 
 @pytest.mark.parametrize("wild", [512, *WILD[1:]])
 def test_on_the_gpu_a_wild_slot_is_skipped(kernels, wild):
     arguments = good("append_kv") | {"slots": np.array([wild, 129, wild])}
-    after = run_guarded(kernels, "append_kv", arguments)
+    with nullcontext() if wild < 0 else reports("append_kv", "slots"):
+        after = run_guarded(kernels, "append_kv", arguments)
     for name in "kv":
         expected = arguments[f"{name}_cache"].copy()
         expected[1, 1] = arguments[name][1]

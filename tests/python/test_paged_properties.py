@@ -19,7 +19,7 @@ from foveal.check.paged.batch import decode
 from foveal.check.paged.caches import PER_SLOT
 from foveal.check.paged.lists import drawn, fixed, ranked
 from foveal.check.paged.select_case import SelectCase
-from support import assert_close, assert_same
+from support import assert_close, assert_same, reports
 
 BATCHES = {"decode": decode(2100, 700, 130), "mixed": [(2, 900), (140, 1000), (1, 300)]}
 each_batch = pytest.mark.parametrize("requests", BATCHES.values(), ids=list(BATCHES))
@@ -121,8 +121,8 @@ def test_an_ignored_argument_is_caught(ignored, monkeypatch):
         case.run(Host())
 
 
-# Unless FOVEAL_CHECK is set, the kernels skip or clamp a bad index. Every array here lies amid NaN
-# and guards, so a stray access shows.
+# Unless FOVEAL_CHECK is set, the kernels report a bad index, and skip or clamp it. Every array here
+# lies amid NaN and guards, so a stray access shows.
 
 
 @pytest.fixture
@@ -169,15 +169,17 @@ class SelectionOnWildPages(WildPages, SelectCase):
 )
 def test_a_page_out_of_range_hides_its_keys(unchecked, requests, options):
     shape = {"requests": requests, "kv_heads": 1, "copies": copies_for(unchecked)}
-    AttentionOnWildPages("pages", **shape, **options).run(unchecked.device)
+    with reports("paged_attention", "block_table"):
+        AttentionOnWildPages("pages", **shape, **options).run(unchecked.device)
 
 
 @each_batch
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
 def test_a_block_on_a_page_out_of_range_ranks_last(unchecked, requests, dtype):
-    SelectionOnWildPages("pages", requests=requests, topk=7, index_dtype=dtype).run(
-        unchecked.device
-    )
+    with reports("select_blocks", "block_table"):
+        SelectionOnWildPages("pages", requests=requests, topk=7, index_dtype=dtype).run(
+            unchecked.device
+        )
 
 
 @each_batch
@@ -188,7 +190,8 @@ def test_a_block_out_of_range_is_skipped(unchecked, requests, dtype):
         return np.concatenate([wild_values(rng, 19, good.shape, dtype), good], axis=-1)
 
     case = PagedCase("blocks", requests=requests, kv_heads=1, lists=lists, index_dtype=dtype)
-    case.run(unchecked.device)
+    with reports("paged_attention", "blocks"):
+        case.run(unchecked.device)
 
 
 def test_a_slot_out_of_range_is_skipped(unchecked):
@@ -199,8 +202,10 @@ def test_a_slot_out_of_range_is_skipped(unchecked):
             wild[...] = wild_values(self.generator(), capacity, wild.shape, self.index_dtype)
             return sources, stored
 
-    WildSlots("slots").run(unchecked.device)
-    WildSlots("slots", fp8="e4m3", scales=PER_SLOT, index_dtype="int32").run(unchecked.device)
+    with reports("append_kv", "slots"):
+        WildSlots("slots").run(unchecked.device)
+    with reports("append_kv", "slots"):
+        WildSlots("slots", fp8="e4m3", scales=PER_SLOT, index_dtype="int32").run(unchecked.device)
 
 
 FULL = {"requests": [(70, 512), (3, 512), (80, 512)], "spare_columns": 0}
@@ -214,7 +219,8 @@ def test_lengths_out_of_range_are_clamped(unchecked, lists):
     wild, clamped = (
         arrays | {"seq_lens": np.int32(each)} for each in ([2**31 - 1, 513, -4], [512, 512, 0])
     )
-    assert_close(case.results(unchecked.device, wild)["out"], case.expected(clamped).out)
+    with reports("paged_attention", "seq_lens"):
+        assert_close(case.results(unchecked.device, wild)["out"], case.expected(clamped).out)
 
 
 @each_kind
@@ -222,7 +228,8 @@ def test_lengths_out_of_range_are_clamped(unchecked, lists):
 def test_attention_stays_in_bounds_when_offsets_fall(unchecked, offsets, lists):
     case = replace(PagedCase("offsets", kv_heads=1, **FULL), lists=lists and fixed(0, 1, 2, 3))
     arrays = case.inputs() | {"cu_seqlens_q": np.int32(offsets)}
-    out = reference.to_numpy(case.results(unchecked.device, arrays)["out"])
+    with reports("paged_attention", "cu_seqlens_q"):
+        out = reference.to_numpy(case.results(unchecked.device, arrays)["out"])
     assert (np.isnan(out) | (np.abs(out) < 6)).all()  # each row is unwritten, or a mean of values
 
 
@@ -231,5 +238,6 @@ def test_selection_stays_in_bounds_when_offsets_fall(unchecked, offsets):
     arrays = SelectCase("offsets", **FULL).inputs() | {"cu_seqlens_q": np.int32(offsets)}
     inputs = {name: Placed(unchecked.device, x, ROW_MAJOR) for name, x in arrays.items()}
     outputs = {"out": Placed(unchecked.device, np.zeros((153, 4, 3), np.int32), ROW_MAJOR)}
-    foveal.select_blocks(**arrays_of(inputs | outputs), topk=3)
+    with reports("select_blocks", "cu_seqlens_q"):
+        foveal.select_blocks(**arrays_of(inputs | outputs), topk=3)
     assert set(read_results(inputs, outputs)["out"].flat) <= {-1, 0, 1, 2, 3}

@@ -10,7 +10,7 @@ from foveal import BlockMask, reference
 from foveal.check.attention_case import AttentionCase
 from foveal.check.patterns import FORMS, Pattern, uneven
 from foveal.check.video_case import VideoCase
-from support import assert_close, assert_same
+from support import assert_close, assert_same, reports
 
 seeds = st.integers(0, 1000).map("seed {}".format)
 block_sides = st.sampled_from([1, 4, 16, 64, 128]) | st.integers(1, 150)
@@ -121,8 +121,8 @@ def test_results_repeat_bit_for_bit(back_end, kind, monkeypatch):
             assert_same(actual, expected)
 
 
-# Unless FOVEAL_CHECK is set, the kernels skip or clamp a bad index. Every array here lies amid NaN
-# and huge indices, so a stray read spoils the result.
+# Unless FOVEAL_CHECK is set, the kernels report a bad index, and skip or clamp it. Every array here
+# lies amid NaN and huge indices, so a stray read spoils the result.
 each_path = pytest.mark.parametrize("block", [2, 64])
 
 
@@ -149,7 +149,8 @@ def test_bad_columns_are_skipped_and_bad_lengths_clamped(unchecked, block, dtype
     keep = np.array([[[[1, 0, 0, 1], [0, 0, 0, 0], [0, 1, 1, 0]]]], bool)
     meant = {"shape": shape, "block": block, "kv_block_sizes": [block, block, 0, 1]}
     expected = reference.attention(q, k, v, mask=reference.mask_from_blocks(keep, **meant))
-    assert_close(foveal.attention(q, k, v, mask=mask), expected)
+    with reports("attention", "kv_block_sizes"):
+        assert_close(foveal.attention(q, k, v, mask=mask), expected)
 
 
 @each_path
@@ -162,7 +163,8 @@ def test_offsets_that_fall_or_overshoot_are_clamped(unchecked, block, with_inner
     mask = BlockMask.from_bsr(indptr, indices, inner=inner, **geometry)
     keep = np.array([[[[1, 0, 1, 1], [0, 0, 0, 0], [1, 0, 0, 0], [0, 1, 1, 0]]]], bool)
     expected = reference.attention(q, k, v, mask=reference.mask_from_blocks(keep, **geometry))
-    assert_close(foveal.attention(q, k, v, mask=mask), expected)
+    with reports("attention", "indptr"):
+        assert_close(foveal.attention(q, k, v, mask=mask), expected)
 
 
 def test_bad_tiles_are_skipped_and_bad_tile_sizes_clamped(unchecked):
@@ -173,8 +175,9 @@ def test_bad_tiles_are_skipped_and_bad_tile_sizes_clamped(unchecked):
         "kv_block_sizes": [2**30, -64, 9],
     }
     meant = {"blocks": [[[[0], [2]]]], "q_block_sizes": [64, 0], "kv_block_sizes": [64, 0, 9]}
-    out = foveal.video_sparse_attention(
-        q, k, v, **{name: unchecked.put(x, np.int32) for name, x in given.items()}
-    )
+    with reports("video_sparse_attention", "q_block_sizes"):
+        out = foveal.video_sparse_attention(
+            q, k, v, **{name: unchecked.put(x, np.int32) for name, x in given.items()}
+        )
     meant = {name: np.array(x) for name, x in meant.items()}
     assert_close(out, reference.video_sparse_attention(q, k, v, **meant))

@@ -10,6 +10,7 @@
 // An element of a state is read and written by one thread, which makes updates in place safe.
 #include "kernels/delta/recurrent.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <limits>
 #include <optional>
@@ -26,6 +27,8 @@
 #include "foveal/context.h"
 #include "foveal/delta_rule.h"
 #include "foveal/error.h"
+#include "kernels/audit/delta.cuh"
+#include "kernels/audit/log.h"
 #include "kernels/delta/activations.cuh"
 #include "kernels/delta/recurrent_config.h"
 #include "kernels/delta/recurrent_state.cuh"
@@ -43,6 +46,8 @@ struct RecurrentParams {
   Divisor group_heads;
   Streams streams;
   DeltaProblem problem;
+  audit::Log log;
+  int state_blocks;  // the grid's first, which have a sequence
 };
 
 template <class Shape>
@@ -118,6 +123,21 @@ FOVEAL_DEVICE void store_output(const RecurrentParams& params, const Work<Shape>
   tile::store_as<1>(out.address(work, token, work.head, row), out.dtype, 0, {output});
 }
 
+// All of them audit. Those of one more sequence clear the packed rows that belong to none.
+template <class Shape, bool SavesStates>
+FOVEAL_DEVICE void use_spare_block(const RecurrentParams& params, const Work<Shape>& work) {
+  constexpr int kWarps = Shape::kThreads / tile::kWarpThreads;
+  const DeltaProblem& problem = params.problem;
+  audit::check<SavesStates>(
+      problem, params.log,
+      {(arch::block_index() - params.state_blocks) * kWarps + tile::warp_index(),
+       (arch::block_count() - params.state_blocks) * kWarps});
+  const int row = work.first_row + work.thread % Shape::kRows;
+  if (static_cast<int>(work.sequence) > problem.sequences || row >= problem.value_dim) return;
+  clear_unowned_rows(problem, work.head, row, work.thread / Shape::kRows,
+                     Shape::kThreads / Shape::kRows);
+}
+
 template <class Shape, PoolAccess Access>
 constexpr int kBlocksPerSm =
     (Access == PoolAccess::scattered ? kScatteredThreadsPerSm : kThreadsPerSm) / Shape::kThreads;
@@ -129,11 +149,8 @@ void recurrent_kernel(const FOVEAL_GRID_CONSTANT RecurrentParams params) {
   const DeltaProblem& problem = params.problem;
   const Work<Shape> work = work_of_thread<Shape>(params);
   const auto sequence = static_cast<int>(work.sequence);
-  if (sequence == problem.sequences) [[unlikely]] {
-    const int row = work.first_row + work.thread % Shape::kRows;
-    if (row >= problem.value_dim) return;
-    return clear_unowned_rows(problem, work.head, row, work.thread / Shape::kRows,
-                              Shape::kThreads / Shape::kRows);
+  if (sequence >= problem.sequences) [[unlikely]] {
+    return use_spare_block<Shape, SavesStates>(params, work);
   }
 
   // The slots then arrive while the offsets do.
@@ -188,7 +205,7 @@ template <class Shape, PoolAccess Access>
 void launch_instance(const arch::LaunchShape& grid, void* stream, const RecurrentParams& params) {
   // Scattered pools are too rare to earn a second instance.
   if constexpr (Access != PoolAccess::scattered) {
-    if (!params.problem.chunk_states.present() && !params.problem.step_states.present()) {
+    if (!params.problem.wants_chunk_states && !params.problem.wants_step_states) {
       return arch::launch<recurrent_kernel<Shape, Access, false>>(grid, stream, params);
     }
   }
@@ -196,24 +213,30 @@ void launch_instance(const arch::LaunchShape& grid, void* stream, const Recurren
 }
 
 template <class Shape>
-void launch(const DeltaProblem& problem, void* stream) {
-  // The blocks of one more sequence clear the packed rows that belong to none.
-  const std::int64_t states =
-      (std::int64_t{problem.sequences} + (problem.packed() ? 1 : 0)) * problem.value_heads;
+void launch(const DeltaProblem& problem, const audit::Log& log, void* stream) {
   const int head_blocks = ceil_div(problem.value_dim, Shape::kRows);
-  const int most_states = std::numeric_limits<int>::max() / head_blocks;
+  const int audit_blocks =
+      log.present() ? ceil_div(audit::warps_for(problem) * tile::kWarpThreads, Shape::kThreads) : 0;
+  const std::int64_t states = std::int64_t{problem.sequences} * problem.value_heads;
+  const int clearing_states = problem.packed() ? problem.value_heads : 0;
+  const int most_states =
+      (std::numeric_limits<int>::max() - audit_blocks) / head_blocks - clearing_states;
   if (states > most_states) {
     fail(ErrorKind::not_implemented, "sequences * value heads is ", states,
          "; the GPU takes at most ", most_states, " in one call");
   }
-  const arch::LaunchShape grid{.blocks = static_cast<int>(states) * head_blocks,
-                               .threads = Shape::kThreads,
-                               .shared_bytes = sizeof(SharedToken<Shape>[2])};
+  const int state_blocks = static_cast<int>(states) * head_blocks;
+  const arch::LaunchShape grid{
+      .blocks = state_blocks + std::max(clearing_states * head_blocks, audit_blocks),
+      .threads = Shape::kThreads,
+      .shared_bytes = sizeof(SharedToken<Shape>[2])};
   const RecurrentParams params{.head_blocks = Divisor(head_blocks),
                                .value_heads = Divisor(problem.value_heads),
                                .group_heads = Divisor(problem.value_heads / problem.heads),
                                .streams = streams_of(problem),
-                               .problem = problem};
+                               .problem = problem,
+                               .log = log,
+                               .state_blocks = state_blocks};
   switch (common_access(problem)) {
     case PoolAccess::keys_32:
       return launch_instance<Shape, PoolAccess::keys_32>(grid, stream, params);
@@ -230,10 +253,10 @@ void launch(const DeltaProblem& problem, void* stream) {
 
 }  // namespace
 
-void launch_recurrent(const DeltaProblem& problem, const Context& context) {
-  if (problem.key_dim <= 64) return launch<RecurrentShape<64>>(problem, context.stream);
-  if (problem.key_dim <= 128) return launch<RecurrentShape<128>>(problem, context.stream);
-  launch<RecurrentShape<kMaxDeltaHeadSize>>(problem, context.stream);
+void launch_recurrent(const DeltaProblem& problem, const audit::Log& log, const Context& context) {
+  if (problem.key_dim <= 64) return launch<RecurrentShape<64>>(problem, log, context.stream);
+  if (problem.key_dim <= 128) return launch<RecurrentShape<128>>(problem, log, context.stream);
+  launch<RecurrentShape<kMaxDeltaHeadSize>>(problem, log, context.stream);
 }
 
 }  // namespace foveal::gpu::delta

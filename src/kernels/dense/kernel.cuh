@@ -4,6 +4,7 @@
 //   warp 1            loader     loads K and V, with a note for each tile  loader.cuh
 //   warps 1 and 2     the same for a paged cache, K and V apart            page_loader.cuh
 //   warp 1            the same for unions of lists                         union_loader.cuh
+//   warp 3            audits offsets and lengths                           audit/sequences.cuh
 //   warpgroups 1...   consumers  64 rows each: products, softmax, output   consumer.cuh
 //
 //   barrier            arrivals                    waiters            protects
@@ -25,6 +26,8 @@
 #include "arch/sm90/barrier.cuh"
 #include "arch/sm90/thread.cuh"
 #include "arch/sm90/tma.cuh"
+#include "kernels/audit/sequences.cuh"
+#include "kernels/audit/team.cuh"
 #include "kernels/dense/consumer.cuh"
 #include "kernels/dense/loader.cuh"
 #include "kernels/dense/page_loader.cuh"
@@ -77,6 +80,9 @@ void attention_kernel(const FOVEAL_GRID_CONSTANT Params params) {
     if (warp == 0) run_planner(params, shared);
     using OneLoader = std::conditional_t<Shared::kUnions, UnionLoader<Shared>, Loader<Shared>>;
     if (warp == 1 && !paged) OneLoader(params, shared).run();
+    if constexpr (!Shared::kUnions) {
+      if (warp == 3) audit::check(params.audited, audit::Team::across_blocks());
+    }
     if constexpr (kReadsPages) {
       if (paged && (warp == 1 || warp == 2)) PageLoader<Shared>(params, shared, warp == 1).run();
     }

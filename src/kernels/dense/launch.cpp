@@ -12,6 +12,7 @@
 #include "core/merge_problem.h"
 #include "core/views.h"
 #include "foveal/context.h"
+#include "kernels/audit/sequences.h"
 #include "kernels/dense/config.h"
 #include "kernels/dense/instances.h"
 #include "kernels/dense/pages.h"
@@ -119,7 +120,7 @@ void launch_bands(Params& params, const Context& context) {
 }  // namespace
 
 void launch(const AttentionProblem& problem, const Plan& plan, const Context& context,
-            const Pages& pages) {
+            const Pages& pages, const audit::Sequences& audited) {
   const int head_groups = problem.heads / plan.packed_heads;
   const int query_tiles = ceil_div(problem.q_tokens, plan.block_tokens);
   Params params{.q_map = {},
@@ -138,7 +139,8 @@ void launch(const AttentionProblem& problem, const Plan& plan, const Context& co
                 .scale = tile::LogitScale::of(problem),
                 .exact_maximum = !problem.outputs.normalized(),
                 .packed_sequences = pages.present() ? problem.batch : problem.sequence_count(),
-                .pages = pages};
+                .pages = pages,
+                .audited = audited};
 
   // The merge kernel also writes the outputs that the attention kernel's wide stores cannot.
   const RowsShape out_shape = problem.out_shape();

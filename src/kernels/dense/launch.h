@@ -2,6 +2,7 @@
 
 #include "core/attention_problem.h"
 #include "foveal/context.h"
+#include "kernels/audit/sequences.h"
 #include "kernels/dense/pages.h"
 #include "kernels/dense/params.h"
 
@@ -9,6 +10,6 @@ namespace foveal::gpu::dense {
 
 // Queues the attention kernel on the current device, with the small kernels before and after it.
 void launch(const AttentionProblem& problem, const Plan& plan, const Context& context,
-            const Pages& pages = {});
+            const Pages& pages = {}, const audit::Sequences& audited = {});
 
 }  // namespace foveal::gpu::dense

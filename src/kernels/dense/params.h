@@ -7,6 +7,7 @@
 #include "arch/sm90/tensor_map.h"
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
+#include "kernels/audit/sequences.h"
 #include "kernels/dense/pages.h"
 #include "kernels/fp8/transpose.h"
 #include "tile/key_bits.h"
@@ -63,6 +64,7 @@ struct Params {
   std::uint32_t* tickets_drawn = nullptr;  // null if items are dealt out in rotation
   int packed_sequences = 0;                // with those for rows of no sequence, unless paged
   Pages pages{};
+  audit::Sequences audited{};
 };
 
 // Defined in launch_instance.cuh, and compiled once for each entry of kConfigs.

@@ -1,7 +1,8 @@
 // Writes new keys and values to their slots. A warp takes one token and head: its first half the
-// key, and its second the value.
+// key, and its second the value. The first warps of the grid look for slots that are named twice.
 #include "kernels/paged/append.h"
 
+#include <algorithm>
 #include <cstdint>
 
 #include "arch/launch.cuh"
@@ -17,6 +18,8 @@
 #include "core/views.h"
 #include "foveal/context.h"
 #include "foveal/tensor.h"
+#include "kernels/audit/log.h"
+#include "kernels/audit/team.cuh"
 #include "kernels/support/alignment.h"
 #include "kernels/support/row_grid.cuh"
 #include "tile/elements.cuh"
@@ -30,9 +33,15 @@ constexpr int kSideLanes = tile::kWarpThreads / 2;
 constexpr int kChunkChannels = 8;
 constexpr int kLaneChunks = 2;  // for heads of 256
 
+// Comparing slots takes quadratic time, which would show with more tokens.
+constexpr int kMostComparedTokens = 1024;
+constexpr int kMostAuditWarps = 256;
+
 struct AppendParams {
   AppendProblem problem;
-  RowsShape shape;
+  RowsShape shape;   // of the grid
+  int audit_tokens;  // the grid's first, which stand for no token
+  audit::Log log;
 };
 
 // This lane's part of a row.
@@ -79,10 +88,17 @@ FOVEAL_DEVICE tile::Vector<std::uint32_t, 2> quantize(const Chunks& chunks, int 
 FOVEAL_KERNEL(kRowGridThreads, 8)
 void append_kernel(const FOVEAL_GRID_CONSTANT AppendParams params) {
   const AppendProblem& problem = params.problem;
-  const GridRow row(params.shape);
+  GridRow row(params.shape);
   arch::wait_for_previous_kernel();
   arch::allow_next_kernel();
   if (row.batch >= params.shape.batch) return;
+  if (row.token < params.audit_tokens) [[unlikely]] {
+    const audit::Team team{row.token * problem.heads + row.head,
+                           params.audit_tokens * problem.heads};
+    return params.log.record_if(audit::finds_repeat(team, problem.tokens, problem.slots),
+                                audit::Fault::repeated_slots);
+  }
+  row.token -= params.audit_tokens;
 
   const AppendProblem::Side& side = tile::lane_index() < kSideLanes ? problem.k : problem.v;
   const auto* const source =
@@ -95,7 +111,8 @@ void append_kernel(const FOVEAL_GRID_CONSTANT AppendParams params) {
   }
   const std::int64_t slot = problem.slots[row.token];
   const std::int64_t page = slot >> problem.page_shift;
-  if (page < 0 || page >= problem.pages) return;
+  if (page < 0 || page >= problem.pages)
+    return params.log.record_if(page >= 0, audit::Fault::slots);
   const std::int64_t page_row = slot & ((1 << problem.page_shift) - 1);
 
   const DType dtype = side.cache.dtype;
@@ -125,12 +142,16 @@ void append_kernel(const FOVEAL_GRID_CONSTANT AppendParams params) {
 
 }  // namespace
 
-void launch_append(const AppendProblem& problem, const Context& context) {
-  AppendParams params{problem, {1, problem.tokens, problem.heads, problem.head_dim}};
+void launch_append(const AppendProblem& problem, const audit::Log& log, const Context& context) {
+  const RowsShape shape{1, problem.tokens, problem.heads, problem.head_dim};
+  const int audit_warps =
+      problem.tokens <= kMostComparedTokens ? std::min(problem.tokens - 1, kMostAuditWarps) : 0;
+  AppendParams params{problem, shape, ceil_div(audit_warps, problem.heads), log};
+  params.shape.tokens += params.audit_tokens;
   arch::LaunchShape grid = row_grid(params.shape);
   grid.overlap_previous = true;
-  params.problem.k.source = mappable(problem.k.source, params.shape, context);
-  params.problem.v.source = mappable(problem.v.source, params.shape, context);
+  params.problem.k.source = mappable(problem.k.source, shape, context);
+  params.problem.v.source = mappable(problem.v.source, shape, context);
   arch::launch<append_kernel>(grid, context.stream, params);
 }
 

@@ -2,9 +2,10 @@
 
 #include "core/paged_problem.h"
 #include "foveal/context.h"
+#include "kernels/audit/log.h"
 
 namespace foveal::gpu::paged {
 
-void launch_append(const AppendProblem& problem, const Context& context);
+void launch_append(const AppendProblem& problem, const audit::Log& log, const Context& context);
 
 }  // namespace foveal::gpu::paged

@@ -5,6 +5,8 @@
 #include "core/paged_problem.h"
 #include "core/views.h"
 #include "foveal/context.h"
+#include "kernels/audit/launch.h"
+#include "kernels/audit/log.h"
 #include "kernels/paged/decode/launch.h"
 #include "kernels/paged/listed/launch.h"
 #include "kernels/paged/single/launch.h"
@@ -36,33 +38,39 @@ void launch_with_lists(const PagedProblem& problem, const Target& target, const 
   listed::launch(problem, kShortRows, target, context, outcome.limits, outcome.items);
 }
 
-void launch_aligned(const PagedProblem& problem, const Target& target, const Context& context) {
+void launch_aligned(const PagedProblem& problem, const Target& target, const audit::Log& log,
+                    const Context& context) {
   const int multiprocessors = target.multiprocessors;
   const bool prefills = may_need_prefill(problem.batch);
   const bool packed = problem.batch.cu_seqlens_q.present();
+  // The decode kernels audit what they read; prefill has time for a launch that does.
+  const audit::Queue queue{log, audit::Start::early, multiprocessors, context.stream};
   if (target.hopper && single::suits(problem)) {
-    single::launch(problem, multiprocessors, context.stream);
+    single::launch(problem, multiprocessors, log, context.stream);
   } else if (prefills && listed::suits(problem)) {
-    if (packed) decode::launch(problem, kShortRows, multiprocessors, context);
+    if (packed) decode::launch(problem, kShortRows, multiprocessors, log, context);
     launch_with_lists(problem, target, context);
+    audit::launch(problem, queue);
   } else if (prefills && unlisted::suits(problem)) {
     unlisted::launch(problem, kShortRows, target, context);
-    if (packed) decode::launch(problem, kShortRows, multiprocessors, context);
+    audit::launch(problem, queue);
+    if (packed) decode::launch(problem, kShortRows, multiprocessors, log, context);
   } else {
-    decode::launch(problem, problem.batch.tokens, multiprocessors, context);
+    decode::launch(problem, problem.batch.tokens, multiprocessors, log, context);
   }
 }
 
 }  // namespace
 
-void launch(const PagedProblem& problem, const Target& target, const Context& context) {
+void launch(const PagedProblem& problem, const Target& target, const audit::Log& log,
+            const Context& context) {
   const RowsShape shape{1, problem.batch.tokens, problem.heads, problem.head_dim};
   const Rows& out = problem.outputs.out;
   PagedProblem aligned = problem;
   aligned.q = mappable(problem.q, shape, context);
   // A copy starts with the output's values, which rows of padding may have to keep.
   aligned.outputs.out = mappable(out, shape, context);
-  launch_aligned(aligned, target, context);
+  launch_aligned(aligned, target, log, context);
   if (aligned.outputs.out.data != out.data) copy_rows(aligned.outputs.out, out, shape, context);
 }
 

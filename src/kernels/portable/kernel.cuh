@@ -20,6 +20,8 @@
 #include "arch/sm80/overlap.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/half.h"
+#include "kernels/audit/sequences.cuh"
+#include "kernels/audit/team.cuh"
 #include "kernels/portable/epilogue.cuh"
 #include "kernels/portable/key_walk.cuh"
 #include "kernels/portable/loader.cuh"
@@ -145,6 +147,9 @@ void attention_kernel(const FOVEAL_GRID_CONSTANT Params params) {
   S& shared = arch::shared_storage<S>();
   const int warp = tile::warp_index();
   arch::wait_for_previous_kernel();
+  arch::allow_next_kernel();
+  // Any warp but the first would only wait for it.
+  if (warp == params.plan.warps - 1) audit::check(params.audited, audit::Team::across_blocks());
   if (warp == 0) {
     const Work work = find_work(params);
     if (tile::lane_index() == 0) shared.work = work;

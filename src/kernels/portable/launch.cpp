@@ -13,6 +13,7 @@
 #include "core/video_problem.h"
 #include "core/views.h"
 #include "foveal/context.h"
+#include "kernels/audit/sequences.h"
 #include "kernels/mask/block_digest.h"
 #include "kernels/mask/summarize.h"
 #include "kernels/merge/merge.h"
@@ -152,7 +153,8 @@ bool varies(const Scales& scales) {
 
 }  // namespace
 
-void launch(const AttentionProblem& problem, int multiprocessors, const Context& context) {
+void launch(const AttentionProblem& problem, const audit::Sequences& audited, int multiprocessors,
+            const Context& context) {
   if (problem.blocks.present()) {
     const Plan masked =
         make_plan(problem, Walk::kMask, Splitting::kNever, Packing::kIfCheaper, multiprocessors);
@@ -161,7 +163,8 @@ void launch(const AttentionProblem& problem, int multiprocessors, const Context&
   }
   const bool masked = problem.mask.data != nullptr || problem.blocks.present();
   run({.problem = with_mappable_inputs(problem, context),
-       .walk = masked && problem.kv_tokens > 0 ? Walk::kMask : Walk::kRange},
+       .walk = masked && problem.kv_tokens > 0 ? Walk::kMask : Walk::kRange,
+       .audited = audited},
       Splitting::kIfFewItems, multiprocessors, context);
 }
 

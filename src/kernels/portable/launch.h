@@ -6,11 +6,14 @@
 #include "core/paged_problem.h"
 #include "core/video_problem.h"
 #include "foveal/context.h"
+#include "kernels/audit/sequences.h"
 #include "kernels/portable/plan.h"
 
 namespace foveal::gpu::portable {
 
-void launch(const AttentionProblem& problem, int multiprocessors, const Context& context);
+// A problem with a block pattern has nothing in `audited`.
+void launch(const AttentionProblem& problem, const audit::Sequences& audited, int multiprocessors,
+            const Context& context);
 
 // For a problem of which `gathers_faster` holds.
 void launch_gathered(const AttentionProblem& problem, int multiprocessors, const Context& context);

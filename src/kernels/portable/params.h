@@ -10,6 +10,7 @@
 #include "core/half.h"
 #include "core/paged_problem.h"
 #include "core/tiling.h"
+#include "kernels/audit/sequences.h"
 #include "kernels/portable/lists.h"
 #include "kernels/video/fine_stage.h"
 #include "tile/key_bits.h"
@@ -86,6 +87,7 @@ struct Params {
   Tiling raster{};  // of a video's queries; its volume is 0 unless they are in raster order
   video::CoarseTerm coarse{};
   float folded_row_scale = 0;  // of a row whose scores are logits in base 2; see queries.cuh
+  audit::Sequences audited{};
 };
 
 // Defined in kernel.cuh, and compiled once for each entry of kWidths and element size.

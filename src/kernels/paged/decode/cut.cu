@@ -1,5 +1,6 @@
 // Cuts requests whose lengths only the device knows into pieces of about one size. Block 0 does
-// that, with a thread for each request, and any other blocks write the padding rows.
+// that, with a thread for each request, block 1 audits the requests, and any others write the
+// padding rows.
 #include <algorithm>
 #include <cstdint>
 
@@ -9,6 +10,7 @@
 #include "core/arithmetic.h"
 #include "core/paged_problem.h"
 #include "core/views.h"
+#include "kernels/audit/paged.cuh"
 #include "kernels/paged/decode/kernels.h"
 #include "kernels/paged/decode/params.h"
 #include "kernels/paged/decode/results.cuh"
@@ -176,8 +178,10 @@ FOVEAL_KERNEL(kCutThreads, 1) void cut_kernel(const FOVEAL_GRID_CONSTANT Params 
   arch::allow_next_kernel();
   if (arch::block_index() == 0) {
     cut_batch(params);
+  } else if (arch::block_index() == 1) {
+    audit::check_requests(params.problem.batch, params.log, {tile::warp_index(), kCutWarps});
   } else {
-    write_padding(params.problem, arch::block_index() - 1, arch::block_count() - 1);
+    write_padding(params.problem, arch::block_index() - 2, arch::block_count() - 2);
   }
 }
 
@@ -190,7 +194,7 @@ void launch_cut(const Params& params, int multiprocessors, void* stream) {
       problem.writes_padding && problem.batch.cu_seqlens_q.present()
           ? std::min(ceil_div(problem.batch.tokens, kBlockTokens), multiprocessors)
           : 0;
-  arch::launch<cut_kernel>({.blocks = 1 + padding_blocks,
+  arch::launch<cut_kernel>({.blocks = 2 + padding_blocks,
                             .threads = kCutThreads,
                             .shared_bytes = sizeof(CutStorage),
                             .overlap_previous = true},

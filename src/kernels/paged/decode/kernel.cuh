@@ -18,6 +18,7 @@
 #include "arch/sm80/thread.cuh"
 #include "core/half.h"
 #include "core/paged_problem.h"
+#include "kernels/audit/log.h"
 #include "kernels/paged/decode/epilogue.cuh"
 #include "kernels/paged/decode/kernels.h"
 #include "kernels/paged/decode/loader.cuh"
@@ -110,8 +111,10 @@ void decode_kernel(const FOVEAL_GRID_CONSTANT Params params) {
   Loader<S> loader(params, share, storage);
   WarpRows<S> rows(params, share);
   const auto take_length = [&] {
-    if (params.pieces == nullptr)
+    if (params.pieces == nullptr) {
       share.add_length(length.clamped(batch.seq_lens.wide != nullptr, batch.most_keys()));
+      params.log.record_if(length.below(batch.most_keys() + 1) < 0, audit::Fault::seq_lens);
+    }
     length = {0, 0};  // later rounds add nothing
   };
   // What the compiler sets up for the loop then comes before the stall. That takes registers,
@@ -129,6 +132,7 @@ void decode_kernel(const FOVEAL_GRID_CONSTANT Params params) {
   rows.store(storage.results[tile::warp_index()]);
   arch::sync_block();
   write_rows(params, share, storage);
+  params.log.record_if(loader.lacked_page(), audit::Fault::block_table);
 }
 
 template <class S>

@@ -5,7 +5,8 @@
 
 namespace foveal::gpu::paged::decode {
 
-// Fills `params.pieces` and `params.split_tiles`, and writes the padding rows.
+// Fills `params.pieces` and `params.split_tiles`, audits offsets and lengths, and writes the
+// padding rows.
 void launch_cut(const Params& params, int multiprocessors, void* stream);
 
 template <int HeadDim>

@@ -14,6 +14,7 @@
 #include "foveal/context.h"
 #include "foveal/error.h"
 #include "foveal/tensor.h"
+#include "kernels/audit/log.h"
 #include "kernels/paged/decode/kernels.h"
 #include "kernels/paged/decode/params.h"
 #include "kernels/support/scratch.h"
@@ -122,7 +123,7 @@ bool varies(const Scales& scales) {
 
 }  // namespace
 
-void launch(const PagedProblem& problem, int short_rows, int multiprocessors,
+void launch(const PagedProblem& problem, int short_rows, int multiprocessors, const audit::Log& log,
             const Context& context) {
   Params params{.problem = problem,
                 .plan = shape_tiles(problem, short_rows, multiprocessors),
@@ -131,7 +132,8 @@ void launch(const PagedProblem& problem, int short_rows, int multiprocessors,
                 .list_length = Divisor(std::max(problem.lists.length, 1)),
                 .window_left = static_cast<int>(
                     std::min<std::int64_t>(problem.window_left, std::numeric_limits<int>::max())),
-                .scales_vary = varies(problem.k.scale) || varies(problem.v.scale)};
+                .scales_vary = varies(problem.k.scale) || varies(problem.v.scale),
+                .log = log};
   Plan& plan = params.plan;
   const bool regular = is_regular(problem, plan);
   if (regular) {

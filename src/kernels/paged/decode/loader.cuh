@@ -39,20 +39,22 @@ class Loader {
     const int key = first_key_ + tile::lane_index();
     const bool has_key = tile::lane_index() < S::kStepKeys;
     if (stages.listed()) {
-      page_ = {has_key && is_seen(key) ? stage.page : -1, 0};
+      wanted_ = has_key && is_seen(key);
+      page_ = {wanted_ ? stage.page : -1, 0};
     } else {
       const KeyRange keys = tile_keys(params_, share_.piece.tile);
-      const bool wanted = has_key && key >= keys.begin && key < keys.end;
+      wanted_ = has_key && key >= keys.begin && key < keys.end;
       const unsigned column = key >> batch.page_shift;
       page_ = StoredIndex::load(
           batch.table, share_.piece.request * batch.table_stride + column * batch.table.stride,
-          wanted);
+          wanted_);
     }
   }
 
   FOVEAL_DEVICE void copy(int slot) {
     const PagedProblem& problem = params_.problem;
     const bool present = page_.below(problem.batch.pages) >= 0;
+    lacked_page_ |= wanted_ && !present;
     const unsigned page = present ? page_.low : 0;
     const unsigned row = (first_key_ + tile::lane_index()) & (problem.batch.page_size() - 1);
     const std::uint32_t keys = arch::ballot(present);
@@ -65,6 +67,9 @@ class Loader {
     copy_rows(step.k, address(problem.k.rows, page, row), keys);
     copy_rows(step.v, address(problem.v.rows, page, row), keys);
   }
+
+  // Whether the table gave one of this lane's keys a page that the cache does not have.
+  [[nodiscard]] FOVEAL_DEVICE bool lacked_page() const { return lacked_page_; }
 
   // Those that the last `copy` read.
   FOVEAL_DEVICE void store_scales(int parity) {
@@ -120,6 +125,8 @@ class Loader {
   int first_key_ = 0;
   std::uint32_t tokens_ = 0;
   StoredIndex page_{};
+  bool wanted_ = false;
+  bool lacked_page_ = false;
   float k_scale_ = 0;
   float v_scale_ = 0;
 };

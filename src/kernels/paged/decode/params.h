@@ -10,6 +10,7 @@
 
 #include "core/arithmetic.h"
 #include "core/paged_problem.h"
+#include "kernels/audit/log.h"
 #include "tile/logit_scale.h"
 
 namespace foveal::gpu::paged::decode {
@@ -85,6 +86,7 @@ struct Params {
   Divisor list_length{};
   int window_left = 0;
   bool scales_vary = false;  // from key to key
+  audit::Log log{};
 
   // Null unless the device cuts the pieces. A split tile is named by its first piece.
   Piece* pieces = nullptr;

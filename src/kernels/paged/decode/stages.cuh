@@ -9,6 +9,7 @@
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
 #include "core/paged_problem.h"
+#include "kernels/audit/log.h"
 #include "kernels/paged/decode/params.h"
 #include "kernels/paged/decode/storage.cuh"
 #include "kernels/paged/decode/stored_index.cuh"
@@ -77,6 +78,7 @@ class Stages {
   struct Entry {
     int token;
     int place;  // in the token's list
+    bool exists;
     StoredIndex value;
   };
 
@@ -89,16 +91,21 @@ class Stages {
     const std::int64_t offset =
         lists.strides.offset(0, share_.piece.tile.rows.first + token, share_.kv_head) +
         place * lists.entries.stride;
-    return {exists ? token : 0, place, StoredIndex::load(lists.entries, offset, exists)};
+    return {exists ? token : 0, place, exists, StoredIndex::load(lists.entries, offset, exists)};
   }
 
   // -1 if the entry's token sees no key in it.
   [[nodiscard]] FOVEAL_DEVICE int block_of(const Entry& entry) const {
     const KeyRange keys = visible_keys(params_, share_.piece.tile, entry.token);
-    const int visible = ceil_div<unsigned>(keys.end, kListBlockKeys);
-    const int block = entry.value.below(visible);
-    const bool dead = params_.problem.lists.stops_at_live_count && entry.place >= visible;
-    return dead || (block + 1) * kListBlockKeys <= keys.begin ? -1 : block;
+    const int block = entry.value.below(ceil_div<unsigned>(keys.end, kListBlockKeys));
+    return is_live(entry) && (block + 1) * kListBlockKeys > keys.begin ? block : -1;
+  }
+
+  // Whether it means anything.
+  [[nodiscard]] FOVEAL_DEVICE bool is_live(const Entry& entry) const {
+    const int keys = visible_keys(params_, share_.piece.tile, entry.token).end;
+    const int earlier = params_.problem.lists.stops_at_live_count ? entry.place : 0;
+    return earlier < static_cast<int>(ceil_div<unsigned>(keys, kListBlockKeys));
   }
 
   // Adds `bits` to the marks of the round's first entry that names `block`, if there is one.
@@ -132,6 +139,10 @@ class Stages {
         block >= 0);
     table.names[thread] = static_cast<std::uint32_t>(block) << kPlaceBits | thread;
     table.marks[thread] = 0;
+    const bool wide = params_.problem.lists.entries.wide != nullptr;
+    params_.log.record_if(own_entry_.exists && is_live(own_entry_) &&
+                              own_entry_.value.reaches(wide, batch.table_columns),
+                          audit::Fault::paged_blocks);
     arch::sync_block();
 
     const int count = std::min(entries_ - round, int{kRoundEntries});

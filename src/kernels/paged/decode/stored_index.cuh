@@ -32,6 +32,11 @@ struct StoredIndex {
     return high == 0 && static_cast<unsigned>(low) < static_cast<unsigned>(end) ? low : -1;
   }
 
+  // Whether it is at least `limit`, which is positive.
+  [[nodiscard]] FOVEAL_DEVICE bool reaches(bool wide, int limit) const {
+    return clamped(wide, limit) == limit;
+  }
+
   [[nodiscard]] FOVEAL_DEVICE int clamped(bool wide, int most) const {
     if ((wide ? high : low) < 0) return 0;
     return high != 0 ? most : std::min<unsigned>(low, most);

@@ -10,6 +10,7 @@
 #include "foveal/context.h"
 #include "foveal/error.h"
 #include "foveal/tensor.h"
+#include "kernels/audit/log.h"
 #include "kernels/paged/select/params.h"
 #include "kernels/support/alignment.h"
 #include "kernels/support/scratch.h"
@@ -117,7 +118,8 @@ void run_slices(Selection& selection, int most_list_entries, int multiprocessors
 
 }  // namespace
 
-void launch(const SelectProblem& problem, const Target& target, const Context& context) {
+void launch(const SelectProblem& problem, const Target& target, const audit::Log& log,
+            const Context& context) {
   const int multiprocessors = target.multiprocessors;
   if (row_count(problem) > kMostRows) {
     throw Error(ErrorKind::not_implemented, "tokens * heads is " +
@@ -125,7 +127,8 @@ void launch(const SelectProblem& problem, const Target& target, const Context& c
                                                 "; the GPU takes at most 2^30 rows in one call");
   }
   const int tokens = problem.batch.tokens;
-  Selection whole{.problem = problem, .slice = {0, tokens}, .heads = Divisor(problem.heads)};
+  Selection whole{
+      .problem = problem, .slice = {0, tokens}, .heads = Divisor(problem.heads), .log = log};
   if (problem.q.data == nullptr) {
     launch_rank(whole, problem.score_columns, multiprocessors, context.stream);
     return;
@@ -140,6 +143,7 @@ void launch(const SelectProblem& problem, const Target& target, const Context& c
   ScoreParams params = make_params(problem, target, thread_blocks);
   Selection& selection = params.selection;
   selection.problem.q = mappable(problem.q, {1, tokens, problem.heads, problem.head_dim}, context);
+  selection.log = log;
   selection.lists = allocate_lists(params, thread_blocks, context);
   const auto launch_score = target.hopper ? hopper::launch_score : portable::launch_score;
   run_slices(selection, (thread_blocks - 1) * kListLength, multiprocessors, context,

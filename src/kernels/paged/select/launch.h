@@ -2,11 +2,13 @@
 
 #include "core/paged_problem.h"
 #include "foveal/context.h"
+#include "kernels/audit/log.h"
 #include "kernels/target.h"
 
 namespace foveal::gpu::paged::select {
 
 // The problem is as gpu.h describes, and its pages hold kListBlockKeys keys.
-void launch(const SelectProblem& problem, const Target& target, const Context& context);
+void launch(const SelectProblem& problem, const Target& target, const audit::Log& log,
+            const Context& context);
 
 }  // namespace foveal::gpu::paged::select

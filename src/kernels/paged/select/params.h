@@ -10,6 +10,7 @@
 #include "core/arithmetic.h"
 #include "core/paged_problem.h"
 #include "core/views.h"
+#include "kernels/audit/log.h"
 
 namespace foveal::gpu::paged::select {
 
@@ -40,6 +41,7 @@ struct Selection {
   TokenRange slice{};  // the tokens of this launch; `problem.scores` starts at the first
   Divisor heads{};
   RowLists lists{};  // present if `problem.scores` is not
+  audit::Log log{};
 
   [[nodiscard]] constexpr bool keeps_lists() const { return lists.lists != nullptr; }
 

@@ -14,6 +14,7 @@
 #include "core/arithmetic.h"
 #include "core/block_scores.h"
 #include "core/paged_problem.h"
+#include "kernels/audit/paged.cuh"
 #include "kernels/paged/select/candidate.cuh"
 #include "kernels/paged/select/params.h"
 #include "kernels/paged/select/shortlist.cuh"
@@ -31,6 +32,7 @@ struct RankParams {
   Selection selection;
   bool shares_rows;
   bool rehearses;
+  int row_blocks;  // one more audits the requests, unless a scoring kernel has
 };
 
 struct RankStorage {
@@ -206,7 +208,11 @@ void rank_kernel(const FOVEAL_GRID_CONSTANT RankParams params) {
   const int heads = selection.heads.value();
   const int warp = tile::warp_index();
   const int index = params.shares_rows ? arch::block_index() : arch::block_index() * kWarps + warp;
-  if (index >= selection.slice.count * heads) return;
+  if (index >= selection.slice.count * heads) [[unlikely]] {
+    if (arch::block_index() == params.row_blocks)
+      audit::check_requests(selection.problem.batch, selection.log, {warp, kWarps});
+    return;
+  }
   RowRanker(selection, selection.slice.first * heads + index, warp, params.shares_rows ? warp : 0)
       .run(params.shares_rows ? kWarps : 1, params.rehearses);
 }
@@ -222,11 +228,11 @@ void launch_rank(const Selection& selection, int most_candidates, int multiproce
   const bool overlaps = selection.problem.q.data != nullptr;
   const int blocks = shares_rows ? rows : ceil_div(rows, kWarps);
   arch::launch<rank_kernel>(
-      {.blocks = blocks,
+      {.blocks = overlaps ? blocks : blocks + 1,
        .threads = kThreads,
        .shared_bytes = sizeof(RankStorage),
        .overlap_previous = overlaps},
-      stream, RankParams{selection, shares_rows, overlaps && blocks <= multiprocessors});
+      stream, RankParams{selection, shares_rows, overlaps && blocks <= multiprocessors, blocks});
 }
 
 }  // namespace foveal::gpu::paged::select

@@ -10,6 +10,7 @@
 #include "core/arithmetic.h"
 #include "core/block_scores.h"
 #include "core/paged_problem.h"
+#include "kernels/audit/paged.cuh"
 #include "kernels/paged/select/params.h"
 #include "kernels/paged/token_owner.cuh"
 #include "tile/elements.cuh"
@@ -59,6 +60,7 @@ void score_fp32_kernel(const FOVEAL_GRID_CONSTANT Fp32Params params) {
   const Selection& selection = params.selection;
   const SelectProblem& problem = selection.problem;
   const int warp = arch::block_index() * kWarps + tile::warp_index();
+  audit::check(problem, selection.log, {warp, arch::block_count() * kWarps});
   const int row = warp / params.row_warps;
   if (row / selection.heads >= selection.slice.count) return;
   const int token = selection.slice.first + row / selection.heads;

@@ -95,6 +95,7 @@ void single_token_kernel(const FOVEAL_GRID_CONSTANT Params params) {
 #pragma unroll 1
   for (int slot = 0; slot < params.slots && to_copy != 0; ++slot) fill(slot);
   arch::allow_next_kernel();
+  finder.audit(steps, params.log);  // while the first keys are on their way
 
   WarpRows<T, HeadDim> rows(queries, params.slots > 0 ? ~0U : 0);
   // The scout takes one step, in a phase that counts as complete.

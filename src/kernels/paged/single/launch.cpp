@@ -13,6 +13,7 @@
 #include "core/paged_problem.h"
 #include "core/views.h"
 #include "foveal/tensor.h"
+#include "kernels/audit/log.h"
 #include "kernels/paged/single/params.h"
 #include "kernels/support/alignment.h"
 #include "tile/logit_scale.h"
@@ -101,7 +102,7 @@ bool suits(const PagedProblem& problem) {
                                    {lists.length, lists.entries.stride}});
 }
 
-void launch(const PagedProblem& problem, int multiprocessors, void* stream) {
+void launch(const PagedProblem& problem, int multiprocessors, const audit::Log& log, void* stream) {
   const int clusters = problem.batch.tokens * problem.kv_heads;
   const int entries = problem.lists.length;
   const int shift = choose_cluster_shift(clusters, entries, multiprocessors);
@@ -118,6 +119,7 @@ void launch(const PagedProblem& problem, int multiprocessors, void* stream) {
        .out = problem.outputs.out,
        .lse = problem.outputs.lse,
        .sinks = problem.sinks,
+       .log = log,
        .k_map = step_map(problem, problem.k.rows),
        .v_map = step_map(problem, problem.v.rows)},
       blocks, stream);

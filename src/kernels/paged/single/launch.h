@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/paged_problem.h"
+#include "kernels/audit/log.h"
 
 namespace foveal::gpu::paged::single {
 
@@ -9,6 +10,6 @@ namespace foveal::gpu::paged::single {
 bool suits(const PagedProblem& problem);
 
 // The rows of q and of the output are aligned to 16 bytes.
-void launch(const PagedProblem& problem, int multiprocessors, void* stream);
+void launch(const PagedProblem& problem, int multiprocessors, const audit::Log& log, void* stream);
 
 }  // namespace foveal::gpu::paged::single

@@ -9,6 +9,7 @@
 #include "core/paged_problem.h"
 #include "core/views.h"
 #include "foveal/tensor.h"
+#include "kernels/audit/log.h"
 #include "tile/logit_scale.h"
 
 namespace foveal::gpu::paged::single {
@@ -53,6 +54,7 @@ struct Params {
   Rows out;
   RowScalars lse;
   FloatVector sinks;
+  audit::Log log;
   // Their axes are [channel, slot, head, page]. A box is 64 channels of a step.
   arch::TensorMap k_map;
   arch::TensorMap v_map;

@@ -9,6 +9,7 @@
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
 #include "core/paged_problem.h"
+#include "kernels/audit/log.h"
 #include "kernels/paged/single/params.h"
 #include "kernels/paged/single/storage.cuh"
 #include "tile/warp.cuh"
@@ -25,6 +26,7 @@ struct Steps {
   std::uint32_t lanes;  // whose entries the warp takes
   int page;
   KeyRange keys;
+  bool lacks_page;  // the warp would take this lane's entry, but the cache has no such page
 };
 
 // Takes the lowest lane out of a set.
@@ -65,7 +67,20 @@ class StepFinder {
     const int first_key = block * kListBlockKeys + (role_.warp & (kWarps - 1)) * kStepKeys;
     const KeyRange keys{std::max(begin - first_key, 0), std::min(end - first_key, int{kStepKeys})};
     const bool in_cache = static_cast<unsigned>(page) < static_cast<unsigned>(lookup_.pages);
-    return {arch::ballot(own && first && in_cache && keys.begin < keys.end), page, keys};
+    const bool wanted = own && first && keys.begin < keys.end;
+    return {arch::ballot(wanted && in_cache), page, keys, wanted && !in_cache};
+  }
+
+  // It loads nothing.
+  FOVEAL_DEVICE void audit(const Steps& steps, const audit::Log& log) const {
+    using enum audit::Fault;
+    const bool bad_length =
+        static_cast<unsigned>(length_) > static_cast<unsigned>(lookup_.columns * kListBlockKeys);
+    const int least_keys = lookup_.stops_at_live_count ? tile::lane_index() * kListBlockKeys : 0;
+    const bool bad_entry = entry_ >= lookup_.columns && length_ > least_keys;
+    log.record_if(bad_length || bad_entry || steps.lacks_page, bad_length  ? seq_lens
+                                                               : bad_entry ? paged_blocks
+                                                                           : block_table);
   }
 
  private:

@@ -43,7 +43,7 @@ void chunked_kernel(const FOVEAL_GRID_CONSTANT MappedParams params) {
   constexpr int kStateRegisters = Shared::kPerChannel ? 152 : 160;  // the preparers get the rest
 
   auto& shared = arch::shared_storage<Shared>();
-  if (params.pass == Pass::opening) arch::allow_next_kernel();
+  arch::allow_next_kernel();
   const Item item(params);
   set_up(params.problem, shared, item);
 

@@ -29,7 +29,7 @@ FOVEAL_KERNEL(kThreads, 1)
 void chunked_kernel(const FOVEAL_GRID_CONSTANT Params params) {
   auto& shared = arch::shared_storage<Shared>();
   const DeltaProblem& problem = params.problem;
-  if (params.pass == Pass::opening) arch::allow_next_kernel();
+  arch::allow_next_kernel();
   const Item item(params);
   const int state_warps = ceil_div(item.values, int{tile::kWarpRows});
   if (arch::thread_index() == kThreads - 1) {

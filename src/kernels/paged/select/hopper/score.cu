@@ -6,6 +6,7 @@
 //
 //   warp 0            planner    cuts this block's share of the work into pieces   planner.cuh
 //   warp 1            loader     pages of keys, with notes                         loader.cuh
+//   warp 3            audits the indices                                           audit/paged.cuh
 //   warpgroups 1...   consumers  products, maxima, and lists or stored scores      consumer.cuh
 //
 //   barrier           arrivals                 waiters            protects
@@ -20,6 +21,8 @@
 #include "arch/sm90/tma.cuh"
 #include "core/half.h"
 #include "foveal/tensor.h"
+#include "kernels/audit/paged.cuh"
+#include "kernels/audit/team.cuh"
 #include "kernels/paged/select/early_page.cuh"
 #include "kernels/paged/select/hopper/consumer.cuh"
 #include "kernels/paged/select/hopper/loader.cuh"
@@ -57,6 +60,8 @@ void score_kernel(const FOVEAL_GRID_CONSTANT MappedParams params) {
     arch::shrink_registers<Shared::kProducerRegisters>();
     if (warp == 0) Planner<Shared>(params, shared).run();
     if (warp == 1) Loader<Shared>(params, shared).run();
+    if (warp == 3)
+      audit::check(params.selection.problem, params.selection.log, audit::Team::across_blocks());
   } else {
     arch::grow_registers<Shared::kConsumerRegisters>();
     Consumer<Shared>(params, shared, warp - tile::kWarpgroupWarps).run();

@@ -23,6 +23,8 @@
 #include "core/half.h"
 #include "core/paged_problem.h"
 #include "foveal/tensor.h"
+#include "kernels/audit/paged.cuh"
+#include "kernels/audit/team.cuh"
 #include "kernels/paged/select/early_page.cuh"
 #include "kernels/paged/select/params.h"
 #include "kernels/paged/select/pieces.cuh"
@@ -223,6 +225,8 @@ void score_kernel(const FOVEAL_GRID_CONSTANT ScoreParams params) {
     prefetch_page<Shared::kHeadDim>(params.selection.problem, find_early_page(params, 0, 1));
   if (warp == 0) {
     Planner<Shared>(params, shared).run();
+    // The others still have its last pieces to do.
+    audit::check(params.selection.problem, params.selection.log, audit::Team::across_blocks());
   } else if (warp <= kSlots) {
     load_keys(params.selection, shared, warp - 1);
   } else {
