@@ -10,6 +10,7 @@ from torch.nn.attention.flex_attention import create_mask, noop_mask
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from foveal._frameworks import Array
 from foveal._tracing import is_traced
 
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -69,7 +70,7 @@ class SharedBlocks:
     _made: dict[tuple[int, int], tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def inner_for(
-        self, batch: int, heads: int, inner: Tensor, inner_indices: Tensor
+        self, batch: int, heads: int, inner: Array, inner_indices: Array
     ) -> tuple[Tensor, Tensor]:
         """`inner` and `inner_indices` for a call, from those for the first entry and head."""
         sizes = (batch if self.by_batch else 1, heads if self.by_head else 1)
