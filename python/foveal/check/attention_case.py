@@ -75,7 +75,6 @@ class AttentionCase(Case):
     # Of the values, but for those of the keys that `trend` lifts highest, which are then zero.
     value_mean: float = 0
     outlier: float = 1  # a factor on the values' first channel
-    nan_in_blocks: bool = False  # also where only a window or `inner` hides part of a block
 
     q_layout: Layout = ROW_MAJOR
     kv_layout: Layout = ROW_MAJOR
@@ -212,8 +211,6 @@ class AttentionCase(Case):
         positions = {name: self.options[name] for name in ("causal", "window", "q_offset")}
         if not self.blocks:
             return positions | arrays
-        if not self.nan_in_blocks:
-            positions, arrays = {}, {name: x for name, x in arrays.items() if name != "inner"}
         return positions | _with_mask(arrays, self.blocks.element_mask(arrays, self._lengths, like))
 
     def expected(self, arrays: dict[str, HostArray]) -> reference.State:

@@ -49,7 +49,6 @@ class PagedCase(BatchCase):
     score_size: float = 0
     value_size: float = 1
     outlier: float = 1  # a factor on the values' first channel
-    nan_in_blocks: bool = False  # also in the keys of a listed block that none of its tokens sees
 
     joined: bool = False  # K and V are the halves of one array's rows
     scale_layout: Layout = ROW_MAJOR
@@ -141,10 +140,6 @@ class PagedCase(BatchCase):
     def _used_keys(self, request: paged.Request, lists: HostArray | None, like: Any) -> HostArray:
         """[keys, Hkv or 1]: whether some row sees a key."""
         visible = request.visible(self.window, like)[None]
-        if not self.nan_in_blocks and lists is None:
-            return np.maximum.accumulate(visible[0].any(axis=0))[:, None]
-        if not self.nan_in_blocks:
-            visible = (request.keys // paged.BLOCK_KEYS < request.block_counts[:, None])[None]
         if lists is not None:
             visible = visible & request.listed(lists[request.rows])
         used: HostArray = visible.any(axis=1).T
@@ -152,8 +147,6 @@ class PagedCase(BatchCase):
 
     def _spoil_unread_pages(self, rng: np.random.Generator, arrays: dict[str, HostArray]) -> None:
         """The table's entries before a request's window, or in none of its lists."""
-        if not self.nan_in_blocks:
-            return
         table = arrays["block_table"]
         columns = np.arange(table.shape[1])
         for row, request in zip(table, list(self.each_request(arrays)), strict=True):

@@ -148,7 +148,6 @@ def _call(dice: Dice, dtype: str, *, step: int = 8, backward: bool = False) -> O
         "head_dim": head_dim,
         "value_dim": value_dim,
         "index_dtype": dice.index_dtype(),
-        "nan_in_blocks": True,
         "out_layout": dice.layout(q_axes),
         "mask_layout": dice.layout(2, any_order=True),
         "vector_layout": dice.layout(1, any_order=True),

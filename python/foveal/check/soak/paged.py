@@ -77,7 +77,7 @@ def _attention(dice: Dice, page_size: int) -> Options:
         call |= dice.scoring(call["head_dim"], call["dtype"])
     if not fp8 and dice.chance(0.15):
         call["outlier"] = OUTLIER
-    return call | {"lse": dice.chance(0.6), "keep_padding": dice.chance(0.1), "nan_in_blocks": True}
+    return call | {"lse": dice.chance(0.6), "keep_padding": dice.chance(0.1)}
 
 
 def paged(dice: Dice, name: str) -> PagedCase:
@@ -102,7 +102,13 @@ def paged_lists(dice: Dice, name: str) -> PagedCase:
 def select_blocks(dice: Dice, name: str) -> SelectCase:
     call = _batch(dice, BLOCK_KEYS)
     topk = dice.pick(16, dice.count(8), dice.count(40))
-    local_blocks = dice.between(0, min(topk, 3))
+    local_blocks, form = (
+        dice.between(0, min(topk, 3)),
+        dice.pick("lists", dice.pick(*get_args(Form))),
+    )
+    if form == "ranking":  # which has no lengths, so it takes each request's first position
+        call["requests"] = [(rows, max(rows, keys)) for rows, keys in call["requests"]]
+        call["prefix_lens"] = [keys - rows for rows, keys in call["requests"]]
     return SelectCase(
         name,
         heads=_heads(dice, call, (1, 2, 3, 4, 4, 4, 5, 7, 8), most=1)[1],
@@ -110,7 +116,7 @@ def select_blocks(dice: Dice, name: str) -> SelectCase:
         local_blocks=local_blocks,
         init_blocks=dice.between(0, min(topk - local_blocks, 2)),
         scores=dice.pick("gaussian", dice.pick(*get_args(Scores))),
-        form=dice.pick("lists", dice.pick(*get_args(Form))),
+        form=form,
         cache_layout=dice.layout(3, aligned=True),
         **call,
     )
