@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 import foveal
-from torch_support import gaussians, integers, torch
+from torch_support import gaussians, integers, on_each_device, torch
 
 # isort: split
 from foveal._operation import TORCH_OPS
@@ -22,21 +22,19 @@ def check_as_on_a_gpu(monkeypatch):
     monkeypatch.setitem(TORCH_OPS, "require_range", flag)
 
 
-@pytest.fixture(params=["cpu", "cpu, by flags", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
-    if request.param == "cpu, by flags":
+@pytest.fixture
+def device(back_end, device, monkeypatch):
+    if back_end.name == "emulator":
         check_as_on_a_gpu(monkeypatch)
-    return request.param.partition(",")[0]
+    return device
 
 
 @contextlib.contextmanager
-def refused(device, message=None):
+def refused(message=None):
     with pytest.raises(ValueError, match=message):  # noqa: PT012
         yield
-        if device == "cuda":
-            foveal.raise_pending_errors()
-    if device == "cuda":
-        foveal.raise_pending_errors()  # it is reported once
+        foveal.raise_pending_errors()
+    foveal.raise_pending_errors()  # it is reported once
 
 
 TABLE = [[0, 1], [2, 3]]
@@ -92,14 +90,14 @@ def compiled(backend):
 @pytest.mark.parametrize("tokens", [1, 3])
 def test_a_bad_step_stores_nothing(device, fault, tokens):
     step = Step.with_fault(device, fault, tokens=tokens)
-    with refused(device):
+    with refused():
         step.run()
     assert step.stored_nothing()
 
 
 def test_a_full_row_of_odd_heads_stores_nothing(device):
     step = Step.with_fault(device, "a full row", head_size=20)
-    with refused(device):
+    with refused():
         step.run()
     assert step.stored_nothing()
 
@@ -118,11 +116,11 @@ def test_a_full_row_of_odd_heads_stores_nothing(device):
 @pytest.mark.parametrize("causal", [False, True])
 def test_bad_indices_without_new_keys(device, indices, causal):
     step = Step(device, indices, tokens=2)
-    with refused(device):
+    with refused():
         flash_attn.flash_attn_with_kvcache(step.new[0], *step.caches, causal=causal, **step.options)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@on_each_device
 @pytest.mark.parametrize("fault", ["a negative row", "a full row", "a negative page"])
 def test_a_compiled_step_stores_a_good_token_and_no_bad_one(device, fault):
     name, indices = FAULTS[fault]
@@ -134,7 +132,7 @@ def test_a_compiled_step_stores_a_good_token_and_no_bad_one(device, fault):
     assert not ours.stored_nothing()
 
     step = Step(device, indices)
-    with refused(device, name if device == "cpu" else None):
+    with refused(name if device == "cpu" else None):
         step.run(function)
     assert step.stored_nothing()
 
@@ -163,7 +161,7 @@ def test_flashinfers_patterns(device, pattern):
     (x,) = gaussians(device, (6, 1, 64), dtype=torch.half)
     wrapper = flashinfer.BlockSparseAttentionWrapper(x)
     sizes = {"M": 6, "N": 6, "R": 3, "C": 3, "num_qo_heads": 1, "num_kv_heads": 1, "head_dim": 64}
-    with refused(device):
+    with refused():
         wrapper.plan(**tensors, **sizes)
         wrapper.run(x, x, x)
 
@@ -172,7 +170,7 @@ def test_flashinfers_patterns(device, pattern):
 def test_fastvideos_wide_indices_do_not_wrap(device, index, count):
     (x,) = gaussians(device, (1, 1, 64, 64))
     lists, counts = (torch.full((1,) * n, i, device=device) for n, i in ((4, index), (3, count)))
-    with refused(device):
+    with refused():
         fastvideo_kernel.block_sparse_attn_from_indices(
             x, x, x, lists, counts, integers([64], device)
         )
@@ -209,9 +207,8 @@ def test_fastvideos_packed_sequences(device, change):
         "variable_block_sizes_list": [[64], [60, 4]],
     }
     run(good)
-    if device == "cuda":
-        foveal.raise_pending_errors()
-    with refused(device):
+    foveal.raise_pending_errors()
+    with refused():
         run(good | change)
 
 
