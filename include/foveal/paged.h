@@ -84,7 +84,8 @@ struct AppendKvArgs {
   Tensor slots;    // [T]: page * page_size + slot, each at most once; a negative one is skipped
 
   // As in PagedAttentionArgs. One that is to be found is an output, [pages, page_size, Hkv, 1]: a
-  // new row's entry becomes its largest finite |x| over the cache's largest number, at least 1e-6.
+  // new row's entry becomes its largest finite |x| over the cache's largest number, at least
+  // 2^-126.
   std::optional<Tensor> k_scale{};
   std::optional<Tensor> v_scale{};
   bool find_k_scale = false;

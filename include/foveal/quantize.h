@@ -14,11 +14,12 @@ struct QuantizeArgs {
   Tensor scale;
 
   // If true, `scale` is an output, and is constant along the tokens too. Each of its entries
-  // becomes the largest finite |x| that shares it, over out's largest number, and at least 1e-6.
+  // becomes the largest finite |x| that shares it, over out's largest number, and at least 2^-126.
   bool find_scale = true;
 };
 
-// out = x / scale, rounded to the nearest FP8 number. Too large a quotient gives the largest.
+// out = x / scale, rounded to the nearest FP8 number. Too large a quotient gives the largest,
+// and an x that is not finite gives NaN.
 FOVEAL_API void quantize(const QuantizeArgs& args, const Context& context = {});
 
 }  // namespace foveal

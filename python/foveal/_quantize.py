@@ -31,23 +31,28 @@ def quantize(
     x: Array,
     dtype: DType = "e4m3",
     *,
-    per: str = "head",
+    per: str | None = None,
     scale: Array | float | None = None,
     out: Array | Quantized | None = None,
 ) -> Quantized:
-    """x / scale, rounded to the nearest FP8 number. Too large a quotient gives the largest.
+    """x / scale, rounded to the nearest FP8 number.
+
+    Too large a quotient gives the largest number, and an x that is not finite gives NaN.
 
     Args:
         x: [B, L, H, D], or packed [T, H, D].
         dtype: "e4m3" or "e5m2", or torch's or ml_dtypes' type.
-        per: what shares a scale that is to be found: "tensor", "head" or "batch_head". The scale is
-            their largest finite |x| over the type's largest number, and at least 1e-6.
+        per: what shares a scale that is to be found: "tensor", "head" or "batch_head". The default
+            is "batch_head", or "head" if x is packed. The scale is their largest finite |x| over
+            the type's largest number.
         scale: one to use instead: a number, or an fp32 array that broadcasts against x and is
             constant along the last axis.
         out: a buffer for the data, or a `Quantized` with one for the scale to be found too.
     """
     framework = framework_of("x", x)
     name = _fp8_type_name(dtype)
+    if per is None:
+        per = "batch_head" if len(x.shape) == 4 else "head"
     scale_shape = _scale_shape(per, tuple(x.shape))
     find_scale = scale is None
     if is_number(scale) and not 0 < float(scale) < math.inf:

@@ -1,17 +1,24 @@
 // A call of `quantize`, after validation.
 #pragma once
 
+#include "core/half.h"
 #include "core/merge_problem.h"
 #include "core/views.h"
 #include "foveal/tensor.h"
 
 namespace foveal {
 
-inline constexpr float kSmallestScale = 1e-6F;
+// The least normal number, so that zeros can be divided by it.
+inline constexpr float kSmallestScale = 0x1p-126F;
 
-// out = x / scale (an fp32 division), rounded to the nearest FP8 number; too large a quotient gives
-// the largest, and NaN stays NaN. A scale that is to be found is the largest finite |x| that shares
-// it, over the type's largest number, and at least kSmallestScale.
+// For numbers whose largest finite magnitude is `largest`.
+constexpr float fp8_scale_for(float largest, DType dtype) {
+  const float scale = largest / (dtype == E4M3::kDType ? E4M3::kLargest : E5M2::kLargest);
+  return scale > kSmallestScale ? scale : kSmallestScale;
+}
+
+// out = x / scale (an fp32 division), rounded to the nearest FP8 number. Too large a quotient gives
+// the largest, and an x that is not finite gives NaN.
 struct QuantizeProblem {
   Device device{};
   RowsShape shape{};

@@ -1,9 +1,7 @@
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 
-#include "core/half.h"
 #include "core/paged_problem.h"
 #include "core/quantize_problem.h"
 #include "cpu/cpu.h"
@@ -43,8 +41,7 @@ void append_row(const AppendProblem& problem, const AppendProblem::Side& side, i
   if (side.finds_scale) {
     float largest = 0;
     kernels.find_largest(row, task, &largest);
-    const float limit = target.dtype == E4M3::kDType ? E4M3::kLargest : E5M2::kLargest;
-    *scale = std::max(largest / limit, kSmallestScale);
+    *scale = fp8_scale_for(largest, target.dtype);
   }
   kernels.quantize(row, task);
 }

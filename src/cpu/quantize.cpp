@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/arithmetic.h"
-#include "core/half.h"
+#include "core/quantize_problem.h"
 #include "cpu/cpu.h"
 #include "cpu/kernels.h"
 #include "cpu/scratch.h"
@@ -41,14 +41,14 @@ void find_scales(const QuantizeProblem& problem, const Kernels& kernels) {
     for (int head = 0; head < shape.heads; ++head) scale(batch, head) = kSmallestScale;
   }
 
-  const float limit = problem.out.dtype == E4M3::kDType ? E4M3::kLargest : E5M2::kLargest;
   std::mutex mutex;
   for_each_task(shape, [&](const QuantizeTask& task) {
     std::vector<float> largest(static_cast<std::size_t>(shape.heads));
     kernels.find_largest(problem, task, largest.data());
     const std::scoped_lock lock(mutex);
     for (int head = 0; head < shape.heads; ++head) {
-      scale(task.batch, head) = std::max(scale(task.batch, head), largest[head] / limit);
+      scale(task.batch, head) =
+          std::max(scale(task.batch, head), fp8_scale_for(largest[head], problem.out.dtype));
     }
   });
 }

@@ -40,7 +40,8 @@ class Fp8 : public AttentionTest {
     for (const Index& at : indices_of(args.x)) {
       const auto scale =
           static_cast<float>(get(args.scale, {at.end() - args.scale.rank, at.end()}));
-      const float quotient = static_cast<float>(get(args.x, at)) / scale;
+      const auto x = static_cast<float>(get(args.x, at));
+      const float quotient = std::isfinite(x) ? x / scale : NAN;
       const double expected = rounded(std::clamp(quotient, -limit, limit), args.out.dtype);
       ASSERT_PRED2(same_number, get(args.out, at), expected) << "for " << quotient;
     }
@@ -140,7 +141,7 @@ TEST_P(Fp8, QuantizeFindsScalesFromFiniteNumbers) {
     fill(sliced(sliced(x, 0, 1, 1), 2, 2, 1), 0);
     for (const DType dtype : kFp8Types) {
       for (const Index& shape : {Index{1, 1, 1, 1}, {1, 1, 3, 1}, {2, 1, 1, 1}, {2, 1, 3, 1}}) {
-        const Tensor expected = filled(shape, 1e-6F);
+        const Tensor expected = filled(shape, 0x1p-126F);
         for (const Index& at : indices_of(x)) {
           const float scale = std::abs(static_cast<float>(get(x, at))) / largest_of(dtype);
           if (std::isfinite(scale) && scale > get(expected, at)) set(expected, at, scale);
@@ -168,7 +169,7 @@ TEST_P(Fp8, QuantizeTakesAScaleForEachToken) {
 TEST_P(Fp8, NoTokensGiveTheSmallestScale) {
   const Tensor scale = poisoned({2, 1});
   quantize({gaussian({0, 2, 8}), poisoned({0, 2, 8}, DType::float8_e5m2), scale});
-  EXPECT_EQ(values_of(scale), std::vector<double>(2, 1e-6F));
+  EXPECT_EQ(values_of(scale), std::vector<double>(2, 0x1p-126F));
 }
 
 using QuantizeErrors = ApiTest;

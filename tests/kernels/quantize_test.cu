@@ -73,7 +73,7 @@ void check(const Layout& layout, const std::vector<float>& values, std::vector<f
       layout.size(layout.out, layout.out_start, layout.shape.width + 16), kUntouched);
   const DeviceArray<std::uint8_t> out(expected);
   layout.for_each([&](auto x, auto at, auto scale) {
-    expected[at] = nearest_fp8<Fp8>(values[x] / scales[scale]);
+    expected[at] = nearest_fp8<Fp8>(std::isfinite(values[x]) ? values[x] / scales[scale] : kNaN);
   });
 
   using Stored = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint16_t>;

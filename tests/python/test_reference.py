@@ -88,7 +88,7 @@ def test_quantize_by_hand():
     x = np.array([[[896, 34, 38, np.inf]], [[-0.001, np.nan, 1, -np.inf]]], np.float32)
     data, scale = reference.quantize(x)
     assert scale.tolist() == [[[2]]]
-    np.testing.assert_array_equal(data[:, 0], [[448, 16, 20, 448], [0, np.nan, 0.5, -448]])
+    np.testing.assert_array_equal(data[:, 0], [[448, 16, 20, np.nan], [0, np.nan, 0.5, np.nan]])
 
 
 def test_video_attention_against_pytorch():

@@ -122,7 +122,7 @@ def quantize_workload(shape: Shape, device: str) -> Workload:
     x = Problem(shape, device).q
     scale = scale_per_head(x)
     calls: dict[str, Call] = {
-        OURS: lambda: foveal.quantize(x).data,
+        OURS: lambda: foveal.quantize(x, per="head").data,
         "PyTorch": lambda: (x / scale_per_head(x)).to(FP8),
     }
 

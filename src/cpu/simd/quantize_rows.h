@@ -41,7 +41,9 @@ void quantize_to(const QuantizeProblem& problem, const QuantizeTask& task) {
     const float scale = problem.scale.data[offset_of(problem.scale.strides, row)];
     Fp8* out = static_cast<Fp8*>(problem.out.data) + offset_of(problem.out.strides, row);
     for (int at = 0; at < width; at += kLanes) {
-      store_some(out + at, 1, width - at, load_some(x + at, 1, width - at) / scale);
+      const Floats values = load_some(x + at, 1, width - at);
+      // The product is NaN for an infinity, which the conversion would saturate.
+      store_some(out + at, 1, width - at, values / scale + values * 0);
     }
   });
 }

@@ -21,6 +21,7 @@
 #include "kernels/support/scratch.h"
 #include "tile/elements.cuh"
 #include "tile/fragments.cuh"
+#include "tile/to_fp8.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu {
@@ -136,44 +137,6 @@ FOVEAL_DEVICE float measure(const Params& params, const BlockShare& block) {
   return largest;
 }
 
-// Leads to the FP8 numbers that a division would, with one reciprocal for all the values. A product
-// with the rounded reciprocal, corrected once by its exact remainder, is the rounded quotient.
-template <int Count>
-FOVEAL_DEVICE void divide(float (&values)[Count], float scale) {
-  // For these scales, the remainder is exact for every quotient that FP8 can tell from zero.
-  const bool moderate = scale >= 0x1p-60F && scale <= 0x1p60F;
-  if (Count == 1 || !moderate) {
-#pragma unroll
-    for (int i = 0; i < Count; ++i) values[i] /= scale;
-    return;
-  }
-  constexpr float kSaturated = 0x1p20F;  // left as they are, since correcting an infinity gives NaN
-  const float reciprocal = 1 / scale;
-#pragma unroll
-  for (int i = 0; i < Count; ++i) {
-    const float estimate = arch::rounded_product(values[i], reciprocal);
-    const float excess = arch::fma(estimate, scale, -values[i]);  // with these signs, -0 stays -0
-    values[i] =
-        arch::abs(estimate) < kSaturated ? arch::fma(excess, -reciprocal, estimate) : estimate;
-  }
-}
-
-template <int Count>
-FOVEAL_DEVICE void store_chunk(std::uint8_t* out, DType dtype, const float (&values)[Count]) {
-  tile::Vector<std::uint32_t, ceil_div(Count, 4)> words;
-#pragma unroll
-  for (int i = 0; i < Count; i += 4) {
-    const auto at = [&](int offset) { return values[(i + offset) % Count]; };
-    words.elements[i / 4] = dtype == E4M3::kDType ? arch::pack<E4M3>(at(0), at(1), at(2), at(3))
-                                                  : arch::pack<E5M2>(at(0), at(1), at(2), at(3));
-  }
-  if constexpr (Count == 1) {
-    *out = static_cast<std::uint8_t>(words.elements[0]);
-  } else {
-    tile::store_vector(reinterpret_cast<std::uint32_t*>(out), words);
-  }
-}
-
 template <class T, int Count>
 FOVEAL_DEVICE void convert(const Params& params, const ThreadShare& mine, float found_scale) {
   constexpr int kRows = thread_rows(Count);
@@ -197,8 +160,12 @@ FOVEAL_DEVICE void convert(const Params& params, const ThreadShare& mine, float 
     float values[Count];
 #pragma unroll
     for (int j = 0; j < Count; ++j) values[j] = chunks[i][j];
-    divide(values, scales[i]);
-    store_chunk(out, problem.out.dtype, values);
+    const auto words = tile::to_fp8(values, scales[i], problem.out.dtype);
+    if constexpr (Count == 1) {
+      *out = static_cast<std::uint8_t>(words.elements[0]);
+    } else {
+      tile::store_vector(reinterpret_cast<std::uint32_t*>(out), words);
+    }
   }
 }
 
@@ -214,8 +181,8 @@ FOVEAL_DEVICE float find_scale(const Params& params, const BlockShare& block) {
       largest = arch::max(largest, params.maxima[block.set * plan.parts + part]);
     }
   }
-  const float limit = params.problem.out.dtype == E4M3::kDType ? E4M3::kLargest : E5M2::kLargest;
-  const float scale = arch::max(max_over_block(largest, plan.threads) / limit, kSmallestScale);
+  const float scale =
+      fp8_scale_for(max_over_block(largest, plan.threads), params.problem.out.dtype);
   if (block.part == 0 && arch::thread_index() == 0)
     params.problem.scale.data[block.start.scale] = scale;
   return scale;

@@ -24,6 +24,7 @@
 #include "kernels/support/row_grid.cuh"
 #include "tile/elements.cuh"
 #include "tile/fragments.cuh"
+#include "tile/to_fp8.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::paged {
@@ -67,22 +68,14 @@ FOVEAL_DEVICE float find_scale(const Chunks& chunks, DType cache_dtype) {
     const float size = arch::abs(chunks.at(i / kChunkChannels, i % kChunkChannels));
     if (size < kInfinity) largest = arch::max(largest, size);
   }
-  const float limit = cache_dtype == E4M3::kDType ? E4M3::kLargest : E5M2::kLargest;
-  return arch::max(tile::max_over_lanes<kSideLanes>(largest) / limit, kSmallestScale);
+  return fp8_scale_for(tile::max_over_lanes<kSideLanes>(largest), cache_dtype);
 }
 
-FOVEAL_DEVICE tile::Vector<std::uint32_t, 2> quantize(const Chunks& chunks, int chunk, float scale,
-                                                      DType dtype) {
-  tile::Vector<std::uint32_t, 2> words;
+FOVEAL_DEVICE auto quantize(const Chunks& chunks, int chunk, float scale, DType dtype) {
+  float values[kChunkChannels];
 #pragma unroll
-  for (int word = 0; word < 2; ++word) {
-    float x[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) x[i] = chunks.at(chunk, 4 * word + i) / scale;
-    words.elements[word] = dtype == E4M3::kDType ? arch::pack<E4M3>(x[0], x[1], x[2], x[3])
-                                                 : arch::pack<E5M2>(x[0], x[1], x[2], x[3]);
-  }
-  return words;
+  for (int i = 0; i < kChunkChannels; ++i) values[i] = chunks.at(chunk, i);
+  return tile::to_fp8(values, scale, dtype);
 }
 
 FOVEAL_KERNEL(kRowGridThreads, 8)
