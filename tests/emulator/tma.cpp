@@ -74,6 +74,10 @@ TensorMapSpec decode(const arch::TensorMap& map, const arch::BoxOrigin& origin) 
     fail("a box starts at element ", origin.at[0], " of axis 0; it must start at a multiple of ",
          kChunkBytes / spec.element_bytes);
   }
+  for (int axis = 0; spec.starts_outside && axis < kTensorMapRank; ++axis) {
+    if (origin.at[axis] < spec.extents[axis] && origin.at[axis] + spec.box[axis] > 0) continue;
+    fail("a box is empty along axis ", axis, ", in a map that starts outside its tensor");
+  }
   return spec;
 }
 

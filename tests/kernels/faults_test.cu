@@ -14,6 +14,7 @@
 #include "arch/sm90/wgmma.cuh"
 #include "device.h"
 #include "emulator_harness.h"
+#include "kernels/support/clipping_map.h"
 #include "matrices.cuh"
 #include "pipeline.cuh"
 
@@ -179,6 +180,18 @@ TEST(BrokenCopy, MisalignedOrOutOfBounds) {
   EXPECT_TRUE(kernel_fails("start at a multiple of 8", 1, [](Storage& s) { copy_rows(s, 0, 4); }));
   EXPECT_TRUE(kernel_fails("did not come from make_tensor_map", 1,
                            [](Storage& s) { arch::load_box(&s, {}, {}, s.barrier); }));
+}
+
+TEST(BrokenCopy, EmptyBoxOfAMapThatStartsOutside) {
+  static arch::Bytes16 rows[2][8];
+  static const arch::TensorMap map =
+      gpu::clipping_map({&rows, DType::bfloat16, {.token = 64}}, {1, 2, 1, 64}, 8);
+  EXPECT_TRUE(kernel_fails("empty along axis 0", 1, [](Storage& shared) {
+    arch::load_box(&shared, map, {{64, 0, 6, 2, 0}}, shared.barrier);
+  }));
+  EXPECT_TRUE(kernel_fails("empty along axis 2", 1, [](Storage& shared) {
+    arch::store_box(map, {{0, 0, 8, 2, 0}}, &shared);
+  }));
 }
 
 TEST(BrokenCopy, TheBlockExitsTooSoon) {

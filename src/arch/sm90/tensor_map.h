@@ -17,6 +17,9 @@ struct TensorMapSpec {
   std::array<std::int64_t, kTensorMapRank - 1> stride_bytes{};  // axes 1 to 4; multiples of 16
   std::array<int, kTensorMapRank> box{};                        // each 1 to 256
   int swizzle_bytes = 128;  // 0, 32, 64 or 128; if not 0, the size of the box along axis 0
+  // `data` lies before the tensor, perhaps in memory that is not mapped. Each box must then hold
+  // some of the tensor: an empty one makes an H100 touch `data`.
+  bool starts_outside = false;
 };
 
 // Kernels take it inside a FOVEAL_GRID_CONSTANT parameter.

@@ -82,7 +82,7 @@ FOVEAL_DEVICE void store_through_staging(Shared& shared, const WarpRows& rows,
 #pragma unroll
       for (int panel = 0; panel < Staging::kPanels; ++panel) {
         origin.at[0] = column + panel * Staging::kPanelColumns;
-        if (origin.at[0] < Shared::kValueDim) {
+        if (origin.at[0] < params.problem.value_dim) {
           arch::store_box(params.out_map, origin, staging.panel_row(panel, 0));
         }
       }

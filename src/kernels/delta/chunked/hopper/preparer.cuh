@@ -65,12 +65,15 @@ class Preparer {
     arch::commit_stores();
   }
 
+  // A box must not be empty, so a panel past the last channel repeats the first. Only fp32 gates
+  // have such panels, and what they decay is zero.
   template <class Tile>
-  FOVEAL_DEVICE static void load_tile(Tile& target, int row, const arch::TensorMap& map,
-                                      arch::BoxOrigin at, arch::Barrier& landed) {
+  FOVEAL_DEVICE void load_tile(Tile& target, int row, const arch::TensorMap& map,
+                               arch::BoxOrigin at, arch::Barrier& landed) const {
 #pragma unroll
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      at.at[0] = panel * Tile::kPanelColumns;
+      const int channel = panel * Tile::kPanelColumns;
+      at.at[0] = channel < problem_.key_dim ? channel : 0;
       arch::load_box(target.panel_row(panel, row), map, at, landed);
     }
   }
