@@ -1,13 +1,14 @@
 // A warp's rows after their last tile of keys.
 #pragma once
 
+#include <type_traits>
+
 #include "arch/sm80/thread.cuh"
 #include "core/attention_problem.h"
-#include "core/half.h"
 #include "core/views.h"
+#include "tile/fp8_softmax.cuh"
 #include "tile/fragments.cuh"
 #include "tile/row_result.cuh"
-#include "tile/softmax.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::tile {
@@ -25,16 +26,12 @@ struct RowTotals {
   }
 };
 
-// T is the inputs' type.
-template <class T, class OwnHead>
-FOVEAL_DEVICE RowTotals total_rows(const OnlineSoftmax& softmax, const AttentionProblem& problem,
+// `value_scale` counts only with FP8 weights.
+template <class Softmax, class OwnHead>
+FOVEAL_DEVICE RowTotals total_rows(const Softmax& softmax, const AttentionProblem& problem,
                                    const OwnHead& own_head, float value_scale) {
   RowResult own = softmax.own_row();
-  if constexpr (sizeof(T) == 1) {
-    constexpr float kUnlift = 1.0F / (1 << kLiftBits<E4M3>);
-    own.sum *= kUnlift;
-    own.factor = kUnlift * value_scale;
-  }
+  if constexpr (std::is_same_v<Softmax, Fp8Softmax>) own.factor *= value_scale;
   if (problem.sinks.data != nullptr) [[unlikely]] {
     own.add_sink(problem.sinks, own_head());
   }

@@ -6,7 +6,6 @@
 #include "arch/sm80/math.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
-#include "core/half.h"
 #include "tile/fragments.cuh"
 #include "tile/logit_scale.h"
 #include "tile/row_result.cuh"
@@ -38,8 +37,7 @@ FOVEAL_DEVICE float prepare_scores(Accumulator<Columns>& scores, const LogitScal
   return scale.outer;
 }
 
-// Weights of type T are raised by this power of two. For FP8 that leaves nearly 4 bits for later
-// keys above the reference, and 14 below it.
+// Weights of type T are raised by this power of two; see fp8_softmax.cuh.
 template <class T>
 inline constexpr int kLiftBits = sizeof(T) == 1 ? 5 : 0;
 
@@ -77,24 +75,18 @@ struct OnlineSoftmax {
   // Keeps the weights that were tried, unless some row of the warp for which `counts(row)` holds
   // got too large a one, or NaN. The tile must then go through `weigh`.
   template <class T, int Columns, class Counts>
-  FOVEAL_DEVICE bool accept(const Operand<T, Columns>& weights,
+  FOVEAL_DEVICE bool accept(const Operand<T, Columns>& /*weights*/,
                             const float (&tile_sum)[kThreadRows], const Counts& counts) {
-    const bool suspect[kThreadRows] = {is_suspect<T>(tile_sum[0]), is_suspect<T>(tile_sum[1])};
+    const bool suspect[kThreadRows] = {is_suspect(tile_sum[0]), is_suspect(tile_sum[1])};
     if (arch::any_lane(suspect[0] || suspect[1])) [[unlikely]] {
-      const auto fails = [&](int row) {
-        return suspect[row] && may_overflow(weights, row) && counts(row);
-      };
-      if (arch::any_lane(fails(0) || fails(1))) return false;
+      if (arch::any_lane((suspect[0] && counts(0)) || (suspect[1] && counts(1)))) return false;
     }
     add(tile_sum);
     return true;
   }
 
   // If no lane's sums are, `add` does all that `accept` would.
-  template <class T>
-  FOVEAL_DEVICE static bool is_suspect(float tile_sum) {
-    return !(tile_sum <= (sizeof(T) == 1 ? E4M3::kLargest : kLargestWeight));
-  }
+  FOVEAL_DEVICE static bool is_suspect(float tile_sum) { return !(tile_sum <= kLargestWeight); }
 
   FOVEAL_DEVICE void add(const float (&tile_sum)[kThreadRows]) {
 #pragma unroll
@@ -106,12 +98,21 @@ struct OnlineSoftmax {
   template <class T, int Columns>
   FOVEAL_DEVICE void weigh(Operand<T, Columns>& weights, Accumulator<Columns>& scores, float scale,
                            float (&rescale)[kThreadRows]) {
+    weigh_against([&](int row, float top) { return arch::max(reference[row], top); }, weights,
+                  scores, scale, rescale);
+  }
+
+  // The same with `choose(row, top)` for a row's new reference. It is no lower than `top`, the
+  // row's largest logit in the tile.
+  template <class Choose, class T, int Columns>
+  FOVEAL_DEVICE void weigh_against(const Choose& choose, Operand<T, Columns>& weights,
+                                   Accumulator<Columns>& scores, float scale,
+                                   float (&rescale)[kThreadRows]) {
     float shift[kThreadRows];
     bool huge = false;
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
-      const float maximum =
-          arch::max(reference[row], arch::rounded_product(scores.row_max(row), scale));
+      const float maximum = choose(row, arch::rounded_product(scores.row_max(row), scale));
       shift[row] = maximum == -kInfinity ? 0 : maximum;
       rescale[row] = arch::exp2((reference[row] - shift[row]) * kLog2E);
       reference[row] = maximum;
@@ -140,9 +141,16 @@ struct OnlineSoftmax {
     }
   }
 
-  // Whether `try_weigh` can succeed, in the whole warp.
-  [[nodiscard]] FOVEAL_DEVICE bool has_usable_references() const {
-    return !arch::any_lane(arch::max(stale_intercept[0], stale_intercept[1]) == kInfinity);
+  // Whether `try_weigh` can succeed in the warp's rows for which `counts(row)` holds. The others
+  // get no vote: they may hold stale data, and the two paths round differently.
+  template <class Counts>
+  [[nodiscard]] FOVEAL_DEVICE bool has_usable_references(const Counts& counts) const {
+    const bool unfit[kThreadRows] = {stale_intercept[0] == kInfinity,
+                                     stale_intercept[1] == kInfinity};
+    if (!arch::any_lane(unfit[0] || unfit[1])) [[likely]] {
+      return true;
+    }
+    return !arch::any_lane((unfit[0] && counts(0)) || (unfit[1] && counts(1)));
   }
 
   // Even lanes get their row 0, and odd lanes their row 1.
@@ -162,18 +170,6 @@ struct OnlineSoftmax {
   template <class T>
   FOVEAL_DEVICE static float intercept_of(float shift) {
     return kLiftBits<T> == 0 ? shift * -kLog2E : arch::fma(shift, -kLog2E, kLiftBits<T>);
-  }
-
-  // Many FP8 weights of the usual size also make a large sum, so there the bytes decide.
-  template <class T, int Columns>
-  FOVEAL_DEVICE static bool may_overflow(const Operand<T, Columns>& weights, int row) {
-    if constexpr (sizeof(T) > 1) return true;
-    std::uint32_t carries = 0;  // the largest number is 0x7E, and NaN is 0x7F
-#pragma unroll
-    for (int i = 0; i < 2 * Operand<T, Columns>::kSteps; ++i) {
-      carries |= weights.steps[i / 2][2 * (i % 2) + row] + 0x02020202U;
-    }
-    return (carries & 0x80808080U) != 0;
   }
 
   template <int Begin, int End, class T, int Columns, class Transform>

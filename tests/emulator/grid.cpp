@@ -102,7 +102,7 @@ void thread_main() {
 void start_block(Block& block) {
   const int warps = ceil_div(launch.shape.threads, kWarpLanes);
   block.index = launch.started_blocks++;
-  block.shared.reset();
+  block.shared.reset(read_settings().stale_byte);
   block.barriers.clear();
   block.named_barriers = {};
   block.cluster_sync = {};

@@ -6,6 +6,7 @@
 #include <system_error>
 
 #include "failure.h"
+#include "shared_memory.h"
 
 namespace foveal::emulator {
 namespace {
@@ -43,6 +44,7 @@ Settings read_settings() {
           .order = order("FOVEAL_EMULATOR_ORDER"),
           .seed = number("FOVEAL_EMULATOR_SEED", 0, 0),
           .timeout_seconds = number("FOVEAL_EMULATOR_TIMEOUT", 1, 300),
+          .stale_byte = number("FOVEAL_EMULATOR_STALE_BYTE", 0, kPoisonByte),
           .hopper = capability == 90 && variable("FOVEAL_KERNELS") != "portable"};
 }
 

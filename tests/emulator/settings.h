@@ -13,6 +13,7 @@ struct Settings {
   Order order;          // FOVEAL_EMULATOR_ORDER
   int seed;             // FOVEAL_EMULATOR_SEED
   int timeout_seconds;  // FOVEAL_EMULATOR_TIMEOUT
+  int stale_byte;       // FOVEAL_EMULATOR_STALE_BYTE
   bool hopper;          // the capability is 9.0, and FOVEAL_KERNELS is not `portable`
 };
 

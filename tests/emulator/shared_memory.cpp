@@ -16,8 +16,8 @@ SharedMemory::SharedMemory(int bytes, int threads)
       chunks_(bytes / kChunkBytes),
       fence_counts_(threads) {}
 
-void SharedMemory::reset() {
-  std::memset(at(0), kPoisonByte, size_);
+void SharedMemory::reset(int stale_byte) {
+  std::memset(at(0), stale_byte, size_);
   std::ranges::fill(chunks_, Chunk{});
 }
 

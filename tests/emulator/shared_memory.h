@@ -27,7 +27,7 @@ class SharedMemory {
   SharedMemory(int bytes, int threads);
 
   // Makes it as a new block finds it.
-  void reset();
+  void reset(int stale_byte);
 
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] std::byte* at(int offset) const { return bytes_.get() + offset; }

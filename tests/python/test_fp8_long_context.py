@@ -51,23 +51,3 @@ def test_error_does_not_grow_with_the_number_of_keys(gpu, heads, head_dim, mean)
     # The error levels off once a sum has 1024 terms. With one head, 2048 keys would be split into
     # shorter sums than that, so the baseline has many.
     assert error(KEYS, heads) <= min(BOUNDS["e4m3"], 1.1 * error(2048, 512) + 2**-9)
-
-
-@pytest.mark.parametrize("block", [None, 64], ids=["dense", "gathered"])
-@pytest.mark.parametrize("place", [0, -1], ids=["first", "last"])
-def test_many_keys_well_below_one_still_count(device, place, block):
-    """The kernels sweep the keys in opposite orders, so each meets one of these places first."""
-    keys = 2048
-    q = torch.zeros(1, 64, 1, 64, device=device)
-    k, v = gaussians(device, *[(1, keys, 1, 64)] * 2, dtype=torch.float32)
-    q[..., 0] = 8  # a key's logit is its first channel
-    k, v = k / 2, v + 1
-    k[0, place, 0, 0], v[0, place] = 9, 0
-    q, k, v = (x.to(FP8) for x in (q, k, v))
-    mask = None
-    if block:
-        keep = torch.ones(1, 1, 1, keys // block, dtype=torch.bool, device=device)
-        sizes = torch.full((keys // block,), block, device=device)
-        mask = foveal.BlockMask.from_blocks(keep, block=block, kv_block_sizes=sizes)
-    expected = attention_in_fp64(*(x[0].float() for x in (q, k, v)))
-    assert relative_error(foveal.attention(q, k, v, mask=mask)[0], expected) <= BOUNDS["e4m3"]

@@ -16,6 +16,7 @@
 #include "kernels/dense/params.h"
 #include "kernels/dense/storage.cuh"
 #include "kernels/dense/warp_rows.cuh"
+#include "tile/fp8_softmax.cuh"
 #include "tile/fragments.cuh"
 #include "tile/masks.cuh"
 #include "tile/products.cuh"
@@ -62,6 +63,10 @@ class Consumer {
 
   [[nodiscard]] FOVEAL_DEVICE WarpRows rows() const {
     return {params_, shared_.work[work_at_.slot], shared_.row_places, shared_.mask_rows, warp_};
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE auto live_rows() const {
+    return [this](int row) { return rows().is_live(row); };
   }
 
   [[nodiscard]] FOVEAL_DEVICE bool capped() const {
@@ -137,10 +142,12 @@ class Consumer {
       } else {
         try_weigh(tile::Unchanged{}, v_at, sums);
       }
-      const bool suspect = tile::OnlineSoftmax::is_suspect<T>(sums[0]) ||
-                           tile::OnlineSoftmax::is_suspect<T>(sums[1]);
+      const bool suspect = softmax_.is_suspect(sums[0]) || softmax_.is_suspect(sums[1]);
       if (arch::any_lane(noted(kStops) || suspect)) [[unlikely]] {
-        return softmax_.accept(weights_, sums, [&](int row) { return rows().is_live(row); });
+        if constexpr (kFp8) {
+          if (noted(TileNote::kNewRun)) softmax_.watch();
+        }
+        return softmax_.accept(weights_, sums, live_rows());
       }
       softmax_.add(sums);
     }
@@ -154,7 +161,7 @@ class Consumer {
   // Returns false if the scores need `weigh_exactly` instead.
   FOVEAL_DEVICE bool finish_turn_and_hide(Cursor v_at, Cursor k_at) {
     const bool masked = !Shared::kQInRegisters && noted(TileNote::kMasked);
-    if (noted(TileNote::kExact) || (masked && !softmax_.has_usable_references())) {
+    if (noted(TileNote::kExact) || (masked && !softmax_.has_usable_references(live_rows()))) {
       finish_turn(v_at, k_at);
       return false;
     }
@@ -171,7 +178,7 @@ class Consumer {
     const WorkCursor item = work_at_;
     const WarpRows item_rows = rows();
     const Cursor v_at = start_output<kSteps>();
-    const tile::RowTotals totals = tile::total_rows<T>(
+    const tile::RowTotals totals = tile::total_rows(
         softmax_, params_.problem, [&] { return item_rows.place(tile::RowTotals::own_row()).head; },
         item_rows.work.value_scale);
     const Cursor k_at = start_next_item();
@@ -241,19 +248,21 @@ class Consumer {
                                float (&sums)[tile::kThreadRows]) {
     const float slopes[tile::kThreadRows] = {params_.scale.outer_log2 * input_scales_[0],
                                              params_.scale.outer_log2 * input_scales_[1]};
-    tile::OnlineSoftmax trial = softmax_;
+    tile::Softmax<T> trial = softmax_;
+    if constexpr (Shared::kUnions) {
 #pragma unroll
-    for (int row = 0; row < tile::kThreadRows; ++row) {
-      if (!chose_[row]) trial.stale_intercept[row] = -kInfinity;
+      for (int row = 0; row < tile::kThreadRows; ++row) {
+        if (!chose_[row]) trial.stale_intercept[row] = -kInfinity;
+      }
     }
-    trial.try_weigh<0, kEarlySteps>(weights_, scores_, transform, slopes, sums);
+    trial.template try_weigh<0, kEarlySteps>(weights_, scores_, transform, slopes, sums);
     if constexpr (kOverlaps) {
       // This V landed long ago. But ptxas hoists a wait for products to the top of its basic block,
       // and the barrier's loop starts a new one.
       tile::pin<0, kEarlySteps>(weights_);
       shared_.kv_ring.wait_full(v_at);
       finish_output<0>(v_at);
-      trial.try_weigh<kEarlySteps, kSteps>(weights_, scores_, transform, slopes, sums);
+      trial.template try_weigh<kEarlySteps, kSteps>(weights_, scores_, transform, slopes, sums);
     }
   }
 
@@ -293,7 +302,7 @@ class Consumer {
   Scores scores_{};
   Weights weights_{};
   tile::Accumulator<Shared::kValueDim> output_{};
-  tile::OnlineSoftmax softmax_{};
+  tile::Softmax<T> softmax_{};
 
   bool chose_[tile::kThreadRows] = {true, true};  // the noted tile; only unions change it
 

@@ -84,8 +84,8 @@ class Epilogue {
       const int row = tile::fragment_row(2 * band + tile::RowTotals::own_row());
       const int token = arch::shuffle(own_.token, row);
       const int head = arch::shuffle(own_.head, row);
-      const tile::RowTotals totals = tile::total_rows<typename S::Operand>(
-          state.softmax[band], problem_, [&] { return head; }, 1);
+      const tile::RowTotals totals =
+          tile::total_rows(state.softmax[band], problem_, [&] { return head; }, 1);
       if ((existing >> row & 1) != 0) totals.store(problem_.outputs, work_.out_batch, token, head);
       state.output[band].scale_rows(
           {totals.factors[0] * value_scale, totals.factors[1] * value_scale});

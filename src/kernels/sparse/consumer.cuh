@@ -15,6 +15,7 @@
 #include "kernels/sparse/steps.h"
 #include "kernels/sparse/storage.cuh"
 #include "kernels/sparse/warp_rows.cuh"
+#include "tile/fp8_softmax.cuh"
 #include "tile/fragments.cuh"
 #include "tile/long_sum.cuh"
 #include "tile/products.cuh"
@@ -138,6 +139,7 @@ class Consumer {
         long_sum_.absorb(output_, shared_.long_sums[warpgroup()]);
         output_ = {};
         run_steps_ = 1;
+        softmax_.watch();
       }
     }
 
@@ -173,8 +175,9 @@ class Consumer {
     }
     float sums[tile::kThreadRows];
     const float slope = params_.scale.outer_log2;
-    softmax_.try_weigh<0, kSteps>(weights, scores, tile::Unchanged{},
-                                  {slope * input_scales_[0], slope * input_scales_[1]}, sums);
+    softmax_.template try_weigh<0, kSteps>(weights, scores, tile::Unchanged{},
+                                           {slope * input_scales_[0], slope * input_scales_[1]},
+                                           sums);
     return softmax_.accept(weights, sums, [](int) { return true; });
   }
 
@@ -186,7 +189,7 @@ class Consumer {
     softmax_.weigh(weights, scores, scale, rescale);
     output_.scale_rows(rescale);
     if constexpr (kFp8) long_sum_.scale_rows(rescale);
-    exact_ = params_.always_exact || !softmax_.has_usable_references();
+    exact_ = params_.always_exact || !softmax_.has_usable_references([](int) { return true; });
   }
 
   const Params& params_;
@@ -199,7 +202,7 @@ class Consumer {
 
   Queries queries_{};
   tile::Accumulator<Shared::kHeadDim> output_{};
-  tile::OnlineSoftmax softmax_{};
+  tile::Softmax<T> softmax_{};
 
   // Only FP8 changes these.
   float input_scales_[tile::kThreadRows] = {1, 1};

@@ -12,10 +12,10 @@
 #include "kernels/sparse/steps.h"
 #include "kernels/sparse/storage.cuh"
 #include "tile/elements.cuh"
+#include "tile/fp8_softmax.cuh"
 #include "tile/fragments.cuh"
 #include "tile/row_chunks.cuh"
 #include "tile/row_totals.cuh"
-#include "tile/softmax.cuh"
 #include "tile/store.cuh"
 #include "tile/warp.cuh"
 
@@ -77,10 +77,10 @@ struct WarpRows {
 
   template <class T, int Columns>
   FOVEAL_DEVICE void store(tile::Accumulator<Columns>& output,
-                           const tile::OnlineSoftmax& softmax) const {
+                           const tile::Softmax<T>& softmax) const {
     const SoftmaxOutputs& outputs = problem().outputs;
     const int own_row = tile::RowTotals::own_row();
-    const tile::RowTotals totals = tile::total_rows<T>(
+    const tile::RowTotals totals = tile::total_rows(
         softmax, problem(), [&] { return head(own_row); },
         sizeof(T) == 1 ? problem().v_scale.at(work.batch, 0, work.kv_head) : 1);
     if (token(own_row) != Work::kNoToken) {
