@@ -101,6 +101,7 @@ ROUTES = {
     "drafts that see nothing": BLIND | {"requests": [(8, 90)]},
     "single": TOKENS | {"lists": ranked(2), "window": 70},
     "unlisted": PREFILL | {"window": 50},
+    "prefill that sees nothing": BLIND | {"requests": [(40, 90)]},
     "unlisted, early rows": EARLY_ROWS,
     "unlisted, FP8": EARLY_ROWS | FP8 | {"window": 50, "page_size": 16},
 }

@@ -87,8 +87,11 @@ class Epilogue {
       const tile::RowTotals totals =
           tile::total_rows(state.softmax[band], problem_, [&] { return head; }, 1);
       if ((existing >> row & 1) != 0) totals.store(problem_.outputs, work_.out_batch, token, head);
-      state.output[band].scale_rows(
-          {totals.factors[0] * value_scale, totals.factors[1] * value_scale});
+      // The scale may be NaN if no row sees a key.
+      const auto scaled = [&](float factor) {
+        return S::kScaled && factor == 0 ? 0 : factor * value_scale;
+      };
+      state.output[band].scale_rows({scaled(totals.factors[0]), scaled(totals.factors[1])});
     }
   }
 
