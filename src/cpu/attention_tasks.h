@@ -1,12 +1,12 @@
 // What the planners of dense, block-sparse, video and paged attention share.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <span>
 
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
+#include "core/window.h"
 #include "cpu/kernels.h"
 
 namespace foveal::cpu {
@@ -30,17 +30,6 @@ void attend_sequences(const AttentionProblem& problem, std::span<const PlacedSeq
 inline int even_task_rows(std::int64_t rows) {
   const auto tasks = ceil_div<std::int64_t>(rows, kMaxTaskRows);
   return round_up(static_cast<int>(ceil_div(rows, tasks)), kMinTaskRows);
-}
-
-// The keys that the window shows to any of these queries.
-inline TokenRange keys_in_window(const AttentionProblem& problem, const Sequence& sequence,
-                                 TokenRange queries) {
-  const auto clamped = [&](std::int64_t key) {
-    return static_cast<int>(std::clamp<std::int64_t>(key, 0, sequence.keys.count));
-  };
-  const std::int64_t position = sequence.q_offset + queries.first;
-  const int first = clamped(position - problem.window_left);
-  return {first, clamped(position + queries.count + problem.window_right) - first};
 }
 
 inline Rows moved_to(Rows rows, int batch, int token) {

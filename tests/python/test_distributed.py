@@ -73,6 +73,15 @@ def masks(kind, device, heads, length):
     keep = coin_flips(device, (1, heads, count, count), 0.5)
     if kind == "boolean":
         return (coin_flips(device, (1, heads, length, length), 0.5),) * 2
+    if kind == "flex":
+        from torch.nn.attention.flex_attention import create_block_mask, create_mask
+
+        def near(_batch, head, query, key):
+            return (query - key).abs() <= 30 - 3 * head
+
+        sizes = (length, length, device)
+        mask = foveal.BlockMask.from_flex(create_block_mask(near, 1, 1, *sizes, 16))
+        return mask, create_mask(near, 1, heads, *sizes)
     if kind == "blocks":
         mask = foveal.BlockMask.from_blocks(keep, block=16)
     else:
@@ -139,6 +148,7 @@ ULYSSES_CASES = {
     "uneven-heads": {"heads": (10, 5)},
     "boolean-mask": {"mask": "boolean", "kv_lens": [101, 33]},
     "block-mask": {"mask": "blocks", "heads": (6, 3)},
+    "flex-mask": {"mask": "flex"},
     "block-lists": {"mask": "lists", "layout": "ragged"},
     "packed": {"cu_seqlens_q": [0, 9, 9, 101], "cu_seqlens_k": [0, 9, 9, 101], "causal": True},
 }
