@@ -220,9 +220,11 @@ def test_the_peers_submodules_can_be_imported():
         BLOCK_SIZE,
         block_sparse_attn_varlen,
     )
+    from foveal.compat.fastvideo_kernel.ops import video_sparse_attn
     from foveal.compat.fastvideo_kernel.vsa_utils import build_vsa_metadata
 
     assert (block_sparse_attn_varlen, BLOCK_SIZE) == (fastvideo.block_sparse_attn_varlen, 64)
+    assert video_sparse_attn is fastvideo.video_sparse_attn
     assert build_vsa_metadata is fastvideo.build_vsa_metadata
 
 

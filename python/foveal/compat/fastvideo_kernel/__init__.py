@@ -4,14 +4,13 @@ Padding may hold anything, a block listed twice counts once, and `aux` is always
 as [B, H, S]. The variables that choose FastVideo's back end have no effect.
 """
 
-from foveal.compat.fastvideo_kernel._video import video_sparse_attn, video_sparse_attn_bshd
-
 # As in FastVideo, two functions hide the submodules of their names.
 from foveal.compat.fastvideo_kernel.block_sparse_attn import (
     block_sparse_attn,
     block_sparse_attn_from_indices,
 )
 from foveal.compat.fastvideo_kernel.block_sparse_attn_varlen import block_sparse_attn_varlen
+from foveal.compat.fastvideo_kernel.ops import video_sparse_attn, video_sparse_attn_bshd
 from foveal.compat.fastvideo_kernel.vsa_utils import (
     VSA_TILE_SIZE,
     build_vsa_metadata,
