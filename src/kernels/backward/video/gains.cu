@@ -99,7 +99,7 @@ FOVEAL_KERNEL(kRowGridThreads, 1) void gain_kernel(const FOVEAL_GRID_CONSTANT Ga
       0x1p15F * arch::reciprocal_sqrt(d_out) * arch::reciprocal_sqrt(arch::max(4 * v, 1));
   if (tile::lane_index() > 0) return;
   params.gains[at.batch * kv_heads + at.head] =
-      video::power_of_two_in(std::min(room, kLargestGain));
+      video::power_of_two_in(std::min(room, float{kLargestGain}));
 }
 
 struct ScaleParams {
