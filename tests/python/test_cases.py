@@ -21,7 +21,7 @@ def each_case(back_end):
 
 @each_case("cpu")
 def test_cpu(case):
-    case.run(Host())
+    case.check(Host())
 
 
 def emulator_runs():
@@ -40,7 +40,7 @@ def test_emulator(case, setting, order, monkeypatch):
     monkeypatch.setenv("FOVEAL_KERNELS", setting)
     monkeypatch.setenv("FOVEAL_EMULATOR_ORDER", order)
     with emulated() as back_end:
-        case.run(back_end.device)
+        case.check(back_end.device)
 
 
 def test_the_sample_meets_every_instance_and_option():
@@ -63,7 +63,7 @@ def test_the_sample_meets_every_instance_and_option():
 def test_emulator_cuts_sequences_into_several_segments(case, monkeypatch):
     monkeypatch.setenv("FOVEAL_EMULATOR_SMS", "52")
     with emulated() as back_end:
-        case.run(back_end.device)
+        case.check(back_end.device)
 
 
 @pytest.mark.gpu
@@ -74,4 +74,4 @@ def test_gpu(case):
         device = device_for("gpu", case)
     except Unavailable as reason:
         pytest.skip(str(reason))
-    case.run(device)
+    case.check(device)

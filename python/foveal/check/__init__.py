@@ -51,7 +51,7 @@ def run_cases(back_end: BackEnd, wanted: re.Pattern[str]) -> int:
         progress = f"{number}/{len(cases)}"
         print(f"{progress:>9} {case.name:<44}", end=" ", flush=True)  # first, to show what hangs
         try:
-            print(f"ok    error {case.run(device_for(back_end, case)):.1e}")
+            print(f"ok    error {case.check(device_for(back_end, case)):.1e}")
         except Unavailable as reason:
             print(f"skip  {reason}")
             skipped += 1

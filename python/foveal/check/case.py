@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias, cast
 import ml_dtypes
 import numpy as np
 
+import foveal
 from foveal._frameworks import FLOAT_TYPES
 from foveal._tracing import torch
 from foveal.check.compare import require_equal, require_same_bits
@@ -54,6 +55,13 @@ class Case(ABC):
     @abstractmethod
     def run(self, device: Device) -> float:
         """Returns the output's relative error, or raises `Mismatch`."""
+
+    def check(self, device: Device) -> float:
+        """As `run`. Its indices are valid, so a GPU must report none."""
+        try:
+            return self.run(device)
+        finally:
+            foveal.raise_pending_errors()
 
     def suits(self, back_end: BackEnd) -> bool:
         return True

@@ -73,7 +73,7 @@ class RandomCall:
         # The other calls take the short way from torch, which has torch's allocator.
         scratch = device.guarding_scratch() if rng.random() < 0.6 else contextlib.nullcontext()
         with mock.patch.dict(os.environ, settings), allowing_for_chance(), scratch:
-            error = case.run(device)
+            error = case.check(device)
         if back_end == "gpu":
             torch.cuda.synchronize()
         return error

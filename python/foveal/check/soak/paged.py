@@ -103,7 +103,7 @@ def select_blocks(dice: Dice, name: str) -> SelectCase:
     call = _batch(dice, BLOCK_KEYS)
     topk = dice.pick(16, dice.count(8), dice.count(40))
     local_blocks, form = (
-        dice.between(0, min(topk, 3)),
+        dice.between(0, 3),
         dice.pick("lists", dice.pick(*get_args(Form))),
     )
     if form == "ranking":  # which has no lengths, so it takes each request's first position
@@ -114,7 +114,7 @@ def select_blocks(dice: Dice, name: str) -> SelectCase:
         heads=_heads(dice, call, (1, 2, 3, 4, 4, 4, 5, 7, 8), most=1)[1],
         topk=topk,
         local_blocks=local_blocks,
-        init_blocks=dice.between(0, min(topk - local_blocks, 2)),
+        init_blocks=dice.between(0, 2),
         scores=dice.pick("gaussian", dice.pick(*get_args(Scores))),
         form=form,
         cache_layout=dice.layout(3, aligned=True),

@@ -9,6 +9,8 @@ from foveal.check.soak.dice import Dice
 from foveal.check.video_case import VideoCase
 
 _TILES = [*[(4, 4, 4)] * 4, (1, 8, 8), (16, 2, 2), (2, 8, 8), (4, 8, 4), (4, 8, 8), (2, 4, 32)]
+# A row of fewer keys magnifies the rounding of out without limit, where its terms happen to cancel.
+_FEWEST_BACKWARD_KEYS = 8
 _MOST_HEADS = 24  # over the batch; the reference takes one at a time
 
 
@@ -52,9 +54,15 @@ def video(dice: Dice, name: str) -> VideoCase:
     return VideoCase(name, nan_queries=dice.chance(0.7), **_call(dice, cost=1))
 
 
+def _fewest_keys(case: VideoCase) -> int:
+    """Of a row that sees any. Without the fine stage, the tiles are the keys."""
+    sizes = sorted(size for size in case.tiles[1].sizes.tolist() if size)
+    return sum(sizes[: 1 if case.blocks else case.topk]) or len(sizes)
+
+
 def video_backward(dice: Dice, name: str) -> VideoBackwardCase:
     padding = dice.pick("nan", "counts", "idle")
-    return VideoBackwardCase(
+    case = VideoBackwardCase(
         name,
         nan_queries=padding == "nan",
         padding_counts=padding == "counts",
@@ -64,3 +72,4 @@ def video_backward(dice: Dice, name: str) -> VideoBackwardCase:
         grad_layout=dice.layout(4),
         **_call(dice, cost=3),
     )
+    return video_backward(dice, name) if 0 < _fewest_keys(case) < _FEWEST_BACKWARD_KEYS else case
