@@ -147,6 +147,31 @@ def test_gates_are_found_in_the_hubs_cache(ours, stock, tmp_path, monkeypatch):
     assert torch.equal(gate_of(ours, 1).weight, gates["blocks.1.to_gate_compress.weight"])
 
 
+def test_cached_revisions_with_unlike_gates_are_not_guessed_between(stock, tmp_path, monkeypatch):
+    gates, snapshots = random_gates(), tmp_path / "models--owner--wan" / "snapshots"
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    for commit in "01":
+        save_with_gates(stock, snapshots / (commit * 40) / "transformer", gates)
+    enable_vsa(copy.deepcopy(stock), sparsity=0.5, checkpoint="owner/wan")
+    save_with_gates(stock, snapshots / ("2" * 40) / "transformer", random_gates())
+    with pytest.raises(ValueError, match="holds 3 transformers"):
+        enable_vsa(stock, sparsity=0.5, checkpoint="owner/wan")
+
+
+@pytest.mark.parametrize("as_dict", [False, True])
+def test_gates_are_found_in_a_single_file(stock, tmp_path, as_dict):
+    gates = random_gates()
+    save_with_gates(stock, tmp_path, gates)
+    source = str(tmp_path / "diffusion_pytorch_model.safetensors")
+    loaded = wan.WanTransformer3DModel.from_single_file(
+        stock.state_dict() | gates if as_dict else source,
+        config=str(tmp_path),
+        low_cpu_mem_usage=False,
+    )
+    enable_vsa(loaded, sparsity=0.5)
+    assert torch.equal(gate_of(loaded, 1).weight, gates["blocks.1.to_gate_compress.weight"])
+
+
 def test_gates_survive_saving_in_shards(ours, tmp_path):
     enable_vsa(ours, sparsity=0.5, checkpoint=random_gates())
     ours.save_pretrained(tmp_path, max_shard_size="500KB")
@@ -162,9 +187,9 @@ def test_a_checkpoint_without_gates_has_no_coarse_term(stock, tmp_path):
     assert relative_error(run(loaded), run(stock)) < 1e-5
 
 
-@pytest.mark.parametrize("other", ["transformer_2", "ema"])
+@pytest.mark.parametrize("other", ["transformer_2", "ema", ""])
 def test_two_transformers_in_one_folder_are_not_guessed_between(ours, stock, tmp_path, other):
-    for subfolder in ("transformer", other):
+    for subfolder in (other, "transformer"):
         save_with_gates(stock, tmp_path / subfolder, random_gates())
     with pytest.raises(ValueError, match="holds 2 transformers"):
         enable_vsa(ours, sparsity=0.5, checkpoint=tmp_path)

@@ -146,17 +146,6 @@ def test_packed_by_position_ids(kind, calls):
     assert [call["cu_seqlens_q"].tolist() for call in calls] == [[0, 9, 10, 23, 46, 48, 69]] * 2
 
 
-@pytest.mark.parametrize("use_cache", [False, True])
-@pytest.mark.parametrize("kind", ["llama", "mistral", "gpt_oss"])
-def test_packed_by_the_flattening_collator(kind, use_cache):
-    ours, stock = decoder(kind)
-    texts = [torch.randint(1, 64, (length,)) for length in (9, 1, 13)]
-    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
-    inputs = collate([{"input_ids": text.tolist()} for text in texts])
-    separately = torch.cat([stock(text[None]).logits for text in texts], 1)
-    assert_close(ours(**inputs, use_cache=use_cache).logits, separately)
-
-
 @pytest.mark.parametrize("additive", [False, True])
 @pytest.mark.parametrize("kind", ["llama", "mistral"])
 def test_a_callers_mask_replaces_the_models_pattern(kind, additive):

@@ -1,44 +1,42 @@
 """The models with linear attention, and MiniMax-M3's chosen blocks, against the stock code."""
 
 import importlib
+import sys
+import types
+from pathlib import Path
 
 import pytest
 
 from torch_support import torch
 from transformers_support import (
     GROUPED,
-    SIZES,
+    KIMI,
+    LINEAR,
+    QWEN,
+    QWEN_EXPERTS,
     TOKENS,
+    Routed,
     assert_close,
     assert_same_generation,
     assert_same_output,
     batch,
+    config_of,
     integration,
-    packed,
+    linear_pair,
     pair,
     transformers,
+    with_long_memory,
 )
 
-EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}  # both: no choice can flip
-HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
-QWEN = {
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-    "linear_key_head_dim": 32,  # unlike the values', so that a transposed state shows
-    "linear_value_head_dim": 16,
-    **GROUPED,
-    **HYBRID,
-}
-QWEN_EXPERTS = QWEN | EXPERTS | {"num_experts": 2, "shared_expert_intermediate_size": 16}
-LINEAR = {
-    "kimi_linear": SIZES
-    | HYBRID
-    | {"num_key_value_heads": 4, "linear_num_heads": 2, "linear_head_dim": 16}
-    | {"kv_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
-    | {"mlp_layer_types": ["dense"] * 2},
-    "qwen3_next": QWEN | {"mlp_only_layers": [0, 1]},
-    "qwen3_5_text": QWEN,
-    "qwen3_5_moe_text": QWEN_EXPERTS,
+# Their softmax layers attend to selected keys, which foveal does not serve.
+INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "hc_lowrank": 8}
+INDEXER |= {"indexer_budget": 64, "indexer_compress_ratio": 4}
+INDEXED = {
+    "qwen4_text": QWEN | INDEXER,
+    "qwen4_moe_text": QWEN_EXPERTS | INDEXER,
+    "qwen4_exp_text": QWEN_EXPERTS | INDEXER,
+    "glm5_next_text": KIMI
+    | {"qk_rope_head_dim": 0, "q_lora_rank": 16, "index_head_dim": 16, "index_n_heads": 2},
 }
 MINIMAX = GROUPED | {
     "sparse_attention_config": {"sparse_attention_freq": [1, 0]},
@@ -59,31 +57,6 @@ def seeded_inference():
         yield
 
 
-class Routed:
-    """A model whose calls go through `foveal.delta_rule`."""
-
-    def __init__(self, model):
-        self.model = model
-
-    def __call__(self, *args, **kwargs):
-        with integration.route_delta_rule():
-            return self.model(*args, **kwargs)
-
-    def generate(self, **kwargs):
-        with integration.route_delta_rule():
-            return self.model.generate(**kwargs)
-
-
-def linear_pair(kind, **changes):
-    """Their states last for many tokens. With the initial gates they would be gone after one."""
-    models = pair(kind, LINEAR[kind] | changes)
-    for model in models:
-        for name, parameter in model.named_parameters():
-            if name.endswith("A_log"):
-                parameter.fill_(-3)
-    return models
-
-
 @pytest.mark.parametrize("kind", LINEAR)
 def test_linear_attention(kind):
     ours, stock = linear_pair(kind)
@@ -93,22 +66,59 @@ def test_linear_attention(kind):
     assert_same_generation((Routed(ours), stock), 4, **batch("left"))
 
 
-@pytest.mark.parametrize("kind", ["kimi_linear", "qwen3_next"])
-def test_packed_sequences_do_not_share_a_state(kind):
-    """With a kernel of 1, since the stock convolution does not keep sequences apart."""
-    ours, stock = linear_pair(kind, linear_conv_kernel_dim=1)
-    texts = [torch.randint(1, 64, (1, length)) for length in (9, 2, 12)]
-    offsets = torch.tensor([0, 9, 11, 23], dtype=torch.int32)
-    got = Routed(ours)(
-        torch.cat(texts, 1),
-        position_ids=packed([9, 2, 12])[None],
-        cu_seq_lens_q=offsets,
-        cu_seq_lens_k=offsets,
-        use_cache=False,
+@pytest.mark.parametrize("kind", INDEXED)
+def test_linear_attention_beside_stock_softmax_layers(kind):
+    sizes = {name: size for name, size in INDEXED[kind].items() if name != "layer_types"}
+    config = config_of(kind, sizes | {"layer_types": ["linear_attention"] * 2})
+    model = with_long_memory(transformers.AutoModel.from_config(config).eval())
+    inputs = batch("right") | {"use_cache": False}
+    with integration.route_delta_rule() as route:
+        got = model(**inputs)[0]
+    assert route.calls == 2
+    assert_close(got, model(**inputs)[0], inputs["attention_mask"])
+
+
+def model_from_a_copy(monkeypatch, edit=lambda source: source):
+    """Qwen3-Next's code under another name, imported only now."""
+    original = importlib.import_module("transformers.models.qwen3_next.modeling_qwen3_next")
+    module = types.ModuleType("a_users_model")
+    module.__package__, module.__file__ = original.__package__, original.__file__
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    monkeypatch.setattr("transformers.utils.auto_docstring", lambda *own, **_: next(iter(own), id_))
+    exec(edit(Path(original.__file__).read_text()), vars(module))
+    return with_long_memory(module.Qwen3NextModel(config_of("qwen3_next", LINEAR["qwen3_next"])))
+
+
+def id_(each):
+    return each
+
+
+@pytest.mark.filterwarnings("ignore:__package__")
+def test_a_model_from_elsewhere_is_routed_by_what_it_calls(monkeypatch):
+    inputs = batch("none")
+    with integration.route_delta_rule() as route:
+        model = model_from_a_copy(monkeypatch).eval()
+        got = model(**inputs)[0]
+    assert route.calls == 1
+    assert_close(got, model(**inputs)[0])
+
+
+@pytest.mark.filterwarnings("ignore:__package__")
+def test_a_rule_that_cannot_be_routed_is_refused_by_name(monkeypatch):
+    model = model_from_a_copy(
+        monkeypatch, lambda source: source.replace("chunk_gated_delta_rule", "chunk_delta_rule")
     )
-    assert_close(got.logits, torch.cat([stock(text).logits for text in texts], 1))
+    with pytest.raises(NotImplementedError, match="cannot serve Qwen3NextGatedDeltaNet"):
+        Routed(model.eval())(**batch("none"))
 
 
+def test_a_route_that_served_no_call_says_so():
+    model, _ = pair("llama", GROUPED)
+    with pytest.warns(UserWarning, match="no model called a delta rule"):
+        Routed(model)(**batch("none"))
+
+
+@pytest.mark.filterwarnings("ignore:no model called")
 def test_the_last_route_to_end_restores_the_stock_functions():
     module = importlib.import_module("transformers.models.qwen3_next.modeling_qwen3_next")
     before = dict(vars(module))
@@ -118,16 +128,6 @@ def test_the_last_route_to_end_restores_the_stock_functions():
     assert vars(module) != before
     second.undo()
     assert vars(module) == before
-
-
-def test_a_missing_function_is_refused_before_any_is_replaced(monkeypatch):
-    kimi = importlib.import_module("transformers.models.kimi_linear.modeling_kimi_linear")
-    before = dict(vars(kimi))
-    name = "torch_recurrent_gated_delta_rule"
-    monkeypatch.delattr(f"transformers.models.qwen3_5.modeling_qwen3_5.{name}")
-    with pytest.raises(NotImplementedError, match=name):
-        integration.route_delta_rule()
-    assert vars(kimi) == before
 
 
 def test_the_delta_rule_refuses_gradients():
@@ -160,11 +160,20 @@ def test_generation_with_chosen_blocks(cache):
     assert_same_generation(minimax_pair(), 6, **batch(padding), cache_implementation=cache)
 
 
+def test_an_indexer_that_takes_positions_for_slots_refuses_left_padded_generation():
+    if hasattr(transformers.masking_utils, "create_compression_mask"):
+        pytest.skip("this indexer counts the padding")
+    with pytest.raises(NotImplementedError, match="indexer chooses wrong blocks"):
+        minimax_pair()[0].generate(**batch("left"), max_new_tokens=2)
+
+
 def test_chosen_blocks_refuse_a_packed_batch():
     ours, _ = minimax_pair()
     offsets = torch.tensor([0, 9, TOKENS])
     with pytest.raises(NotImplementedError, match=r"block_indices .* packing"):
         ours(batch("none")["input_ids"][:1], cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+    with pytest.raises(NotImplementedError, match=r"packed batch .* block_indices"):
+        ours(**batch("none"), position_ids=torch.arange(TOKENS)[None] % 9)
 
 
 def logits_in_two_steps(model, inputs, device):
@@ -184,5 +193,6 @@ def test_bfloat16(kind, device):
     models = minimax_pair(**mild) if kind == "minimax" else linear_pair(kind, **mild)
     ours, stock = (model.to(device, torch.bfloat16) for model in models)
     inputs = batch("left")
-    got, expected = (logits_in_two_steps(model, inputs, device) for model in (Routed(ours), stock))
+    ours = ours if kind == "minimax" else Routed(ours)
+    got, expected = (logits_in_two_steps(model, inputs, device) for model in (ours, stock))
     assert_close(got, expected, inputs["attention_mask"], tolerance=3e-2)

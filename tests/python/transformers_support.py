@@ -25,16 +25,76 @@ SIZES = {
 }
 GROUPED = SIZES | {"num_key_value_heads": 2, "head_dim": 16}
 
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}  # both: no choice can flip
+HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+QWEN = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,  # unlike the values', so that a transposed state shows
+    "linear_value_head_dim": 16,
+    **GROUPED,
+    **HYBRID,
+}
+QWEN_EXPERTS = QWEN | EXPERTS | {"num_experts": 2, "shared_expert_intermediate_size": 16}
+KIMI = (
+    SIZES
+    | {"num_key_value_heads": 4, "linear_num_heads": 2, "linear_head_dim": 16}
+    | {"kv_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
+    | {"mlp_layer_types": ["dense"] * 2}
+)
+LINEAR = {
+    "kimi_linear": KIMI | HYBRID,
+    "bailing_hybrid": KIMI | HYBRID | {"head_dim": 16},
+    "olmo_hybrid": QWEN,  # its beta reaches 2
+    "lara_mini": QWEN_EXPERTS,
+    "qwen3_next": QWEN | {"mlp_only_layers": [0, 1]},
+    "qwen3_5_text": QWEN,
+    "qwen3_5_moe_text": QWEN_EXPERTS,
+}
+
+
+def config_of(kind, sizes):
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {kind}")
+    return transformers.AutoConfig.for_model(kind, **sizes)
+
 
 def pair(kind, sizes, auto=transformers.AutoModelForCausalLM):
     """One random model twice: with foveal, and with eager attention."""
-    config = transformers.AutoConfig.for_model(kind, **sizes)
+    config = config_of(kind, sizes)
     ours, stock = (
         auto.from_config(copy.deepcopy(config), attn_implementation=name).eval()
         for name in ("foveal", "eager")
     )
     ours.load_state_dict(stock.state_dict())
     return ours, stock
+
+
+class Routed:
+    """A model whose calls go through `foveal.delta_rule`."""
+
+    def __init__(self, model):
+        self.model = model
+
+    def __call__(self, *args, **kwargs):
+        with integration.route_delta_rule():
+            return self.model(*args, **kwargs)
+
+    def generate(self, **kwargs):
+        with integration.route_delta_rule():
+            return self.model.generate(**kwargs)
+
+
+def with_long_memory(model):
+    """Its states last for many tokens. With the initial gates they would be gone after one."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            parameter.data.fill_(-3)
+    return model
+
+
+def linear_pair(kind, **changes):
+    return tuple(map(with_long_memory, pair(kind, LINEAR[kind] | changes)))
 
 
 def batch(padding):

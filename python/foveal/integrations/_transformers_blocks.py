@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from foveal.integrations._transformers_mask import Visibility
+from foveal.integrations._transformers_documents import refuse_any
+from foveal.integrations._transformers_mask import Visibility, narrowed_mask
 
 KEY_COUNTS = "foveal_key_counts"  # the keyword that `keep_key_counts` adds
 
@@ -43,6 +44,18 @@ def visibility_of_counts(counts: torch.Tensor, q_length: int, kv_length: int) ->
     )
 
 
+def refuse_shifted_positions(visibility: Visibility, position_ids: torch.Tensor | None) -> None:
+    """An indexer that gets no counts, as in transformers 5.17, takes positions for cache slots."""
+    padding = visibility.padding
+    if padding is not None and position_ids is not None and visibility.q_length > 1:
+        refuse_any(
+            (padding[:, 0] == 0) & (position_ids[..., -1] < padding.shape[1] - 1),
+            "in this version of transformers, MiniMax-M3's indexer chooses wrong blocks for"
+            " position_ids that skip left padding, as those of generate do; use transformers 5.27,"
+            " or prompts of one length",
+        )
+
+
 def within_blocks(
     visibility: Visibility, block_indices: torch.Tensor, block_size: int
 ) -> Visibility:
@@ -56,11 +69,9 @@ def within_blocks(
     padding = (block_indices < 0) | (block_indices >= columns)
     chosen.scatter_(-1, block_indices.long().masked_fill(padding, columns), True)
     mask = chosen.repeat_interleave(block_size, -1)[..., : visibility.kv_length]
-    if (given := visibility.mask) is not None:
-        mask = mask & given if given.dtype == torch.bool else torch.where(mask, given, -torch.inf)
     kv_lens = visibility.kv_lens
     return replace(
         visibility,
-        mask=mask.flatten(0, 1)[:, None],
+        mask=narrowed_mask(visibility.mask, mask).flatten(0, 1)[:, None],
         kv_lens=None if kv_lens is None else kv_lens.repeat_interleave(groups),
     )

@@ -24,6 +24,11 @@ class Visibility:
     mask: torch.Tensor | None = None  # broadcasts to [B, H, Lq, Lk]
     offsets: torch.Tensor | None = None  # of packed sequences, in the flattened batch
     batch_size: int = 1
+    # What `Documents` needs to narrow it
+    kv_offset: int = 0  # the place of the first key, in a cache that drops old ones
+    padding: torch.Tensor | None = None  # the caller's [B, tokens] mask
+    chunk: int | None = None  # if the pattern is causal within chunks of this size
+    documents: Any = None  # those of the forward pass that made it
 
     ndim: ClassVar[int] = 4  # tells transformers that the mask is already prepared
 
@@ -76,6 +81,7 @@ CLOSURE_KINDS = {
         "and_masks": (),
         "sliding_window_overlay": (1,),
         "sliding_window_bidirectional_overlay": (1,),
+        "chunked_overlay": (1, None),
         "packed_sequence_mask_function": (None,),
         "remap_positions_for_packed_sequence": (None, None),
     }.items()
@@ -187,6 +193,43 @@ def band_of_closure(function: MaskFunction, *layout: Any) -> Visibility | None:
     return None if pattern is None else as_band(pattern, *layout)
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def chunk_of(function: MaskFunction) -> int | None:
+    """The size of the chunks, if `function` is causal attention within chunks and no more."""
+    parts = [
+        part
+        for part in conjuncts(function)
+        if part is not masking_utils.causal_mask_function
+        and kind_of(part) != "packed_sequence_mask_function"
+    ]
+    is_chunked = [kind_of(part) for part in parts] == ["chunked_overlay"]
+    return captured(parts[0], "chunk_size") if is_chunked else None
+
+
+def visible_keys(
+    attention_mask: torch.Tensor | None, kv_offset: int, kv_length: int
+) -> torch.Tensor | None:
+    """[B, 1, 1, Lk]: the keys that are no padding."""
+    if attention_mask is None:
+        return None
+    if attention_mask.ndim != 2:
+        raise ValueError(
+            "attention_mask must be [batch, keys] or [batch, heads, queries, keys],"
+            f" got shape {tuple(attention_mask.shape)}"
+        )
+    # A static cache has slots past the mask's end.
+    keep = attention_mask[:, None, None, kv_offset : kv_offset + kv_length].bool()
+    return torch.nn.functional.pad(keep, (0, kv_length - keep.shape[-1]))
+
+
+def narrowed_mask(mask: torch.Tensor | None, keep: torch.Tensor) -> torch.Tensor:
+    """A boolean or additive mask that also hides what `keep` does."""
+    if mask is None:
+        return keep
+    keep = keep.to(mask.device)
+    return mask & keep if mask.dtype == torch.bool else torch.where(keep, mask, -torch.inf)
+
+
 def build_mask(
     batch_size: int,
     q_length: int,
@@ -197,29 +240,23 @@ def build_mask(
     attention_mask: torch.Tensor | Visibility | None = None,
     **kwargs: Any,
 ) -> Visibility:
-    """The mask interface. It runs once in a forward pass for each kind of layer."""
+    """It runs once in a forward pass for each kind of layer."""
     if isinstance(attention_mask, Visibility):  # `generate` prepares it early for a static cache
         return attention_mask
-    padding = None
-    if attention_mask is not None:
-        if attention_mask.ndim != 2:
-            raise ValueError(
-                "attention_mask must be [batch, keys] or [batch, heads, queries, keys],"
-                f" got shape {tuple(attention_mask.shape)}"
-            )
-        # A static cache has slots past the mask's end.
-        keep = attention_mask[:, None, None, kv_offset : kv_offset + kv_length].bool()
-        padding = torch.nn.functional.pad(keep, (0, kv_length - keep.shape[-1]))
-
+    padding = visible_keys(attention_mask, kv_offset, kv_length)
     sizes = (batch_size, q_length, kv_length)
     causal = mask_function is masking_utils.causal_mask_function
     if causal or mask_function is masking_utils.bidirectional_mask_function:
         band = as_band(Pattern(causal), *sizes, q_offset - kv_offset, padding)
     else:
         band = band_of_closure(mask_function, *sizes, q_offset - kv_offset, padding)
+    origin: dict[str, Any] = {"kv_offset": kv_offset, "padding": attention_mask}
     if band is not None:
-        return band
+        return replace(band, **origin)
     kwargs |= {"q_offset": q_offset, "kv_offset": kv_offset, "mask_function": mask_function}
     kwargs |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     visible = masking_utils.sdpa_mask(*sizes, attention_mask=attention_mask, **kwargs)
-    return Visibility(q_length, kv_length, mask=visible, batch_size=batch_size)
+    chunk = chunk_of(mask_function)
+    return Visibility(
+        q_length, kv_length, mask=visible, batch_size=batch_size, chunk=chunk, **origin
+    )

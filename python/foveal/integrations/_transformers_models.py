@@ -1,5 +1,7 @@
 """Tells kinds of model apart, above all those that foveal cannot serve, as they are loaded."""
 
+import functools
+import inspect
 import sys
 from typing import Any, NoReturn
 
@@ -63,6 +65,16 @@ def refuse_in_class_tables(model: Any, implementation: str) -> None:
     for name, table in vars(sys.modules[origin]).items():
         if name.endswith("ATTENTION_CLASSES") and isinstance(table, dict):
             table.setdefault(implementation, refuse)
+
+
+@functools.cache
+def names_used_by(layer_class: type) -> frozenset[str]:
+    """The globals and attributes that the methods of a layer's class mention."""
+    bases = [base for base in layer_class.__mro__ if not base.__module__.startswith("torch.")]
+    members = (each for base in bases for each in vars(base).values())
+    methods = (inspect.unwrap(each) for each in members if inspect.isfunction(each))
+    codes = (method.__code__ for method in methods if inspect.isfunction(method))
+    return frozenset(name for code in codes for name in code.co_names)
 
 
 def is_causal_layer(layer: torch.nn.Module) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import constants
 from safetensors import safe_open
 
 Weights = Mapping[str, torch.Tensor]
@@ -19,29 +19,24 @@ _SUBFOLDERS = ("", "transformer", "transformer_2")
 _WAY_OUT = "pass the transformer's folder, file or state dict as checkpoint, or pass gates=False"
 
 
-def _config_file(source: str, subfolder: str) -> Path | None:
-    name = Path(subfolder, "config.json")
+def _roots(source: str) -> list[Path]:
+    """A folder, or each cached revision of a hub repository: a model does not say which it is."""
     if Path(source).is_dir():
-        return Path(source, name)
-    try:
-        cached = try_to_load_from_cache(source, name.as_posix())
-    except ValueError:  # not a hub name
-        return None
-    return Path(cached) if isinstance(cached, str) else None
+        return [Path(source)]
+    repository = Path(constants.HF_HUB_CACHE, "--".join(["models", *source.split("/")]))
+    return sorted(repository.glob("snapshots/*"))
 
 
 def _weight_files(source: str) -> list[list[Path]]:
     """The files of each transformer in a file, a folder, or a hub repository that is cached."""
     if Path(source).is_file():
         return [[Path(source)]]
-    configs = {name: _config_file(source, name) for name in _SUBFOLDERS}
-    folders = {config.parent for config in configs.values() if config}
-    if configs[""] is None or not configs[""].is_file():
-        # A model does not say which subfolder it came from, so any other Wan is a candidate too.
-        roots = {config.parents[1] for name, config in configs.items() if name and config}
-        others = (config for root in roots for config in root.glob("*/config.json"))
-        folders |= {each.parent for each in others if b"WanTransformer3DModel" in each.read_bytes()}
-    return [files for each in folders if (files := sorted(each.glob("*.safetensors")))]
+    roots = _roots(source)
+    folders = {root / name for root in roots for name in _SUBFOLDERS}
+    # Nor does a model say which subfolder it came from, so any other Wan is a candidate too.
+    others = (config for root in roots for config in root.glob("*/config.json"))
+    folders |= {each.parent for each in others if b"WanTransformer3DModel" in each.read_bytes()}
+    return [files for each in sorted(folders) if (files := sorted(each.glob("*.safetensors")))]
 
 
 def _gates_in(files: list[Path]) -> Weights:
@@ -63,11 +58,15 @@ def _same_but_for_rounding(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.shape == b.shape and torch.allclose(a.float(), b.float(), rtol=1e-2, atol=1e-6)
 
 
+def _same_gates(a: Weights, b: Weights) -> bool:
+    return a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a)
+
+
 def _read(source: str) -> Weights:
     transformers = [_gates_in(files) for files in _weight_files(source)]
     if not transformers:
         raise ValueError(f"found no safetensors at {source!r} to look for gates in; {_WAY_OUT}")
-    if len(transformers) > 1 and any(transformers):
+    if not all(_same_gates(each, transformers[0]) for each in transformers[1:]):
         raise ValueError(f"{source!r} holds {len(transformers)} transformers; {_WAY_OUT}")
     return transformers[0]
 

@@ -1,6 +1,8 @@
 """Video Sparse Attention in diffusers' `WanTransformer3DModel`."""
 
-from collections.abc import Sequence
+import functools
+import inspect
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from foveal.integrations._wan_gates import GATE, Checkpoint, Weights, load_gates
 __all__ = ["WanVideoSparseProcessor", "disable_vsa", "enable_vsa"]
 
 _UNDO = "_foveal_undo"  # a transformer's hooks, and the processors that it had
+_SOURCE = "_foveal_source"  # what `from_single_file` read
 
 
 def rotated(states: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
@@ -114,6 +117,25 @@ def _set_gate(attn: Any, weights: Weights) -> None:
     setattr(attn, GATE, gate)
 
 
+_from_single_file = inspect.getattr_static(WanTransformer3DModel, "from_single_file").__func__
+
+
+@functools.wraps(_from_single_file)
+def _load_and_note_source(
+    cls: type, pretrained_model_link_or_path_or_dict: Any = None, **kwargs: Any
+) -> Any:
+    """diffusers drops the gates, and unlike `from_pretrained` forgets where they were."""
+    source = pretrained_model_link_or_path_or_dict
+    if isinstance(source, Mapping):  # loading empties it
+        source = {key: tensor for key, tensor in source.items() if GATE in key}
+    transformer = _from_single_file(cls, pretrained_model_link_or_path_or_dict, **kwargs)
+    setattr(transformer, _SOURCE, source)
+    return transformer
+
+
+WanTransformer3DModel.from_single_file = classmethod(_load_and_note_source)  # type: ignore[assignment, method-assign]
+
+
 def _require_wan(transformer: object) -> None:
     if not isinstance(transformer, WanTransformer3DModel):
         raise TypeError(
@@ -141,7 +163,7 @@ def enable_vsa(
         topk: the key tiles that each query tile attends to.
         tile: (time, height, width), of 64, 128 or 256 tokens.
         checkpoint: where to read gates: a folder, a safetensors file, a downloaded hub name or a
-            state dict. The default is where `from_pretrained` found the model.
+            state dict. The default is where the model was loaded from.
         gates: None uses the checkpoint's if it has any; without gates there is no coarse term.
             True adds gates of zeros if it has none, to be trained. False uses none.
     """
@@ -157,7 +179,7 @@ def enable_vsa(
 
     wants_gates = gates is not False and not hasattr(layers[0], GATE)
     if checkpoint is None and wants_gates:
-        checkpoint = transformer.config.get("_name_or_path")
+        checkpoint = getattr(transformer, _SOURCE, transformer.config.get("_name_or_path"))
     weights = [] if checkpoint is None else load_gates(checkpoint, len(layers), layers[0].inner_dim)
     if gates and wants_gates and not weights:
         weights = [{}] * len(layers)

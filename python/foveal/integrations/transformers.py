@@ -3,6 +3,7 @@
 import functools
 import math
 import sys
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 import foveal
 from foveal.integrations import _transformers_blocks as blocks
-from foveal.integrations._transformers_delta import route_delta_rule
+from foveal.integrations._transformers_delta import call_routed, is_routing, route_delta_rule
+from foveal.integrations._transformers_documents import KEYWORD, running
 from foveal.integrations._transformers_mask import Visibility, build_mask
 from foveal.integrations._transformers_models import (
     is_causal_layer,
@@ -19,6 +21,7 @@ from foveal.integrations._transformers_models import (
     refuse_in_class_tables,
     why_not_served,
 )
+from foveal.integrations._transformers_packing import call_with_documents
 
 __all__ = ["NAME", "attention_forward", "route_delta_rule"]
 
@@ -101,6 +104,7 @@ def attend_to_blocks(
     attention_mask: Visibility | torch.Tensor | None,
     block_indices: torch.Tensor,
     key_counts: torch.Tensor | None,
+    position_ids: torch.Tensor | None,
     **options: Any,
 ) -> torch.Tensor:
     """MiniMax-M3's sparse layer. Each group of heads, with its own blocks, is a batch entry."""
@@ -110,6 +114,7 @@ def attend_to_blocks(
         raise unsupported("block_indices", "block-sparse attention outside MiniMax-M3")
     if key_counts is None:
         visibility = visibility_of(attention_mask, query, key, True, None).to(query.device)
+        blocks.refuse_shifted_positions(visibility, position_ids)
     else:
         visibility = blocks.visibility_of_counts(key_counts, query.shape[2], key.shape[2])
     if visibility.offsets is not None:
@@ -150,18 +155,34 @@ def attention_forward(
 ) -> tuple[torch.Tensor, None]:
     """The attention interface: takes [B, H, S, D] and returns [B, S, H, D], and no weights."""
     refuse_unsupported(dropout, kwargs)
+    documents = kwargs.get(KEYWORD)
+    if documents is None and isinstance(attention_mask, Visibility):
+        documents = attention_mask.documents
+    if documents is not None:
+        documents.reached.add(id(module))
     if block_indices is not None:
         extras = (sliding_window, softcap, s_aux, position_bias, cu_seq_lens_q, cu_seq_lens_k)
         if any(each is not None for each in extras):
             raise unsupported("block_indices", "blocks with packing, a window, cap, sink or bias")
-        states, counts = (query, key, value), kwargs.get(blocks.KEY_COUNTS)
+        if documents is not None:
+            documents.require_one("a layer with block_indices")
+        states = (query, key, value)
+        places = (kwargs.get(blocks.KEY_COUNTS), kwargs.get("position_ids"))
         passed = {"scaling": scaling, "deterministic": deterministic}
-        out = attend_to_blocks(module, states, attention_mask, block_indices, counts, **passed)
+        out = attend_to_blocks(module, states, attention_mask, block_indices, *places, **passed)
         return out, None
 
     causal = is_causal_layer(module) if is_causal is None else bool(is_causal)
     window = layer_window(module, sliding_window)
     visibility = visibility_of(attention_mask, query, key, causal, window)
+    # A multimodal model hands its keywords to every part, but these describe its text alone.
+    if (cu_seq_lens_q is not None or documents is not None) and is_image_or_audio_layer(module):
+        cu_seq_lens_q = cu_seq_lens_k = documents = None
+    if documents is not None:
+        if documents.offsets is not None and visibility.padding is None:  # they say the same
+            cu_seq_lens_q = cu_seq_lens_k = None
+        if cu_seq_lens_q is None and documents.concern(module, visibility, causal):
+            visibility = documents.narrow(visibility, as_mask=position_bias is not None)
     device = query.device
     q, k, v = tokens_first(query), tokens_first(key), tokens_first(value)
     if torch.is_autocast_enabled(device.type):  # rotary embeddings leave q and k in fp32
@@ -176,9 +197,6 @@ def attention_forward(
         "deterministic": bool(deterministic),
     }
 
-    # A multimodal model hands its keywords to every part, but these describe its text alone.
-    if cu_seq_lens_q is not None and is_image_or_audio_layer(module):
-        cu_seq_lens_q = cu_seq_lens_k = None
     if cu_seq_lens_q is None and cu_seq_lens_k is None:
         cu_seq_lens_q = cu_seq_lens_k = visibility.offsets
     if cu_seq_lens_q is None and cu_seq_lens_k is None:
@@ -190,8 +208,8 @@ def attention_forward(
 
     if mask is not None or visibility.q_offset is not None or visibility.kv_lens is not None:
         raise NotImplementedError(
-            f'with attn_implementation="{NAME}", a packed batch (cu_seq_lens_q, or position_ids'
-            " that restart) takes no attention_mask, position bias or static cache"
+            f'with attn_implementation="{NAME}", cu_seq_lens_q takes no attention_mask, position'
+            " bias or used static cache; describe the packing by position_ids alone"
         )
     out = foveal.attention(
         q.flatten(0, 1),
@@ -202,6 +220,46 @@ def attention_forward(
         **options,
     )
     return out.unflatten(0, q.shape[:2]), None
+
+
+def mask_forward(*args: Any, **kwargs: Any) -> Visibility:
+    """The mask interface."""
+    visibility = build_mask(*args, **kwargs)
+    documents = running.documents
+    return visibility if documents is None else replace(visibility, documents=documents)
+
+
+def watch_forward(model_class: Any) -> None:
+    """Makes `forward` look for packed documents, for callers such as PEFT that skip `__call__`."""
+    forward = model_class.forward
+    if hasattr(forward, KEYWORD):
+        return
+
+    @functools.wraps(forward)
+    def finding_documents(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+        if model.config._attn_implementation != NAME:
+            return forward(model, *args, **kwargs)
+        return call_with_documents(forward, model, args, kwargs, attends=True)
+
+    setattr(finding_documents, KEYWORD, True)
+    model_class.forward = finding_documents
+
+
+def call_module(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+    return super(PreTrainedModel, model).__call__(*args, **kwargs)
+
+
+def call_model(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+    """Every model's `__call__`. It serves routes, and a `forward` that was bound before ours."""
+    attends = model.config._attn_implementation == NAME
+    must_look = not hasattr(model.forward, KEYWORD) if attends else is_routing()
+
+    def call() -> Any:
+        if must_look:
+            return call_with_documents(call_module, model, args, kwargs, attends)
+        return call_module(model, *args, **kwargs)
+
+    return call_routed(call, model) if is_routing() else call()
 
 
 _choose_implementation = PreTrainedModel.get_correct_attn_implementation
@@ -219,11 +277,13 @@ def choose_implementation(model: PreTrainedModel, *args: Any, **kwargs: Any) -> 
             " load it without that argument"
         )
     refuse_in_class_tables(model, NAME)
+    watch_forward(type(model))
     if minimax := sys.modules.get("transformers.models.minimax_m3_vl.modeling_minimax_m3_vl"):
         blocks.keep_key_counts(minimax.MiniMaxM3VLAttention, NAME)
     return chosen
 
 
+PreTrainedModel.__call__ = call_model  # type: ignore[assignment, method-assign]
 PreTrainedModel.get_correct_attn_implementation = choose_implementation  # type: ignore[assignment, method-assign]
 AttentionInterface.register(NAME, attention_forward)
-AttentionMaskInterface.register(NAME, build_mask)
+AttentionMaskInterface.register(NAME, mask_forward)

@@ -1,0 +1,200 @@
+"""Finds the documents of a packed batch as a model is called, and tells its layers.
+
+transformers looks for them only when there is no cache, and tells only softmax attention.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache, PreTrainedModel
+
+from foveal.integrations import _transformers_mixers as mixers
+from foveal.integrations._transformers_documents import (
+    KEYWORD,
+    Documents,
+    cannot_keep_apart,
+    is_in_graph,
+    restarts_of_offsets,
+    restarts_of_positions,
+    running,
+)
+from foveal.integrations._transformers_mask import Visibility
+from foveal.integrations._transformers_models import is_image_or_audio_layer
+
+_SIGNS = ("position_ids", "cu_seq_lens_q", "seq_idx")  # of packing
+
+# Attributes of a cache that a packed batch has filled
+RESUMED = "foveal_last_document"  # where it starts
+INCOMPLETE = "foveal_lacks_states"  # the name of a layer that has left no state in it
+
+
+def parameters_of(model: Any) -> tuple[tuple[str, ...], bool]:
+    """The names of the parameters of `forward`, and whether it takes any other keyword."""
+    forward = type(model).forward
+    while hasattr(forward, "__wrapped__"):
+        forward = forward.__wrapped__
+    code = forward.__code__
+    names = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
+    return names, bool(code.co_flags & inspect.CO_VARKEYWORDS)
+
+
+def is_callers_pattern(mask: Any) -> bool:
+    """Whether the caller says which keys each query sees, so that packing is theirs to express."""
+    masks = mask.values() if isinstance(mask, dict) else [mask]
+    return any(isinstance(each, Tensor) and each.ndim > 2 for each in masks)
+
+
+def real_tokens(mask: Any, past: int | Tensor, tokens: int) -> Tensor | None:
+    """[B, S]: the tokens of this step that are no padding."""
+    if isinstance(mask, dict):
+        mask = next((each for each in mask.values() if isinstance(each, Visibility)), None)
+    if isinstance(mask, Visibility):
+        mask = mask.padding
+    if not isinstance(mask, Tensor) or mask.shape[1] < tokens:
+        return None
+    places = torch.arange(tokens, device=mask.device) + past
+    return mask[:, places.clamp(max=mask.shape[1] - 1)].bool()
+
+
+def text_positions(given: dict[str, Any], states: Tensor) -> Tensor | None:
+    """[B, S]. Other shapes place tokens in an image or a video, and restart for that."""
+    positions = given.get("position_ids")
+    if not isinstance(positions, Tensor):
+        return None
+    if positions.ndim == 3 and len(positions) == 4:  # the text's, then time, height and width
+        positions = positions[0]
+    batch, tokens = states.shape[:2]
+    fits = positions.shape in ((1, tokens), (batch, tokens), (tokens,))
+    return positions.to(states.device).expand(batch, tokens) if fits else None
+
+
+def find_restarts(given: dict[str, Any], states: Tensor, past: int | Tensor) -> Tensor | None:
+    """[B, S - 1], by whichever of a flattening collator's results the model was given."""
+    batch, tokens = states.shape[:2]
+    if tokens == 1:
+        return None
+    if (offsets := given.get("cu_seq_lens_q")) is not None:
+        return restarts_of_offsets(offsets.to(states.device), batch, tokens)
+    if (numbers := given.get("seq_idx")) is not None:
+        return (numbers.to(states.device).diff() != 0).expand(batch, -1)
+    if (positions := text_positions(given, states)) is None:
+        return None
+    real = real_tokens(given.get("attention_mask"), past, tokens)
+    return restarts_of_positions(positions, None if real is None else real.to(states.device))
+
+
+def first_document(
+    given: dict[str, Any], states: Tensor, past: int | Tensor, stored: Tensor | None
+) -> Tensor:
+    """[B, 1]: where the document starts that this step begins with."""
+    start = states.new_zeros((len(states), 1), dtype=torch.long) + past
+    resumed = torch.zeros_like(start) if stored is None else stored.minimum(start)  # after a reset
+    positions = text_positions(given, states)
+    return resumed if positions is None else start.where(positions[:, :1] == 0, resumed)
+
+
+def find_documents(given: dict[str, Any], cache: Cache | None) -> Documents | None:
+    """None if each row is one sequence. A step of one token never waits for the device."""
+    states = given.get("input_ids")
+    states = given.get("inputs_embeds") if states is None else states
+    if not isinstance(states, Tensor) or states.ndim < 2 or states.shape[1] == 0:
+        return None
+    tokens, stored = states.shape[1], getattr(cache, RESUMED, None)
+    if stored is None and (tokens == 1 or all(given.get(name) is None for name in _SIGNS)):
+        return None
+    past: Any = 0 if cache is None else cache.get_seq_length()
+    unread = is_in_graph(states)
+    if isinstance(past, Tensor):  # a static cache's, to which the layers will add in place
+        past = past.to(states.device, copy=True)
+    if stored is not None and tokens > 1 and not unread and past == 0:  # the cache was reset
+        stored = vars(cache)[RESUMED] = vars(cache)[INCOMPLETE] = None
+    if layer := getattr(cache, INCOMPLETE, None):
+        raise NotImplementedError(cannot_keep_apart(f"the cache of {layer}, for a further step"))
+
+    restarts, offsets = find_restarts(given, states, past), given.get("cu_seq_lens_q")
+    if stored is None and (
+        restarts is None or not (unread or offsets is not None or restarts.any())
+    ):
+        return None
+    if restarts is None:
+        restarts = states.new_zeros((len(states), tokens - 1), dtype=torch.bool)
+    mask = given.get("attention_mask")
+    documents = Documents(restarts, past, unread=unread, masked_by_caller=is_callers_pattern(mask))
+    # An encoder's ids may restart for the second sentence of a pair, which comes with a mask.
+    has_mask = isinstance(mask, Tensor)
+    documents.causal_only = has_mask or given.get("encoder_hidden_states") is not None
+    if isinstance(past, Tensor) or past != 0:
+        if stored is not None or not unread:
+            documents.resumed = first_document(given, states, past, stored)
+    elif not (unread and (has_mask or getattr(cache, "is_compileable", False))):
+        documents.offsets = documents.find_offsets() if offsets is None else offsets
+    return documents
+
+
+def remember(documents: Documents, cache: Cache, recurrent: list[torch.nn.Module]) -> None:
+    """Leaves on the cache what a further step needs, to continue the last document alone."""
+    if recurrent:
+        setattr(cache, INCOMPLETE, type(recurrent[0]).__name__)
+    elif documents.masked_by_caller or (documents.offsets is None and documents.resumed is None):
+        return
+    start, stored = documents.firsts()[:, -1:], getattr(cache, RESUMED, None)
+    if stored is not None and stored.shape == start.shape:
+        stored.copy_(start)  # a graph may hold its address
+    else:
+        setattr(cache, RESUMED, start.clone())
+
+
+def cache_among(values: Any) -> Cache | None:
+    return next((each for each in values if isinstance(each, Cache)), None)
+
+
+def call_in(documents: Documents | None, call: Callable[[], Any]) -> Any:
+    outer = running.documents
+    if documents is outer:
+        return call()
+    running.documents = documents
+    try:
+        return call()
+    finally:
+        running.documents, running.of_block = outer, None
+
+
+def call_with_documents(
+    call: Callable[..., Any], model: Any, args: Any, kwargs: dict[str, Any], attends: bool
+) -> Any:
+    """Calls a model. `attends` says whether its softmax attention is foveal's."""
+    kwargs.pop(KEYWORD, None)  # an inner model may have other tokens, and looks for itself
+    if running.documents is not None:
+        running.documents.reached.add(id(model))
+    names, takes_keywords = parameters_of(model)
+    given = dict(zip(names, args, strict=False)) | kwargs
+    cache, documents = cache_among(given.values()), None
+    if model.base_model is model and not is_image_or_audio_layer(model):
+        decides = attends and not is_callers_pattern(given.get("attention_mask"))
+        if decides or mixers.has_mixers(model):
+            documents = find_documents(given, cache)
+    name = type(model).__name__
+    if documents is not None and "position_ids" in given and "position_ids" not in names:
+        if not any(isinstance(child, PreTrainedModel) for child in model.children()):
+            documents.require_one(f"{name}, which takes no position_ids")
+        documents = None
+    if documents is None:
+        return call_in(None, lambda: call(model, *args, **kwargs))
+
+    recurrent = mixers.prepare(model, documents)
+    if takes_keywords:
+        kwargs[KEYWORD] = documents
+    output = call_in(documents, lambda: call(model, *args, **kwargs))
+    missed = [type(layer).__name__ for layer in recurrent if id(layer) not in documents.reached]
+    if missed or (attends and not documents.reached):
+        layer = missed[0] if missed else "attention"
+        documents.require_one(f"{name}, which passes no keywords to its {layer}")
+
+    if cache is None and isinstance(output, dict | tuple):
+        cache = cache_among(output.values() if isinstance(output, dict) else output)
+    if cache is not None and (attends or recurrent):
+        remember(documents, cache, recurrent)
+    return output
