@@ -10,10 +10,8 @@ import pytest
 from torch_support import torch
 from transformers_support import (
     GROUPED,
-    KIMI,
+    INDEXED,
     LINEAR,
-    QWEN,
-    QWEN_EXPERTS,
     TOKENS,
     Routed,
     assert_close,
@@ -28,16 +26,6 @@ from transformers_support import (
     with_long_memory,
 )
 
-# Their softmax layers attend to selected keys, which foveal does not serve.
-INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "hc_lowrank": 8}
-INDEXER |= {"indexer_budget": 64, "indexer_compress_ratio": 4}
-INDEXED = {
-    "qwen4_text": QWEN | INDEXER,
-    "qwen4_moe_text": QWEN_EXPERTS | INDEXER,
-    "qwen4_exp_text": QWEN_EXPERTS | INDEXER,
-    "glm5_next_text": KIMI
-    | {"qk_rope_head_dim": 0, "q_lora_rank": 16, "index_head_dim": 16, "index_n_heads": 2},
-}
 MINIMAX = GROUPED | {
     "sparse_attention_config": {"sparse_attention_freq": [1, 0]},
     "mlp_layer_types": ["dense"] * 2,
@@ -68,8 +56,7 @@ def test_linear_attention(kind):
 
 @pytest.mark.parametrize("kind", INDEXED)
 def test_linear_attention_beside_stock_softmax_layers(kind):
-    sizes = {name: size for name, size in INDEXED[kind].items() if name != "layer_types"}
-    config = config_of(kind, sizes | {"layer_types": ["linear_attention"] * 2})
+    config = config_of(kind, INDEXED[kind] | {"layer_types": ["linear_attention"] * 2})
     model = with_long_memory(transformers.AutoModel.from_config(config).eval())
     inputs = batch("right") | {"use_cache": False}
     with integration.route_delta_rule() as route:
@@ -84,12 +71,14 @@ def model_from_a_copy(monkeypatch, edit=lambda source: source):
     module = types.ModuleType("a_users_model")
     module.__package__, module.__file__ = original.__package__, original.__file__
     monkeypatch.setitem(sys.modules, module.__name__, module)
-    monkeypatch.setattr("transformers.utils.auto_docstring", lambda *own, **_: next(iter(own), id_))
+    monkeypatch.setattr(
+        "transformers.utils.auto_docstring", lambda *own, **_: next(iter(own), unchanged)
+    )
     exec(edit(Path(original.__file__).read_text()), vars(module))
     return with_long_memory(module.Qwen3NextModel(config_of("qwen3_next", LINEAR["qwen3_next"])))
 
 
-def id_(each):
+def unchanged(each):
     return each
 
 

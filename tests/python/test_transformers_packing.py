@@ -6,6 +6,7 @@ from torch_support import torch
 from transformers_support import (
     GROUPED,
     HYBRID,
+    INDEXED,
     LINEAR,
     SIZES,
     WINDOW,
@@ -13,6 +14,7 @@ from transformers_support import (
     assert_close,
     assert_same_output,
     batch,
+    config_of,
     linear_pair,
     packed,
     pair,
@@ -153,9 +155,22 @@ def test_the_callers_own_mask_does_not_stop_recurrent_layers_from_restarting(tex
     assert_close(got, alone(stock, texts))
 
 
-def test_a_routed_model_with_stock_softmax_layers(texts):
-    _, stock = models("qwen3_5_text")
-    assert_close(Routed(stock)(**collated(texts), use_cache=False).logits, alone(stock, texts))
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "kimi_linear"])
+def test_a_routed_model_with_stock_softmax_layers(kind, attention, texts):
+    _, stock = models(kind)
+    stock.set_attn_implementation(attention)
+    for options in COLLATORS.values():
+        assert_close(Routed(stock)(**collated(texts, **options)).logits, alone(stock, texts))
+
+
+@pytest.mark.parametrize("kind", INDEXED)
+def test_a_routed_model_with_an_indexer(kind, texts):
+    if not hasattr(transformers.masking_utils, "create_compression_mask"):
+        pytest.skip("these indexers know of no packing")
+    sizes = INDEXED[kind] | {"layer_types": ["linear_attention", "indexed_attention"]}
+    model = with_long_memory(transformers.AutoModel.from_config(config_of(kind, sizes)).eval())
+    assert_close(Routed(model)(**collated(texts))[0], alone(model, texts))
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])

@@ -51,6 +51,16 @@ LINEAR = {
     "qwen3_5_text": QWEN,
     "qwen3_5_moe_text": QWEN_EXPERTS,
 }
+# Their softmax layers attend to selected keys, which foveal does not serve.
+INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "hc_lowrank": 8}
+INDEXER |= {"indexer_budget": 64, "indexer_compress_ratio": 4}
+INDEXED = {
+    "qwen4_text": QWEN | INDEXER,
+    "qwen4_moe_text": QWEN_EXPERTS | INDEXER,
+    "qwen4_exp_text": QWEN_EXPERTS | INDEXER,
+    "glm5_next_text": KIMI
+    | {"qk_rope_head_dim": 0, "q_lora_rank": 16, "index_head_dim": 16, "index_n_heads": 2},
+}
 
 
 def config_of(kind, sizes):

@@ -114,13 +114,13 @@ def _rules_of(layer: torch.nn.Module) -> list[tuple[Any, str]]:
     return [
         (home, name)
         for home in _homes(layer)
-        for name in names_used_by(type(layer)) & vars(home).keys()
+        for name in names_used_by(layer) & vars(home).keys()
         if _is_rule(name, _stock.get((home, name), vars(home)[name]))
     ]
 
 
 def is_delta_layer(layer: torch.nn.Module) -> bool:
-    return bool(_rules_of(layer)) or any(map(_RULE.fullmatch, names_used_by(type(layer))))
+    return bool(_rules_of(layer)) or any(map(_RULE.fullmatch, names_used_by(layer)))
 
 
 def takes_offsets(layer: torch.nn.Module) -> bool:

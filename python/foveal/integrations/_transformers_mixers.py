@@ -24,7 +24,7 @@ _has_mixers: "weakref.WeakKeyDictionary[torch.nn.Module, bool]" = weakref.WeakKe
 
 
 def is_mixer(layer: torch.nn.Module) -> bool:
-    names = names_used_by(type(layer))
+    names = names_used_by(layer)
     if "ALL_ATTENTION_FUNCTIONS" in names:
         return False
     convolves = any(isinstance(child, torch.nn.Conv1d) for child in layer.children())
@@ -65,7 +65,7 @@ def _prepare(model: Any, documents: Documents) -> list[torch.nn.Module]:
     documents.unread = False
     documents.bounds = documents.find_offsets().tolist()
     for layer in layers:
-        type(layer).__call__ = call_by_document  # type: ignore[assignment, method-assign]
+        type(layer).__call__ = call_by_document  # type: ignore[method-assign]
         documents.mixers.add(id(layer))
     for block in model.modules():
         if isinstance(block, GradientCheckpointingLayer):
@@ -137,7 +137,7 @@ def _call_by_document(layer: Any, documents: Any, args: Any, kwargs: dict[str, A
         results = [call(start, end) for start, end in itertools.pairwise(bounds)]
     shapes = [(1, end - start) for start, end in itertools.pairwise(bounds)]
 
-    def joined(*parts: Any) -> Tensor | None:
+    def joined(*parts: Any) -> Any:
         if [tuple(getattr(part, "shape", ()))[:2] for part in parts] != shapes:
             return None  # a final state
         return torch.cat(parts, 1)[0].unflatten(0, documents.shape)

@@ -4,12 +4,13 @@ transformers looks for them only when there is no cache, and tells only softmax 
 """
 
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, PreTrainedModel
+from transformers import Cache, PreTrainedModel, masking_utils
 
 from foveal.integrations import _transformers_mixers as mixers
 from foveal.integrations._transformers_documents import (
@@ -78,7 +79,7 @@ def find_restarts(given: dict[str, Any], states: Tensor, past: int | Tensor) -> 
         return None
     if (offsets := given.get("cu_seq_lens_q")) is not None:
         return restarts_of_offsets(offsets.to(states.device), batch, tokens)
-    if (numbers := given.get("seq_idx")) is not None:
+    if isinstance(numbers := given.get("seq_idx"), Tensor):
         return (numbers.to(states.device).diff() != 0).expand(batch, -1)
     if (positions := text_positions(given, states)) is None:
         return None
@@ -147,6 +148,28 @@ def remember(documents: Documents, cache: Cache, recurrent: list[torch.nn.Module
         setattr(cache, RESUMED, start.clone())
 
 
+def for_stock_attention(model: Any, documents: Documents, given: dict[str, Any]) -> dict[str, Any]:
+    """The keywords that keep documents apart in a routed model's softmax layers, if not ours."""
+    config, (batch, tokens) = model.config, documents.shape
+    kinds = set(getattr(config, "layer_types", ()))
+    is_indexed = not kinds <= {"linear_attention", "full_attention", "sliding_attention"}
+    is_static = getattr(cache_among(given.values()), "is_compileable", False)
+    # An indexer reads the offsets of one row, and in transformers 5.17 none at all.
+    can_index = batch == 1 and hasattr(masking_utils, "create_compression_mask")
+    if given.get("attention_mask") is not None or is_static or (is_indexed and not can_index):
+        documents.require_one(f"the {config._attn_implementation} layers of {type(model).__name__}")
+    offsets = documents.find_offsets().int()
+    longest = max(end - start for start, end in itertools.pairwise(documents.bounds or ()))
+    keywords: dict[str, Any] = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+    keywords |= {"max_length_q": longest, "max_length_k": longest}
+    if not is_indexed:  # without a cache, transformers makes masks that keep them apart
+        states = offsets.new_empty((batch, tokens, 0), dtype=model.dtype)
+        positions = documents.places() - documents.firsts()
+        masks = masking_utils.create_masks_for_generate(config, states, None, None, positions)
+        keywords["attention_mask"] = masks
+    return keywords
+
+
 def cache_among(values: Any) -> Cache | None:
     return next((each for each in values if isinstance(each, Cache)), None)
 
@@ -185,6 +208,13 @@ def call_with_documents(
         return call_in(None, lambda: call(model, *args, **kwargs))
 
     recurrent = mixers.prepare(model, documents)
+    if (
+        recurrent
+        and not attends
+        and not documents.masked_by_caller
+        and not model.config.sub_configs
+    ):
+        args, kwargs = (), given | for_stock_attention(model, documents, given)
     if takes_keywords:
         kwargs[KEYWORD] = documents
     output = call_in(documents, lambda: call(model, *args, **kwargs))

@@ -133,7 +133,7 @@ def _load_and_note_source(
     return transformer
 
 
-WanTransformer3DModel.from_single_file = classmethod(_load_and_note_source)  # type: ignore[assignment, method-assign]
+WanTransformer3DModel.from_single_file = classmethod(_load_and_note_source)  # type: ignore[arg-type]
 
 
 def _require_wan(transformer: object) -> None:

@@ -168,7 +168,7 @@ def attention_forward(
             documents.require_one("a layer with block_indices")
         states = (query, key, value)
         places = (kwargs.get(blocks.KEY_COUNTS), kwargs.get("position_ids"))
-        passed = {"scaling": scaling, "deterministic": deterministic}
+        passed: dict[str, Any] = {"scaling": scaling, "deterministic": deterministic}
         out = attend_to_blocks(module, states, attention_mask, block_indices, *places, **passed)
         return out, None
 
@@ -283,7 +283,7 @@ def choose_implementation(model: PreTrainedModel, *args: Any, **kwargs: Any) -> 
     return chosen
 
 
-PreTrainedModel.__call__ = call_model  # type: ignore[assignment, method-assign]
+PreTrainedModel.__call__ = call_model  # type: ignore[method-assign]
 PreTrainedModel.get_correct_attn_implementation = choose_implementation  # type: ignore[assignment, method-assign]
 AttentionInterface.register(NAME, attention_forward)
 AttentionMaskInterface.register(NAME, mask_forward)
