@@ -18,6 +18,7 @@ from transformers_support import (
     integration,
     packed,
     pair,
+    seeded_inference,  # noqa: F401
     transformers,
 )
 
@@ -40,13 +41,6 @@ ENCODERS = {
     "bert": SIZES,
     "modernbert": SIZES | {"local_attention": WINDOW, "cls_token_id": 1, "sep_token_id": 2},
 }
-
-
-@pytest.fixture(autouse=True)
-def seeded_inference():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
 
 
 @pytest.fixture

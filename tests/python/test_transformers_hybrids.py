@@ -22,6 +22,7 @@ from transformers_support import (
     integration,
     linear_pair,
     pair,
+    seeded_inference,  # noqa: F401
     transformers,
     with_long_memory,
 )
@@ -36,13 +37,6 @@ MINIMAX = GROUPED | {
     "index_block_size": 4,
     "index_topk_blocks": 2,
 }
-
-
-@pytest.fixture(autouse=True)
-def seeded_inference():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
 
 
 @pytest.mark.parametrize("kind", LINEAR)
@@ -99,6 +93,21 @@ def test_a_rule_that_cannot_be_routed_is_refused_by_name(monkeypatch):
     )
     with pytest.raises(NotImplementedError, match="cannot serve Qwen3NextGatedDeltaNet"):
         Routed(model.eval())(**batch("none"))
+
+
+@pytest.mark.filterwarnings("ignore:__package__")
+def test_flas_function_is_routed_under_any_name(monkeypatch):
+    def chunk_gated_delta_rule(*_args, **_kwargs):
+        raise AssertionError("FLA's function was called")
+
+    chunk_gated_delta_rule.__module__ = "fla.ops.gated_delta_rule.chunk"
+    call = "= torch_chunk_gated_delta_rule("
+    model = model_from_a_copy(monkeypatch, lambda source: source.replace(call, "= scan(")).eval()
+    module, inputs = sys.modules["a_users_model"], batch("none")
+    module.scan = module.torch_chunk_gated_delta_rule
+    expected = model(**inputs)[0]
+    module.scan = chunk_gated_delta_rule
+    assert_close(Routed(model)(**inputs)[0], expected)
 
 
 def test_a_route_that_served_no_call_says_so():

@@ -18,6 +18,7 @@ from transformers_support import (
     linear_pair,
     packed,
     pair,
+    seeded_inference,  # noqa: F401
     transformers,
     with_long_memory,
 )
@@ -55,15 +56,8 @@ COLLATORS = {
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-@pytest.fixture(autouse=True)
-def seeded_inference():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
-
-
 @pytest.fixture
-def texts(seeded_inference):
+def texts():
     return [torch.randint(1, 64, (length,)) for length in LENGTHS]
 
 

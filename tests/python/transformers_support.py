@@ -63,6 +63,13 @@ INDEXED = {
 }
 
 
+@pytest.fixture(autouse=True)
+def seeded_inference():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
 def config_of(kind, sizes):
     if kind not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {kind}")

@@ -104,32 +104,32 @@ def _route(owner: Any) -> None:
             vars(owner)[name] = replacement
 
 
-def _homes(layer: torch.nn.Module) -> list[Any]:
-    """Where a layer may find its functions."""
-    names = {base.__module__ for base in type(layer).__mro__ if "forward" in vars(base)}
-    return [layer, *(sys.modules[name] for name in names if name in sys.modules)]
+def _homes(layer_class: type) -> list[Any]:
+    """The Python modules in which a layer looks up its functions."""
+    names = {base.__module__ for base in layer_class.__mro__ if "forward" in vars(base)}
+    return [sys.modules[name] for name in names if name in sys.modules]
 
 
-def _rules_of(layer: torch.nn.Module) -> list[tuple[Any, str]]:
+def _homes_of_rules(layer_class: type) -> list[Any]:
     return [
-        (home, name)
-        for home in _homes(layer)
-        for name in names_used_by(layer) & vars(home).keys()
+        home
+        for home in _homes(layer_class)
+        for name in names_used_by(layer_class) & vars(home).keys()
         if _is_rule(name, _stock.get((home, name), vars(home)[name]))
     ]
 
 
-def is_delta_layer(layer: torch.nn.Module) -> bool:
-    return bool(_rules_of(layer)) or any(map(_RULE.fullmatch, names_used_by(layer)))
+def calls_a_rule(layer_class: type) -> bool:
+    is_named = any(map(_RULE.fullmatch, names_used_by(layer_class)))
+    return is_named or bool(_homes_of_rules(layer_class))
 
 
 def takes_offsets(layer: torch.nn.Module) -> bool:
     """Whether one call with `cu_seq_lens_q` keeps documents apart, as in transformers' layers."""
-    places = _rules_of(layer)
-    return bool(places) and all(
-        getattr(home, "__name__", "").startswith("transformers.models.")
-        and (home, _CONVOLUTION) in _stock
-        for home, _ in places
+    homes = _homes_of_rules(type(layer))
+    return bool(homes) and all(
+        home.__name__.startswith("transformers.models.") and (home, _CONVOLUTION) in _stock
+        for home in homes
     )
 
 
@@ -141,9 +141,9 @@ def call_routed(call: Callable[[], Any], model: torch.nn.Module) -> Any:
     """On a model's first call, routes its layers wherever their code is, and checks that."""
     if torch.compiler.is_compiling() or model in _checked:
         return call()
-    layers = [layer for layer in model.modules() if is_delta_layer(layer)]
+    layers = [layer for layer in model.modules() if calls_a_rule(type(layer))]
     for layer in layers:
-        for home in _homes(layer):
+        for home in (layer, *_homes(type(layer))):
             _route(home)
     route = next(iter(_routes))
     before = route.calls

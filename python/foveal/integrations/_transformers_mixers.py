@@ -23,12 +23,18 @@ _PACKING_KEYWORDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_leng
 _has_mixers: "weakref.WeakKeyDictionary[torch.nn.Module, bool]" = weakref.WeakKeyDictionary()
 
 
-def is_mixer(layer: torch.nn.Module) -> bool:
-    names = names_used_by(layer)
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def role_of(layer_class: type) -> str:
+    names = names_used_by(layer_class)
     if "ALL_ATTENTION_FUNCTIONS" in names:
-        return False
+        return "attention"
+    return "mixer" if names & _STATEFUL_CALLS or delta.calls_a_rule(layer_class) else "other"
+
+
+def is_mixer(layer: torch.nn.Module) -> bool:
+    role = role_of(type(layer))
     convolves = any(isinstance(child, torch.nn.Conv1d) for child in layer.children())
-    return convolves or delta.is_delta_layer(layer) or bool(names & _STATEFUL_CALLS)
+    return bool(role == "mixer" or (role == "other" and convolves))
 
 
 def mixers_in(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
@@ -38,10 +44,11 @@ def mixers_in(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
             yield from [child] if is_mixer(child) else mixers_in(child)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def has_mixers(model: Any) -> bool:
+    if torch.compiler.is_compiling():
+        return bool(list(mixers_in(model)))
     if model not in _has_mixers:
-        _has_mixers[model] = any(True for _ in mixers_in(model))
+        _has_mixers[model] = bool(list(mixers_in(model)))
     return _has_mixers[model]
 
 

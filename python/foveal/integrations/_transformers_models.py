@@ -67,13 +67,9 @@ def refuse_in_class_tables(model: Any, implementation: str) -> None:
             table.setdefault(implementation, refuse)
 
 
-def names_used_by(layer: Any) -> frozenset[str]:
-    """The globals and attributes that a layer's methods mention."""
-    return _names_in_class(layer.__class__)
-
-
 @functools.cache
-def _names_in_class(layer_class: type) -> frozenset[str]:
+def names_used_by(layer_class: type) -> frozenset[str]:
+    """The globals and attributes that the methods of a layer's class mention."""
     bases = [base for base in layer_class.__mro__ if not base.__module__.startswith("torch.")]
     members = (each for base in bases for each in vars(base).values())
     methods = (inspect.unwrap(each) for each in members if inspect.isfunction(each))
