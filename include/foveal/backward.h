@@ -24,6 +24,9 @@ struct AttentionGradients {
   std::optional<Tensor> d_sinks{};  // fp32
 
   bool deterministic = false;  // repeat bit for bit, which is slower on some GPUs
+
+  // For a share of the keys: the merged state's. They keep the sum that a huge LSE has lost.
+  std::optional<RowStatistics> statistics{};
 };
 
 struct VideoGradients {

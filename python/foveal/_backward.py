@@ -23,12 +23,12 @@ from foveal._video import TILING_NAMES, TILING_OPTIONS, VIDEO, full_gate, tiling
 _GRADIENTS = ("d_q", "d_k", "d_v")
 ATTENTION_BACKWARD = Operation(
     "attention_backward",
-    (*ATTENTION.inputs[: -len(SCALES)], "out", "lse", "d_out", "d_lse"),
+    (*ATTENTION.inputs[: -len(SCALES)], "out", "lse", "d_out", "d_lse", "row_max", "row_sum"),
     (*_GRADIENTS, "d_sinks"),
     f"{OPTIONS}, bool deterministic",
     order=(
-        *FIRST_ARGUMENTS, "d_out", "d_lse", *_GRADIENTS, "d_sinks", "deterministic", "stream",
-        "allocate", *LAST_ARGUMENTS,
+        *FIRST_ARGUMENTS, "d_out", "d_lse", *_GRADIENTS, "d_sinks", "deterministic", "row_max",
+        "row_sum", "stream", "allocate", *LAST_ARGUMENTS,
     ),
 )  # fmt: skip
 VIDEO_BACKWARD = Operation(
@@ -66,6 +66,8 @@ def attention_backward(
     lse: Array,
     *,
     d_lse: Array | None = None,
+    row_max: Array | None = None,
+    row_sum: Array | None = None,
     causal: bool = False,
     window: Window | None = None,
     q_offset: int | None = None,
@@ -89,6 +91,9 @@ def attention_backward(
             gradients are these keys' share.
         lse: the forward call's, from `return_lse=True`.
         d_lse: the loss's gradient with respect to the LSE, fp32.
+        row_max: with `row_sum`, those of the merged `State` when k is a share of the keys. They
+            keep the sum that a huge LSE has lost.
+        row_sum: see `row_max`.
         deterministic: repeat bit for bit on a GPU too, which may be slower.
         grad_dtype: float32, or the inputs' type, which is the default.
         grads: buffers (d_q, d_k, d_v) of one such type, which are overwritten.
@@ -102,7 +107,7 @@ def attention_backward(
         softcap=softcap, sinks=sinks, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k,
         q_lens=q_lens, kv_lens=kv_lens,
     )  # fmt: skip
-    inputs = (*call.inputs[: -len(SCALES)], out, lse, d_out, d_lse)
+    inputs = (*call.inputs[: -len(SCALES)], out, lse, d_out, d_lse, row_max, row_sum)
     options = (*call.options, deterministic)
     if grads is None and takes_op(inputs):
         d_q, d_k, d_v, d_sinks = ATTENTION_BACKWARD.compute(

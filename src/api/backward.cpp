@@ -109,6 +109,11 @@ void run(const AttentionArgs& forward, const AttentionGradients& gradients,
   if (gradients.d_lse) {
     problem.d_lse = read_scalars("d_lse", *gradients.d_lse, call.out_shape(), outputs);
   }
+  if (const auto& statistics = gradients.statistics) {
+    SoftmaxOutputs& results = attention.outputs;
+    results.row_max = read_scalars("row_max", statistics->row_max, call.out_shape(), outputs);
+    results.row_sum = read_scalars("row_sum", statistics->row_sum, call.out_shape(), outputs);
+  }
   const Backend backend = call.finish(outputs, context);
 
   if (call.q.empty() && call.k.empty() && problem.d_sinks == nullptr) return;

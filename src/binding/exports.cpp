@@ -123,7 +123,8 @@ void attention_backward(Arguments& arguments, TVMFFIAny& /*result*/) {
                                      .d_k = arguments.tensor("d_k"),
                                      .d_v = arguments.tensor("d_v"),
                                      .d_sinks = arguments.optional_tensor("d_sinks"),
-                                     .deterministic = arguments.flag("deterministic")};
+                                     .deterministic = arguments.flag("deterministic"),
+                                     .statistics = read_statistics(arguments)};
   CallerContext caller(arguments, args.q.device);
   args.block_mask = read_block_mask(arguments);
   foveal::attention_backward(args, gradients, caller.context());

@@ -3,7 +3,7 @@
 // With P = exp(logits - lse) over the visible keys, and delta = d_out . out - d_lse for each row:
 //   d_v = P^T d_out      dS = P * (d_out v^T - delta) * d logit / d score
 //   d_q = dS k           d_k = dS^T q           d_sinks = -sum of exp(sink - lse) * delta
-// Rows that see no key, and keys that no row sees, get zeros.
+// Rows that see no key, and keys that no row sees, get zeros. For a large LSE, see large_lse.h.
 #pragma once
 
 #include "core/attention_problem.h"
@@ -19,12 +19,18 @@ struct InputGradients {
 };
 
 struct BackwardProblem {
-  AttentionProblem attention{};  // never FP8; `outputs` has out and the LSE, which are only read
-  Rows d_out{};                  // of out's type
-  RowScalars d_lse{};            // 0 if absent
+  // Never FP8. `outputs` is only read. Its `out` is normalised, even with row statistics.
+  AttentionProblem attention{};
+  Rows d_out{};        // of out's type
+  RowScalars d_lse{};  // 0 if absent
   InputGradients gradients{};
   float* d_sinks = nullptr;  // [heads], adjacent, if wanted
   bool deterministic = false;
+
+  // A back end's scratch.
+  RowScalars sink_shares{};  // each row's term of d_sinks
+  // A power of two that each row of d_out was divided by to fit fp16, and that its weights make up.
+  RowScalars lifts{};
 };
 
 struct VideoBackwardProblem {

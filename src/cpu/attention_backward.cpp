@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <limits>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -159,17 +160,24 @@ void clear_unowned(const Rows& gradient, RowsShape shape, const IndexVector& off
 
 }  // namespace
 
-void attention_backward(const BackwardProblem& problem) {
+void attention_backward(const BackwardProblem& call) {
+  BackwardProblem problem = call;
   const AttentionProblem& attention = problem.attention;
   const InputGradients& gradients = problem.gradients;
   with_scratch("attention_backward", [&] {
+    const RowsShape shape = attention.out_shape();
+    const RowsShape scalars{shape.batch, shape.tokens, shape.heads, 1};
+    std::vector<float> sink_shares;
+    if (problem.d_sinks != nullptr) {
+      sink_shares.assign(scalars.rows(), std::numeric_limits<float>::quiet_NaN());
+      problem.sink_shares = {sink_shares.data(), scalars.contiguous_strides()};
+    }
     Plan(problem).run();
     clear_unowned(gradients.q, attention.q_shape(), attention.cu_seqlens_q, attention.batch);
     clear_unowned(gradients.k, attention.k_shape(), attention.cu_seqlens_k, attention.batch);
     clear_unowned(gradients.v, attention.v_shape(), attention.cu_seqlens_k, attention.batch);
     if (problem.d_sinks == nullptr) return;
     const Kernels& kernels = chosen_kernels();
-    const RowsShape shape = attention.out_shape();
     parallel_for(attention.heads,
                  threads_for(kKeyReadRows * static_cast<double>(shape.rows()) * shape.width),
                  [&](std::int64_t head) {

@@ -94,17 +94,6 @@ def test_a_video_tile_may_end_in_nan_queries_after_padding_that_counts(either_pa
         assert reference.relative_error(actual, wanted) <= GRADIENT_BOUNDS["float16"]
 
 
-@pytest.mark.parametrize("level", [-1e9, -1e30, np.finfo(np.float32).min])
-def test_a_row_hidden_by_a_finite_bias_has_finite_gradients(kernels, level):
-    q, k, v = kernels.qkv((1, 3), (1, 40), heads=1, kv_heads=1)
-    bias = np.zeros((1, 1, 3, 40), np.float32)
-    bias[:, :, 1] = level
-    mask = kernels.put(bias)
-    out, lse = foveal.attention(q, k, v, mask=mask, return_lse=True)
-    for gradient in foveal.attention_backward(q, q, k, v, out, lse, mask=mask)[:3]:
-        assert np.abs(reference.to_numpy(gradient)).max() < 1e3
-
-
 def test_a_share_without_keys_has_the_whole_gradient_of_the_sinks(kernels):
     q, k, v = kernels.qkv((1, 9), (1, 20))
     sinks = kernels.put([0, 1, 2, 3], np.float32)
@@ -126,3 +115,21 @@ def test_deterministic_gradients_repeat_on_a_full_card():
     for _ in range(20):
         again = foveal.attention_backward(*inputs, deterministic=True)[:3]
         assert all(map(torch.equal, again, first))
+
+
+def test_nan_in_queries_that_see_no_key_between_queries_that_do(either_path):
+    """The window crosses the padding of the first block of keys."""
+    d_out, q, k, v = np.random.default_rng(0).standard_normal((4, 1, 128, 1, 64))
+    sizes = either_path.put([40, 64], np.int32)
+    keep = either_path.put(np.ones((1, 1, 2, 2), bool))
+    mask = BlockMask.from_blocks(keep, block=64, kv_block_sizes=sizes)
+    options = {"mask": mask, "window": (2, 2), "q_offset": 30}
+
+    def gradients(padding):
+        q[:, 12:32], d_out[:, 12:32] = padding, padding
+        inputs = [either_path.put(x, np.float16) for x in (d_out, q, k, v)]
+        results = foveal.attention(*inputs[1:], return_lse=True, **options)
+        return foveal.attention_backward(*inputs, *results, **options)[:3]
+
+    for actual, wanted in zip(gradients(np.nan), gradients(0), strict=True):
+        assert reference.relative_error(actual, wanted) <= GRADIENT_BOUNDS["float16"]

@@ -1,5 +1,6 @@
 """Ulysses and ring attention on several processes, against fp64 on the whole sequence in one."""
 
+import functools
 import itertools
 from types import SimpleNamespace
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import foveal
+import large_logits
 from foveal import reference
 from torch_support import coin_flips, gaussians, torch
 
@@ -162,6 +164,31 @@ def test_ring(on_ranks, case):
 @pytest.mark.parametrize("case", SHARED_CASES | ULYSSES_CASES)
 def test_ulysses(on_ranks, case):
     on_ranks(check_attention, method="ulysses", **(SHARED_CASES | ULYSSES_CASES)[case])
+
+
+def check_huge_scores(group, device):
+    """Every score is 3072^2 * 8, and ranks hold unequal numbers of keys."""
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    d_out, q, k, v = large_logits.inputs(device, dtype, 61, 61)
+    q, k = torch.full_like(q, 3072), torch.full_like(k, 3072)
+    options = {"causal": True, "sinks": torch.tensor([8 * 3072.0**2, 1], device=device)}
+    shards = divided(61, "ragged", group)
+    local = large_logits.differentiate(
+        functools.partial(distributed.ring_attention, shards=shards, return_lse=True),
+        *map(shards.shard, (d_out, q, k, v)),
+        **options,
+    )
+    actual = {name: shards.gather(local[name]) for name in ("out", "k", "v")}
+    actual["sinks"] = summed(local["sinks"], group)
+    d_q = shards.gather(local["q"])
+    expected = large_logits.differentiate(large_logits.math_attention, d_out, q, k, v, **options)
+    large_logits.assert_match(actual, expected, dtype)
+    # The keys' mean cancels in d_q, so its rounding is measured against d_k.
+    assert (d_q - expected["q"]).norm() <= BOUNDS[dtype][1] * expected["k"].norm()
+
+
+def test_ring_with_huge_scores(on_ranks):
+    on_ranks(check_huge_scores)
 
 
 def check_video(group, device, gate_per_token):

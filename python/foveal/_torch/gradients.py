@@ -12,7 +12,7 @@ def attention(call: Call, d_out: Tensor | None, d_lse: Tensor | None) -> dict[st
     if d_out is None:
         d_out = torch.zeros_like(call.out)
     d_q, d_k, d_v, d_sinks = call_by_name(
-        "attention_backward", call, d_out=d_out, d_lse=d_lse, dtype=None
+        "attention_backward", call, d_out=d_out, d_lse=d_lse, row_max=None, row_sum=None, dtype=None
     )
     return {"q": d_q, "k": d_k, "v": d_v, "sinks": None if call.sinks is None else d_sinks}
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foveal._operation import TORCH_OPS
 from foveal._state import launch_merge
 from foveal._torch import registry
 from foveal._torch.registry import Call
@@ -50,25 +51,29 @@ def _state_gradients(
     call: Call, d_acc: Tensor | None, _: Tensor | None, d_sum: Tensor | None
 ) -> dict[str, Any]:
     d_sum = torch.zeros_like(call.row_sum) if d_sum is None else d_sum
-    return _gradients(call, call.row_max, d_acc, d_sum)
+    return _gradients(call, call.row_max, 1.0, d_acc, d_sum)
 
 
 def _output_gradients(call: Call, d_out: Tensor | None, d_lse: Tensor | None) -> dict[str, Any]:
-    """Against the LSE as its maximum, the merged state is (out, 1)."""
+    """Once divided by its sum, the merged state is (out, 1)."""
+    top, total = per_row(call.states[0]), per_row(call.states[0])  # a huge LSE has lost the sum
+    TORCH_OPS["merge_into"](call.states, call.sinks, None, None, top, total)
     d_sum = torch.zeros_like(call.lse) if d_lse is None else d_lse
     if d_out is None or call.dtype is None:
-        return _gradients(call, call.lse, None, d_sum)
+        return _gradients(call, top, total, None, d_sum)
     d_out = d_out.float()
-    return _gradients(call, call.lse, d_out, d_sum - (d_out * call.out).sum(-1))
+    return _gradients(call, top, total, d_out, d_sum - (d_out * call.out).sum(-1))
 
 
-def _gradients(call: Call, top: Tensor, d_acc: Tensor | None, d_sum: Tensor) -> dict[str, Any]:
-    """The merged acc and row_sum are the states', each weighted by exp(row_max - top)."""
+def _gradients(
+    call: Call, top: Tensor, total: Tensor | float, d_acc: Tensor | None, d_sum: Tensor
+) -> dict[str, Any]:
+    """The merged acc and row_sum are the states', each weighted by exp(row_max - top) / total."""
     gradients: list[Tensor | None] = []
     for first in range(0, len(call.states), 3):
         acc, row_max, row_sum = call.states[first : first + 3]
         needs_acc, needs_max, needs_sum = call.needs_gradient["states"][first : first + 3]
-        weighted = _weighting(row_max, row_sum != 0, top)
+        weighted = _weighting(row_max, row_sum != 0, top, total)
         d_weight = d_sum * row_sum
         if needs_max and d_acc is not None:
             d_weight = d_weight + (d_acc * acc).sum(-1)
@@ -79,13 +84,15 @@ def _gradients(call: Call, top: Tensor, d_acc: Tensor | None, d_sum: Tensor) -> 
         ]
     if not call.needs_gradient["sinks"]:
         return {"states": gradients}
-    d_sinks = _weighting(call.sinks.float(), True, top)(d_sum).sum_to_size(call.sinks.shape)
+    d_sinks = _weighting(call.sinks.float(), True, top, total)(d_sum).sum_to_size(call.sinks.shape)
     return {"states": gradients, "sinks": d_sinks}
 
 
-def _weighting(row_max: Tensor, has_sum: Tensor | bool, top: Tensor) -> Callable[..., Tensor]:
+def _weighting(
+    row_max: Tensor, has_sum: Tensor | bool, top: Tensor, total: Tensor | float
+) -> Callable[..., Tensor]:
     """Multiplies by a state's weights. A row of no weight gives 0, whatever it holds."""
-    weights = torch.where(~row_max.isinf() & has_sum, (row_max - top).exp(), 0)
+    weights = torch.where(~row_max.isinf() & has_sum, (row_max - top).exp() / total, 0)
 
     def weighted(values: Tensor, per_row: bool = True) -> Tensor:
         factor = weights if per_row else weights[..., None]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -112,37 +112,40 @@ def _visits(k: Tensor, v: Tensor, plan: RingPlan) -> Iterator[tuple[int, Tensor,
     yield last, k, v
 
 
+class _Results(NamedTuple):
+    out: Tensor
+    lse: Tensor
+    row_max: Tensor  # with the sum, what a huge LSE cannot hold
+    row_sum: Tensor
+
+
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, plan: RingPlan, options: dict[str, Any]
-) -> tuple[Tensor, Tensor]:
+) -> _Results:
     places = [place for place, _ in plan.queries.local_spans(plan.queries.rank)]
     states: list[list[foveal.State]] = [[] for _ in places]  # at most two for each span of rows
     for step, keys, values in _visits(k, v, plan):
         for call in plan.calls(step):
-            out, lse = foveal.attention(
-                q[:, call.rows],
-                keys[:, call.keys],
-                values[:, call.keys],
-                return_lse=True,
-                out_dtype=torch.float32,
-                **call.options,
-                **options,
+            state = foveal.attention_state(
+                q[:, call.rows], keys[:, call.keys], values[:, call.keys], **call.options, **options
             )
             for place, parts in zip(places, states, strict=True):
                 if call.rows.start <= place.start < call.rows.stop:
                     if len(parts) == 2:
                         parts[:] = [foveal.merge(parts)]
                     rows = slice(place.start - call.rows.start, place.stop - call.rows.start)
-                    parts.append(foveal.State.from_output(out[:, rows], lse[:, rows]))
+                    arrays = state.acc, state.row_max, state.row_sum
+                    parts.append(foveal.State(*(x[:, rows] for x in arrays)))
 
     out = q.new_empty(*q.shape[:-1], v.shape[-1])
-    lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
+    lse, row_max, row_sum = (q.new_empty(q.shape[:-1], dtype=torch.float32) for _ in range(3))
     for place, parts in zip(places, states, strict=True):
         if not parts:  # these rows see no key
             nothing = torch.zeros_like(out[:, place]), torch.full_like(lse[:, place], -math.inf)
             parts.append(foveal.State.from_output(*nothing))
         merge_into(parts, sinks=sinks, out=out[:, place], lse=lse[:, place])
-    return out, lse
+        merge_into(parts, sinks=sinks, row_max=row_max[:, place], row_sum=row_sum[:, place])
+    return _Results(out, lse, row_max, row_sum)
 
 
 @untraced
@@ -154,7 +157,7 @@ def _backward(
     The fp32 sums for K and V follow them round the ring, a step behind, and a last hop takes them
     home. So they too travel while a kernel runs.
     """
-    q, k, v, out, lse = saved
+    q, k, v, out, lse, row_max, row_sum = saved
     d_q = torch.zeros_like(q, dtype=torch.float32)
     if torch.are_deterministic_algorithms_enabled():
         options = options | {"deterministic": True}
@@ -170,6 +173,8 @@ def _backward(
                 out[:, rows],
                 lse[:, rows],
                 d_lse=d_lse[:, rows],
+                row_max=row_max[:, rows],
+                row_sum=row_sum[:, rows],
                 grad_dtype=torch.float32,
                 **visibility,
                 **options,
@@ -186,11 +191,10 @@ def _backward(
     return d_q.to(q.dtype), d_k.to(k.dtype), d_v.to(v.dtype)
 
 
-def _sinks_gradient(
-    sinks: Tensor, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor
-) -> Tensor:
+def _sinks_gradient(sinks: Tensor, results: _Results, d_out: Tensor, d_lse: Tensor) -> Tensor:
     """These rows' share. It is found here since the steps would each count it again."""
-    weights = (sinks.float() - lse).exp().where(lse > -math.inf, 0)
+    out, _, row_max, row_sum = results
+    weights = ((sinks.float() - row_max).exp() / row_sum).where(row_sum != 0, 0)
     terms = d_lse - (d_out.float() * out).sum(-1)
     return (weights * terms).sum((0, 1)).to(sinks.dtype)
 
@@ -206,10 +210,10 @@ class _RingAttention(torch.autograd.Function):
         plan: RingPlan,
         options: dict[str, Any],
     ) -> tuple[Tensor, Tensor]:
-        out, lse = _forward(q, k, v, sinks, plan, options)
-        ctx.save_for_backward(q, k, v, out, lse, sinks)
+        results = _forward(q, k, v, sinks, plan, options)
+        ctx.save_for_backward(q, k, v, *results, sinks)
         ctx.plan, ctx.options = plan, options
-        return out, lse
+        return results.out, results.lse
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -218,5 +222,5 @@ class _RingAttention(torch.autograd.Function):
         d_out, d_lse = (each.contiguous() for each in gradients)
         d_sinks = None
         if ctx.needs_input_grad[3]:
-            d_sinks = _sinks_gradient(sinks, saved[3], saved[4], d_out, d_lse)
+            d_sinks = _sinks_gradient(sinks, _Results(*saved[3:]), d_out, d_lse)
         return *_backward(saved, d_out, d_lse, ctx.plan, ctx.options), d_sinks, None, None

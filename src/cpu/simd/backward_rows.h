@@ -10,9 +10,11 @@
 #include <cstring>
 
 #include "core/backward_problem.h"
+#include "core/large_lse.h"
 #include "cpu/kernels.h"
 #include "cpu/simd/elements.h"
 #include "cpu/simd/panel.h"
+#include "cpu/simd/row_measure.h"
 #include "cpu/simd/softmax.h"
 #include "cpu/simd/task_rows.h"
 
@@ -55,6 +57,7 @@ inline float output_product(const float* d_out, const float* out, int width) {
   return across_lanes(sums, [](Floats a, Floats b) { return a + b; })[0];
 }
 
+// Rows whose LSE is large have left their shares, and the others' are NaN.
 inline float sink_gradient(const BackwardProblem& problem, int head) {
   const AttentionProblem& attention = problem.attention;
   const bool packed =
@@ -67,6 +70,10 @@ inline float sink_gradient(const BackwardProblem& problem, int head) {
   for (int batch = 0; batch < (packed ? 1 : attention.batch); ++batch) {
     for (int token = 0; token < attention.q_tokens; ++token) {
       const RowIndex row{batch, token, head};
+      if (const float share = scalar_of(problem.sink_shares, row); !__builtin_isnan(share)) {
+        sum += share;
+        continue;
+      }
       convert_row(problem.d_out, row, attention.value_dim, d_out);
       convert_row(attention.outputs.out, row, attention.value_dim, out);
       const float delta =
@@ -90,6 +97,7 @@ class BackwardKernel {
     if (live_count_ > 0) {
       load_rows();
       const KeyRange keys = rows_.seen_by_any(0, live_count_);
+      if (has_large_lse(0, live_count_)) refine_terms(keys);
       for_each_piece<kTileKeys>(keys, [&](KeyRange tile) {
         upcoming_ = KeyRange{tile.end, tile.end + kTileKeys}.within(keys);
         attend_tile(tile);
@@ -150,6 +158,78 @@ class BackwardKernel {
     // A row that the loss ignores may be padding that holds NaN, so it is hidden like a masked one.
     const bool counts = any(has_gradient) || d_lse != 0;
     lse_[place] = counts ? scalar_of(attention.outputs.lse, index) : -kInfinity;
+    references_[place] = 0;
+  }
+
+  [[nodiscard]] bool has_large_lse(int first_row, int count) const {
+    const float largest = largest_plain_lse(problem_->attention.q.dtype);
+    for (int row = first_row; row < first_row + count; ++row) {
+      if (__builtin_fabsf(lse_[row]) > largest && !__builtin_isinf(lse_[row])) return true;
+    }
+    return false;
+  }
+
+  // Gives the rows whose LSE is large new terms.
+  [[gnu::noinline]] void refine_terms(KeyRange keys) {
+    const FloatVector& sinks = problem_->attention.sinks;
+    for (int first = 0; first < live_count_; first += kLanes) {
+      Floats logits = splat(-kInfinity);
+      for (int lane = 0; sinks.data != nullptr && lane < kLanes; ++lane) {
+        logits[lane] =
+            element_of(sinks, rows_.query_index(smaller(first + lane, live_count_ - 1)).head);
+      }
+      measures_[first / kLanes].start(logits);
+    }
+    upcoming_ = {};
+    for_each_piece<kTileKeys>(keys, [&](KeyRange tile) { measure_tile(tile); });
+    for (int row = 0; row < live_count_; ++row) {
+      if (has_large_lse(row, 1)) refine_row(row);
+    }
+  }
+
+  void measure_tile(KeyRange tile) {
+    convert_keys(tile);
+    float norms[kTileKeys];
+    for (int key = 0; key < tile.size(); ++key) norms[key] = norm_of(k_tile_[key], k_.width);
+    for (int first = 0; first < live_count_; first += kPanelRows) {
+      const int count = smaller(kPanelRows, live_count_ - first);
+      if (!has_large_lse(first, count) || !prepare_panel(first, count, tile)) continue;
+      with_count<kPanelVectors>((count + kLanes - 1) / kLanes, [&]<int kVectors>(Count<kVectors>) {
+        multiply_panel<kVectors>(first, tile.size());
+        for (int v = 0, place = first / kLanes; v < kVectors; ++v, ++place) {
+          if (problem_->attention.softcap > 0) cap_scores(place, tile.size());
+          mask_.apply(v, weights_, place);
+          measures_[place].add(weights_, d_scores_, place, norms, tile.size());
+        }
+      });
+    }
+  }
+
+  void refine_row(int row) {
+    const AttentionProblem& attention = problem_->attention;
+    const RowIndex index = rows_.query_index(row);
+    const RowMeasure& measure = measures_[row / kLanes];
+    const float query_norm = __builtin_fabsf(attention.scale) * norm_of(q_[row], k_.width);
+    const MeasuredRow measured = measure.row(row % kLanes, query_norm, k_.width);
+    if (measured.own.maximum == -kInfinity) return;
+
+    const SoftmaxOutputs& given = attention.outputs;
+    const RowDivisor divisor =
+        given.row_sum.data == nullptr
+            ? divisor_from_lse(measured, lse_[row])
+            : divisor_from_statistics(measured, {scalar_of(given.row_max, index),
+                                                 __builtin_logf(scalar_of(given.row_sum, index))});
+    references_[row] = measured.own.maximum;
+    lse_[row] = divisor.log_sum;
+    // The rounding of `out` would keep dS from summing to 0, which huge keys magnify.
+    if (divisor.is_whole) {
+      delta_[row] = measure.output_product(row % kLanes) - scalar_of(problem_->d_lse, index);
+    }
+    if (const RowScalars& shares = problem_->sink_shares; shares.data != nullptr) {
+      const float logit = element_of(attention.sinks, index.head) - references_[row];
+      shares.data[offset_of(shares.strides, index)] =
+          -__builtin_expf(logit - lse_[row]) * delta_[row];
+    }
   }
 
   void store_d_q() {
@@ -165,36 +245,49 @@ class BackwardKernel {
     }
   }
 
+  void convert_keys(KeyRange tile) {
+    finite_keys_ = convert_tile(problem_->attention.k.dtype, k_, tile, k_tile_);
+    convert_tile(problem_->attention.v.dtype, v_, tile, v_tile_);
+  }
+
+  // Returns whether any of the panel's rows sees the tile.
+  bool prepare_panel(int first_row, int count, KeyRange tile) {
+    return !rows_.seen_by_any(first_row, count).within(tile).empty() &&
+           mask_.prepare(rows_, first_row, count, tile);
+  }
+
   // Each run of panels that see the tile adds to its keys' gradients in one go.
   void attend_tile(KeyRange tile) {
-    const AttentionProblem& attention = problem_->attention;
     bool converted = false;
     int run_start = 0;
     for (int first = 0; first < live_count_; first += kPanelRows) {
       const int count = smaller(kPanelRows, live_count_ - first);
-      if (rows_.seen_by_any(first, count).within(tile).empty() ||
-          !mask_.prepare(rows_, first, count, tile)) {
+      if (!prepare_panel(first, count, tile)) {
         add_to_keys(tile, run_start, first);
         run_start = first + count;
         continue;
       }
-      if (!converted) {
-        finite_keys_ = convert_tile(attention.k.dtype, k_, tile, k_tile_);
-        convert_tile(attention.v.dtype, v_, tile, v_tile_);
-        converted = true;
-      }
+      if (!converted) convert_keys(tile);
+      converted = true;
       attend_panel(first, (count + kLanes - 1) / kLanes, tile.size());
     }
     add_to_keys(tile, run_start, live_count_);
   }
 
+  template <int kVectors>
+  void multiply_panel(int first_row, int keys) {
+    const Panel& panel = panels_[first_row / kPanelRows];
+    const int place = first_row / kLanes;
+    const float scale = problem_->attention.scale;
+    compute_scores<kVectors>(k_tile_, panel.q, k_.width, scale, keys, weights_, place);
+    compute_scores<kVectors>(v_tile_, panel.d_out, v_.width, 1, keys, d_scores_, place);
+  }
+
   void attend_panel(int first_row, int vectors, int keys) {
-    const AttentionProblem& attention = problem_->attention;
     Panel& panel = panels_[first_row / kPanelRows];
     const int place = first_row / kLanes;
     with_count<kPanelVectors>(vectors, [&]<int kVectors>(Count<kVectors>) {
-      compute_scores<kVectors>(k_tile_, panel.q, k_.width, attention.scale, keys, weights_, place);
-      compute_scores<kVectors>(v_tile_, panel.d_out, v_.width, 1, keys, d_scores_, place);
+      multiply_panel<kVectors>(first_row, keys);
       for (int v = 0; v < kVectors; ++v) differentiate_softmax(v, place + v, keys);
       if (finite_keys_) return add_to_queries<kVectors, false>(panel, 0, place, keys);
       for (int v = 0; v < kVectors; ++v) add_to_queries<1, true>(panel, v, place + v, keys);
@@ -222,16 +315,23 @@ class BackwardKernel {
     }
   }
 
+  // Not inlined, so that a row is measured and weighed with the same bits.
+  [[gnu::noinline]] void cap_scores(int place, int keys) {
+    const float cap = problem_->attention.softcap;
+    for (int key = 0; key < keys; ++key) weights_[key][place] = capped(weights_[key][place], cap);
+  }
+
   // Turns one vector of rows' scores into P, and their d_out v^T into dS without the scale. What is
   // hidden is selected away and not multiplied by 0, since it may be NaN.
   [[gnu::noinline]] void differentiate_softmax(int v, int place, int keys) {
     const int first_row = place * kLanes;
     const Floats lse = load(lse_ + first_row);
+    const Floats reference = load(references_ + first_row);
     Floats delta = load(delta_ + first_row);
     if (const float cap = problem_->attention.softcap; cap > 0) {
+      cap_scores(place, keys);
       for (int key = 0; key < keys; ++key) {
-        const Floats score = weights_[key][place] = capped(weights_[key][place], cap);
-        const Floats tanh = score / cap;
+        const Floats tanh = weights_[key][place] / cap;
         d_scores_[key][place] = (d_scores_[key][place] - delta) * (1 - tanh * tanh);
       }
       delta = Floats{};
@@ -246,7 +346,7 @@ class BackwardKernel {
       for (int i = 0; i < kExpBatch; ++i) {
         const Floats score = weights_[key + i][place];
         const Ints visible = row_counts & (score != -kInfinity);
-        logs[i] = visible ? smaller(Floats{}, score - lse) : splat(-kInfinity);
+        logs[i] = visible ? smaller(Floats{}, (score - reference) - lse) : splat(-kInfinity);
       }
       exponentials(logs, parts);
       FOVEAL_UNROLL
@@ -350,6 +450,8 @@ class BackwardKernel {
   float* targets_[kTileKeys];
   TaskRows rows_;
   PanelMask mask_;
+  RowMeasure measures_[kMaxTaskRows / kLanes];
+  alignas(64) float references_[kMaxTaskRows];  // what a large LSE was lowered by
   alignas(64) float lse_[kMaxTaskRows];
   alignas(64) float delta_[kMaxTaskRows];
   alignas(64) Floats weights_[kTileKeys][kScorePitch];

@@ -11,8 +11,9 @@
 
 namespace foveal::gpu::backward {
 
-// It also gives d_out the inputs' type.
-inline void align_inputs(AttentionProblem& problem, Rows& d_out, const Context& context) {
+// It also gives d_out the inputs' type; see `rounded_to` for `lifts`.
+inline void align_inputs(AttentionProblem& problem, Rows& d_out, const Context& context,
+                         const RowScalars& lifts = {}) {
   const RowsShape out_shape = problem.out_shape();
   problem.q = mappable(problem.q, problem.q_shape(), context);
   if (problem.k_shape().rows() > 0) {
@@ -20,7 +21,8 @@ inline void align_inputs(AttentionProblem& problem, Rows& d_out, const Context& 
     problem.v = mappable(problem.v, problem.v_shape(), context);
   }
   problem.outputs.out = mappable(problem.outputs.out, out_shape, context);
-  d_out = rounded_to(problem.q.dtype, mappable(d_out, out_shape, context), out_shape, context);
+  d_out =
+      rounded_to(problem.q.dtype, mappable(d_out, out_shape, context), out_shape, lifts, context);
 }
 
 // Where kernels write a result: in place, or in scratch until it is delivered.

@@ -1,12 +1,18 @@
 #include "kernels/backward/launch.h"
 
+#include <cstdint>
+
 #include "core/attention_problem.h"
 #include "core/backward_problem.h"
+#include "core/views.h"
 #include "foveal/context.h"
+#include "foveal/tensor.h"
 #include "kernels/backward/aligned.h"
 #include "kernels/backward/hopper/launch.h"
 #include "kernels/backward/portable/launch.h"
 #include "kernels/backward/row_terms.h"
+#include "kernels/backward/sums.h"
+#include "kernels/support/scratch.h"
 #include "kernels/target.h"
 
 namespace foveal::gpu::backward {
@@ -29,9 +35,23 @@ void launch(const BackwardProblem& problem, const Target& target, const Context&
   const bool has_pairs =
       attention.batch > 0 && attention.q_shape().rows() > 0 && attention.k_shape().rows() > 0;
   // Without keys, out and d_out still give the sinks their gradient.
-  if (attention.q_shape().rows() > 0) align_inputs(aligned.attention, aligned.d_out, context);
+  const std::int64_t head_rows = std::int64_t{attention.q_shape().batch} * attention.q_tokens;
+  if (attention.q_shape().rows() > 0) {
+    const auto for_each_row = [&] {
+      return RowScalars{scratch<float>(context, head_rows * attention.heads),
+                        {.batch = attention.q_tokens, .token = 1, .head = head_rows}};
+    };
+    if (problem.d_sinks != nullptr) aligned.sink_shares = for_each_row();
+    if (attention.q.dtype == DType::float16 && problem.d_out.dtype != DType::float16) {
+      aligned.lifts = for_each_row();
+    }
+    align_inputs(aligned.attention, aligned.d_out, context, aligned.lifts);
+  }
   const RowTerms terms = find_row_terms(aligned, context);
   if (has_pairs) run_passes(aligned, terms, target, context);
+  if (problem.d_sinks != nullptr) {
+    add_lines(aligned.sink_shares.data, attention.heads, head_rows, problem.d_sinks, context);
+  }
   results.deliver(context);
 }
 

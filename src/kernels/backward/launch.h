@@ -11,7 +11,8 @@ void launch(const BackwardProblem& problem, const Target& target, const Context&
 
 // Queues the kernels that write d_q of the live queries, and d_k and d_v of the sequences' keys.
 // There are queries and keys, a tensor map can describe all rows, and d_out has the inputs' type.
-// `terms` stands in for out, the LSE, d_lse and the sinks, none of which is read.
+// `terms` stands in for out and the LSE, which are not read. A row whose LSE is large gets new
+// terms, and a new share of d_sinks; see core/large_lse.h.
 void run_passes(const BackwardProblem& problem, const RowTerms& terms, const Target& target,
                 const Context& context);
 

@@ -1,7 +1,5 @@
 #include "kernels/backward/row_terms.h"
 
-#include <cstdint>
-
 #include "arch/launch.cuh"
 #include "arch/sm80/math.cuh"
 #include "arch/sm80/thread.cuh"
@@ -13,8 +11,8 @@
 #include "kernels/backward/base_2.cuh"
 #include "kernels/backward/channels.cuh"
 #include "kernels/backward/row_runs.cuh"
+#include "kernels/backward/sinks.cuh"
 #include "kernels/support/scratch.h"
-#include "tile/elements.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::backward {
@@ -43,11 +41,6 @@ struct TermParams {
   BackwardProblem problem;
   RowRuns runs;
   RowTerms terms;
-  float* sink_shares;  // [head, batch, run], if d_sinks is wanted
-};
-
-struct RunShares {
-  float of_row[kRunTokens];
 };
 
 FOVEAL_DEVICE bool is_live(const AttentionProblem& problem, const RunRow& row) {
@@ -83,17 +76,6 @@ FOVEAL_DEVICE RowProduct multiply_row(const BackwardProblem& problem, const RunR
           in_whole_row<kRunLanes>(own.zero_d_out)};
 }
 
-FOVEAL_DEVICE void store_sink_share(const TermParams& params, const RunRow& row, float share) {
-  auto& shares = arch::shared_storage<RunShares>();
-  const int thread = arch::thread_index();
-  if (thread % kRunLanes == 0) shares.of_row[thread / kRunLanes] = share;
-  arch::sync_block();
-  if (thread >= kRunTokens) return;
-  const float sum = tile::sum_over_lanes<kRunTokens>(shares.of_row[thread]);
-  const std::int64_t line = std::int64_t{row.head} * params.runs.shape.batch + row.batch;
-  if (thread == 0) params.sink_shares[line * params.runs.runs.value() + row.run] = sum;
-}
-
 FOVEAL_KERNEL(kRunThreads, 6) void row_terms_kernel(const FOVEAL_GRID_CONSTANT TermParams params) {
   const BackwardProblem& problem = params.problem;
   const AttentionProblem& attention = problem.attention;
@@ -104,10 +86,7 @@ FOVEAL_KERNEL(kRunThreads, 6) void row_terms_kernel(const FOVEAL_GRID_CONSTANT T
   };
   const float lse = scalar(attention.outputs.lse);
   const float d_lse = scalar(problem.d_lse);
-  const FloatVector& sinks = attention.sinks;
-  const float sink = sinks.data != nullptr
-                         ? tile::load_element(sinks.data, sinks.dtype, row.head * sinks.stride)
-                         : -kInfinity;
+  const float sink = sink_of(attention, row.head);
   const bool live = is_live(attention, row);
   const RowProduct product = multiply_row(problem, row, live);
 
@@ -115,45 +94,18 @@ FOVEAL_KERNEL(kRunThreads, 6) void row_terms_kernel(const FOVEAL_GRID_CONSTANT T
   const bool only_sink = lse <= sink && product.zero_out;
   const bool sees_keys = live && lse != -kInfinity && !only_sink;
   const bool has_d_out = sees_keys && !product.zero_d_out;
-  const float delta = (has_d_out ? product.dot : 0) - d_lse;
-  if (exists && arch::thread_index() % kRunLanes == 0) {
-    params.terms.of_head(row.batch, row.head)[row.token] =
-        has_d_out || (sees_keys && d_lse != 0) ? RowTerm{in_base_2(lse), delta} : RowTerm{};
-  }
-  if (exists && (!live || attention.kv_tokens == 0))
-    clear_row(problem.gradients.q, row, attention.head_dim);
+  if (!exists) return;
+  if (!live || attention.kv_tokens == 0) clear_row(problem.gradients.q, row, attention.head_dim);
+  if (arch::thread_index() % kRunLanes != 0) return;
+  const float lift = problem.lifts.data != nullptr ? scalar(problem.lifts) : 1;
+  const float delta = (has_d_out ? product.dot * lift : 0) - d_lse;
+  params.terms.of_head(row.batch, row.head)[row.token] =
+      has_d_out || (sees_keys && d_lse != 0) ? lifted({in_base_2(lse), delta}, lift) : RowTerm{};
 
-  if (params.sink_shares == nullptr) return;
+  const RowScalars& shares = problem.sink_shares;
+  if (shares.data == nullptr) return;
   const bool counts = delta != 0 && sink != -kInfinity && lse != -kInfinity;
-  store_sink_share(params, row, counts ? -arch::exp2((sink - lse) * kLog2E) * delta : 0);
-}
-
-struct SinkParams {
-  const float* shares;
-  std::int64_t count;  // of each head
-  float* d_sinks;
-};
-
-constexpr int kSinkThreads = 256;
-
-struct WarpSums {
-  float of_warp[kSinkThreads / tile::kWarpThreads];
-};
-
-FOVEAL_KERNEL(kSinkThreads, 1) void sum_sink_shares_kernel(const SinkParams params) {
-  auto& sums = arch::shared_storage<WarpSums>();
-  const int head = arch::block_index();
-  float sum = 0;
-  for (std::int64_t i = arch::thread_index(); i < params.count; i += kSinkThreads) {
-    sum += params.shares[head * params.count + i];
-  }
-  sum = tile::sum_over_lanes<tile::kWarpThreads>(sum);
-  if (tile::lane_index() == 0) sums.of_warp[arch::thread_index() / tile::kWarpThreads] = sum;
-  arch::sync_block();
-  if (arch::thread_index() != 0) return;
-  float total = 0;
-  for (const float part : sums.of_warp) total += part;
-  params.d_sinks[head] = total;
+  shares.data[row.offset(shares.strides)] = counts ? -arch::exp2((sink - lse) * kLog2E) * delta : 0;
 }
 
 struct KeyParams {
@@ -186,20 +138,10 @@ RowTerms find_row_terms(const BackwardProblem& problem, const Context& context) 
   }
 
   RowTerms terms{nullptr, attention.heads, attention.q_tokens};
-  SinkParams sinks{nullptr, 0, problem.d_sinks};
   if (has_queries) {
     terms.data = scratch<RowTerm>(context, attention.q_shape().rows());
-    TermParams params{problem, {attention.q_shape()}, terms, nullptr};
-    const arch::LaunchShape shape = params.runs.launch_shape(sizeof(RunShares));
-    if (problem.d_sinks != nullptr) {
-      params.sink_shares = scratch<float>(context, shape.blocks);
-      sinks = {params.sink_shares, shape.blocks / attention.heads, problem.d_sinks};
-    }
-    arch::launch<row_terms_kernel>(shape, context.stream, params);
-  }
-  if (problem.d_sinks != nullptr && attention.heads > 0) {
-    arch::launch<sum_sink_shares_kernel>({attention.heads, kSinkThreads, sizeof(WarpSums)},
-                                         context.stream, sinks);
+    const TermParams params{problem, {attention.q_shape()}, terms};
+    arch::launch<row_terms_kernel>(params.runs.launch_shape(), context.stream, params);
   }
   return terms;
 }

@@ -4,9 +4,12 @@
 #include <cstdint>
 #include <limits>
 
+#include "core/arithmetic.h"
 #include "core/backward_problem.h"
+#include "core/large_lse.h"
 #include "core/views.h"
 #include "foveal/context.h"
+#include "foveal/tensor.h"
 
 namespace foveal::gpu::backward {
 
@@ -18,6 +21,12 @@ struct alignas(8) RowTerm {
 
   [[nodiscard]] constexpr bool idle() const {
     return lse2 == std::numeric_limits<float>::infinity();
+  }
+
+  // See core/large_lse.h.
+  [[nodiscard]] constexpr bool is_large(DType inputs) const {
+    const float largest = largest_plain_lse(inputs) * kLog2E;
+    return (lse2 > largest || lse2 < -largest) && !idle();
   }
 };
 
@@ -32,9 +41,10 @@ struct RowTerms {
   }
 };
 
-// Queues the kernels that find the terms and d_sinks. They also zero the gradients of queries that
-// are not live, and of keys outside every sequence, so that later kernels write only the rest.
-// Without queries or without keys, that is every gradient. Rows are aligned, and d_out has 16 bits.
+// Queues the kernels that find the terms and the sinks' shares. They also zero the gradients of
+// queries that are not live, and of keys outside every sequence, so that later kernels write only
+// the rest. Without queries or without keys, that is every gradient. Rows are aligned, and d_out
+// has 16 bits.
 RowTerms find_row_terms(const BackwardProblem& problem, const Context& context);
 
 }  // namespace foveal::gpu::backward

@@ -15,6 +15,8 @@
 #include "kernels/backward/hopper/marks.h"
 #include "kernels/backward/hopper/params.h"
 #include "kernels/backward/hopper/query_sums.h"
+#include "kernels/backward/hopper/tile_marks.h"
+#include "kernels/backward/portable/launch.h"
 #include "kernels/backward/row_terms.h"
 #include "kernels/backward/sums.h"
 #include "kernels/support/alignment.h"
@@ -77,14 +79,15 @@ Params common_params(const BackwardProblem& problem, const RowTerms& terms, int 
           .group_heads = attention.heads / attention.kv_heads};
 }
 
-void run_two_passes(const BackwardProblem& problem, const RowTerms& terms, const Context& context) {
+void run_two_passes(const BackwardProblem& problem, const RowTerms& terms, const TileMarks& marks,
+                    const Context& context) {
   const AttentionProblem& attention = problem.attention;
   TwoPassParams params{common_params(problem, terms, kTileTokens)};
   params.query_pieces = query_maps(problem, kPieceTokens);
   params.key_pieces = key_maps(attention, kPieceTokens);
   params.key_items = static_cast<int>(params.key_slots.count()) * attention.kv_heads;
   params.query_items = static_cast<int>(params.query_slots.count()) * attention.heads;
-  if (attention.blocks.present()) params.marks = mark_tiles(attention, terms, context);
+  params.marks = marks;
   const int channels = tile_channels(attention);
   if (channels == 64) {
     launch_two_passes<64>(params, context.stream);
@@ -176,12 +179,15 @@ void launch(const BackwardProblem& problem, const RowTerms& terms, int multiproc
   // The sums take whole tiles, which for many short sequences would outgrow the inputs.
   const bool sums_fit = query_slots(attention).count() * kTileTokens <=
                         2 * std::int64_t{attention.q_shape().batch} * attention.q_tokens;
+  const TileMarks marks =
+      attention.blocks.present() ? mark_tiles(attention, terms, context) : TileMarks{};
   if (attention.blocks.present() || problem.deterministic || !sums_fit ||
       tile_channels(attention) > kMostPairedHead) {
-    run_two_passes(problem, terms, context);
+    run_two_passes(problem, terms, marks, context);
   } else {
     run_one_pass(problem, terms, multiprocessors, context);
   }
+  portable::launch_after_hopper(problem, terms, marks, multiprocessors, context);
 }
 
 }  // namespace foveal::gpu::backward::hopper

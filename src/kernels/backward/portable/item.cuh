@@ -1,4 +1,4 @@
-// What one block works on.
+// What a block works on at a time.
 #pragma once
 
 #include <algorithm>
@@ -8,6 +8,8 @@
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
 #include "core/views.h"
+#include "kernels/backward/hopper/geometry.h"
+#include "kernels/backward/hopper/tile_marks.h"
 #include "kernels/backward/portable/bit_range.cuh"
 #include "kernels/backward/portable/params.h"
 
@@ -65,10 +67,10 @@ FOVEAL_DEVICE SequenceTile find_packed_tile(const IndexVector& offsets, int sequ
 
 // Blocks go head by head, for L2, and under a causal mask the longest first.
 template <bool OwnsKeys>
-FOVEAL_DEVICE Item find_item(const Params& params) {
+FOVEAL_DEVICE Item find_item(const Params& params, int index) {
   const AttentionProblem& problem = params.problem;
-  const int line = arch::block_index() / params.tiles;
-  const int place = arch::block_index() % params.tiles;
+  const int line = index / params.tiles;
+  const int place = index % params.tiles;
   const int head_idx = line / params.splits;
   const int head = head_idx % params.heads;
   SequenceTile found{head_idx / params.heads,
@@ -100,6 +102,26 @@ FOVEAL_DEVICE Item find_item(const Params& params) {
           .low = bounded(OwnsKeys ? -right : left),
           .high = bounded(OwnsKeys ? -left : right),
           .split = line % params.splits};
+}
+
+// The tokens of a step that the mask or the block pattern shows to a cell.
+template <bool OwnsKeys>
+FOVEAL_DEVICE std::uint32_t shown_to_cell(const Params& params, const Item& item, int cell,
+                                          int query_head, int step) {
+  const PairBits& pairs = params.pairs;
+  if (pairs.words != nullptr) return pairs.of_cell(item.owned.batch, cell, query_head)[step];
+  const hopper::TileMarks& marks = params.marks;
+  if (marks.columns == nullptr) return ~0U;
+
+  static_assert(kTileRows == hopper::kTileTokens);
+  const AttentionProblem& problem = params.problem;
+  const int streamed_tile = step / (kTileRows / kStepRows);
+  const int column = (OwnsKeys ? cell : streamed_tile) / marks.column_tiles;
+  const int unit = item.owned.batch * problem.heads + query_head;
+  if (!marks.chose(marks.index(unit, OwnsKeys ? streamed_tile : cell), column)) return 0;
+  if constexpr (OwnsKeys) return ~0U;
+  const TokenRange keys = problem.blocks.keys_of(column, problem.kv_tokens);
+  return bits_between(0, keys.first + keys.count - step * kStepRows);
 }
 
 }  // namespace foveal::gpu::backward::portable

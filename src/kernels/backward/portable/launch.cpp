@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <limits>
 
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
@@ -10,6 +11,7 @@
 #include "foveal/context.h"
 #include "foveal/tensor.h"
 #include "kernels/backward/block_count.h"
+#include "kernels/backward/hopper/tile_marks.h"
 #include "kernels/backward/portable/pair_bits.h"
 #include "kernels/backward/portable/params.h"
 #include "kernels/backward/portable/streamed_terms.h"
@@ -24,11 +26,25 @@ namespace {
 
 constexpr int kFewestSplitSteps = 16;
 
-void launch_tiles(Params params, bool owns_keys, TokenRange tiles, int batches, void* stream) {
+RowsShape owned_shape(const AttentionProblem& problem, bool owns_keys) {
+  return owns_keys ? problem.k_shape() : problem.q_shape();
+}
+
+TokenRange all_tiles(const AttentionProblem& problem, bool owns_keys) {
+  const bool packed = (owns_keys ? problem.cu_seqlens_k : problem.cu_seqlens_q).present();
+  const int tiles = ceil_div(owned_shape(problem, owns_keys).tokens, kTileRows);
+  return {0, packed ? tiles + problem.batch : tiles};
+}
+
+void launch_tiles(Params params, bool owns_keys, TokenRange tiles, void* stream,
+                  int most_blocks = std::numeric_limits<int>::max()) {
+  const RowsShape shape = owned_shape(params.problem, owns_keys);
+  params.heads = Divisor(shape.heads);
   params.first_tile = tiles.first;
   params.tiles = Divisor(tiles.count);
-  const int blocks = block_count(std::int64_t{batches} * params.heads.value() *
-                                 params.splits.value() * tiles.count);
+  params.items =
+      block_count(std::int64_t{shape.batch} * shape.heads * params.splits.value() * tiles.count);
+  const int blocks = std::min(params.items, most_blocks);
   const int width = std::max(params.problem.head_dim, params.problem.value_dim);
   if (width <= 64) {
     launch_instance<64>(owns_keys, params, blocks, stream);
@@ -41,8 +57,8 @@ void launch_tiles(Params params, bool owns_keys, TokenRange tiles, int batches, 
 
 // When few tiles meet many tokens, as in cross-attention, several blocks share each tile's steps.
 int choose_splits(const AttentionProblem& problem, bool owns_keys, const Target& target) {
-  const RowsShape owned = owns_keys ? problem.k_shape() : problem.q_shape();
-  const RowsShape streamed = owns_keys ? problem.q_shape() : problem.k_shape();
+  const RowsShape owned = owned_shape(problem, owns_keys);
+  const RowsShape streamed = owned_shape(problem, !owns_keys);
   const std::int64_t blocks =
       std::int64_t{owned.batch} * owned.heads * ceil_div(owned.tokens, kTileRows);
   const std::int64_t steps = streamed.rows() / problem.batch / problem.kv_heads / kStepRows;
@@ -64,10 +80,9 @@ Rows room_for_splits(RowsShape shape, int splits, const Context& context) {
 // `params` lacks only what depends on the side and its tiles.
 void run_side(Params params, bool owns_keys, const Target& target, const Context& context) {
   const AttentionProblem& problem = params.problem;
-  const RowsShape shape = owns_keys ? problem.k_shape() : problem.q_shape();
+  const RowsShape shape = owned_shape(problem, owns_keys);
   const Side results = params.results;
   const int splits = choose_splits(problem, owns_keys, target);
-  params.heads = Divisor(shape.heads);
   params.splits = Divisor(splits);
   params.split_batches = shape.batch;
   if (splits > 1) {
@@ -75,18 +90,16 @@ void run_side(Params params, bool owns_keys, const Target& target, const Context
     if (owns_keys) params.results.valued = room_for_splits(problem.v_shape(), splits, context);
   }
 
-  const int tiles = ceil_div(shape.tokens, kTileRows);
   if (problem.blocks.present() || problem.mask.data != nullptr) {
+    const int tiles = ceil_div(shape.tokens, kTileRows);
     const PairDigest digest(problem, owns_keys, context);
     for (int first = 0; first < tiles; first += digest.band_tiles()) {
       const TokenRange band{first, std::min(digest.band_tiles(), tiles - first)};
       params.pairs = digest.find_bits(band, context.stream);
-      launch_tiles(params, owns_keys, band, shape.batch, context.stream);
+      launch_tiles(params, owns_keys, band, context.stream);
     }
   } else {
-    const bool packed = (owns_keys ? problem.cu_seqlens_k : problem.cu_seqlens_q).present();
-    launch_tiles(params, owns_keys, {0, packed ? tiles + problem.batch : tiles}, shape.batch,
-                 context.stream);
+    launch_tiles(params, owns_keys, all_tiles(problem, owns_keys), context.stream);
   }
 
   if (splits == 1) return;
@@ -96,10 +109,10 @@ void run_side(Params params, bool owns_keys, const Target& target, const Context
   }
 }
 
-}  // namespace
-
-void launch(const BackwardProblem& problem, const RowTerms& terms, const Target& target,
-            const Context& context, Scores scores) {
+// Calls `run` with each side's parameters and whether it owns keys, in the order that they need.
+template <class Run>
+void for_each_side(const BackwardProblem& problem, const RowTerms& terms,
+                   const StreamedTerms& streamed_terms, Scores scores, const Run& run) {
   const AttentionProblem& attention = problem.attention;
   const auto scale = tile::LogitScale::of(attention);
   const bool biased = attention.mask.data != nullptr && attention.mask.dtype != DType::boolean;
@@ -110,17 +123,43 @@ void launch(const BackwardProblem& problem, const RowTerms& terms, const Target&
                 .streamed = keys,
                 .results = {problem.gradients.q},
                 .terms = terms,
-                .streamed_terms = stream_terms(terms, attention.q_shape().batch, context),
+                .streamed_terms = streamed_terms,
+                .d_lse = problem.d_lse,
+                .sink_shares = problem.sink_shares,
+                .lifts = problem.lifts,
                 .scale = scale,
                 .rounds_scores = scores == Scores::kRounded,
                 .plain_logits = scores == Scores::kExact && !scale.capped() && !biased,
                 .group = Divisor(attention.heads / attention.kv_heads)};
-  run_side(params, false, target, context);
+  run(params, false);
 
   params.owned = keys;
   params.streamed = queries;
   params.results = {problem.gradients.k, problem.gradients.v};
-  run_side(params, true, target, context);
+  run(params, true);
+}
+
+}  // namespace
+
+void launch(const BackwardProblem& problem, const RowTerms& terms, const Target& target,
+            const Context& context, Scores scores) {
+  const auto run = [&](const Params& params, bool owns_keys) {
+    run_side(params, owns_keys, target, context);
+  };
+  for_each_side(problem, terms, stream_terms(problem, terms, false, context), scores, run);
+}
+
+// Digests and splits would cost every call more launches, so this does without them.
+void launch_after_hopper(const BackwardProblem& problem, const RowTerms& terms,
+                         const hopper::TileMarks& marks, int multiprocessors,
+                         const Context& context) {
+  const auto run = [&](Params params, bool owns_keys) {
+    params.marks = marks;
+    params.pairs.cell_tokens = Divisor(kTileRows);
+    launch_tiles(params, owns_keys, all_tiles(params.problem, owns_keys), context.stream,
+                 2 * multiprocessors);
+  };
+  for_each_side(problem, terms, stream_terms(problem, terms, true, context), Scores::kExact, run);
 }
 
 }  // namespace foveal::gpu::backward::portable

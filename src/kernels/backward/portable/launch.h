@@ -4,6 +4,7 @@
 
 #include "core/backward_problem.h"
 #include "foveal/context.h"
+#include "kernels/backward/hopper/tile_marks.h"
 #include "kernels/backward/row_terms.h"
 #include "kernels/target.h"
 
@@ -15,5 +16,11 @@ enum class Scores : std::uint8_t { kExact, kRounded };
 // `run_passes` for any problem and any GPU. Its results always repeat bit for bit.
 void launch(const BackwardProblem& problem, const RowTerms& terms, const Target& target,
             const Context& context, Scores scores = Scores::kExact);
+
+// Hopper's kernels fail on a row whose LSE is large, or whose dS overflows fp16. This queues
+// kernels that look for one, and then find every gradient again. Without one, they end at once.
+void launch_after_hopper(const BackwardProblem& problem, const RowTerms& terms,
+                         const hopper::TileMarks& marks, int multiprocessors,
+                         const Context& context);
 
 }  // namespace foveal::gpu::backward::portable

@@ -9,7 +9,6 @@
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
 #include "foveal/tensor.h"
-#include "kernels/backward/base_2.cuh"
 #include "kernels/backward/portable/item.cuh"
 #include "kernels/backward/portable/params.h"
 #include "kernels/backward/portable/steps.cuh"
@@ -34,15 +33,13 @@ class Pairs {
  public:
   FOVEAL_DEVICE Pairs(const Params& params, const Item& item, const Step& step, int first_row)
       : candidate_(params, step.candidate()), first_column_(first_row + tile::fragment_column()) {
-    const PairBits& pairs = params.pairs;
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
       const int token = nearest_token(item, row);
-      std::uint32_t shown = step.present & item.in_window(candidate_.step, token, token);
-      if (pairs.words != nullptr) {
-        shown &= pairs.of_cell(item.owned.batch, token / pairs.cell_tokens,
-                               candidate_.query_head(item))[candidate_.step];
-      }
+      const std::uint32_t shown =
+          step.present & item.in_window(candidate_.step, token, token) &
+          shown_to_cell<OwnsKeys>(params, item, token / params.pairs.cell_tokens,
+                                  candidate_.query_head(item), candidate_.step);
       visible_[row] = shown >> first_column_;
     }
   }
@@ -85,7 +82,8 @@ FOVEAL_DEVICE float rounded(float value) {
   return tile::unpack<T>(arch::pack<T>(value, 0), 0);
 }
 
-// Turns scores into logits in base 2. `slopes` gets their derivatives, but for the scale.
+// Turns scores into logits. `slopes` gets their derivatives, but for the scale.
+// No two operations here may fuse: every pass must find the same bits, however large a logit is.
 template <class T, bool OwnsKeys>
 FOVEAL_DEVICE void find_logits(HalfStep& scores, HalfStep& slopes, const Pairs<OwnsKeys>& pairs,
                                const Params& params, const Item& item) {
@@ -106,7 +104,6 @@ FOVEAL_DEVICE void find_logits(HalfStep& scores, HalfStep& slopes, const Pairs<O
   }
   const ElementMask& mask = params.problem.mask;
   if (mask.data != nullptr && mask.dtype != DType::boolean) pairs.add_bias(scores, mask, item);
-  scores.update([](float logit) { return in_base_2(logit); });
 }
 
 }  // namespace foveal::gpu::backward::portable

@@ -5,6 +5,7 @@
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
 #include "core/views.h"
+#include "kernels/backward/hopper/tile_marks.h"
 #include "kernels/backward/row_terms.h"
 #include "tile/logit_scale.h"
 
@@ -33,21 +34,31 @@ struct PairBits {
 // The unit of an asynchronous copy, so that a step's terms may start at any row.
 struct alignas(16) PaddedTerm {
   RowTerm term;
+  float reference = 0;  // what a large LSE was lowered by, and the row's logits must be
+};
+
+// A bit for each of 32 rows.
+struct alignas(8) RowBits {
+  std::uint32_t active;  // it is not idle
+  std::uint32_t large;   // its LSE is
 };
 
 // The row terms, for the pass in which queries stream.
 struct StreamedTerms {
   PaddedTerm* terms = nullptr;
-  std::uint32_t* active = nullptr;  // a bit for each row that is not idle
+  RowBits* bits = nullptr;
   int heads = 0;
   int head_words = 0;  // the last is all zeros
+  // After Hopper's kernels: their results stand unless one of these is raised.
+  bool* alarms = nullptr;
+  int alarm_count = 0;
 
   [[nodiscard]] constexpr std::int64_t first_word(int batch, int head) const {
     return (std::int64_t{batch} * heads + head) * head_words;
   }
 
-  [[nodiscard]] constexpr std::uint32_t* active_of(int batch, int head) const {
-    return active + first_word(batch, head);
+  [[nodiscard]] constexpr RowBits* bits_of(int batch, int head) const {
+    return bits + first_word(batch, head);
   }
 
   [[nodiscard]] constexpr PaddedTerm* terms_of(int batch, int head) const {
@@ -69,6 +80,10 @@ struct Params {
   RowTerms terms{};
   StreamedTerms streamed_terms{};
   PairBits pairs{};
+  hopper::TileMarks marks{};  // after Hopper's kernels, these stand in for the pairs' words
+  RowScalars d_lse{};
+  RowScalars sink_shares{};
+  RowScalars lifts{};
 
   tile::LogitScale scale{};
   bool rounds_scores = false;
@@ -78,6 +93,7 @@ struct Params {
   Divisor heads{};  // owned
   Divisor tiles{};  // in this launch
   int first_tile = 0;
+  int items = 0;
   // Blocks that share a tile's steps. Each has results of its own, `split_batches` further on.
   Divisor splits{};
   int split_batches = 0;

@@ -47,30 +47,42 @@ struct StepList {
   int found_by_warp[kThreads / tile::kWarpThreads];
   int next;  // the candidates that are left
   int end;
+  bool may_be_plain;
+};
+
+// Which of an item's steps a block takes, and how.
+enum class Sweep : std::uint8_t {
+  kUsual,      // those of its split
+  kCareful,    // the same, and none as plain
+  kMeasuring,  // those of all splits, and none as plain
 };
 
 template <bool OwnsKeys>
-FOVEAL_DEVICE void start_list(StepList& list, const Params& params, const Item& item) {
+FOVEAL_DEVICE void start_list(StepList& list, const Params& params, const Item& item, Sweep sweep) {
   const int members = OwnsKeys ? params.group.value() : 1;
   const int first = std::max(item.begin + item.low, 0) / kStepRows * members;
   const int end_token = std::clamp(item.end + item.high, 0, item.streamed.count);
   const int end = ceil_div(end_token, kStepRows) * members;
   const int share = (std::max(end - first, 0) + params.splits.value() - 1) / params.splits;
-  list.next = first + item.split * share;
-  list.end = std::min(list.next + share, end);
+  const bool all = sweep == Sweep::kMeasuring;
+  list.next = all ? first : first + item.split * share;
+  list.end = all ? end : std::min(list.next + share, end);
+  list.may_be_plain = params.plain_logits && sweep == Sweep::kUsual;
 }
 
 template <bool OwnsKeys>
-FOVEAL_DEVICE Step examine(const Params& params, const Item& item, int index) {
+FOVEAL_DEVICE Step examine(const Params& params, const Item& item, int index, bool may_be_plain) {
   const Candidate<OwnsKeys> candidate(params, index);
   const int step = candidate.step;
   const int head = candidate.query_head(item);
   std::uint32_t real = bits_between(0, item.streamed.count - step * kStepRows);
+  std::uint32_t large = 0;
   if constexpr (OwnsKeys) {
     const int token = item.streamed.first + step * kStepRows;
-    const std::uint32_t* const active =
-        params.streamed_terms.active_of(item.streamed.batch, head) + token / kStepRows;
-    real &= arch::funnel_shift_right(active[0], active[1], token % kStepRows);
+    const RowBits* const bits =
+        params.streamed_terms.bits_of(item.streamed.batch, head) + token / kStepRows;
+    real &= arch::funnel_shift_right(bits[0].active, bits[1].active, token % kStepRows);
+    large = arch::funnel_shift_right(bits[0].large, bits[1].large, token % kStepRows);
   }
 
   const PairBits& pairs = params.pairs;
@@ -80,14 +92,13 @@ FOVEAL_DEVICE Step examine(const Params& params, const Item& item, int index) {
   std::uint32_t seen_by_all = real;
 #pragma unroll 4
   for (int cell = item.begin / pairs.cell_tokens; cell <= last_cell; ++cell) {
-    const std::uint32_t shown =
-        pairs.words != nullptr ? pairs.of_cell(item.owned.batch, cell, head)[step] : ~0U;
+    const std::uint32_t shown = shown_to_cell<OwnsKeys>(params, item, cell, head, step);
     const int first = std::max(cell * cell_tokens, item.begin);
     const int last = std::min((cell + 1) * cell_tokens, item.end) - 1;
     seen_by_some |= shown & item.in_window(step, first, last);
     seen_by_all &= shown & item.in_window(step, last, first);
   }
-  const bool plain = params.plain_logits && seen_by_all == ~0U;
+  const bool plain = may_be_plain && seen_by_all == ~0U && large == 0;
   return {seen_by_some & real, 2 * index + (plain ? 1 : 0)};
 }
 
@@ -102,7 +113,9 @@ FOVEAL_DEVICE int refill_list(StepList& list, const Params& params, const Item& 
   int next = list.next;
   int count = 0;
   for (; next < end && count <= kListSteps - kThreads; next += kThreads) {
-    const Step step = next + thread < end ? examine<OwnsKeys>(params, item, next + thread) : Step{};
+    const Step step = next + thread < end
+                          ? examine<OwnsKeys>(params, item, next + thread, list.may_be_plain)
+                          : Step{};
     const std::uint32_t found = arch::ballot(step.present != 0);
     if (lane == 0) list.found_by_warp[own_warp] = arch::count_bits(found);
     arch::sync_block();

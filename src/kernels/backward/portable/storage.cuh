@@ -1,12 +1,15 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "arch/sm80/memory.cuh"
+#include "core/half.h"
 #include "kernels/backward/portable/item.cuh"
 #include "kernels/backward/portable/params.h"
 #include "kernels/backward/portable/steps.cuh"
 #include "tile/shared_tile.cuh"
+#include "tile/warp.cuh"
 
 namespace foveal::gpu::backward::portable {
 
@@ -20,6 +23,10 @@ struct Config {
   static constexpr bool kOwnsKeys = ThePass != Pass::kQueries;
   static constexpr bool kFindsScored = ThePass != Pass::kValues;
   static constexpr bool kFindsValued = ThePass == Pass::kKeysAndValues || ThePass == Pass::kValues;
+
+  // Whether a sweep can fail: on a large LSE, or on a dS that is too large for fp16.
+  static constexpr bool kMayOverflow = kFindsScored && std::is_same_v<T, Half>;
+  static constexpr bool kMayFail = kMayOverflow || !kOwnsKeys;
 
   // Registers hold the results and both owned operands, or at this width only one.
   static constexpr bool kParksValued = kFindsScored && Width > 128;
@@ -44,6 +51,7 @@ struct Storage {
   StepList list;
   // Read from here, these take no registers in the loop.
   Item item;
+  bool votes[kThreads / tile::kWarpThreads];
   const typename C::T* scored_rows;  // the sequence's first streamed ones
   const typename C::T* valued_rows;
 };

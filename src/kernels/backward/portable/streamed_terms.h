@@ -1,11 +1,14 @@
 #pragma once
 
+#include "core/backward_problem.h"
 #include "foveal/context.h"
 #include "kernels/backward/portable/params.h"
 #include "kernels/backward/row_terms.h"
 
 namespace foveal::gpu::backward::portable {
 
-StreamedTerms stream_terms(const RowTerms& terms, int batch, const Context& context);
+// With `after_hopper` it also sets the alarms, for which it reads the d_q that is there.
+StreamedTerms stream_terms(const BackwardProblem& problem, const RowTerms& terms, bool after_hopper,
+                           const Context& context);
 
 }  // namespace foveal::gpu::backward::portable

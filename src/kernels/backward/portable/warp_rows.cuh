@@ -2,17 +2,21 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "arch/sm80/math.cuh"
 #include "arch/sm80/memory.cuh"
 #include "arch/sm80/thread.cuh"
+#include "core/arithmetic.h"
 #include "core/block_pattern.h"
+#include "core/half.h"
 #include "core/views.h"
 #include "foveal/tensor.h"
 #include "kernels/backward/portable/item.cuh"
 #include "kernels/backward/portable/logits.cuh"
 #include "kernels/backward/portable/params.h"
 #include "kernels/backward/portable/products.cuh"
+#include "kernels/backward/portable/row_measure.cuh"
 #include "kernels/backward/portable/steps.cuh"
 #include "kernels/backward/portable/storage.cuh"
 #include "kernels/backward/row_terms.h"
@@ -22,7 +26,8 @@
 
 namespace foveal::gpu::backward::portable {
 
-template <class C>
+// Only a careful instance can measure rows and shrink dS, which takes more registers.
+template <class C, bool Careful>
 class WarpRows {
  public:
   FOVEAL_DEVICE WarpRows(const Params& params, Storage<C>& shared)
@@ -40,7 +45,7 @@ class WarpRows {
     }
     if constexpr (!C::kOwnsKeys) {
 #pragma unroll
-      for (int row = 0; row < tile::kThreadRows; ++row) terms_[row] = owned_term(row);
+      for (int row = 0; row < tile::kThreadRows; ++row) terms_[row] = {owned_term(row)};
     }
   }
 
@@ -64,26 +69,75 @@ class WarpRows {
 
   // Hidden pairs are selected away: a weight may overflow, and an owned row may hold NaN.
   FOVEAL_DEVICE void add_any_step(int stage, const Step& step) {
-#pragma unroll 1
-    for (int first_row = 0; first_row < kStepRows; first_row += kHalfRows) {
-      if ((step.present >> first_row & 0xFFFFU) == 0) continue;
-      const Pairs<C::kOwnsKeys> pairs(params_, shared_.item, step, first_row);
-      Tiles<kHalfRows> tiles = multiply<kHalfRows>(stage, first_row);
-      HalfStep slopes{};
-      find_logits<T>(tiles.weights, slopes, pairs, params_, shared_.item);
-      for_each_pair<kHalfRows>(stage, first_row, [&](int i, const RowTerm& term) {
-        const float weight = arch::exp2(tiles.weights.values[i] - term.lse2);
-        const float d_score = weight * (tiles.d_scores.values[i] - term.delta) * slopes.values[i];
-        tiles.weights.values[i] = pairs.visible(i) ? weight : 0;
-        tiles.d_scores.values[i] = pairs.visible(i) ? d_score : 0;
-      });
-      accumulate(tiles, stage, first_row);
+    for_each_half(
+        stage, step, [&](int first_row, const Pairs<C::kOwnsKeys>& pairs, Tiles<kHalfRows>& tiles) {
+          HalfStep slopes{};
+          find_logits<T>(tiles.weights, slopes, pairs, params_, shared_.item);
+          if constexpr (kShrinks) slopes.scale_rows(shrinks_);
+          for_each_pair<kHalfRows>(stage, first_row, [&](int i, const RowTerm& term) {
+            const float logit = tiles.weights.values[i] - reference_of(stage, first_row, i);
+            const float weight = arch::exp2(arch::fma(logit, kLog2E, -term.lse2));
+            const float d_score =
+                weight * (tiles.d_scores.values[i] - term.delta) * slopes.values[i];
+            tiles.weights.values[i] = pairs.visible(i) ? weight : 0;
+            tiles.d_scores.values[i] = pairs.visible(i) ? d_score : 0;
+          });
+          accumulate(tiles, stage, first_row);
+          // What huge keys have in common cancels in d_q only if dS has twice T's bits.
+          if constexpr (Careful && !C::kOwnsKeys) {
+            tiles.d_scores.update([](float d_score) { return d_score - rounded<T>(d_score); });
+            accumulate(tiles, stage, first_row);
+          }
+        });
+  }
+
+  FOVEAL_DEVICE void measure_step(RowMeasure (&measures)[tile::kThreadRows], int stage,
+                                  const Step& step) {
+    for_each_half(
+        stage, step,
+        [&](int /*first_row*/, const Pairs<C::kOwnsKeys>& pairs, const Tiles<kHalfRows>& tiles) {
+          HalfStep logits = tiles.weights;
+          HalfStep slopes{};
+          find_logits<T>(logits, slopes, pairs, params_, shared_.item);
+#pragma unroll
+          for (int i = 0; i < HalfStep::kValues; ++i) {
+            if (!pairs.visible(i)) continue;
+            measures[i / 2 % 2].add(tiles.weights.values[i], logits.values[i],
+                                    tiles.d_scores.values[i]);
+          }
+        });
+  }
+
+  // The whole warp calls it.
+  FOVEAL_DEVICE void refine_terms(RowMeasure (&measures)[tile::kThreadRows]) {
+#pragma unroll
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      measures[row].join_lanes();
+      if (!has_large_lse(row)) continue;
+      measures[row].refine(terms_[row], params_, shared_.item, owned_token(shared_.item, row));
     }
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE bool has_large_lse() const {
+    return has_large_lse(0) || has_large_lse(1);
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE bool overflowed() const { return overflowed(0) || overflowed(1); }
+
+  // Clears the sums, and from now on shrinks the dS of the rows that overflowed.
+  FOVEAL_DEVICE void restart_shrunk() {
+#pragma unroll
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      if (overflowed(row)) shrinks_[row] *= 0x1p-13F;
+    }
+    d_scored_ = {};
+    d_valued_ = {};
   }
 
   FOVEAL_DEVICE void store() {
     const AttentionProblem& problem = params_.problem;
     if constexpr (C::kFindsScored) {
+      if constexpr (kShrinks) d_scored_.scale_rows({1 / shrinks_[0], 1 / shrinks_[1]});
       store_sums(d_scored_, params_.results.scored, problem.head_dim, problem.scale);
     }
     if constexpr (C::kFindsValued) {
@@ -96,6 +150,8 @@ class WarpRows {
   static constexpr int kWidth = C::kWidth;
   using Operand = tile::Operand<T, kWidth>;
   using Sums = tile::Accumulator<kWidth>;
+
+  static constexpr bool kShrinks = Careful && C::kMayOverflow;
 
   // They start as the scores and as d_out v^T.
   template <int Count>
@@ -113,13 +169,33 @@ class WarpRows {
 
   // Rows do not mix, so one that does not count may hold anything until it is stored as zeros.
   [[nodiscard]] FOVEAL_DEVICE bool counts(int row) const {
-    if constexpr (!C::kOwnsKeys) return !terms_[row].idle();
+    if constexpr (!C::kOwnsKeys) return !terms_[row].term.idle();
     const BlockPattern& pattern = params_.problem.blocks;
     const int key = owned_token(shared_.item, row);
     if (key >= shared_.item.end) return false;
     if (!pattern.key_sizes.present()) return true;
     const TokenRange real = pattern.keys_of(key / pattern.block_keys, shared_.item.end);
     return key - real.first < real.count;
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE bool has_large_lse(int row) const {
+    constexpr DType kInputs = std::is_same_v<T, Half> ? DType::float16 : DType::bfloat16;
+    return !C::kOwnsKeys && terms_[row].term.is_large(kInputs);
+  }
+
+  // An infinite dS spoils every channel of its row.
+  [[nodiscard]] FOVEAL_DEVICE bool overflowed(int row) const {
+    return C::kMayOverflow && !(arch::abs(d_scored_.at(row, 0, 0)) < kInfinity) && counts(row);
+  }
+
+  // For the query of a half step's value.
+  [[nodiscard]] FOVEAL_DEVICE float reference_of(int stage, int first_row, int index) const {
+    if constexpr (C::kOwnsKeys) {
+      const int column = first_row + index / 4 * 8 + tile::fragment_column() + index % 2;
+      return shared_.terms[stage][column].reference;
+    } else {
+      return Careful ? terms_[index / 2 % 2].reference : 0;
+    }
   }
 
   FOVEAL_DEVICE void load_operand(Operand& operand, const Rows& rows, int width) const {
@@ -158,6 +234,18 @@ class WarpRows {
     return tiles;
   }
 
+  // Calls `body` with the first row, the pairs and the products of each half that has rows.
+  template <class Body>
+  FOVEAL_DEVICE void for_each_half(int stage, const Step& step, const Body& body) const {
+#pragma unroll 1
+    for (int first_row = 0; first_row < kStepRows; first_row += kHalfRows) {
+      if ((step.present >> first_row & 0xFFFFU) == 0) continue;
+      const Pairs<C::kOwnsKeys> pairs(params_, shared_.item, step, first_row);
+      Tiles<kHalfRows> tiles = multiply<kHalfRows>(stage, first_row);
+      body(first_row, pairs, tiles);
+    }
+  }
+
   // Calls `body` with the index of each of a tile's values, and its query's terms.
   template <int Count, class Body>
   FOVEAL_DEVICE void for_each_pair(int stage, int first_row, const Body& body) const {
@@ -171,7 +259,7 @@ class WarpRows {
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        body(4 * group + i, C::kOwnsKeys ? columns[i % 2] : terms_[i / 2]);
+        body(4 * group + i, C::kOwnsKeys ? columns[i % 2] : terms_[i / 2].term);
       }
     }
   }
@@ -215,7 +303,8 @@ class WarpRows {
   Storage<C>& shared_;
   Operand scored_{};
   Operand valued_{};
-  RowTerm terms_[tile::kThreadRows];  // of owned queries
+  PaddedTerm terms_[tile::kThreadRows];        // of owned queries
+  float shrinks_[tile::kThreadRows] = {1, 1};  // what dS is multiplied by
   Sums d_scored_{};
   Sums d_valued_{};
 };
