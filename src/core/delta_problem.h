@@ -138,7 +138,7 @@ struct DeltaProblem {
     return step < steps ? step_states.slot_or_none(listed_slot(sequence, step)) : kNoSlot;
   }
 
- private:
+  // As step_slots has it, in range or not.
   [[nodiscard]] constexpr std::int64_t listed_slot(std::int64_t sequence, std::int64_t step) const {
     return step_slots[sequence * step_slots_sequence_stride + step * step_slots_step_stride];
   }

@@ -78,10 +78,11 @@ def packed():
 
 def under_mask(function, *, block, indices, indptr=None, counts=None, **arguments):
     if indptr is None:
-        sizes = arguments.pop("kv_block_sizes")
-        mask = BlockMask.from_indices(
-            indices, counts, kv_blocks=3, block=block, kv_block_sizes=sizes
-        )
+        mask = BlockMask.from_indices(indices, counts, kv_blocks=3, block=block)
+        rest = {
+            name: arguments.pop(name, None) for name in ("kv_block_sizes", "inner", "inner_indices")
+        }
+        mask = replace(mask, **rest)
     else:
         mask = BlockMask.from_bsr(indptr, indices, shape=(2 * block, 3 * block), block=block)
     return function(**arguments, mask=mask)
@@ -100,6 +101,11 @@ def listed(block):
     lists = [[[[2, 0, JUNK], [1, JUNK, JUNK]], [[-1, 1, JUNK], [0, JUNK, JUNK]]]]
     counts = [[[2, 0]], [[1, 1]]]
     return masked(block, {"indices": lists, "counts": counts, "kv_block_sizes": [block, 0, 1]})
+
+
+def with_inner_masks(block):
+    call = listed(block).with_indices(inner_indices=[[[[1, -1, JUNK], [0, JUNK, JUNK]]]])
+    return replace(call, arrays=call.arrays | {"inner": np.ones((2, block, block), bool)})
 
 
 def bsr(block):
@@ -205,6 +211,7 @@ CALLS = {
     "packed": packed(),
     "lists-2": listed(2),
     "lists-64": listed(64),
+    "lists-inner": with_inner_masks(16),
     "bsr-2": bsr(2),
     "bsr-64": bsr(64),
     "video": video(),

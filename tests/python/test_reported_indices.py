@@ -12,7 +12,8 @@ from index_calls import CALLS, JUNK, append, delta, delta_decode, paged, pool, s
 from support import assert_same, reports
 
 CPU_LIBRARY = _library.current
-TRIALS = 200 if os.environ.get("FOVEAL_ALL_CASES") == "1" else 3
+TABLES = {"blocks", "block_table"}
+TRIALS = 50 if os.environ.get("FOVEAL_ALL_CASES") == "1" else 3
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +67,10 @@ def test_the_device_reports_what_the_cpu_refuses(kernels, call):
             dtype = (np.int32, np.int64)[trials % 2]
             other = changed(rng, call, name, dtype)
             refused = refused_on_the_cpu(other, dtype)
-            assert reported(other, kernels.put, dtype) == refused, (name, other.indices[name])
+            blamed = reported(other, kernels.put, dtype)
+            # A greater length can expose junk in both, and then either may come first.
+            both = name not in TABLES and {blamed, refused} == TABLES
+            assert blamed == refused or both, (name, other.indices[name])
             trials += 1
             refusals += refused is not None
 

@@ -21,17 +21,11 @@ constexpr int warps_for(const DeltaProblem& problem) {
   return static_cast<int>(std::clamp<std::int64_t>(slots, 1, int{kMostComparedStateSlots}));
 }
 
-FOVEAL_DEVICE std::int64_t listed_slot(const DeltaProblem& problem, int sequence,
-                                       std::int64_t step) {
-  return problem.step_slots[sequence * problem.step_slots_sequence_stride +
-                            step * problem.step_slots_step_stride];
-}
-
 // Negative for padding.
 FOVEAL_DEVICE std::int64_t start_slot(const DeltaProblem& problem, int sequence) {
   if (problem.accepted_tokens.present()) {
     const std::int64_t accepted = problem.accepted_tokens[sequence];
-    return accepted >= 1 && accepted <= problem.steps ? listed_slot(problem, sequence, accepted - 1)
+    return accepted >= 1 && accepted <= problem.steps ? problem.listed_slot(sequence, accepted - 1)
                                                       : std::int64_t{kNoSlot};
   }
   return problem.state_slots.present() ? problem.state_slots[sequence] : sequence;
@@ -51,7 +45,7 @@ FOVEAL_DEVICE void check_sequence(const DeltaProblem& problem, const Log& log, i
   log.record_if(tokens > problem.steps, Fault::few_steps);
 #pragma unroll 1
   for (int step = 0; step < std::min(tokens, problem.steps); ++step) {
-    log.record_if(listed_slot(problem, sequence, step) >= problem.step_states.slots,
+    log.record_if(problem.listed_slot(sequence, step) >= problem.step_states.slots,
                   Fault::step_slots);
   }
 }
@@ -72,7 +66,7 @@ FOVEAL_DEVICE bool finds_shared_step(const DeltaProblem& problem, const Team& te
       team, starts + problem.sequences * problem.steps,
       [&](int place) {
         return place < starts ? start_slot(problem, place)
-                              : listed_slot(problem, sequence_of(place), step_of(place));
+                              : problem.listed_slot(sequence_of(place), step_of(place));
       },
       [&](int first, int second) {
         return sequence_of(first) != sequence_of(second) && is_written(second) &&

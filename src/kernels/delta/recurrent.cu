@@ -51,6 +51,12 @@ struct RecurrentParams {
 };
 
 template <class Shape>
+struct RecurrentStorage {
+  SharedToken<Shape> tokens[2];
+  int final_slots[Shape::kThreads];  // each thread's copy, for which the loop leaves no register
+};
+
+template <class Shape>
 FOVEAL_DEVICE Work<Shape> work_of_thread(const RecurrentParams& params) {
   const int state = arch::block_index() / params.head_blocks;
   const auto part = static_cast<unsigned>(arch::block_index() % params.head_blocks);
@@ -168,10 +174,11 @@ void recurrent_kernel(const FOVEAL_GRID_CONSTANT RecurrentParams params) {
   const bool saves_chunks = SavesStates && problem.chunk_states.present();
   std::int64_t chunk = saves_chunks ? first_chunk_of(problem, sequence) : 0;
 
-  auto& buffers = arch::shared_storage<SharedToken<Shape>[2]>();
+  auto& shared = arch::shared_storage<RecurrentStorage<Shape>>();
+  shared.final_slots[work.thread] = slots.final;
 #pragma unroll 1
   for (int step = 0; step < tokens.count; ++step) {
-    SharedToken<Shape>& token = buffers[step & 1];
+    SharedToken<Shape>& token = shared.tokens[step & 1];
     reader.publish(token);
     if (step + 1 < tokens.count) reader.request(tokens.first + step + 1);
     arch::sync_block();
@@ -186,7 +193,8 @@ void recurrent_kernel(const FOVEAL_GRID_CONSTANT RecurrentParams params) {
       if (slot != kNoSlot) state.store(problem.step_states, slot);
     }
   }
-  if (slots.final != kNoSlot) state.store(problem.final_state, slots.final);
+  const int final_slot = shared.final_slots[work.thread];
+  if (final_slot != kNoSlot) state.store(problem.final_state, final_slot);
 }
 
 // The one that suits every pool of the call.
@@ -229,7 +237,7 @@ void launch(const DeltaProblem& problem, const audit::Log& log, void* stream) {
   const arch::LaunchShape grid{
       .blocks = state_blocks + std::max(clearing_states * head_blocks, audit_blocks),
       .threads = Shape::kThreads,
-      .shared_bytes = sizeof(SharedToken<Shape>[2])};
+      .shared_bytes = sizeof(RecurrentStorage<Shape>)};
   const RecurrentParams params{.head_blocks = Divisor(head_blocks),
                                .value_heads = Divisor(problem.value_heads),
                                .group_heads = Divisor(problem.value_heads / problem.heads),
