@@ -15,6 +15,7 @@ from foveal.check.patterns import FORMS, Pattern
 from foveal.check.soak.dice import Dice
 
 OUTLIER = 4096.0
+_LONG_CONTEXT = 6  # times a size's tokens
 # Lists of blocks are made on the host, a row at a time, as the backward pass is a head at a time.
 _MOST_LISTS, _MOST_BLOCKS, _MOST_BACKWARD_HEADS = 800, 300_000, 96
 
@@ -55,8 +56,8 @@ def _shape(dice: Dice, head_dim: int, can_pack: bool, backward: bool) -> Options
     batch = dice.count(dice.size.sequences if dice.chance(0.3) else 3)
     keys = dice.length(dice.size.tokens / batch**0.5)
     queries = dice.pick(keys, keys, dice.length(dice.size.tokens / batch**0.5), dice.count(16))
-    if dice.chance(0.06):  # a long context
-        batch, keys = 1, dice.length(6 * dice.size.tokens)
+    if dice.chance(0.06):
+        batch, keys = 1, dice.length(_LONG_CONTEXT * dice.size.tokens)
         queries = dice.length(dice.size.tokens / 10)
     elements = batch * max(queries, keys // 4) * head_dim
     most = max(_MOST_BACKWARD_HEADS // batch, 1) if backward else None
@@ -180,17 +181,34 @@ def attention_state(dice: Dice, name: str) -> AttentionCase:
     return attention(dice, name, state=True)
 
 
+def _faint_keys(dice: Dice, head_dim: int) -> Options:
+    """Beside one strong key, each other weighs next to nothing. Yet they are the whole output."""
+    keys = dice.between(dice.size.tokens // 2, _LONG_CONTEXT * dice.size.tokens)
+    queries = dice.length(dice.size.tokens / 10)
+    kv_heads, group = dice.heads(queries * keys, keys * head_dim // 4)
+    peak = Peak(dice.pick(0, keys - 1), math.log(keys) + dice.pick(1.6, 2.5, 3.5))
+    hiding = ("window", "q_offset", "q_lens", "kv_lens", "mask", "sinks", "softcap")
+    return dict.fromkeys(hiding) | {
+        "batch": 1,
+        "queries": queries,
+        "keys": keys,
+        "heads": kv_heads * group,
+        "kv_heads": kv_heads,
+        "blocks": dice.maybe(0.4, Pattern(dice.pick(64, 128), keep=patterns.everything)),
+        "trend": peak,
+        "score_size": peak.height + 8,
+        "value_mean": 1,
+    }
+
+
 def fp8(dice: Dice, name: str) -> AttentionCase:
     call = _call(dice, dice.fp8(), step=16)
     call["scales"] = tuple(dice.maybe(0.85, dice.axes("bh")) for _ in "qkv")
     call["scale_layout"] = Layout(gap=dice.pick(0, 0, 3))
-    keys = _key_count(call)
     if dice.chance(0.15):
-        call |= trend(dice, keys, 14) | {"sinks": None}
-    elif keys > 1 and dice.chance(0.2):
-        # Each other key weighs next to nothing, yet together they are the whole output.
-        peak = Peak(dice.pick(0, keys - 1), math.log(keys) + dice.pick(1.6, 2.5, 3.5))
-        call |= {"trend": peak, "score_size": peak.height + 8, "value_mean": 1, "sinks": None}
+        call |= trend(dice, _key_count(call), 14) | {"sinks": None}
+    elif dice.chance(0.15):
+        call |= _faint_keys(dice, max(call["head_dim"], call["value_dim"] or 0))
     return AttentionCase(name, **call | _outputs(dice, dice.chance(0.15)))
 
 
