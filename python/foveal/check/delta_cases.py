@@ -53,7 +53,10 @@ def half_strong(rng: np.random.Generator, shape: tuple[int, ...]) -> HostArray:
 
 def every_strength(rng: np.random.Generator, shape: tuple[int, ...]) -> HostArray:
     """Each channel keeps its own strength, from 1e-4 to 200."""
-    return -np.exp(rng.uniform(-9, STRONGEST, shape[-1]) + 0.3 * gaussian(rng, shape, "float32"))
+    g: HostArray = -np.exp(
+        rng.uniform(-9, STRONGEST, shape[-1]) + 0.3 * gaussian(rng, shape, "float32")
+    )
+    return g
 
 
 def spikes(value: float, share: float, whole_rows: bool = False) -> Options:

@@ -111,7 +111,8 @@ def log_decay(g: Floats, decay: Any) -> Floats:
 
 def _sigmoid(x: Floats) -> Floats:
     with np.errstate(over="ignore"):
-        return 1 / (1 + np.exp(-x))
+        values: Floats = 1 / (1 + np.exp(-x))
+    return values
 
 
 def _advance(state: Floats, q: Floats, k: Floats, v: Floats, kept: Floats, beta: Floats) -> Floats:

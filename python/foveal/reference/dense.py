@@ -33,9 +33,10 @@ def attention_state(
         _, q_count, k_count = sequence.visible.shape
         for some in steps(heads, (q_count + q.shape[-1]) * k_count, like=q):
             rows, visible = (*sequence.queries, some), sequence.visible[some]
-            unseen = ~visible.any(axis=1)[..., None]  # these keys may hold anything, NaN included
+            seen: Any = visible.any(axis=1)  # the other keys may hold anything, NaN included
             seen_k, seen_v = (
-                np.where(unseen, 0, x[sequence.keys].swapaxes(0, 1)[kv_head[some]]) for x in (k, v)
+                np.where(seen[..., None], x[sequence.keys].swapaxes(0, 1)[kv_head[some]], 0)
+                for x in (k, v)
             )
 
             scores = scale * (q[rows].swapaxes(0, 1) @ seen_k.mT)

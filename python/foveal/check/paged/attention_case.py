@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -142,8 +142,7 @@ class PagedCase(BatchCase):
         visible = request.visible(self.window, like)[None]
         if lists is not None:
             visible = visible & request.listed(lists[request.rows])
-        used: HostArray = visible.any(axis=1).T
-        return used
+        return cast(HostArray, visible.any(axis=1).T)
 
     def _spoil_unread_pages(self, rng: np.random.Generator, arrays: dict[str, HostArray]) -> None:
         """The table's entries before a request's window, or in none of its lists."""

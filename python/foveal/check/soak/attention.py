@@ -37,7 +37,7 @@ class Stairs:
     step: float
 
     def __call__(self, positions: HostArray) -> HostArray:
-        return positions // self.width * self.step
+        return np.asarray(positions // self.width * self.step)
 
 
 def trend(dice: Dice, keys: int, highest: float) -> Options:

@@ -102,10 +102,7 @@ def paged_lists(dice: Dice, name: str) -> PagedCase:
 def select_blocks(dice: Dice, name: str) -> SelectCase:
     call = _batch(dice, BLOCK_KEYS)
     topk = dice.pick(16, dice.count(8), dice.count(40))
-    local_blocks, form = (
-        dice.between(0, 3),
-        dice.pick("lists", dice.pick(*get_args(Form))),
-    )
+    form: Form = dice.pick(*get_args(Form)) if dice.chance(0.5) else "lists"
     if form == "ranking":  # which has no lengths, so it takes each request's first position
         call["requests"] = [(rows, max(rows, keys)) for rows, keys in call["requests"]]
         call["prefix_lens"] = [keys - rows for rows, keys in call["requests"]]
@@ -113,7 +110,7 @@ def select_blocks(dice: Dice, name: str) -> SelectCase:
         name,
         heads=_heads(dice, call, (1, 2, 3, 4, 4, 4, 5, 7, 8), most=1)[1],
         topk=topk,
-        local_blocks=local_blocks,
+        local_blocks=dice.between(0, 3),
         init_blocks=dice.between(0, 2),
         scores=dice.pick("gaussian", dice.pick(*get_args(Scores))),
         form=form,
