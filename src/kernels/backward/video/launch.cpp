@@ -108,7 +108,7 @@ void run(const VideoBackwardProblem& problem, const Target& target, const Contex
       .coarse_terms = room_for_terms(coarse.attention, context)};
   split_branches(problem, branches, context.stream);
   if (cleans_q) fine.attention.q = branches.fine_q;
-  redo_lost_tiles(fine, branches.lost_counts, branches.fine_terms, context);
+  redo_lost_tiles(fine, branches.lost_counts, branches.fine_terms, target, context);
 
   const Gains gains =
       half ? apply_gains(branches.coarse_d_out, coarse, branches.coarse_terms, context) : Gains{};

@@ -13,8 +13,10 @@
 #include "kernels/backward/channels.cuh"
 #include "kernels/backward/row_runs.cuh"
 #include "kernels/backward/row_terms.h"
-#include "kernels/gpu.h"
+#include "kernels/portable/launch.h"
+#include "kernels/sparse/launch.h"
 #include "kernels/support/scratch.h"
+#include "kernels/target.h"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::backward {
@@ -49,14 +51,20 @@ FOVEAL_KERNEL(kRunThreads, 8) void delta_kernel(const FOVEAL_GRID_CONSTANT Delta
 }  // namespace
 
 void redo_lost_tiles(const BackwardProblem& fine, const std::int32_t* counts, const RowTerms& terms,
-                     const Context& context) {
+                     const Target& target, const Context& context) {
   AttentionProblem forward = fine.attention;
   BlockPattern& blocks = forward.blocks;
   blocks.counts = {.narrow = counts, .stride = 1};
   blocks.count_strides = {
       .batch = std::int64_t{forward.heads} * blocks.rows, .token = 1, .head = blocks.rows};
   forward.outputs = {.out = scratch_rows(context, forward.q.dtype, forward.out_shape())};
-  attention(forward, context);
+  // Most lists are empty, so the dense kernel would never be faster.
+  if (target.hopper &&
+      sparse::suits(forward, blocks.block_rows, blocks.block_keys, target.multiprocessors)) {
+    sparse::launch(forward, target.multiprocessors, context);
+  } else {
+    portable::launch(forward, {}, target.multiprocessors, context);
+  }
 
   const DeltaParams params{{forward.out_shape()}, blocks, forward.outputs.out, fine.d_out, terms};
   arch::launch<delta_kernel>(params.runs.launch_shape(), context.stream, params);

@@ -5,12 +5,13 @@
 #include "core/backward_problem.h"
 #include "foveal/context.h"
 #include "kernels/backward/row_terms.h"
+#include "kernels/target.h"
 
 namespace foveal::gpu::backward {
 
 // Runs the fine stage again for the query tiles whose output the coarse term has drowned, and
 // corrects their terms. `counts` is `Branches::lost_counts`.
 void redo_lost_tiles(const BackwardProblem& fine, const std::int32_t* counts, const RowTerms& terms,
-                     const Context& context);
+                     const Target& target, const Context& context);
 
 }  // namespace foveal::gpu::backward
