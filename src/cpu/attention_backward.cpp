@@ -160,19 +160,19 @@ void clear_unowned(const Rows& gradient, RowsShape shape, const IndexVector& off
 
 }  // namespace
 
-void attention_backward(const BackwardProblem& call) {
-  BackwardProblem problem = call;
+void attention_backward(const BackwardProblem& problem) {
   const AttentionProblem& attention = problem.attention;
   const InputGradients& gradients = problem.gradients;
   with_scratch("attention_backward", [&] {
     const RowsShape shape = attention.out_shape();
     const RowsShape scalars{shape.batch, shape.tokens, shape.heads, 1};
+    BackwardProblem with_shares = problem;
     std::vector<float> sink_shares;
     if (problem.d_sinks != nullptr) {
       sink_shares.assign(scalars.rows(), std::numeric_limits<float>::quiet_NaN());
-      problem.sink_shares = {sink_shares.data(), scalars.contiguous_strides()};
+      with_shares.sink_shares = {sink_shares.data(), scalars.contiguous_strides()};
     }
-    Plan(problem).run();
+    Plan(with_shares).run();
     clear_unowned(gradients.q, attention.q_shape(), attention.cu_seqlens_q, attention.batch);
     clear_unowned(gradients.k, attention.k_shape(), attention.cu_seqlens_k, attention.batch);
     clear_unowned(gradients.v, attention.v_shape(), attention.cu_seqlens_k, attention.batch);
@@ -181,7 +181,8 @@ void attention_backward(const BackwardProblem& call) {
     parallel_for(attention.heads,
                  threads_for(kKeyReadRows * static_cast<double>(shape.rows()) * shape.width),
                  [&](std::int64_t head) {
-                   problem.d_sinks[head] = kernels.sink_gradient(problem, static_cast<int>(head));
+                   problem.d_sinks[head] =
+                       kernels.sink_gradient(with_shares, static_cast<int>(head));
                  });
   });
 }

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import foveal
+from foveal import reference
 from large_logits import assert_match, differentiate, inputs, lift, math_attention, row_bias
 from torch_support import torch
 
@@ -198,6 +199,14 @@ def test_shares_of_the_keys(device, level, with_statistics):
     d_q, d_k, d_v, _ = zip(*shares, strict=True)
     actual = {"q": sum(d_q), "k": torch.cat(d_k, 1), "v": torch.cat(d_v, 1)}
     assert_match(actual, differentiate(math_attention, *tensors, mask=mask), BF16)
+
+
+def test_the_reference_under_the_lowest_bias():
+    d_out, q, k, v = tensors = inputs("cpu", FP32)
+    options = {"mask": row_bias(LOWEST, q, 150), "sinks": torch.tensor([LOWEST, 0.5])}
+    results = reference.attention(q, k, v, return_lse=True, **options)
+    actual = reference.attention_backward(d_out, q, k, v, *results, **options)._asdict()
+    assert_match(actual, differentiate(math_attention, *tensors, **options), FP32)
 
 
 def test_statistics_are_checked():

@@ -70,13 +70,17 @@ def attention_backward(
                 scores, slopes = softcap * squashed, scale * (1 - squashed**2)
             scores = np.where(visible, scores + sequence.bias[head], -np.inf)
             weights = shifted_exp(scores, lse[rows][:, None])
+            sink: Any = 0 if sinks is None else shifted_exp(to_numpy(sinks)[head], lse[rows])
+            totals = weights.sum(axis=-1) + sink
+            excess = np.where(totals > 1, totals, 1)  # even in fp64, a huge LSE loses its sum
+            weights = weights / excess[:, None]
 
             d_dots = weights * (d_out[rows] @ seen_v.T - deltas[rows][:, None]) * slopes
             d_q[rows] = d_dots @ seen_k
             d_k[keys] += d_dots.T @ q[rows]
             d_v[keys] += weights.T @ d_out[rows]
             if d_sinks is not None:
-                d_sinks[head] -= shifted_exp(to_numpy(sinks)[head], lse[rows]) @ deltas[rows]
+                d_sinks[head] -= (sink / excess) @ deltas[rows]
     return Gradients(d_q, d_k, d_v, d_sinks)
 
 

@@ -21,7 +21,6 @@ from foveal.reference.backward import Gradients
 from foveal.reference.state import shifted_exp
 
 _LARGEST_SPARSE_GPU_HEAD = 128
-_SWALLOWING_LSE = -1e4  # below it, a bias has left nothing of a row's scores
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,7 +102,6 @@ class BackwardCase(AttentionCase):
             run, slot = np.divmod(np.arange(d_out.shape[-3]), self.idle_tails)
             active = np.resize([17, 0, self.idle_tails, 16, 1, self.idle_tails - 1], run[-1] + 1)
             d_out[..., slot >= active[run], :, :] = 0
-        d_out[(state.lse < _SWALLOWING_LSE) & (own.row_sum > 0)] = 0
         d_out[dead] = np.nan
         rows = {"d_out": d_out, "out": state.out, "lse": state.lse}
         if self.d_lse:
