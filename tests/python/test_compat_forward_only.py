@@ -50,6 +50,8 @@ CALLS = {
     "merge": lambda x: flashinfer.merge_state(*(x[0], x[0, ..., 0]) * 2)[0],
     "merges": lambda x: flashinfer.merge_states(x, x[..., 0])[1],
     "fla": lambda x: fla.chunk_kda(*delta_inputs(x))[0],
+    "fla_kda": lambda x: fla.fused_recurrent_kda(*delta_inputs(x))[0],
+    "fla_gdn": lambda x: fla.fused_recurrent_gdn(x / 8, x / 8, x)[0],
     "sglang": lambda x: sglang.chunk_kda(*delta_inputs(x)),
 }
 

@@ -130,8 +130,10 @@ def test_the_last_route_to_end_restores_the_stock_functions():
 
 def test_the_delta_rule_refuses_gradients():
     ours, _ = linear_pair("qwen3_5_text")
-    with torch.enable_grad(), pytest.raises(NotImplementedError, match="gradient"):
-        Routed(ours)(**batch("none"))
+    with torch.enable_grad():
+        loss = Routed(ours)(**batch("none")).logits.sum()
+        with pytest.raises(NotImplementedError, match="gradient"):
+            loss.backward()
 
 
 def minimax_pair(**changes):

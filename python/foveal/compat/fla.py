@@ -73,6 +73,7 @@ def chunk_kda(
     return results if h is None else (*results, h)
 
 
+@forward_only(NO_BACKWARD)
 def fused_recurrent_kda(
     q: Tensor,
     k: Tensor,
@@ -134,6 +135,7 @@ def chunk_gated_delta_rule(
     return results if h is None else (*results, h)
 
 
+@forward_only(NO_BACKWARD)
 def fused_recurrent_gated_delta_rule(
     q: Tensor,
     k: Tensor,
