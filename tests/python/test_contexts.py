@@ -62,9 +62,10 @@ def run_with_cupy(program):
 
 def test_a_callers_own_context_stays_current():
     run_with_cupy("""
-        own, current = ctypes.c_void_p(), ctypes.c_void_p()
-        assert driver.cuInit(0) == driver.cuCtxCreate_v2(ctypes.byref(own), 0, 0) == 0
         attend()
+        own, current = ctypes.c_void_p(), ctypes.c_void_p()
+        assert driver.cuCtxCreate_v2(ctypes.byref(own), 0, 0) == 0
+        foveal.raise_pending_errors(0)  # a call with arrays would have CuPy select the device
         assert driver.cuCtxGetCurrent(ctypes.byref(current)) == 0
         assert current.value == own.value
     """)

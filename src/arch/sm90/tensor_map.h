@@ -18,7 +18,7 @@ struct TensorMapSpec {
   std::array<int, kTensorMapRank> box{};                        // each 1 to 256
   int swizzle_bytes = 128;  // 0, 32, 64 or 128; if not 0, the size of the box along axis 0
   // `data` lies before the tensor, perhaps in memory that is not mapped. Each box must then hold
-  // some of the tensor: an empty one makes an H100 touch `data`.
+  // some of the tensor: to load an empty one, an H100 reads `data`.
   bool starts_outside = false;
 };
 

@@ -145,6 +145,7 @@ class Consumer {
       const bool suspect = softmax_.is_suspect(sums[0]) || softmax_.is_suspect(sums[1]);
       if (arch::any_lane(noted(kStops) || suspect)) [[unlikely]] {
         if constexpr (kFp8) {
+          softmax_.set_earlier_tiles(note_.earlier_tiles());
           if (noted(TileNote::kNewRun)) softmax_.watch();
         }
         return softmax_.accept(weights_, sums, live_rows());
@@ -163,6 +164,7 @@ class Consumer {
     const bool masked = !Shared::kQInRegisters && noted(TileNote::kMasked);
     if (noted(TileNote::kExact) || (masked && !softmax_.has_usable_references(live_rows()))) {
       finish_turn(v_at, k_at);
+      if constexpr (kFp8) softmax_.allow_falls();
       return false;
     }
     // A mask's bits come from global memory, so they are asked for while the products run.
@@ -267,7 +269,10 @@ class Consumer {
   }
 
   FOVEAL_DEVICE void weigh_exactly() {
-    if constexpr (kFp8) scores_.scale_rows(input_scales_);
+    if constexpr (kFp8) {
+      scores_.scale_rows(input_scales_);
+      softmax_.set_earlier_tiles(note_.earlier_tiles());
+    }
     const bool biased = !Shared::kQInRegisters && noted(TileNote::kMasked) &&
                         params_.mask_summary.bias.data != nullptr;
     const float scale = tile::prepare_scores(scores_, params_.scale, capped(), biased);

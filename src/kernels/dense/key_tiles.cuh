@@ -56,10 +56,9 @@ class KeyTiles {
     if (edge) note.flags |= TileNote::kEdge;
     if (needs_exact_maximum(note.flags)) note.flags |= TileNote::kExact;
     if constexpr (Shared::kFp8) {
-      if (run_tiles_++ == ceil_div(tile::kFp8RunKeys, kTileKeys)) {
-        note.flags |= TileNote::kNewRun;
-        run_tiles_ = 1;
-      }
+      constexpr int kRunTiles = ceil_div(tile::kFp8RunKeys, kTileKeys);
+      if (tiles_ > 0 && tiles_ % kRunTiles == 0) note.flags |= TileNote::kNewRun;
+      note.flags |= tiles_++ << TileNote::kCountShift;
     }
     if (!advance()) note.flags |= TileNote::kLast;
     return note;
@@ -175,7 +174,7 @@ class KeyTiles {
   int classified_from_;
   std::uint32_t unvisited_ = 0;  // a bit for each lane whose tile is still to come
   int lane_flags_ = 0;
-  int run_tiles_ = 0;
+  int tiles_ = 0;
   int opener_ = std::numeric_limits<int>::min();  // the tile that went first, out of turn
 };
 

@@ -67,8 +67,12 @@ struct alignas(8) TileNote {
     kNewRun = 32,  // FP8: the accumulator moves to the long sum before this tile's P V
   };
 
+  static constexpr int kCountShift = 6;
+
   int first_key;
-  int flags;
+  int flags;  // for FP8, with the number of the item's earlier tiles above them
+
+  [[nodiscard]] constexpr int earlier_tiles() const { return flags >> kCountShift; }
 };
 
 template <class T, int ConfigIdx>

@@ -39,7 +39,7 @@ class Consumer {
       softmax_.reset();
       output_ = {};
       long_sum_.reset();
-      run_steps_ = 0;
+      steps_ = 0;
       exact_ = true;
       for (Note note = await_step(); ++notes_read_, !note.has(Note::kEnd);) note = take_step(note);
 
@@ -121,11 +121,13 @@ class Consumer {
     arch::wgmma_commit();
     tile::await_product<0>(scores);
 
+    if constexpr (kFp8) softmax_.set_earlier_tiles(steps_);
     Weights weights;
     if (exact_) [[unlikely]] {
       if (note.is_idle(tile_warp())) {
         weigh_nothing(weights);
       } else {
+        if constexpr (kFp8) softmax_.allow_falls();
         weigh_exactly(weights, scores, note);
       }
     } else if (!try_weigh(weights, scores, note)) [[unlikely]] {
@@ -135,10 +137,12 @@ class Consumer {
     }
 
     if constexpr (kFp8) {
-      if (run_steps_++ == tile::kFp8RunKeys / kStepKeys) [[unlikely]] {
+      constexpr int kRunSteps = tile::kFp8RunKeys / kStepKeys;
+      const bool starts_run = (steps_ & (kRunSteps - 1)) == 0 && steps_ > 0;
+      ++steps_;
+      if (starts_run) [[unlikely]] {
         long_sum_.absorb(output_, shared_.long_sums[warpgroup()]);
         output_ = {};
-        run_steps_ = 1;
         softmax_.watch();
       }
     }
@@ -207,7 +211,7 @@ class Consumer {
   // Only FP8 changes these.
   float input_scales_[tile::kThreadRows] = {1, 1};
   typename Shared::LongSum long_sum_;
-  int run_steps_ = 0;
+  int steps_ = 0;
 };
 
 }  // namespace foveal::gpu::sparse
