@@ -102,6 +102,7 @@ DeviceGuard::DeviceGuard(int index) {
   switched_ = true;
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has looked the calls up
 DeviceGuard::~DeviceGuard() {
   if (switched_) context_calls().set(static_cast<CUcontext>(previous_));
 }

@@ -35,7 +35,7 @@ def test_more_requests_than_are_cut_at_once(kernels, monkeypatch):
 
 
 def test_a_list_longer_than_a_round(kernels):
-    shape = {"requests": decode(15_000), "kv_heads": 1, "head_dim": 32}
+    shape = {"requests": decode(15_000), "kv_heads": 1, "head_dim": 32, "spare_columns": 3}
     PagedCase("long", lists=drawn(200, negative=5, future=3), **shape).run(kernels.device)
 
 

@@ -10,6 +10,7 @@ from foveal.check.compare import BOUNDS, compare
 from foveal.check.paged.attention_case import PagedCase
 from foveal.check.paged.batch import decode
 from foveal.check.paged.lists import drawn, fixed, ranked
+from support import reports
 
 ONE = {"requests": decode(2300), "kv_heads": 1, "lists": ranked(16)}
 EDGES = decode(0, 1, 31, 33, 128, 129, 500)
@@ -46,7 +47,8 @@ def test_a_page_outside_the_cache_is_hidden(kernels):
     arrays = case.inputs()
     expected = case.expected(arrays | {"blocks": np.array([[[1, 3, 5]]], np.int32)})
     arrays["block_table"][0, [0, 2, 4]] = -1, len(arrays["k_cache"]), 2**31 - 1
-    compare(case.results(kernels.device, arrays), expected, BOUNDS[case.dtype], 0)
+    with reports("paged_attention", "block_table"):
+        compare(case.results(kernels.device, arrays), expected, BOUNDS[case.dtype], 0)
 
 
 def test_the_order_of_events_changes_no_bit(kernels, monkeypatch):
