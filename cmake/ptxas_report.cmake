@@ -27,6 +27,11 @@ if(report MATCHES "[^\n]*\\(C75[0-9][0-9]\\)[^\n]*")
   message(FATAL_ERROR "ptxas slowed a kernel down:\n${CMAKE_MATCH_0}")
 endif()
 
+# Some kernels ask for all that a small card has, which leaves no room for any other.
+if(report MATCHES " [1-9][0-9]* bytes smem")
+  message(FATAL_ERROR "a kernel has static shared memory; it must use arch::shared_storage")
+endif()
+
 # Only sm_90a is tuned. A spill on another card must not keep its owner from building.
 string(REGEX MATCHALL "for 'sm_[0-9a]+'|properties for [^\n]*\n *[0-9]+ bytes stack frame" frames
              "${report}")

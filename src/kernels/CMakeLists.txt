@@ -20,10 +20,7 @@ set_property(SOURCE ../arch/architectures.cpp
 
 set(nvcc_options --expt-relaxed-constexpr -Xptxas=-v)
 if(architectures MATCHES ",")
-  list(APPEND nvcc_options -Xfatbin=-compress-all)
-  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
-    list(APPEND nvcc_options --compress-mode=size)
-  endif()
+  list(APPEND nvcc_options -Xfatbin=-compress-all --compress-mode=size)
 endif()
 
 function(foveal_compile_for gencode)
