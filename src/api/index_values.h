@@ -1,5 +1,5 @@
 // Checks of what index tensors hold. On a GPU they wait for the stream, so they are optional there:
-// the device holds indices to the same rules, in src/kernels/audit.
+// the device holds indices to the same rules, in src/kernels/common/audit.
 #pragma once
 
 #include <cstdint>

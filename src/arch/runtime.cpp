@@ -88,7 +88,7 @@ const DeviceInfo& device_info(int index) {
   throw_if_failed(cudaGetDeviceProperties(&properties, index), "query the device");
   return known[index] = {.name = static_cast<const char*>(properties.name),
                          .capability = properties.major * 10 + properties.minor,
-                         .multiprocessors = properties.multiProcessorCount,
+                         .num_sms = properties.multiProcessorCount,
                          .l2_bytes = static_cast<std::size_t>(properties.l2CacheSize)};
 }
 

@@ -15,7 +15,7 @@ bool addressable(Device device);
 struct DeviceInfo {
   std::string name;
   int capability = 0;  // major * 10 + minor
-  int multiprocessors = 0;
+  int num_sms = 0;
   std::size_t l2_bytes = 0;
 };
 

@@ -6,7 +6,7 @@
 
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
-#include "core/window.h"
+#include "core/geometry.h"
 #include "cpu/kernels.h"
 
 namespace foveal::cpu {

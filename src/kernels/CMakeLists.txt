@@ -1,5 +1,5 @@
 if(NOT FOVEAL_HAS_CUDA)
-  add_library(foveal_gpu STATIC absent.cpp)
+  add_library(foveal_gpu STATIC dispatch/absent.cpp)
   target_link_libraries(foveal_gpu PRIVATE foveal_options)
   return()
 endif()
@@ -10,7 +10,7 @@ add_library(foveal_gpu STATIC ${FOVEAL_PORTABLE_SOURCES} ../arch/architectures.c
 if("90a" IN_LIST FOVEAL_COMPILED_ARCHITECTURES)
   target_sources(foveal_gpu PRIVATE ${FOVEAL_HOPPER_SOURCES})
 else()
-  target_sources(foveal_gpu PRIVATE no_hopper.cpp)
+  target_sources(foveal_gpu PRIVATE dispatch/no_sm90.cpp)
 endif()
 target_link_libraries(foveal_gpu PRIVATE foveal_options CUDA::cudart_static)
 

@@ -1,4 +1,4 @@
-// A matrix in shared memory, in the one layout that both the copy engine and wgmma understand.
+// A matrix in shared memory, in the one layout that both TMA and wgmma understand.
 #pragma once
 
 #include <cstdint>

@@ -23,7 +23,7 @@ target_link_libraries(foveal_gpu_emulated PRIVATE foveal_emulator)
 set(hopper_names ${FOVEAL_HOPPER_SOURCES})
 list(TRANSFORM hopper_names REPLACE "^.*/(kernels|instances)/" "/\\1/")
 list(JOIN hopper_names "|" hopper_pattern)
-add_library(foveal_without_hopper MODULE ${PROJECT_SOURCE_DIR}/src/kernels/no_hopper.cpp
+add_library(foveal_without_hopper MODULE ${PROJECT_SOURCE_DIR}/src/kernels/dispatch/no_sm90.cpp
   "$<FILTER:$<TARGET_OBJECTS:foveal_gpu_emulated>,EXCLUDE,${hopper_pattern}>")
 target_link_libraries(foveal_without_hopper PRIVATE foveal_emulator)
 target_link_options(foveal_without_hopper PRIVATE LINKER:--no-undefined)

@@ -122,11 +122,10 @@ void start_block(Block& block) {
 }
 
 // The places in which the grid's blocks run, one after another.
-std::vector<Block> make_places(const arch::LaunchShape& shape, int cluster_blocks,
-                               int multiprocessors) {
+std::vector<Block> make_places(const arch::LaunchShape& shape, int cluster_blocks, int num_sms) {
   static std::deque<Fiber> fibers;  // kept, because mapping stacks costs more than most kernels
   const int resident_blocks =
-      round_up(std::min({shape.blocks, multiprocessors, kMostResidentBlocks}), cluster_blocks);
+      round_up(std::min({shape.blocks, num_sms, kMostResidentBlocks}), cluster_blocks);
   std::vector<Block> places;
   places.reserve(resident_blocks);
   std::size_t fibers_used = 0;
@@ -175,7 +174,7 @@ void run_clusters(const arch::LaunchShape& shape, int cluster_blocks, void (*bod
   validate(shape, cluster_blocks, settings);
   reset_scheduler(settings);
   launch = {.shape = shape, .body = body, .params = params, .vacant = {}, .failure = {}};
-  std::vector<Block> places = make_places(shape, cluster_blocks, settings.multiprocessors);
+  std::vector<Block> places = make_places(shape, cluster_blocks, settings.num_sms);
   try {
     run_blocks(places);
   } catch (const Error& error) {

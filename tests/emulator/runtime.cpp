@@ -44,9 +44,9 @@ const DeviceInfo& device_info(int index) {
   const std::scoped_lock lock(mutex);
   const DeviceInfo info{.name = "emulator",
                         .capability = settings.capability,
-                        .multiprocessors = settings.multiprocessors,
+                        .num_sms = settings.num_sms,
                         .l2_bytes = std::size_t{50} << 20};
-  return known.try_emplace({info.capability, info.multiprocessors}, info).first->second;
+  return known.try_emplace({info.capability, info.num_sms}, info).first->second;
 }
 
 DeviceGuard::DeviceGuard(int index) { require_device(index); }

@@ -39,7 +39,7 @@ Order order(const char* name) {
 
 Settings read_settings() {
   const int capability = number("FOVEAL_EMULATOR_CAPABILITY", 1, 90);
-  return {.multiprocessors = number("FOVEAL_EMULATOR_SMS", 1, 4),
+  return {.num_sms = number("FOVEAL_EMULATOR_SMS", 1, 4),
           .capability = capability,
           .order = order("FOVEAL_EMULATOR_ORDER"),
           .seed = number("FOVEAL_EMULATOR_SEED", 0, 0),

@@ -8,7 +8,7 @@ namespace foveal::emulator {
 enum class Order : std::uint8_t { early, late, random };
 
 struct Settings {
-  int multiprocessors;  // FOVEAL_EMULATOR_SMS
+  int num_sms;          // FOVEAL_EMULATOR_SMS
   int capability;       // FOVEAL_EMULATOR_CAPABILITY
   Order order;          // FOVEAL_EMULATOR_ORDER
   int seed;             // FOVEAL_EMULATOR_SEED

@@ -15,7 +15,7 @@ inline constexpr int kPoisonByte = 0xFF;  // a NaN in every floating-point forma
 // The GPU keeps a block's first kilobyte for itself, so this is the address of offset 0.
 inline constexpr int kFirstSharedAddress = 1024;
 
-// Where the copy engine and the tensor cores find byte `offset` of a swizzled tile: the number of
+// Where TMA and the tensor cores find byte `offset` of a swizzled tile: the number of
 // the 16-byte chunk is XORed with the low bits of the number of the 128-byte line.
 constexpr int swizzle(int offset, int swizzle_bytes) {
   return swizzle_bytes == 0 ? offset : offset ^ (offset >> 3 & (swizzle_bytes - kChunkBytes));

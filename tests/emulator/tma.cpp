@@ -1,4 +1,4 @@
-// Tensor maps and the copy engine.
+// Tensor maps and TMA.
 #include "arch/sm90/tma.cuh"
 
 #include <algorithm>

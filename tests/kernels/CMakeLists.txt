@@ -3,7 +3,7 @@
 set(FOVEAL_PRIMITIVE_TESTS
   barrier_test.cu fp8_test.cu math_test.cu memory_test.cu mma_test.cu pipeline_test.cu
   quantize_test.cu score_scale_test.cu select_test.cu thread_test.cu tma_test.cu
-  cluster_test.cu listed_test.cu transpose_test.cu variants_test.cu wgmma_test.cu)
+  cluster_test.cu topk_prefill_test.cu transpose_test.cu variants_test.cu wgmma_test.cu)
 list(TRANSFORM FOVEAL_PRIMITIVE_TESTS PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/")
 
 set_source_files_properties(${FOVEAL_PRIMITIVE_TESTS} PROPERTIES LANGUAGE CXX)

@@ -34,7 +34,7 @@ FOVEAL_KERNEL(32, 1) void take_work(Queue* queue) {
 std::vector<int> takers(const std::string& order, const std::string& seed = "0") {
   const Setting order_setting("ORDER", order);
   const Setting seed_setting("SEED", seed);
-  const Setting multiprocessors("SMS", "3");
+  const Setting num_sms("SMS", "3");
   Queue queue{};
   run<take_work>({.blocks = 5, .threads = 1}, &queue);
   return {std::begin(queue.takers), std::end(queue.takers)};
@@ -62,13 +62,13 @@ TEST(Emulator, ACorrectKernelPassesWithEverySeed) {
 }
 
 TEST(Emulator, TheDeviceFollowsTheEnvironment) {
-  const Setting multiprocessors("SMS", "132");
+  const Setting num_sms("SMS", "132");
   const Setting capability("CAPABILITY", "");
   const arch::DeviceInfo& hopper = arch::device_info(0);
   const Setting older("CAPABILITY", "80");
   EXPECT_EQ(arch::device_info(0).capability, 80);
   EXPECT_EQ(hopper.capability, 90);
-  EXPECT_EQ(hopper.multiprocessors, 132);
+  EXPECT_EQ(hopper.num_sms, 132);
 }
 
 TEST(Emulator, BadSettingsAndShapesAreRefused) {

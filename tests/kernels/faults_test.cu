@@ -14,7 +14,7 @@
 #include "arch/sm90/wgmma.cuh"
 #include "device.h"
 #include "emulator_harness.h"
-#include "kernels/support/clipping_map.h"
+#include "kernels/common/sm90/clipping_map.h"
 #include "matrices.cuh"
 #include "pipeline.cuh"
 

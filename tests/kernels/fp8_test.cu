@@ -4,9 +4,9 @@
 #include <limits>
 #include <vector>
 
+#include "arch/sm80/dequantize.cuh"
 #include "arch/sm80/fp8_bits.h"
 #include "arch/sm80/math.cuh"
-#include "arch/sm80/widen.cuh"
 #include "core/arithmetic.h"
 #include "core/half.h"
 #include "device.h"
@@ -75,7 +75,7 @@ TEST_F(Fp8, PackSaturatesAndKeepsNaN) {
 // For each code: itself alone, and then the pair of it and the code that mirrors it.
 template <class T>
 FOVEAL_KERNEL(256, 1)
-void widen_codes(float* out) {
+void dequantize_codes(float* out) {
   const int code = arch::thread_index();
   const std::uint32_t halves =
       arch::to_halves<T>(static_cast<std::uint16_t>(code | (255 - code) << 8));
@@ -85,9 +85,9 @@ void widen_codes(float* out) {
 }
 
 template <class T>
-void check_widening() {
+void check_dequantizing() {
   const DeviceArray<float> out(3 * 256, 0.3F);
-  run<widen_codes<T>>({.threads = 256}, out.data());
+  run<dequantize_codes<T>>({.threads = 256}, out.data());
   const std::vector<float> values = out.read();
   for (int i = 0; i < 3 * 256; ++i) {
     const double expected = fp8_value<T>(i % 3 == 2 ? 255 - i / 3 : i / 3);
@@ -96,17 +96,17 @@ void check_widening() {
   }
 }
 
-TEST_F(Fp8, WideningIsExact) {
-  check_widening<E4M3>();
-  check_widening<E5M2>();
+TEST_F(Fp8, DequantizingIsExact) {
+  check_dequantizing<E4M3>();
+  check_dequantizing<E5M2>();
 }
 
-// Every code, and then every code again as cards without the instruction widen it.
-FOVEAL_KERNEL(64, 1) void widen_words(float* out) {
+// Every code, and then every code again as cards without the instruction dequantize it.
+FOVEAL_KERNEL(64, 1) void dequantize_words(float* out) {
   const int first = 4 * arch::thread_index();
   const std::uint32_t word = 0x03020100U + 0x01010101U * first;
   std::uint32_t pairs[2];
-  arch::widen_e4m3(word, pairs[0], pairs[1]);
+  arch::dequantize_e4m3(word, pairs[0], pairs[1]);
   for (int i = 0; i < 4; ++i) {
     const auto half = [&](std::uint32_t pair) {
       return arch::to_float(Half{static_cast<std::uint16_t>(pair >> i % 2 * 16)});
@@ -117,9 +117,9 @@ FOVEAL_KERNEL(64, 1) void widen_words(float* out) {
   }
 }
 
-TEST_F(Fp8, WideningAWordKeepsItsOrder) {
+TEST_F(Fp8, DequantizingAWordKeepsItsOrder) {
   const DeviceArray<float> out(2 * 256, 0.3F);
-  run<widen_words>({.threads = 64}, out.data());
+  run<dequantize_words>({.threads = 64}, out.data());
   const std::vector<float> values = out.read();
   for (int i = 0; i < 2 * 256; ++i) {
     const double expected = fp8_value<E4M3>(i % 256);

@@ -139,7 +139,7 @@ TEST_F(Math, PackRoundsTiesToEven) {
   EXPECT_EQ(evaluate(-std::numeric_limits<float>::max(), kNaN).bfloat16s, 0x7FFF'FF80U);
 }
 
-TEST_F(Math, WideningIsExact) {
+TEST_F(Math, DequantizingIsExact) {
   EXPECT_EQ(evaluate_bits(0xC248).half, -3.140625F);
   EXPECT_EQ(evaluate_bits(0x0001).half, 0x1p-24F);
   EXPECT_EQ(evaluate_bits(0x7C00).half, kInfinity);

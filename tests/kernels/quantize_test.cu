@@ -1,5 +1,5 @@
 // `quantize` against its rule, bit for bit, in each of the ways that a tensor is dealt out.
-#include "kernels/fp8/quantize.h"
+#include "kernels/common/fp8/quantize.h"
 
 #include <algorithm>
 #include <bit>
@@ -24,7 +24,7 @@ using Quantize = KernelTest;
 constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 constexpr float kUnread = 0x1p100F;  // NaN would not do: the search for a scale ignores it
 constexpr std::uint8_t kUntouched = 0x5A;
-constexpr int kMultiprocessors = 2;
+constexpr int kNumSms = 2;
 
 struct Layout {
   RowsShape shape{};
@@ -87,7 +87,7 @@ void check(const Layout& layout, const std::vector<float>& values, std::vector<f
                         .out = {out.data() + layout.out_start, Fp8::kDType, layout.out},
                         .scale = {device_scales.data(), layout.scale},
                         .finds_scale = finds_scale},
-                       kMultiprocessors, scratch.context());
+                       kNumSms, scratch.context());
   synchronize();
   EXPECT_EQ(device_scales.read(), scales);
   EXPECT_EQ(count_differences(out.read(), expected), 0);

@@ -13,7 +13,7 @@
 #include "core/arithmetic.h"
 #include "core/paged_problem.h"
 #include "device.h"
-#include "kernels/paged/select/launch.h"
+#include "kernels/indexer/launch.h"
 
 namespace foveal::testing {
 namespace {
@@ -42,7 +42,7 @@ struct Case {
   bool rising = false;
   bool spoiled = false;  // some visible keys hold NaN, and some pages are missing
   Form form = Form::blocks;
-  int multiprocessors = 5;
+  int num_sms = 5;
   bool hopper = true;
 
   [[nodiscard]] int tokens() const { return std::reduce(rows.begin(), rows.end()) + padding; }
@@ -182,7 +182,7 @@ Outputs run_case(const Case& it, const Inputs& inputs, const Floats& given_score
       .score_columns = it.columns,
       .stores_forced_scores = it.form == Form::both};
   Scratch scratch;
-  gpu::paged::select::launch(problem, {it.multiprocessors, it.hopper}, scratch.context());
+  gpu::indexer::launch(problem, {it.num_sms, it.hopper}, {}, scratch.context());
   synchronize();
   return {blocks.read(), scores.read()};
 }
@@ -204,19 +204,19 @@ void check(Case it) {
 }
 
 TEST_F(Select, MixesPrefillDecodeAndPadding) {
-  for (const int multiprocessors : {1, 7}) {
+  for (const int num_sms : {1, 7}) {
     check({.rows = {1, 0, 3, 85, 2, 9},
            .keys = {5000, 300, 0, 2600, 128, 4},
            .heads = 5,
            .init_blocks = 1,
            .local_blocks = 2,
            .padding = 3,
-           .multiprocessors = multiprocessors});
+           .num_sms = num_sms});
   }
 }
 
 TEST_F(Select, SplitsOneRequestAmongManyBlocks) {
-  check({.rows = {2}, .keys = {9000}, .offsets = false, .multiprocessors = 40});
+  check({.rows = {2}, .keys = {9000}, .offsets = false, .num_sms = 40});
 }
 
 TEST_F(Select, WeighsMoreRequestsThanThreads) {
@@ -228,13 +228,13 @@ TEST_F(Select, WeighsMoreRequestsThanThreads) {
 }
 
 TEST_F(Select, FollowsScoresThatRise) {
-  check({.rows = {4}, .keys = {6000}, .local_blocks = 0, .rising = true, .multiprocessors = 2});
+  check({.rows = {4}, .keys = {6000}, .local_blocks = 0, .rising = true, .num_sms = 2});
 }
 
 TEST_F(Select, TakesEveryHeadSize) {
   for (const int head_dim : {128, 144, 256}) {
-    check({.rows = {36}, .keys = {400}, .head_dim = head_dim, .topk = 3, .multiprocessors = 3});
-    check({.rows = {1}, .keys = {900}, .head_dim = head_dim, .topk = 3, .multiprocessors = 2});
+    check({.rows = {36}, .keys = {400}, .head_dim = head_dim, .topk = 3, .num_sms = 3});
+    check({.rows = {1}, .keys = {900}, .head_dim = head_dim, .topk = 3, .num_sms = 2});
   }
 }
 
@@ -246,7 +246,7 @@ TEST_F(Select, RanksNanAboveMissingPagesInEveryForm) {
            .padding = 1,
            .spoiled = true,
            .form = form,
-           .multiprocessors = 2});
+           .num_sms = 2});
   }
 }
 
@@ -255,14 +255,14 @@ TEST_F(Select, SlicesTokensForALongList) {
 }
 
 TEST_F(Select, RanksLongRowsByWarpOrByBlock) {
-  for (const int multiprocessors : {1, 4}) {
+  for (const int num_sms : {1, 4}) {
     check({.rows = {1, 1, 1, 1, 1},
            .keys = {300'000, 36'000, 32'768, 1, 0},
            .heads = 1,
            .topk = 40,
            .columns = 2400,
            .form = Form::from_scores,
-           .multiprocessors = multiprocessors});
+           .num_sms = num_sms});
   }
 }
 
@@ -280,7 +280,7 @@ TEST_F(Select, TakesRandomBatches) {
            .local_blocks = up_to(2),
            .padding = 1 + up_to(2),
            .spoiled = up_to(1) == 0,
-           .multiprocessors = 1 + up_to(up_to(131))});
+           .num_sms = 1 + up_to(up_to(131))});
   }
 }
 

@@ -1,4 +1,4 @@
-#include "kernels/fp8/transpose.h"
+#include "kernels/common/fp8/sm90/transpose.h"
 
 #include <algorithm>
 #include <cstdint>

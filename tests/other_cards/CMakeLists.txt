@@ -1,7 +1,7 @@
 # Compiles a few kernels for the oldest and the newest cards. Between them they reach each fallback
 # in src/arch/sm80, which a build for sm_90a skips and the emulator replaces.
-set(sources backward/portable/heads_64.cu delta/chunked/portable/gdn.cu fp8/quantize.cu
-            paged/decode/heads_64.cu paged/listed/merge.cu paged/select/rank.cu portable/heads_64_fp8.cu)
+set(sources backward/sm80/heads_64.cu delta/chunked/sm80/gdn.cu common/fp8/quantize.cu
+            paged/decode/sm80/heads_64.cu paged/topk_prefill/merge.cu indexer/rank.cu forward/sm80/heads_64_fp8.cu)
 list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/kernels/)
 
 add_library(foveal_other_cards OBJECT ${sources})

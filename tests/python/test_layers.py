@@ -13,7 +13,7 @@ tool = runpy.run_path(str(Path(__file__).parents[2] / "tools/check_layers.py"))
     [
         ("src/kernels", '#include "tile/ring.cuh"', True),
         ("src/api", '#include "kernels/gpu.h"', True),
-        ("src/api", '#include "kernels/dense/plan.h"', False),
+        ("src/api", '#include "kernels/forward/sm90/dense/plan.h"', False),
         ("src/tile", '#include "kernels/gpu.h"', False),
         ("src/cpu", '#include "core/../arch/runtime.h"', False),
         ("src/binding", '#include "core/views.h"', False),
@@ -34,4 +34,4 @@ def test_hopper_is_found_through_other_headers():
     }
     assert tool["path_to_hopper"]("a.cu", files.get) == ["a.cu", "tile/b.cuh", "arch/sm90/tma.cuh"]
     assert tool["path_to_hopper"]("c.cu", files.get) == []
-    assert "kernels/merge/merge.cu" in tool["portable_kernels"]()
+    assert "kernels/common/merge.cu" in tool["portable_kernels"]()

@@ -5,7 +5,7 @@
 
 namespace foveal::arch {
 
-// Makes this thread's ordinary stores to shared memory visible to wgmma and the copy engine.
+// Makes this thread's ordinary stores to shared memory visible to wgmma and TMA.
 FOVEAL_DEVICE void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

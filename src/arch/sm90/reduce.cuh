@@ -4,7 +4,7 @@
 
 namespace foveal::arch {
 
-// Has the copy engine add adjacent fp32 numbers in shared memory to those in global memory, each
+// Has TMA add adjacent fp32 numbers in shared memory to those in global memory, each
 // atomically. Both addresses and `bytes` are multiples of 16. It is committed and awaited like
 // `store_box`.
 FOVEAL_DEVICE void add_floats(float* destination, const void* source, int bytes) {

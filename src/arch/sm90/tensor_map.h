@@ -1,4 +1,4 @@
-// The host's description of a tensor for the copy engine (TMA).
+// The host's description of a tensor for TMA.
 #pragma once
 
 #include <array>

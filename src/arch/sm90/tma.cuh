@@ -1,4 +1,4 @@
-// Copies by the copy engine. One thread issues each. The whole box counts at the barrier, zeros
+// Copies by TMA. One thread issues each. The whole box counts at the barrier, zeros
 // included. A box is aligned to 128 bytes, and its address decides the swizzle's phase.
 #pragma once
 

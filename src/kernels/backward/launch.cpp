@@ -7,23 +7,28 @@
 #include "core/views.h"
 #include "foveal/context.h"
 #include "foveal/tensor.h"
-#include "kernels/backward/aligned.h"
-#include "kernels/backward/hopper/launch.h"
-#include "kernels/backward/portable/launch.h"
 #include "kernels/backward/row_terms.h"
-#include "kernels/backward/sums.h"
-#include "kernels/support/scratch.h"
-#include "kernels/target.h"
+#include "kernels/backward/sm80/launch.h"
+#include "kernels/backward/sm90/launch.h"
+#include "kernels/common/aligned_gradients.h"
+#include "kernels/common/scratch.h"
+#include "kernels/common/sums.h"
+#include "kernels/common/target.h"
 
 namespace foveal::gpu::backward {
 
 void run_passes(const BackwardProblem& problem, const RowTerms& terms, const Target& target,
                 const Context& context) {
-  if (target.hopper && hopper::suits(problem)) {
-    hopper::launch(problem, terms, target.multiprocessors, context);
+  if (target.hopper && sm90::suits(problem)) {
+    sm90::launch(problem, terms, target.num_sms, context);
   } else {
-    portable::launch(problem, terms, target, context);
+    sm80::launch(problem, terms, target, context);
   }
+}
+
+void run_rounded_passes(const BackwardProblem& problem, const RowTerms& terms, const Target& target,
+                        const Context& context) {
+  sm80::launch(problem, terms, target, context, sm80::Scores::kRounded);
 }
 
 void launch(const BackwardProblem& problem, const Target& target, const Context& context) {

@@ -2,8 +2,8 @@
 
 #include "core/backward_problem.h"
 #include "foveal/context.h"
-#include "kernels/backward/row_terms.h"
-#include "kernels/target.h"
+#include "kernels/common/row_terms.h"
+#include "kernels/common/target.h"
 
 namespace foveal::gpu::backward {
 
@@ -15,5 +15,10 @@ void launch(const BackwardProblem& problem, const Target& target, const Context&
 // terms, and a new share of d_sinks; see core/large_lse.h.
 void run_passes(const BackwardProblem& problem, const RowTerms& terms, const Target& target,
                 const Context& context);
+
+// The same with scores that are rounded to the inputs' type, as video attention's coarse stage
+// does.
+void run_rounded_passes(const BackwardProblem& problem, const RowTerms& terms, const Target& target,
+                        const Context& context);
 
 }  // namespace foveal::gpu::backward

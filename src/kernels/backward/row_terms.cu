@@ -8,11 +8,11 @@
 #include "core/backward_problem.h"
 #include "core/views.h"
 #include "foveal/context.h"
-#include "kernels/backward/base_2.cuh"
-#include "kernels/backward/channels.cuh"
-#include "kernels/backward/row_runs.cuh"
 #include "kernels/backward/sinks.cuh"
-#include "kernels/support/scratch.h"
+#include "kernels/common/channels.cuh"
+#include "kernels/common/row_runs.cuh"
+#include "kernels/common/row_terms.cuh"
+#include "kernels/common/scratch.h"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::backward {

@@ -2,7 +2,7 @@
 
 #include "core/paged_problem.h"
 #include "foveal/context.h"
-#include "kernels/audit/log.h"
+#include "kernels/common/audit/log.h"
 
 namespace foveal::gpu::paged {
 

@@ -5,15 +5,15 @@
 #include "core/paged_problem.h"
 #include "core/views.h"
 #include "foveal/context.h"
-#include "kernels/audit/launch.h"
-#include "kernels/audit/log.h"
-#include "kernels/paged/decode/launch.h"
-#include "kernels/paged/listed/launch.h"
-#include "kernels/paged/single/launch.h"
-#include "kernels/paged/united/launch.h"
-#include "kernels/paged/unlisted.h"
-#include "kernels/support/alignment.h"
-#include "kernels/target.h"
+#include "kernels/common/alignment.h"
+#include "kernels/common/audit/launch.h"
+#include "kernels/common/audit/log.h"
+#include "kernels/common/target.h"
+#include "kernels/paged/decode/sm80/launch.h"
+#include "kernels/paged/decode/sm90/launch.h"
+#include "kernels/paged/prefill.h"
+#include "kernels/paged/topk_prefill/launch.h"
+#include "kernels/paged/topk_prefill/sm90/unions/launch.h"
 
 namespace foveal::gpu::paged {
 namespace {
@@ -32,31 +32,31 @@ bool may_need_prefill(const PagedBatch& batch) {
 }
 
 void launch_with_lists(const PagedProblem& problem, const Target& target, const Context& context) {
-  const united::Outcome outcome =
-      target.hopper ? united::launch(problem, kShortRows, target.multiprocessors, context)
-                    : united::Outcome{};
-  listed::launch(problem, kShortRows, target, context, outcome.limits, outcome.items);
+  const unions::Outcome outcome = target.hopper
+                                      ? unions::launch(problem, kShortRows, target.num_sms, context)
+                                      : unions::Outcome{};
+  topk_prefill::launch(problem, kShortRows, target, context, outcome.limits, outcome.items);
 }
 
 void launch_aligned(const PagedProblem& problem, const Target& target, const audit::Log& log,
                     const Context& context) {
-  const int multiprocessors = target.multiprocessors;
+  const int num_sms = target.num_sms;
   const bool prefills = may_need_prefill(problem.batch);
   const bool packed = problem.batch.cu_seqlens_q.present();
   // The decode kernels audit what they read; prefill has time for a launch that does.
-  const audit::Queue queue{log, audit::Start::early, multiprocessors, context.stream};
-  if (target.hopper && single::suits(problem)) {
-    single::launch(problem, multiprocessors, log, context.stream);
-  } else if (prefills && listed::suits(problem)) {
-    if (packed) decode::launch(problem, kShortRows, multiprocessors, log, context);
+  const audit::Queue queue{log, audit::Start::early, num_sms, context.stream};
+  if (target.hopper && decode::sm90::suits(problem)) {
+    decode::sm90::launch(problem, num_sms, log, context.stream);
+  } else if (prefills && topk_prefill::suits(problem)) {
+    if (packed) decode::sm80::launch(problem, kShortRows, num_sms, log, context);
     launch_with_lists(problem, target, context);
     audit::launch(problem, queue);
-  } else if (prefills && unlisted::suits(problem)) {
-    unlisted::launch(problem, kShortRows, target, context);
+  } else if (prefills && prefill::suits(problem)) {
+    prefill::launch(problem, kShortRows, target, context);
     audit::launch(problem, queue);
-    if (packed) decode::launch(problem, kShortRows, multiprocessors, log, context);
+    if (packed) decode::sm80::launch(problem, kShortRows, num_sms, log, context);
   } else {
-    decode::launch(problem, problem.batch.tokens, multiprocessors, log, context);
+    decode::sm80::launch(problem, problem.batch.tokens, num_sms, log, context);
   }
 }
 

@@ -2,8 +2,8 @@
 
 #include "core/paged_problem.h"
 #include "foveal/context.h"
-#include "kernels/audit/log.h"
-#include "kernels/target.h"
+#include "kernels/common/audit/log.h"
+#include "kernels/common/target.h"
 
 namespace foveal::gpu::paged {
 

@@ -21,7 +21,7 @@
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
 #include "core/half.h"
-#include "kernels/support/scratch.h"
+#include "kernels/common/scratch.h"
 #include "kernels/video/means.h"
 #include "kernels/video/pool.h"
 #include "kernels/video/power_of_two.cuh"
@@ -29,10 +29,10 @@
 #include "kernels/video/score_rows.cuh"
 #include "kernels/video/score_scale.cuh"
 #include "kernels/video/select.cuh"
+#include "tile/dequantize.cuh"
 #include "tile/elements.cuh"
 #include "tile/fragments.cuh"
 #include "tile/warp.cuh"
-#include "tile/widen.cuh"
 
 namespace foveal::gpu::video {
 namespace {

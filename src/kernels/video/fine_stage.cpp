@@ -8,8 +8,8 @@
 #include "core/views.h"
 #include "foveal/context.h"
 #include "foveal/error.h"
-#include "kernels/support/alignment.h"
-#include "kernels/support/mappable_inputs.h"
+#include "kernels/common/alignment.h"
+#include "kernels/common/mappable_inputs.h"
 #include "kernels/video/coarse.h"
 
 namespace foveal::gpu::video {

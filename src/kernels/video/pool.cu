@@ -12,8 +12,8 @@
 #include "core/arithmetic.h"
 #include "core/merge_problem.h"
 #include "core/tiling.h"
-#include "kernels/support/row_grid.cuh"
-#include "kernels/support/scratch.h"
+#include "kernels/common/row_grid.cuh"
+#include "kernels/common/scratch.h"
 #include "tile/fragments.cuh"
 #include "tile/warp.cuh"
 

@@ -1,5 +1,5 @@
-// Chains a sequence's segments in fp32: the state before a piece is S F + Z, with S the state at
-// its segment's start. Rows of the state never mix, so a block takes a few through every piece.
+// Chains a sequence's segments in fp32: the state before a slice is S F + Z, with S the state at
+// its segment's start. Rows of the state never mix, so a block takes a few through every slice.
 #include "arch/launch.cuh"
 #include "arch/sm80/math.cuh"
 #include "arch/sm80/memory.cuh"
@@ -46,7 +46,7 @@ void compose_kernel(const ComposeParams params) {
   const int row_blocks = ceil_div(params.value_dim, BlockRows);
   const int head = arch::block_index() / row_blocks % params.heads;
   const int first_slot =
-      arch::block_index() / row_blocks / params.heads * params.cut.later_pieces();
+      arch::block_index() / row_blocks / params.heads * params.cut.later_slices();
   const int key = arch::thread_index() % kMaxKeyDim;
   const int part = arch::thread_index() / kMaxKeyDim;
   const int first_block_row = arch::block_index() % row_blocks * BlockRows;
@@ -55,21 +55,21 @@ void compose_kernel(const ComposeParams params) {
     return key < params.key_dim && first_row + row < params.value_dim;
   };
 
-  const auto own_rows = [&](int piece) {
+  const auto own_rows = [&](int slice) {
     return static_cast<float*>(params.starts.data) +
-           params.starts.offset(first_slot + piece, head, first_row, key);
+           params.starts.offset(first_slot + slice, head, first_row, key);
   };
   float column[kPartKeys] = {};
   float next_rows[kOwnRows] = {};
-  const auto fetch = [&](int piece) {
-    if (piece == params.cut.later_pieces() || key >= params.key_dim) return;
+  const auto fetch = [&](int slice) {
+    if (slice == params.cut.later_slices() || key >= params.key_dim) return;
 #pragma unroll
     for (int row = 0; row < kOwnRows; ++row) {
-      if (inside(row)) next_rows[row] = own_rows(piece)[row * params.key_dim];
+      if (inside(row)) next_rows[row] = own_rows(slice)[row * params.key_dim];
     }
     const float* element =
         static_cast<const float*>(params.transitions.data) +
-        params.transitions.offset(first_slot + piece, head, part * kPartKeys, key);
+        params.transitions.offset(first_slot + slice, head, part * kPartKeys, key);
 #pragma unroll
     for (int i = 0; i < kPartKeys; ++i, element += params.key_dim) {
       if (part * kPartKeys + i < params.key_dim) column[i] = *element;
@@ -81,13 +81,13 @@ void compose_kernel(const ComposeParams params) {
   fetch(1);
   // The opening pass has pushed its earlier results out of L2. The head's blocks share the
   // fetching.
-  for (int piece = 2 + part; piece < params.cut.later_pieces(); piece += kParts) {
+  for (int slice = 2 + part; slice < params.cut.later_slices(); slice += kParts) {
     constexpr int kLineFloats = 32;
     const int element = first_block_row * params.key_dim + key * kLineFloats;
     const auto prefetch = [&](const StatePool& pool) {
       if (key * kLineFloats >= BlockRows * params.key_dim || element >= pool.head_stride) return;
       arch::prefetch_global(static_cast<const float*>(pool.data) +
-                            pool.offset(first_slot + piece, head) + element);
+                            pool.offset(first_slot + slice, head) + element);
     };
     prefetch(params.starts);
     prefetch(params.transitions);
@@ -96,7 +96,7 @@ void compose_kernel(const ComposeParams params) {
   for (int row = 0; row < kOwnRows; ++row) {
     shared.state[part * kOwnRows + row][key] = inside(row) ? own_rows(0)[row * params.key_dim] : 0;
   }
-  for (int piece = 1; piece < params.cut.later_pieces(); ++piece) {
+  for (int slice = 1; slice < params.cut.later_slices(); ++slice) {
     arch::sync_block();
 #pragma unroll
     for (int row = 0; row < BlockRows; ++row) {
@@ -106,14 +106,14 @@ void compose_kernel(const ComposeParams params) {
         sum = arch::fma(shared.state[row][part * kPartKeys + i], column[i], sum);
       shared.partial[part][row][key] = sum;
     }
-    fetch(piece + 1);
+    fetch(slice + 1);
     arch::sync_block();
 #pragma unroll
     for (int row = 0; row < kOwnRows; ++row) {
       if (!inside(row)) continue;
       const float sum = shared.total(part * kOwnRows + row, key);
-      own_rows(piece)[row * params.key_dim] = sum;
-      if (piece % params.cut.segment_pieces == 0) shared.state[part * kOwnRows + row][key] = sum;
+      own_rows(slice)[row * params.key_dim] = sum;
+      if (slice % params.cut.segment_slices == 0) shared.state[part * kOwnRows + row][key] = sum;
     }
   }
 }

@@ -15,9 +15,9 @@ namespace foveal::gpu::delta::chunked {
 struct Item {
   int sequence = 0;
   int head = 0;
-  int first_piece = 0;
-  int pieces = 1;
-  int piece_chunks = 0;
+  int first_slice = 0;
+  int slices = 1;
+  int slice_chunks = 0;
   int first_value = 0;
   int values = 0;         // rows of the state
   int tokens_before = 0;  // in the sequence
@@ -33,10 +33,10 @@ struct Item {
     const int role = static_cast<int>(block / problem.value_heads % params.head_blocks);
     sequence = static_cast<int>(block / problem.value_heads / params.head_blocks);
     if (params.pass == Pass::whole) first_value = role * kBlockValues;
-    if (params.pass == Pass::closing) first_piece = params.cut.segment_pieces + role;
+    if (params.pass == Pass::closing) first_slice = params.cut.segment_slices + role;
     if (params.pass == Pass::opening) {
-      pieces = params.cut.segment_pieces;
-      first_piece = (role + 1) / 2 * pieces;
+      slices = params.cut.segment_slices;
+      first_slice = (role + 1) / 2 * slices;
       has_output = role == 0;
       finds_transition = role > 0 && role % 2 == 0;
     }
@@ -45,11 +45,11 @@ struct Item {
 
     const TokenRange all = problem.tokens_of(sequence);
     const int multiple = problem.chunk_states.present() ? kDeltaChunkTokens : kChunkTokens;
-    const int piece_tokens = (ceil_div(all.count, params.cut.pieces()) + multiple - 1) & -multiple;
-    piece_chunks = piece_tokens / kChunkTokens;
-    tokens_before = std::min(first_piece * piece_tokens, all.count);
+    const int slice_tokens = (ceil_div(all.count, params.cut.slices()) + multiple - 1) & -multiple;
+    slice_chunks = slice_tokens / kChunkTokens;
+    tokens_before = std::min(first_slice * slice_tokens, all.count);
     tokens = {all.first + tokens_before,
-              std::min(pieces * piece_tokens, all.count - tokens_before)};
+              std::min(slices * slice_tokens, all.count - tokens_before)};
   }
 
   [[nodiscard]] FOVEAL_DEVICE int chunks() const { return ceil_div(tokens.count, kChunkTokens); }

@@ -10,28 +10,28 @@
 #include "core/views.h"
 #include "foveal/context.h"
 #include "foveal/tensor.h"
+#include "kernels/common/alignment.h"
+#include "kernels/common/scratch.h"
+#include "kernels/common/target.h"
 #include "kernels/delta/chunked/params.h"
-#include "kernels/support/alignment.h"
-#include "kernels/support/scratch.h"
-#include "kernels/target.h"
 
 namespace foveal::gpu::delta::chunked {
 namespace {
 
 // Cutting finer than this saves less time than the two more launches take.
-constexpr int kMinPieceTokens = 160;
+constexpr int kMinSliceTokens = 160;
 
 // The cut with the shortest walk whose blocks all run at once, in both passes.
-Cut choose_cut(const DeltaProblem& problem, int multiprocessors) {
+Cut choose_cut(const DeltaProblem& problem, int num_sms) {
   Cut best{};
   if (problem.value_dim > kBlockValues) return best;
-  const int head_blocks = multiprocessors / (problem.sequences * problem.value_heads);
+  const int head_blocks = num_sms / (problem.sequences * problem.value_heads);
   double shortest = 1;
   for (int middle = 1; 2 * middle + 1 <= head_blocks; ++middle) {
-    for (const int pieces : {1, (head_blocks - 1) / middle}) {
-      const Cut cut{middle, pieces};
-      const double walk = (pieces + 1.0) / cut.pieces();
-      if (walk < shortest && problem.tokens / cut.pieces() >= kMinPieceTokens) {
+    for (const int slices : {1, (head_blocks - 1) / middle}) {
+      const Cut cut{middle, slices};
+      const double walk = (slices + 1.0) / cut.slices();
+      if (walk < shortest && problem.tokens / cut.slices() >= kMinSliceTokens) {
         best = cut;
         shortest = walk;
       }
@@ -42,7 +42,7 @@ Cut choose_cut(const DeltaProblem& problem, int multiprocessors) {
 
 StatePool scratch_pool(const Params& params, int rows, const Context& context) {
   const DeltaProblem& problem = params.problem;
-  const int slots = problem.sequences * params.cut.later_pieces();
+  const int slots = problem.sequences * params.cut.later_slices();
   const std::int64_t head_stride = std::int64_t{rows} * problem.key_dim;
   const std::int64_t slot_stride = head_stride * problem.value_heads;
   return {scratch<float>(context, slots * slot_stride),
@@ -67,7 +67,7 @@ bool suits(const DeltaProblem& problem) {
 }
 
 void launch(const DeltaProblem& problem, const Target& target, const Context& context) {
-  Params params{.problem = problem, .cut = choose_cut(problem, target.multiprocessors)};
+  Params params{.problem = problem, .cut = choose_cut(problem, target.num_sms)};
   const auto align = [&](Rows& rows, int heads, int width) {
     rows = mappable(rows, shape_of(problem, heads, width), context);
   };
@@ -79,17 +79,17 @@ void launch(const DeltaProblem& problem, const Target& target, const Context& co
   const auto run = [&](Pass pass, int head_blocks) {
     params.pass = pass;
     params.head_blocks = head_blocks;
-    if (target.hopper) return hopper::launch_pass(params, context.stream);
-    problem.gate.per_channel ? portable::launch_pass<true>(params, context.stream)
-                             : portable::launch_pass<false>(params, context.stream);
+    if (target.hopper) return sm90::launch_pass(params, context.stream);
+    problem.gate.per_channel ? sm80::launch_pass<true>(params, context.stream)
+                             : sm80::launch_pass<false>(params, context.stream);
   };
-  if (params.cut.pieces() == 1) return run(Pass::whole, ceil_div(problem.value_dim, kBlockValues));
+  if (params.cut.slices() == 1) return run(Pass::whole, ceil_div(problem.value_dim, kBlockValues));
 
   params.starts = scratch_pool(params, problem.value_dim, context);
   params.transitions = scratch_pool(params, problem.key_dim, context);
   run(Pass::opening, 2 * params.cut.middle_segments + 1);
   launch_compose(params, context.stream);
-  run(Pass::closing, params.cut.later_pieces());
+  run(Pass::closing, params.cut.later_slices());
 }
 
 }  // namespace foveal::gpu::delta::chunked

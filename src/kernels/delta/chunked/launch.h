@@ -2,7 +2,7 @@
 
 #include "core/delta_problem.h"
 #include "foveal/context.h"
-#include "kernels/target.h"
+#include "kernels/common/target.h"
 
 namespace foveal::gpu::delta::chunked {
 

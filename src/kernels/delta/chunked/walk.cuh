@@ -8,11 +8,11 @@
 #include "arch/sm80/thread.cuh"
 #include "core/delta_problem.h"
 #include "foveal/delta_rule.h"
+#include "kernels/common/delta_sequences.cuh"
 #include "kernels/delta/chunked/item.cuh"
 #include "kernels/delta/chunked/params.h"
 #include "kernels/delta/chunked/state_rows.cuh"
 #include "kernels/delta/chunked/storage.cuh"
-#include "kernels/delta/sequences.cuh"
 #include "tile/fragments.cuh"
 #include "tile/warp.cuh"
 
@@ -39,7 +39,7 @@ FOVEAL_DEVICE void decay_state(State<Shared>& state, typename Shared::Factors& f
 
 // Every thread of the state warps calls it.
 FOVEAL_DEVICE void clear_unowned_output(const DeltaProblem& problem, const Item& item) {
-  if (item.first_piece == 0 && arch::thread_index() < item.values) {
+  if (item.first_slice == 0 && arch::thread_index() < item.values) {
     clear_unowned_rows(problem, item.head, item.first_value + arch::thread_index(), item.sequence,
                        problem.sequences);
   }
@@ -55,13 +55,13 @@ class Walk {
   FOVEAL_DEVICE void run() {
     const Cut& cut = params_.cut;
     const SequenceSlots slots = problem_.slots_of(item_.sequence);
-    // Of the state before this block's first piece, if that is a later piece.
+    // Of the state before this block's first slice, if that is a later slice.
     const int start_slot =
-        item_.sequence * cut.later_pieces() + item_.first_piece - cut.segment_pieces;
+        item_.sequence * cut.later_slices() + item_.first_slice - cut.segment_slices;
     if (item_.finds_transition) {
       rows().set_identity(state_);
     } else if (item_.has_output) {
-      const bool resumes = item_.first_piece > 0;
+      const bool resumes = item_.first_slice > 0;
       if (resumes) arch::wait_for_previous_kernel();  // the preparers need not
       const int slot = resumes ? start_slot : slots.initial;
       if (slot != kNoSlot)
@@ -70,11 +70,11 @@ class Walk {
 
     const bool opening = params_.pass == Pass::opening;
     const StatePool& scratch = item_.finds_transition ? params_.transitions : params_.starts;
-    for (int piece = 0; piece < item_.pieces; ++piece) {
-      scan(piece * item_.piece_chunks, std::min((piece + 1) * item_.piece_chunks, item_.chunks()));
-      const int done = item_.first_piece + piece + 1;
-      int slot = done == cut.pieces() ? slots.final : kNoSlot;
-      if (opening && done >= cut.segment_pieces) slot = start_slot + piece + 1;
+    for (int slice = 0; slice < item_.slices; ++slice) {
+      scan(slice * item_.slice_chunks, std::min((slice + 1) * item_.slice_chunks, item_.chunks()));
+      const int done = item_.first_slice + slice + 1;
+      int slot = done == cut.slices() ? slots.final : kNoSlot;
+      if (opening && done >= cut.segment_slices) slot = start_slot + slice + 1;
       if (slot != kNoSlot) rows().store(state_, opening ? scratch : problem_.final_state, slot);
     }
   }

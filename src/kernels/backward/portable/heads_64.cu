@@ -1,7 +1,0 @@
-#include "kernels/backward/portable/kernel.cuh"
-
-namespace foveal::gpu::backward::portable {
-
-template void launch_instance<64>(bool, const Params&, int, void*);
-
-}  // namespace foveal::gpu::backward::portable

@@ -1,0 +1,7 @@
+#include "kernels/backward/sm80/kernel.cuh"
+
+namespace foveal::gpu::backward::sm80 {
+
+template void launch_instance<256>(bool, const Params&, int, void*);
+
+}  // namespace foveal::gpu::backward::sm80

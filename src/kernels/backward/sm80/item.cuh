@@ -1,0 +1,127 @@
+// What a block works on at a time.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "arch/sm80/thread.cuh"
+#include "core/arithmetic.h"
+#include "core/attention_problem.h"
+#include "core/views.h"
+#include "kernels/backward/sm80/params.h"
+#include "kernels/backward/sm90/geometry.h"
+#include "kernels/masks/bit_range.cuh"
+#include "kernels/masks/tile_marks.h"
+
+namespace foveal::gpu::backward::sm80 {
+
+// One side of a sequence.
+struct Tokens {
+  int batch;
+  int head;  // for queries that stream, the first of the group
+  int first;
+  int count;  // of queries, the live ones
+
+  [[nodiscard]] FOVEAL_DEVICE std::int64_t offset(const Strides& strides, int token = 0) const {
+    return strides.offset(batch, first + token, head);
+  }
+};
+
+// Its tokens count from the start of the sequence.
+struct Item {
+  Tokens owned;
+  Tokens streamed;
+  int begin;  // the tile's owned tokens
+  int end;
+  int low;  // the window: owned token i meets the streamed tokens from i + low to i + high
+  int high;
+  int split;
+
+  // The tokens of a step that lie from the window's start for one owned token to its end for
+  // another.
+  [[nodiscard]] FOVEAL_DEVICE std::uint32_t in_window(int step, int low_token,
+                                                      int high_token) const {
+    const int first = step * kStepRows;
+    return bits_between(low_token + low - first, high_token + high + 1 - first);
+  }
+};
+
+struct SequenceTile {
+  int sequence;
+  int tile;  // may lie outside the sequence
+};
+
+// Packed sequence s has the slots from offsets[s] / kTileRows + s, which are enough for its tiles.
+FOVEAL_DEVICE SequenceTile find_packed_tile(const IndexVector& offsets, int sequences, int tokens,
+                                            int slot) {
+  const auto first_slot = [&](int sequence) {
+    return offsets.clamped(sequence, 0, tokens) / kTileRows + sequence;
+  };
+  int low = 0;
+  for (int high = sequences; high - low > 1;) {
+    const int middle = (low + high) >> 1;
+    (first_slot(middle) <= slot ? low : high) = middle;
+  }
+  return {low, slot - first_slot(low)};
+}
+
+// Blocks go head by head, for L2, and under a causal mask the longest first.
+template <bool OwnsKeys>
+FOVEAL_DEVICE Item find_item(const Params& params, int index) {
+  const AttentionProblem& problem = params.problem;
+  const int line = index / params.tiles;
+  const int place = index % params.tiles;
+  const int head_idx = line / params.splits;
+  const int head = head_idx % params.heads;
+  SequenceTile found{head_idx / params.heads,
+                     params.first_tile + (OwnsKeys ? place : params.tiles.value() - 1 - place)};
+  const IndexVector& offsets = OwnsKeys ? problem.cu_seqlens_k : problem.cu_seqlens_q;
+  if (offsets.present()) {
+    found = find_packed_tile(offsets, problem.batch,
+                             OwnsKeys ? problem.kv_tokens : problem.q_tokens, found.tile);
+  }
+
+  const Sequence sequence = problem.sequence(found.sequence);
+  const Tokens queries{sequence.q_batch, OwnsKeys ? head * params.group.value() : head,
+                       sequence.rows.first, sequence.live_queries};
+  const Tokens keys{sequence.kv_batch, OwnsKeys ? head : head / params.group, sequence.keys.first,
+                    sequence.keys.count};
+  const Tokens owned = OwnsKeys ? keys : queries;
+  const Tokens streamed = OwnsKeys ? queries : keys;
+  const auto bounded = [&](std::int64_t distance) {
+    return static_cast<int>(std::clamp<std::int64_t>(distance, -owned.count, streamed.count));
+  };
+  const std::int64_t left = sequence.q_offset - problem.window_left;
+  const std::int64_t right = sequence.q_offset + problem.window_right;
+  const bool exists = found.tile >= 0 && found.tile < ceil_div(owned.count, kTileRows);
+  const int begin = exists ? found.tile * kTileRows : owned.count;
+  return {.owned = owned,
+          .streamed = streamed,
+          .begin = begin,
+          .end = std::min(begin + kTileRows, owned.count),
+          .low = bounded(OwnsKeys ? -right : left),
+          .high = bounded(OwnsKeys ? -left : right),
+          .split = line % params.splits};
+}
+
+// The tokens of a step that the mask or the block pattern shows to a cell.
+template <bool OwnsKeys>
+FOVEAL_DEVICE std::uint32_t shown_to_cell(const Params& params, const Item& item, int cell,
+                                          int query_head, int step) {
+  const PairBits& pairs = params.pairs;
+  if (pairs.words != nullptr) return pairs.of_cell(item.owned.batch, cell, query_head)[step];
+  const TileMarks& marks = params.marks;
+  if (marks.columns == nullptr) return ~0U;
+
+  static_assert(kTileRows == sm90::kTileTokens);
+  const AttentionProblem& problem = params.problem;
+  const int streamed_tile = step / (kTileRows / kStepRows);
+  const int column = (OwnsKeys ? cell : streamed_tile) / marks.column_tiles;
+  const int unit = item.owned.batch * problem.heads + query_head;
+  if (!marks.chose(marks.index(unit, OwnsKeys ? streamed_tile : cell), column)) return 0;
+  if constexpr (OwnsKeys) return ~0U;
+  const TokenRange keys = problem.blocks.keys_of(column, problem.kv_tokens);
+  return bits_between(0, keys.first + keys.count - step * kStepRows);
+}
+
+}  // namespace foveal::gpu::backward::sm80

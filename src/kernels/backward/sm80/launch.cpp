@@ -1,0 +1,164 @@
+#include "kernels/backward/sm80/launch.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+
+#include "core/arithmetic.h"
+#include "core/attention_problem.h"
+#include "core/backward_problem.h"
+#include "core/views.h"
+#include "foveal/context.h"
+#include "foveal/tensor.h"
+#include "kernels/backward/sm80/params.h"
+#include "kernels/backward/sm80/streamed_terms.h"
+#include "kernels/common/block_count.h"
+#include "kernels/common/row_terms.h"
+#include "kernels/common/scratch.h"
+#include "kernels/common/sums.h"
+#include "kernels/common/target.h"
+#include "kernels/masks/pair_bits.h"
+#include "kernels/masks/tile_marks.h"
+#include "tile/logit_scale.h"
+
+namespace foveal::gpu::backward::sm80 {
+namespace {
+
+constexpr int kFewestSplitSteps = 16;
+
+RowsShape owned_shape(const AttentionProblem& problem, bool owns_keys) {
+  return owns_keys ? problem.k_shape() : problem.q_shape();
+}
+
+TokenRange all_tiles(const AttentionProblem& problem, bool owns_keys) {
+  const bool packed = (owns_keys ? problem.cu_seqlens_k : problem.cu_seqlens_q).present();
+  const int tiles = ceil_div(owned_shape(problem, owns_keys).tokens, kTileRows);
+  return {0, packed ? tiles + problem.batch : tiles};
+}
+
+void launch_tiles(Params params, bool owns_keys, TokenRange tiles, void* stream,
+                  int most_blocks = std::numeric_limits<int>::max()) {
+  const RowsShape shape = owned_shape(params.problem, owns_keys);
+  params.heads = Divisor(shape.heads);
+  params.first_tile = tiles.first;
+  params.tiles = Divisor(tiles.count);
+  params.items =
+      block_count(std::int64_t{shape.batch} * shape.heads * params.splits.value() * tiles.count);
+  const int blocks = std::min(params.items, most_blocks);
+  const int width = std::max(params.problem.head_dim, params.problem.value_dim);
+  if (width <= 64) {
+    launch_instance<64>(owns_keys, params, blocks, stream);
+  } else if (width <= 128) {
+    launch_instance<128>(owns_keys, params, blocks, stream);
+  } else {
+    launch_instance<256>(owns_keys, params, blocks, stream);
+  }
+}
+
+// When few tiles meet many tokens, as in cross-attention, several blocks share each tile's steps.
+int choose_splits(const AttentionProblem& problem, bool owns_keys, const Target& target) {
+  const RowsShape owned = owned_shape(problem, owns_keys);
+  const RowsShape streamed = owned_shape(problem, !owns_keys);
+  const std::int64_t blocks =
+      std::int64_t{owned.batch} * owned.heads * ceil_div(owned.tokens, kTileRows);
+  const std::int64_t steps = streamed.rows() / problem.batch / problem.kv_heads / kStepRows;
+  const int widths = problem.head_dim + (owns_keys ? problem.value_dim : 0);
+  const std::int64_t most =
+      std::min({2 * std::int64_t{target.num_sms} / blocks, steps / kFewestSplitSteps,
+                spare_bytes(problem) / (4 * owned.rows() * widths)});
+  return static_cast<int>(std::max<std::int64_t>(most, 1));
+}
+
+// Zeros, since no block writes the rows outside every sequence.
+Rows room_for_splits(RowsShape shape, int splits, const Context& context) {
+  shape.batch *= splits;
+  const Rows rows = scratch_rows(context, DType::float32, shape);
+  clear(rows.data, shape.rows() * shape.width / 4, context.stream);
+  return rows;
+}
+
+// `params` lacks only what depends on the side and its tiles.
+void run_side(Params params, bool owns_keys, const Target& target, const Context& context) {
+  const AttentionProblem& problem = params.problem;
+  const RowsShape shape = owned_shape(problem, owns_keys);
+  const Side results = params.results;
+  const int splits = choose_splits(problem, owns_keys, target);
+  params.splits = Divisor(splits);
+  params.split_batches = shape.batch;
+  if (splits > 1) {
+    params.results.scored = room_for_splits(shape, splits, context);
+    if (owns_keys) params.results.valued = room_for_splits(problem.v_shape(), splits, context);
+  }
+
+  if (problem.blocks.present() || problem.mask.data != nullptr) {
+    const int tiles = ceil_div(shape.tokens, kTileRows);
+    const PairDigest digest(problem, owns_keys, context);
+    for (int first = 0; first < tiles; first += digest.band_tiles()) {
+      const TokenRange band{first, std::min(digest.band_tiles(), tiles - first)};
+      params.pairs = digest.find_bits(band, context.stream);
+      launch_tiles(params, owns_keys, band, context.stream);
+    }
+  } else {
+    launch_tiles(params, owns_keys, all_tiles(problem, owns_keys), context.stream);
+  }
+
+  if (splits == 1) return;
+  add_splits(params.results.scored, splits, results.scored, shape, context.stream);
+  if (owns_keys) {
+    add_splits(params.results.valued, splits, results.valued, problem.v_shape(), context.stream);
+  }
+}
+
+// Calls `run` with each side's parameters and whether it owns keys, in the order that they need.
+template <class Run>
+void for_each_side(const BackwardProblem& problem, const RowTerms& terms,
+                   const StreamedTerms& streamed_terms, Scores scores, const Run& run) {
+  const AttentionProblem& attention = problem.attention;
+  const auto scale = tile::LogitScale::of(attention);
+  const bool biased = attention.mask.data != nullptr && attention.mask.dtype != DType::boolean;
+  const Side queries{attention.q, problem.d_out};
+  const Side keys{attention.k, attention.v};
+  Params params{.problem = attention,
+                .owned = queries,
+                .streamed = keys,
+                .results = {problem.gradients.q},
+                .terms = terms,
+                .streamed_terms = streamed_terms,
+                .d_lse = problem.d_lse,
+                .sink_shares = problem.sink_shares,
+                .lifts = problem.lifts,
+                .scale = scale,
+                .rounds_scores = scores == Scores::kRounded,
+                .plain_logits = scores == Scores::kExact && !scale.capped() && !biased,
+                .group = Divisor(attention.heads / attention.kv_heads)};
+  run(params, false);
+
+  params.owned = keys;
+  params.streamed = queries;
+  params.results = {problem.gradients.k, problem.gradients.v};
+  run(params, true);
+}
+
+}  // namespace
+
+void launch(const BackwardProblem& problem, const RowTerms& terms, const Target& target,
+            const Context& context, Scores scores) {
+  const auto run = [&](const Params& params, bool owns_keys) {
+    run_side(params, owns_keys, target, context);
+  };
+  for_each_side(problem, terms, stream_terms(problem, terms, false, context), scores, run);
+}
+
+// Digests and splits would cost every call more launches, so this does without them.
+void launch_after_hopper(const BackwardProblem& problem, const RowTerms& terms,
+                         const TileMarks& marks, int num_sms, const Context& context) {
+  const auto run = [&](Params params, bool owns_keys) {
+    params.marks = marks;
+    params.pairs.cell_tokens = Divisor(kTileRows);
+    launch_tiles(params, owns_keys, all_tiles(params.problem, owns_keys), context.stream,
+                 2 * num_sms);
+  };
+  for_each_side(problem, terms, stream_terms(problem, terms, true, context), Scores::kExact, run);
+}
+
+}  // namespace foveal::gpu::backward::sm80

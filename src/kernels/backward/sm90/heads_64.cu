@@ -1,0 +1,10 @@
+#include "kernels/backward/sm90/one_pass.cuh"
+#include "kernels/backward/sm90/params.h"
+#include "kernels/backward/sm90/two_pass.cuh"
+
+namespace foveal::gpu::backward::sm90 {
+
+template void launch_one_pass<64>(const OnePassParams& params, void* stream);
+template void launch_two_passes<64>(const TwoPassParams& params, void* stream);
+
+}  // namespace foveal::gpu::backward::sm90

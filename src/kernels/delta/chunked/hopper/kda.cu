@@ -1,7 +1,0 @@
-#include "kernels/delta/chunked/hopper/kernel.cuh"
-
-namespace foveal::gpu::delta::chunked::hopper {
-
-template void launch_mapped<true>(const MappedParams&, void*);
-
-}  // namespace foveal::gpu::delta::chunked::hopper

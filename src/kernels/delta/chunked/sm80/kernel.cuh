@@ -1,0 +1,58 @@
+// The chunked delta rule for every GPU. preparation.cuh has the formulas.
+//
+//   warps 0 to 7    state      16 rows of S each, with their values and output   scanner.cuh
+//   warps 8 to 12   preparing  a chunk each                                      preparer.cuh
+//
+//   barrier      arrivals              waiters               protects
+//   ring.full    the slot's preparer   state warps           the prepared chunk
+//   ring.empty   state warps           the slot's preparer   the free slot
+#pragma once
+
+#include "arch/launch.cuh"
+#include "arch/sm80/barrier.cuh"
+#include "arch/sm80/overlap.cuh"
+#include "arch/sm80/thread.cuh"
+#include "core/arithmetic.h"
+#include "kernels/delta/chunked/item.cuh"
+#include "kernels/delta/chunked/params.h"
+#include "kernels/delta/chunked/preparation.cuh"
+#include "kernels/delta/chunked/sm80/preparer.cuh"
+#include "kernels/delta/chunked/sm80/scanner.cuh"
+#include "kernels/delta/chunked/sm80/storage.cuh"
+#include "kernels/delta/chunked/walk.cuh"
+#include "tile/warp.cuh"
+
+namespace foveal::gpu::delta::chunked::sm80 {
+
+template <class Shared>
+FOVEAL_KERNEL(kThreads, 1)
+void chunked_kernel(const FOVEAL_GRID_CONSTANT Params params) {
+  auto& shared = arch::shared_storage<Shared>();
+  const DeltaProblem& problem = params.problem;
+  arch::allow_next_kernel();
+  const Item item(params);
+  const int state_warps = ceil_div(item.values, int{tile::kWarpRows});
+  if (arch::thread_index() == kThreads - 1) {
+    shared.ring.init(state_warps);
+    arch::publish_barriers();
+  }
+  store_gate_bias(problem, shared, item);
+  arch::sync_block();
+
+  const int warp = tile::warp_index();
+  if (warp >= kStateWarps) return Preparer<Shared>(problem, shared, item).run(warp - kStateWarps);
+  clear_unowned_output(problem, item);
+  if (warp < state_warps)
+    Walk<Shared, Scanner<Shared>>(params, item, warp, {problem, shared, item, warp}).run();
+}
+
+template <bool PerChannel>
+void launch_pass(const Params& params, void* stream) {
+  with_storage<Storage, PerChannel>(params.problem, [&]<class Shared>(Shared* /*instance*/) {
+    static_assert(sizeof(Shared) <= 99 * 1024, "more shared memory than every GPU has");
+    arch::launch<chunked_kernel<Shared>>(launch_shape(params, kThreads, sizeof(Shared)), stream,
+                                         params);
+  });
+}
+
+}  // namespace foveal::gpu::delta::chunked::sm80

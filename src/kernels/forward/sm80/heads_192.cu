@@ -1,0 +1,7 @@
+#include "kernels/forward/sm80/kernel.cuh"
+
+namespace foveal::gpu::forward::sm80 {
+
+template void launch_instance<2, false>(const Params& params, void* stream);
+
+}  // namespace foveal::gpu::forward::sm80

@@ -1,0 +1,8 @@
+#include "kernels/forward/sm80/kernel.cuh"
+
+namespace foveal::gpu::forward::sm80 {
+
+template void launch_instance<3, true>(const Params& params, void* stream);
+template void launch_dequantized<3>(const Params& params, void* stream);
+
+}  // namespace foveal::gpu::forward::sm80

@@ -1,0 +1,21 @@
+#pragma once
+
+namespace foveal::gpu::dense {
+
+// What changes the inner loop. Everything else is decided at run time.
+struct Config {
+  int head_dim = 0;  // smaller heads are padded with zeros by TMA
+  int value_dim = 0;
+  int warpgroups = 0;  // consumers, of 64 rows each
+  int tile_keys = 0;
+  int slots = 0;  // tiles of K or V in shared memory
+  // This leaves too few registers for a softcap or a bias, so such an instance has neither,
+  // and is slow on the tiles that a mask cuts.
+  bool q_in_registers = false;
+  int early_steps = 0;      // of P V, 32 bytes of keys each, that go before the next Q K^T
+  int staging_columns = 0;  // of the output in shared memory; 0 stores it from registers
+  bool fp8 = false;
+  bool unions = false;  // it serves only the work of unions.h
+};
+
+}  // namespace foveal::gpu::dense

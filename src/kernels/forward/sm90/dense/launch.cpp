@@ -1,0 +1,200 @@
+#include "kernels/forward/sm90/dense/launch.h"
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+
+#include "arch/sm90/tensor_map.h"
+#include "core/arithmetic.h"
+#include "core/attention_problem.h"
+#include "core/merge_problem.h"
+#include "core/views.h"
+#include "foveal/context.h"
+#include "kernels/common/alignment.h"
+#include "kernels/common/audit/sequences.h"
+#include "kernels/common/counter.h"
+#include "kernels/common/fp8/sm90/transpose.h"
+#include "kernels/common/merge.h"
+#include "kernels/common/scratch.h"
+#include "kernels/common/sm90/clipping_map.h"
+#include "kernels/common/sm90/key_map.h"
+#include "kernels/forward/sm90/dense/config.h"
+#include "kernels/forward/sm90/dense/instances.h"
+#include "kernels/forward/sm90/dense/pages.h"
+#include "kernels/forward/sm90/dense/params.h"
+#include "kernels/masks/block_digest.h"
+#include "kernels/masks/summarize.h"
+#include "tile/key_bits.h"
+#include "tile/logit_scale.h"
+
+namespace foveal::gpu::dense {
+namespace {
+
+template <std::size_t... Indices>
+constexpr auto make_launchers(std::index_sequence<Indices...> /*indices*/) {
+  return std::array{&launch_instance<Indices>...};
+}
+
+constexpr auto kLaunchers = make_launchers(std::make_index_sequence<kConfigs.size()>{});
+
+arch::TensorMap query_map(const Rows& q, const RowsShape& shape, const Plan& plan) {
+  const int bytes = size_of(q.dtype);
+  return arch::make_tensor_map(
+      {.data = q.data,
+       .element_bytes = bytes,
+       .extents = {shape.width, shape.heads, shape.tokens, shape.batch, 1},
+       .stride_bytes = {q.strides.head * bytes, q.strides.token * bytes, q.strides.batch * bytes,
+                        0},
+       .box = {128 / bytes, plan.packed_heads, plan.warpgroup_tokens, 1, 1}});
+}
+
+// Afterwards the problem's q, k and v are mappable.
+void map_inputs(Params& params, const Context& context) {
+  AttentionProblem& problem = params.problem;
+  const Config& config = kConfigs.at(params.plan.config_idx);
+  problem.q = mappable(problem.q, problem.q_shape(), context);
+  params.q_map = query_map(problem.q, problem.q_shape(), params.plan);
+
+  const auto map_keys = [&](Rows& rows, RowsShape shape) {
+    const Pages& pages = params.pages;
+    if (pages.present()) {
+      shape.batch = pages.batch.pages;
+      shape.tokens = pages.batch.page_size();
+    }
+    // A map cannot be empty. Without keys every load is out of bounds, so any address serves.
+    if (shape.rows() == 0) {
+      return key_map({problem.q.data, rows.dtype, {}}, {1, 1, 1, shape.width}, config.tile_keys);
+    }
+    rows = mappable(rows, shape, context);
+    return key_map(rows, shape, pages.present() ? pages.box_keys : config.tile_keys);
+  };
+  params.k_map = map_keys(problem.k, problem.k_shape());
+  params.v_map = map_keys(problem.v, problem.v_shape());
+}
+
+// A row for each request, written only where a page is out of range; see page_loader.cuh.
+tile::KeyBits room_for_page_masks(const PagedBatch& batch, const Context& context) {
+  const std::int64_t row_words =
+      std::int64_t{tile::spans_for(batch.most_keys())} * tile::kSpanWords;
+  return {.words = scratch<std::uint32_t>(context, batch.requests * row_words),
+          .strides = {.batch = row_words}};
+}
+
+// The kernel sees a batch entry's splits as neighbouring batch entries.
+StateStack as_stack(const SoftmaxOutputs& partials, int splits) {
+  StateStack stack{.acc = partials.out,
+                   .row_max = partials.row_max,
+                   .row_sum = partials.row_sum,
+                   .count = splits,
+                   .acc_stride = partials.out.strides.batch,
+                   .row_max_stride = partials.row_max.strides.batch,
+                   .row_sum_stride = partials.row_sum.strides.batch};
+  stack.acc.strides.batch *= splits;
+  stack.row_max.strides.batch *= splits;
+  stack.row_sum.strides.batch *= splits;
+  return stack;
+}
+
+// A launch for each band of query tiles that the digest has room for; usually there is one.
+void launch_bands(Params& params, const Context& context) {
+  const Plan whole = params.plan;
+  const int query_tiles = params.query_tiles.value();
+  const int units = whole.most_items / query_tiles;
+  const BlockDigest digest(params.problem, whole.block_tokens, whole.packed_heads,
+                           ceil_div(whole.blocks, units), context);
+  if (whole.dynamic) params.tickets_drawn = digest.counter();
+  for (int first = 0; first < query_tiles; first += digest.band_tiles()) {
+    const int tiles = std::min(digest.band_tiles(), query_tiles - first);
+    params.plan.most_items = units * tiles;
+    params.plan.blocks = std::min(whole.blocks, units * tiles);
+    params.query_tiles = Divisor(tiles);
+    params.tail_units = Divisor(count_tail_units(params.plan, units, tiles));
+    params.first_query_tile = first;
+    params.mask_summary = digest.summarize({first, tiles}, context.stream);
+    kLaunchers.at(whole.config_idx)(params, context.stream);
+  }
+}
+
+}  // namespace
+
+void launch(const AttentionProblem& problem, const Plan& plan, const Context& context,
+            const Pages& pages, const audit::Sequences& audited) {
+  const int head_groups = problem.heads / plan.packed_heads;
+  const int query_tiles = ceil_div(problem.q_tokens, plan.block_tokens);
+  Params params{.q_map = {},
+                .k_map = {},
+                .v_map = {},
+                .out_map = {},
+                .problem = problem,
+                .plan = plan,
+                .group_heads = Divisor(problem.heads / problem.kv_heads),
+                .head_groups = Divisor(head_groups),
+                .splits = Divisor(plan.splits),
+                .query_tiles = Divisor(query_tiles),
+                .tail_units = Divisor(count_tail_units(
+                    plan, std::max(problem.batch, 1) * head_groups * plan.splits, query_tiles)),
+                .ragged_batch = problem.is_ragged() || pages.present(),
+                .scale = tile::LogitScale::of(problem),
+                .exact_maximum = !problem.outputs.normalized(),
+                .packed_sequences = pages.present() ? problem.batch : problem.sequence_count(),
+                .pages = pages,
+                .audited = audited};
+
+  // The merge kernel also writes the outputs that the attention kernel's wide stores cannot.
+  const RowsShape out_shape = problem.out_shape();
+  const bool merged = plan.splits > 1 || !is_mappable(problem.outputs.out, out_shape);
+  SoftmaxOutputs& outputs = params.problem.outputs;
+  if (merged) {
+    RowsShape partials_shape = out_shape;
+    partials_shape.batch *= plan.splits;
+    outputs = scratch_state(context, partials_shape);
+    params.problem.sinks = {};
+  }
+  params.has_row_outputs = outputs.lse.data != nullptr || !outputs.normalized();
+
+  const Config& config = kConfigs.at(plan.config_idx);
+  params.staged_output = config.staging_columns > 0 && outputs.out.dtype != DType::float32;
+  if (params.staged_output)
+    params.out_map = clipping_map(outputs.out, out_shape, plan.warpgroup_tokens, plan.packed_heads);
+
+  map_inputs(params, context);
+  if (problem.kv_tokens == 0) params.problem.mask = {};
+  if (params.problem.mask.data != nullptr) {
+    params.mask_summary = summarize_mask(problem, plan.block_tokens, plan.packed_heads, context);
+  }
+  if (pages.unions.present()) {
+    params.tickets_drawn = &pages.unions.counts->tickets_drawn;
+  } else if (pages.present()) {
+    params.mask_summary.visible = room_for_page_masks(pages.batch, context);
+  }
+  const bool patterned = problem.blocks.present() && problem.kv_tokens > 0;
+  const bool needs_counter = plan.dynamic && !patterned;
+  if (problem.batch == 0)
+    params.problem.q_scale = params.problem.k_scale = params.problem.v_scale = {};
+  if (config.fp8) {
+    if (needs_counter) params.tickets_drawn = scratch<std::uint32_t>(context, 1);
+    params.values = transpose_values(params.problem, config.value_dim,
+                                     config.tile_keys / kGroupKeys, context, params.tickets_drawn);
+  } else if (needs_counter) {
+    params.tickets_drawn = zeroed_counter(context);
+  }
+  if (patterned) {
+    launch_bands(params, context);
+  } else {
+    kLaunchers.at(plan.config_idx)(params, context.stream);
+  }
+
+  if (merged) {
+    const StateStack stack = as_stack(outputs, plan.splits);
+    launch_merge({.device = problem.device,
+                  .shape = out_shape,
+                  .stacks = {&stack, 1},
+                  .sinks = problem.sinks,
+                  .outputs = problem.outputs},
+                 context);
+  }
+}
+
+}  // namespace foveal::gpu::dense

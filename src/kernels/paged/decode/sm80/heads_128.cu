@@ -1,0 +1,7 @@
+#include "kernels/paged/decode/sm80/kernel.cuh"
+
+namespace foveal::gpu::paged::decode::sm80 {
+
+template void launch_attention<128>(const Params& params, void* stream);
+
+}  // namespace foveal::gpu::paged::decode::sm80

@@ -1,0 +1,169 @@
+#include "kernels/paged/decode/sm80/launch.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <limits>
+#include <string>
+
+#include "core/arithmetic.h"
+#include "core/attention_problem.h"
+#include "core/half.h"
+#include "core/paged_problem.h"
+#include "core/views.h"
+#include "foveal/context.h"
+#include "foveal/error.h"
+#include "foveal/tensor.h"
+#include "kernels/common/audit/log.h"
+#include "kernels/common/scratch.h"
+#include "kernels/paged/decode/sm80/kernels.h"
+#include "kernels/paged/decode/sm80/params.h"
+#include "tile/logit_scale.h"
+
+namespace foveal::gpu::paged::decode::sm80 {
+namespace {
+
+// Splits of unequal requests fill the GPU at most this many times. More would shorten the tail, and
+// add partial results.
+constexpr int kMostWaves = 4;
+
+// One block on this share of the SMs keeps the memory busy, if it has only 16 rows.
+constexpr double kSaturatingShare = 0.75;
+
+int padded_head_dim(const PagedProblem& problem) {
+  return std::max(static_cast<int>(std::bit_ceil(static_cast<unsigned>(problem.head_dim))), 64);
+}
+
+int most_stages(const PagedProblem& problem, int stage_keys) {
+  std::int64_t keys = problem.batch.most_keys();
+  keys = std::min(keys, problem.window_left + stage_keys);
+  if (problem.lists.present())
+    keys = std::min(keys, std::int64_t{problem.lists.length} * kListBlockKeys);
+  return static_cast<int>(ceil_div<std::int64_t>(keys, stage_keys));
+}
+
+// In a tile of several warps' rows, a warp idles through the blocks that only the others list. That
+// pays where memory is the limit, which it is not with FP8 to dequantize, or with too little to do.
+int choose_tile_rows(const PagedProblem& problem, int num_sms) {
+  constexpr int kWarpRows = kMostTileRows / kWarps;
+  const std::int64_t rows = std::int64_t{problem.batch.tokens} * problem.heads;
+  const bool few = rows <= std::int64_t{num_sms} * kWarpRows;
+  return problem.lists.present() && (few || is_fp8(problem.k.rows.dtype)) ? kWarpRows
+                                                                          : kMostTileRows;
+}
+
+Plan shape_tiles(const PagedProblem& problem, int short_rows, int num_sms) {
+  const PagedBatch& batch = problem.batch;
+  Plan plan{.short_rows = short_rows, .group = problem.heads / problem.kv_heads};
+  plan.group_sets = Divisor(ceil_div(plan.group, kMostTileRows));
+  plan.head_sets = Divisor(problem.kv_heads * plan.group_sets.value());
+  plan.tile_heads = Divisor(ceil_div(plan.group, plan.group_sets.value()));
+  const int request_rows = batch.cu_seqlens_q.present() ? batch.tokens : batch.request_tokens;
+  const int tile_rows = choose_tile_rows(problem, num_sms);
+  plan.tile_tokens =
+      std::min({std::max(tile_rows / plan.tile_heads.value(), 1), request_rows, short_rows,
+                problem.lists.present() ? kMostListTokens : kMostTileRows});
+  plan.stage_keys = stage_keys(padded_head_dim(problem) * size_of(problem.k.rows.dtype));
+  plan.most_stages = most_stages(problem, plan.stage_keys);
+  plan.wave_items = std::max(num_sms * kBlocksPerSm / plan.head_sets.value(), 1);
+  return plan;
+}
+
+int most_tiles(const PagedBatch& batch, const Plan& plan) {
+  const std::int64_t requests = batch.requests;
+  if (!batch.cu_seqlens_q.present())
+    return batch.requests * ceil_div(batch.request_tokens, plan.tile_tokens);
+  const std::int64_t rounded_up = batch.tokens + requests * (plan.tile_tokens - 1);
+  return static_cast<int>(std::min({std::int64_t{batch.tokens}, rounded_up / plan.tile_tokens,
+                                    requests * ceil_div(plan.short_rows, plan.tile_tokens)}));
+}
+
+// Lists bound every tile's work, and a lone request's tiles have about the same.
+bool is_regular(const PagedProblem& problem, const Plan& plan) {
+  return !problem.batch.cu_seqlens_q.present() && !problem.batch.prefix_lens.present() &&
+         (problem.lists.present() || problem.batch.requests == 1 || plan.most_stages < 2);
+}
+
+void split_evenly(Plan& plan, const PagedBatch& batch, int num_sms) {
+  const int tiles = most_tiles(batch, plan);
+  const bool saturates = plan.tile_rows() <= kMostTileRows / kWarps &&
+                         tiles >= kSaturatingShare * num_sms / plan.head_sets.value();
+  const int splits =
+      saturates ? 1 : std::max(std::min(plan.wave_items / tiles, plan.most_stages), 1);
+  plan.request_tiles = Divisor(tiles / batch.requests);
+  plan.splits = Divisor(splits);
+  plan.split_share = Item::share_of(splits);
+  plan.items = tiles * splits;
+  plan.split_tiles = splits > 1 ? tiles : 0;
+  plan.partials = plan.split_tiles * splits;
+}
+
+void bound_splits(Plan& plan, const PagedBatch& batch) {
+  const int tiles = most_tiles(batch, plan);
+  const std::int64_t stages = std::int64_t{tiles} * plan.most_stages;
+  const std::int64_t wave = plan.wave_items;
+  if (plan.most_stages > 1) {
+    plan.partials = static_cast<int>(
+        std::min(stages, std::clamp(stages / kSplitStages, wave, kMostWaves * wave)));
+  }
+  plan.split_tiles = std::min(tiles, plan.partials / 2);
+  plan.items = tiles + std::max(plan.partials - 1, 0);
+}
+
+void require_grid(const Plan& plan) {
+  const std::int64_t blocks = std::int64_t{plan.items} * plan.head_sets.value();
+  if (blocks <= std::numeric_limits<int>::max()) return;
+  throw Error(ErrorKind::not_implemented, "q's tokens and heads need " + std::to_string(blocks) +
+                                              " blocks; the GPU takes fewer than 2^31 in one call");
+}
+
+bool varies(const Scales& scales) {
+  return scales.data != nullptr && (scales.strides.batch != 0 || scales.strides.token != 0);
+}
+
+}  // namespace
+
+void launch(const PagedProblem& problem, int short_rows, int num_sms, const audit::Log& log,
+            const Context& context) {
+  Params params{.problem = problem,
+                .plan = shape_tiles(problem, short_rows, num_sms),
+                .scale = tile::LogitScale::of(
+                    AttentionProblem{.scale = problem.scale, .softcap = problem.softcap}),
+                .list_length = Divisor(std::max(problem.lists.length, 1)),
+                .window_left = static_cast<int>(
+                    std::min<std::int64_t>(problem.window_left, std::numeric_limits<int>::max())),
+                .scales_vary = varies(problem.k.scale) || varies(problem.v.scale),
+                .log = log};
+  Plan& plan = params.plan;
+  const bool regular = is_regular(problem, plan);
+  if (regular) {
+    split_evenly(plan, problem.batch, num_sms);
+  } else {
+    bound_splits(plan, problem.batch);
+  }
+  require_grid(plan);
+  if (plan.split_tiles > 0) {
+    const std::int64_t rows =
+        std::int64_t{plan.partials} * plan.head_sets.value() * plan.tile_rows();
+    params.partial_rows = scratch<float>(context, rows * problem.head_dim);
+    params.partial_statistics = scratch<Statistics>(context, rows);
+  }
+  if (!regular) {
+    params.items = scratch<Item>(context, std::max(plan.items + plan.split_tiles, 1));
+    params.split_tiles = params.items + plan.items;
+    launch_split_kv(params, num_sms, context.stream);
+  }
+  if (plan.items == 0) return;
+
+  const int head_dim = padded_head_dim(problem);
+  if (head_dim == 64) {
+    launch_attention<64>(params, context.stream);
+  } else if (head_dim == 128) {
+    launch_attention<128>(params, context.stream);
+  } else {
+    launch_attention<256>(params, context.stream);
+  }
+  if (plan.split_tiles > 0) launch_merge(params, num_sms, context.stream);
+}
+
+}  // namespace foveal::gpu::paged::decode::sm80

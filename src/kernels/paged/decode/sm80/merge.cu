@@ -1,0 +1,163 @@
+// Joins the splits of a tile, in a fixed order. A thread has four channels of one row. With many
+// splits a few lanes share them, so that one trip to L2 brings them all.
+#include <algorithm>
+#include <cstdint>
+
+#include "arch/launch.cuh"
+#include "arch/sm80/math.cuh"
+#include "arch/sm80/overlap.cuh"
+#include "arch/sm80/thread.cuh"
+#include "core/arithmetic.h"
+#include "core/views.h"
+#include "kernels/paged/decode/sm80/kernels.h"
+#include "kernels/paged/decode/sm80/params.h"
+#include "kernels/paged/decode/sm80/results.cuh"
+#include "tile/elements.cuh"
+#include "tile/warp.cuh"
+
+namespace foveal::gpu::paged::decode::sm80 {
+namespace {
+
+constexpr int kMergeThreads = 128;
+constexpr int kMergeBlocksPerSm = 6;
+constexpr int kSplitsAtOnce = 8;
+constexpr int kMostSplitShift = 4;  // the lanes of one split still read a whole sector
+
+struct MergeParams {
+  Params call;
+  int split_shift;  // 2^this lanes share the splits
+  Divisor row_quads;
+  Divisor share_blocks;
+  std::int64_t statistics_stride;  // from one of a lane's splits to its next
+  std::int64_t values_stride;
+};
+
+struct Quad {
+  Statistics statistics{-kInfinity, 0};
+  tile::Vector<float, kQuadChannels> values{};
+};
+
+template <int Count>
+FOVEAL_DEVICE Quad join(const Quad (&parts)[Count]) {
+  Quad total;
+#pragma unroll
+  for (int part = 0; part < Count; ++part)
+    total.statistics.maximum = arch::max(total.statistics.maximum, parts[part].statistics.maximum);
+  const float shift = shift_for(total.statistics.maximum);
+#pragma unroll
+  for (int part = 0; part < Count; ++part) {
+    const float weight = arch::exp2(parts[part].statistics.maximum - shift);
+    total.statistics.sum += weight * parts[part].statistics.sum;
+#pragma unroll
+    for (int i = 0; i < kQuadChannels; ++i)
+      total.values.elements[i] += weight * parts[part].values.elements[i];
+  }
+  return total;
+}
+
+FOVEAL_DEVICE Quad from_lane(const Quad& own, int distance) {
+  Quad other{{arch::shuffle_xor(own.statistics.maximum, distance),
+              arch::shuffle_xor(own.statistics.sum, distance)}};
+#pragma unroll
+  for (int i = 0; i < kQuadChannels; ++i)
+    other.values.elements[i] = arch::shuffle_xor(own.values.elements[i], distance);
+  return other;
+}
+
+// It goes through its instructions even if `count` is 0.
+FOVEAL_DEVICE Quad join_splits(const MergeParams& params, const Statistics* statistics,
+                               const float* values, int count) {
+  Quad total;
+#pragma unroll 1
+  do {
+    Quad parts[kSplitsAtOnce + 1];
+#pragma unroll
+    for (int i = 0; i < kSplitsAtOnce; ++i) {
+      if (i < count) parts[i] = {*statistics, tile::load_vector<kQuadChannels>(values)};
+      statistics += params.statistics_stride;
+      values += params.values_stride;
+    }
+    parts[kSplitsAtOnce] = total;
+    total = join(parts);
+    count -= kSplitsAtOnce;
+  } while (count > 0);
+  return total;
+}
+
+FOVEAL_KERNEL(kMergeThreads, kMergeBlocksPerSm)
+void merge_splits_kernel(const FOVEAL_GRID_CONSTANT MergeParams params) {
+  const Params& call = params.call;
+  const Plan& plan = call.plan;
+  // Tiles that the host has cut are known at once, so their addresses are ready before the wait.
+  if (call.items != nullptr) arch::wait_for_previous_kernel();
+  const int share_idx = arch::block_index() / params.share_blocks;
+  const int tile_idx = share_idx / plan.head_sets;
+  const Share share(
+      plan, call.items != nullptr ? call.split_tiles[tile_idx] : call.regular_item(tile_idx, 0),
+      share_idx % plan.head_sets);
+
+  const int warp_quads = tile::kWarpThreads >> params.split_shift;
+  const int first_split = tile::lane_index() * (1 << params.split_shift) / tile::kWarpThreads;
+  const int warp =
+      (arch::block_index() % params.share_blocks * kMergeThreads + arch::thread_index()) /
+      tile::kWarpThreads;
+  const int quad = warp * warp_quads + (tile::lane_index() & (warp_quads - 1));
+  const int row = quad / params.row_quads;
+  const int channel = quad % params.row_quads * kQuadChannels;
+  const int splits = row < share.rows ? share.item.splits : 0;
+  // Block 0 always stays, so that this kernel cannot end before the one ahead of it.
+  if (!arch::any_lane(splits > 0) && arch::block_index() != 0) return;
+
+  const std::int64_t first_row = share.partial_row(plan, first_split, row);
+  const Statistics* statistics = call.partial_statistics + first_row;
+  const float* values = call.partial_rows + first_row * call.problem.head_dim + channel;
+  const int own_splits =
+      (splits - first_split + (1 << params.split_shift) - 1) >> params.split_shift;
+  const int token = share.token(plan, row);
+  const int head = share.head(plan, row);
+  const Rows& out = call.problem.outputs.out;
+  const std::int64_t out_offset = out.strides.offset(0, token, head) + channel;
+
+  // Code and parameters are cold, and the kernel ahead is still at work. So a first pass, which
+  // reads and writes no results, brings them into the caches.
+#pragma unroll 1
+  for (int pass = call.items != nullptr ? 1 : 0; pass < 2; ++pass) {
+    if (pass == 1) arch::wait_for_previous_kernel();
+    Quad total = join_splits(params, statistics, values, pass * own_splits);
+#pragma unroll 1
+    for (int distance = warp_quads; distance < tile::kWarpThreads; distance *= 2)
+      total = join({total, from_lane(total, distance)});
+    if (pass == 1 && splits > 0 && first_split == 0) {
+      const float factor = finish_row(call.problem, total.statistics, token, head, channel == 0);
+#pragma unroll
+      for (int i = 0; i < kQuadChannels; ++i) total.values.elements[i] *= factor;
+      tile::store_as(out.data, out.dtype, out_offset, total.values.elements);
+    }
+  }
+}
+
+}  // namespace
+
+void launch_merge(const Params& params, int num_sms, void* stream) {
+  const Plan& plan = params.plan;
+  const int row_quads = params.problem.head_dim / kQuadChannels;
+  const int shares = plan.split_tiles * plan.head_sets.value();
+  const auto share_blocks = [&](int split_shift) {
+    return ceil_div(plan.tile_rows() * row_quads << split_shift, kMergeThreads);
+  };
+  const int most_splits =
+      params.items != nullptr ? std::min(plan.partials, plan.most_stages) : plan.splits.value();
+  int shift = 0;
+  while (shift < kMostSplitShift && kSplitsAtOnce << shift < most_splits &&
+         shares * share_blocks(shift + 1) <= num_sms * kMergeBlocksPerSm) {
+    ++shift;
+  }
+  const std::int64_t stride = std::int64_t{plan.head_sets.value()} * plan.tile_rows() << shift;
+  arch::launch<merge_splits_kernel>(
+      {.blocks = shares * share_blocks(shift), .threads = kMergeThreads, .overlap_previous = true},
+      stream,
+      MergeParams{params, shift, Divisor(row_quads), Divisor(share_blocks(shift)), stride,
+                  stride * params.problem.head_dim});
+}
+
+}  // namespace foveal::gpu::paged::decode::sm80

@@ -1,0 +1,239 @@
+// A warp's 16 rows: their queries, their softmax and their sums of values.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "arch/sm80/math.cuh"
+#include "arch/sm80/memory.cuh"
+#include "arch/sm80/thread.cuh"
+#include "core/arithmetic.h"
+#include "core/half.h"
+#include "core/paged_problem.h"
+#include "kernels/paged/bits_below.cuh"
+#include "kernels/paged/decode/sm80/params.h"
+#include "kernels/paged/decode/sm80/products.cuh"
+#include "kernels/paged/decode/sm80/results.cuh"
+#include "kernels/paged/decode/sm80/storage.cuh"
+#include "tile/dequantize.cuh"
+#include "tile/elements.cuh"
+#include "tile/fragments.cuh"
+#include "tile/warp.cuh"
+
+namespace foveal::gpu::paged::decode::sm80 {
+
+using tile::gain_for;
+using tile::inverse_of;
+
+template <class S>
+class WarpRows {
+ public:
+  FOVEAL_DEVICE WarpRows(const Params& params, const Share& share)
+      : params_(params),
+        share_(share),
+        slices_(1 << slice_shift(share)),
+        first_row_((tile::warp_index() >> slice_shift(share)) * tile::kWarpRows),
+        first_step_(first_row_ < share.rows ? tile::warp_index() & (slices_ - 1) : S::kSteps) {}
+
+  // Also finds all else that is fixed for a row.
+  FOVEAL_DEVICE void load_queries() {
+    const PagedProblem& problem = params_.problem;
+    float scale = params_.scale.capped() ? params_.scale.inner : params_.scale.outer_log2;
+    if (S::kFp8 && !params_.scales_vary) {
+      scale *= problem.k.scale.at(0, 0, share_.kv_head);
+      value_scale_ = problem.v.scale.at(0, 0, share_.kv_head);
+    }
+#pragma unroll
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      // Spare rows repeat the last, so they need no mask of their own.
+      const int tile_row = std::min(first_row_ + tile::fragment_row(row), share_.rows - 1);
+      const int token = tile_row / params_.plan.tile_heads;
+      keys_[row] = visible_keys(params_, share_.item.tile, token);
+      token_bit_[row] = 1U << (token & 31);
+      score_scale_[row] = scale;
+      load_row(row, static_cast<const std::uint16_t*>(problem.q.data) +
+                        problem.q.strides.offset(0, share_.token(params_.plan, tile_row),
+                                                 share_.head(params_.plan, tile_row)));
+    }
+    if (S::kFp8 && problem.q.dtype == BFloat16::kDType) convert_queries();
+  }
+
+  FOVEAL_DEVICE void attend(const Storage<S>& storage, int slot, int parity) {
+#pragma unroll 1
+    for (int step = first_step_; step < S::kSteps; step += slices_) {
+      attend_step(storage.steps[slot][step], storage.notes[slot][step],
+                  storage.scales[parity][step]);
+    }
+  }
+
+  FOVEAL_DEVICE void store(WarpResult<S>& result) {
+    if constexpr (S::kFp8) {
+      const float factor = params_.scales_vary ? inverse_of(value_gain_) : value_scale_;
+      // A head's scale may be NaN if none of its keys is seen.
+      const auto own = [&](int row) { return maximum_[row] == -kInfinity ? 0 : factor; };
+      out_.scale_rows({own(0), own(1)});
+    }
+#pragma unroll
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      store_row<S>(result.rows[tile::fragment_row(row)], out_, row);
+      const float sum = tile::sum_over_lanes<tile::kRowLanes>(sum_[row]);
+      if (tile::fragment_column() == 0)
+        result.statistics[tile::fragment_row(row)] = {maximum_[row], sum};
+    }
+  }
+
+ private:
+  using Scores = tile::Accumulator<S::kStepKeys>;
+  static constexpr int kQuerySteps = Queries<S>::kSteps;
+
+  FOVEAL_DEVICE void load_row(int row, const std::uint16_t* query) {
+#pragma unroll
+    for (int index = 0; index < kQuerySteps / 2; ++index) {
+      const int channel = 8 * query_chunk<S>(index);
+      const bool exists = channel < params_.problem.head_dim;
+      const auto bits = *reinterpret_cast<const arch::Bytes16*>(query + (exists ? channel : 0));
+      // Without an instruction between, ptxas leaves the words where they were loaded, and gathers
+      // them anew for every product.
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        queries_.steps[2 * index + i / 2][2 * (i % 2) + row] =
+            arch::choose_bits(exists ? ~0U : 0, bits.words[i], 0);
+      }
+    }
+  }
+
+  // From bf16 to fp16. With the gain, that is exact down to 2^-31 of a row's largest element.
+  FOVEAL_DEVICE void convert_queries() {
+#pragma unroll
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      const auto element = [&](int group, int side) {
+        return tile::unpack<BFloat16>(queries_.steps[group / 2][2 * (group % 2) + row], side);
+      };
+      float largest = 0;
+#pragma unroll
+      for (int group = 0; group < 2 * kQuerySteps; ++group) {
+        largest = arch::max(largest,
+                            arch::max(arch::abs(element(group, 0)), arch::abs(element(group, 1))));
+      }
+      const float gain = gain_for(tile::max_over_lanes<tile::kRowLanes>(largest));
+#pragma unroll
+      for (int group = 0; group < 2 * kQuerySteps; ++group)
+        queries_.set(row, group, element(group, 0) * gain, element(group, 1) * gain);
+      score_scale_[row] *= inverse_of(gain);
+    }
+  }
+
+  FOVEAL_DEVICE void attend_step(const Step<S>& step, StepNote note, const StepScales<S>& scales) {
+    std::uint32_t visible[tile::kThreadRows];
+#pragma unroll
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      const std::uint32_t in_range = bits_below(keys_[row].end - note.first_key) &
+                                     ~bits_below(keys_[row].begin - note.first_key);
+      visible[row] = (note.tokens & token_bit_[row]) != 0 ? note.present & in_range : 0;
+    }
+    if (!arch::any_lane((visible[0] | visible[1]) != 0)) return;
+    const bool masked = arch::any_lane((visible[0] & visible[1]) != bits_below(S::kStepKeys));
+    const bool scales_vary = S::kFp8 && params_.scales_vary;
+
+    Scores scores = score<S>(queries_, step.k);
+    scores.scale_rows(score_scale_);
+    if (scales_vary) scale_keys(scores, own_scales(scales.k));
+    if (masked || params_.scale.capped()) [[unlikely]] {
+      if (params_.scale.capped())
+        scores.update([&](float logit) { return arch::tanh(logit) * params_.scale.outer_log2; });
+      hide_keys(scores, visible);
+    }
+
+    float rescale[tile::kThreadRows];
+    weigh(scores, rescale);
+    if (scales_vary) scale_values(scores, own_scales(scales.v), rescale);
+    tile::Operand<typename S::Operand, S::kStepKeys> weights;
+    weights.round(scores);
+    if (arch::any_lane(rescale[0] != 1 || rescale[1] != 1)) out_.scale_rows(rescale);
+    add_values<S>(out_, weights, step.v);
+  }
+
+  // One for each of this lane's columns of the scores.
+  struct KeyScales {
+    float values[S::kStepKeys / 4];
+  };
+
+  FOVEAL_DEVICE static KeyScales own_scales(const float* scales) {
+    KeyScales own;
+#pragma unroll
+    for (int group = 0; group < Scores::kGroups; ++group) {
+      const auto pair = tile::load_vector<2>(scales + 8 * group + tile::fragment_column());
+      own.values[2 * group] = pair.elements[0];
+      own.values[2 * group + 1] = pair.elements[1];
+    }
+    return own;
+  }
+
+  FOVEAL_DEVICE static void scale_keys(Scores& scores, const KeyScales& scales) {
+#pragma unroll
+    for (int i = 0; i < Scores::kValues; ++i) scores.values[i] *= scales.values[i / 4 * 2 + i % 2];
+  }
+
+  // The values' scales go into the weights, with a gain that keeps those in fp16's range.
+  FOVEAL_DEVICE void scale_values(Scores& weights, KeyScales scales,
+                                  float (&rescale)[tile::kThreadRows]) {
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < S::kStepKeys / 4; ++i)
+      largest = arch::max(largest, arch::abs(scales.values[i]));
+    const float gain =
+        std::min(value_gain_, gain_for(tile::max_over_lanes<tile::kRowLanes>(largest)));
+#pragma unroll
+    for (int row = 0; row < tile::kThreadRows; ++row)
+      rescale[row] *= gain * inverse_of(value_gain_);
+    value_gain_ = gain;
+#pragma unroll
+    for (int i = 0; i < S::kStepKeys / 4; ++i) scales.values[i] *= gain;
+    scale_keys(weights, scales);
+  }
+
+  FOVEAL_DEVICE static void hide_keys(Scores& logits,
+                                      const std::uint32_t (&visible)[tile::kThreadRows]) {
+#pragma unroll
+    for (int i = 0; i < Scores::kValues; ++i) {
+      const std::uint32_t own = visible[i / 2 % 2] >> tile::fragment_column();
+      if ((own >> (i / 4 * 8 + i % 2) & 1) == 0) logits.values[i] = -kInfinity;
+    }
+  }
+
+  // Turns logits into weights. Earlier sums must be multiplied by `rescale`.
+  FOVEAL_DEVICE void weigh(Scores& logits, float (&rescale)[tile::kThreadRows]) {
+#pragma unroll
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      const float maximum = arch::max(maximum_[row], logits.row_max(row));
+      const float shift = shift_for(maximum);
+      rescale[row] = maximum == maximum_[row] ? 1 : arch::exp2(maximum_[row] - shift);
+      maximum_[row] = maximum;
+      sum_[row] *= rescale[row];
+      logits.update_row(row, [&](float logit) {
+        const float weight = arch::exp2(logit - shift);
+        sum_[row] += weight;
+        return weight;
+      });
+    }
+  }
+
+  const Params& params_;
+  const Share& share_;
+  int slices_;
+  int first_row_;
+  int first_step_;
+
+  Queries<S> queries_{};
+  KeyRange keys_[tile::kThreadRows]{};
+  std::uint32_t token_bit_[tile::kThreadRows]{};
+  float score_scale_[tile::kThreadRows]{};
+  float value_scale_ = 1;
+
+  tile::Accumulator<S::kHeadDim> out_{};
+  float maximum_[tile::kThreadRows] = {-kInfinity, -kInfinity};
+  float sum_[tile::kThreadRows]{};  // over this lane's columns
+  float value_gain_ = gain_for(0);
+};
+
+}  // namespace foveal::gpu::paged::decode::sm80

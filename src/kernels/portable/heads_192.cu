@@ -1,7 +1,0 @@
-#include "kernels/portable/kernel.cuh"
-
-namespace foveal::gpu::portable {
-
-template void launch_instance<2, false>(const Params& params, void* stream);
-
-}  // namespace foveal::gpu::portable

@@ -1,7 +1,0 @@
-#include "kernels/sparse/kernel.cuh"
-
-namespace foveal::gpu::sparse {
-
-template void launch_instance<64, false>(const Params&, void*);
-
-}  // namespace foveal::gpu::sparse
