@@ -12,4 +12,5 @@
 #include "foveal/pending_errors.h"  // IWYU pragma: export
 #include "foveal/quantize.h"        // IWYU pragma: export
 #include "foveal/tensor.h"          // IWYU pragma: export
+#include "foveal/trace.h"           // IWYU pragma: export
 #include "foveal/video.h"           // IWYU pragma: export

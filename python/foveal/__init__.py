@@ -11,6 +11,7 @@ from foveal._backward import (
 from foveal._block_mask import BlockMask
 from foveal._delta_rule import Bounded, Softplus, delta_rule
 from foveal._info import Info, info, set_cpu_threads
+from foveal._launches import Launch, trace
 from foveal._paged import append_kv, paged_attention, select_blocks
 from foveal._pending import raise_pending_errors
 from foveal._quantize import Quantized, quantize
@@ -27,6 +28,7 @@ __all__ = [
     "Bounded",
     "Gradients",
     "Info",
+    "Launch",
     "Quantized",
     "Softplus",
     "State",
@@ -45,6 +47,7 @@ __all__ = [
     "scaled_dot_product_attention",
     "select_blocks",
     "set_cpu_threads",
+    "trace",
     "video_sparse_attention",
     "video_sparse_attention_backward",
 ]

@@ -21,6 +21,7 @@ add_library(foveal_api OBJECT
   quantize.cpp
   select_blocks.cpp
   tensor.cpp
+  trace.cpp
   video.cpp
   video_call.cpp)
 target_link_libraries(foveal_api PUBLIC foveal_options)

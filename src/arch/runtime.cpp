@@ -18,6 +18,7 @@
 #include "arch/driver.h"
 #include "arch/launch.cuh"
 #include "arch/sm90/launch_clusters.h"
+#include "core/trace.h"
 #include "foveal/tensor.h"
 
 namespace foveal::arch {
@@ -163,6 +164,7 @@ void launch_untyped(const void* kernel, const LaunchShape& shape, void* stream, 
 
 void launch_clusters_untyped(const void* kernel, const LaunchShape& shape, int cluster_blocks,
                              void* stream, const void* params, KernelRecord& record) {
+  trace::record(*record.name, shape.blocks, shape.threads, shape.shared_bytes);
   const bool may_overlap = prepare(kernel, record);
   std::array<cudaLaunchAttribute, 2> attributes{};
   unsigned attribute_count = 0;

@@ -16,6 +16,7 @@ find_package(tvm_ffi CONFIG REQUIRED)
 
 add_library(foveal_binding OBJECT arguments.cpp caller_context.cpp calls.cpp direct.cpp
                                   errors.cpp exports.cpp paged_exports.cpp xla_handler.cpp)
+target_sources(foveal_binding PRIVATE trace_exports.cpp)
 target_link_libraries(foveal_binding PUBLIC foveal_options tvm_ffi::shared ${CMAKE_DL_LIBS})
 
 # One self-contained file, so that FOVEAL_LIBRARY can name a copy of it anywhere.

@@ -16,6 +16,7 @@
 #include "arch/sm90/cluster.cuh"
 #include "cluster.h"
 #include "core/arithmetic.h"
+#include "core/trace.h"
 #include "deadlock.h"
 #include "failure.h"
 #include "fiber.h"
@@ -162,12 +163,9 @@ void run_blocks(std::vector<Block>& places) {
 
 }  // namespace
 
-void run_grid(const arch::LaunchShape& shape, void (*body)(const void*), const void* params) {
-  run_clusters(shape, 1, body, params);
-}
-
-void run_clusters(const arch::LaunchShape& shape, int cluster_blocks, void (*body)(const void*),
-                  const void* params) {
+void run_grid(const trace::KernelName& name, const arch::LaunchShape& shape, int cluster_blocks,
+              void (*body)(const void*), const void* params) {
+  trace::record(name, shape.blocks, shape.threads, shape.shared_bytes);
   static std::mutex one_launch_at_a_time;
   const std::scoped_lock lock(one_launch_at_a_time);
   const Settings settings = read_settings();

@@ -17,7 +17,7 @@ template <auto Kernel, class Params>
 void launch_clusters(const LaunchShape& shape, int cluster_blocks, void* stream,
                      const Params& params) {
   void (*const kernel)(Params) = Kernel;
-  static KernelRecord record;
+  static KernelRecord record{&trace::kNameOf<Kernel>};
   launch_clusters_untyped(reinterpret_cast<const void*>(kernel), shape, cluster_blocks, stream,
                           &params, record);
 }

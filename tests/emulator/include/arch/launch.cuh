@@ -2,11 +2,13 @@
 #pragma once
 
 #include "arch/runtime.h"
+#include "core/kernel_name.h"
 
 namespace foveal::emulator {
 
 // Calls `body(params)` in every thread of the grid. Throws `Error` if a thread breaks a rule.
-void run_grid(const arch::LaunchShape& shape, void (*body)(const void*), const void* params);
+void run_grid(const trace::KernelName& name, const arch::LaunchShape& shape, int cluster_blocks,
+              void (*body)(const void*), const void* params);
 
 }  // namespace foveal::emulator
 
@@ -19,7 +21,7 @@ void launch(const LaunchShape& shape, void* /*stream*/, const Params& params) {
     void (*const kernel)(Params) = Kernel;
     kernel(*static_cast<const Params*>(untyped));
   };
-  emulator::run_grid(shape, body, static_cast<const void*>(&params));
+  emulator::run_grid(trace::kNameOf<Kernel>, shape, 1, body, static_cast<const void*>(&params));
 }
 
 }  // namespace foveal::arch

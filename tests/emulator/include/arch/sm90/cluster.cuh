@@ -2,18 +2,11 @@
 #pragma once
 
 #include "arch/runtime.h"
+#include "arch/launch.cuh"
 #include "arch/sm80/barrier.cuh"
 #include "arch/sm80/memory.cuh"
 #include "arch/sm80/thread.cuh"
 #include "arch/sm90/launch_clusters.h"
-
-namespace foveal::emulator {
-
-// As `run_grid`.
-void run_clusters(const arch::LaunchShape& shape, int cluster_blocks, void (*body)(const void*),
-                  const void* params);
-
-}  // namespace foveal::emulator
 
 namespace foveal::arch {
 
@@ -21,7 +14,7 @@ template <auto Kernel, class Params>
 void launch_clusters(const LaunchShape& shape, int cluster_blocks, void* /*stream*/,
                      const Params& params) {
   const auto body = [](const void* untyped) { Kernel(*static_cast<const Params*>(untyped)); };
-  emulator::run_clusters(shape, cluster_blocks, body, &params);
+  emulator::run_grid(trace::kNameOf<Kernel>, shape, cluster_blocks, body, &params);
 }
 
 void arrive_at_cluster();
