@@ -10,7 +10,7 @@ from foveal.reference.delta import CHUNK_TOKENS
 
 _STATE_ELEMENTS_A_SCORE = 8  # how many of them, each through one token, take a score's time
 # Keys of so few channels are nearly parallel, so they get the bounds of a repeated key.
-_FEW_CHANNELS, _PARALLEL_BOUNDS = 16, (2e-2, 5e-2)
+_FEW_CHANNELS, _PARALLEL_BOUNDS = 32, (2e-2, 5e-2)
 
 
 def _head_size(dice: Dice) -> int:
