@@ -56,6 +56,8 @@ class BackwardCase(AttentionCase):
             rows["out"] = rounded(rows["out"], FLOAT_TYPES[self._out_dtype])
         expected = reference.attention_backward(**rows, **arguments, sinks=arrays.get("sinks"))
 
+        if not (self.merged or self.sinks):  # so a row that sees none of these keys sees nothing
+            arrays["q"][own.row_sum == 0] = rows["d_out"][own.row_sum == 0] = np.nan
         inputs, row_inputs = self.place_inputs(device, arrays), self._place_rows(device, rows)
         dtype = FLOAT_TYPES[self.grad_dtype or self.dtype]
         outputs = {
