@@ -65,8 +65,8 @@ void set_sequences(AttentionProblem& problem, const AttentionArgs& args, const A
 
 void set_window(AttentionProblem& problem, const AttentionArgs& args) {
   const auto [left, right] = checked_window(args.window);
-  problem.window_left = left;
-  problem.window_right = args.causal ? 0 : right;
+  problem.options.window_left = left;
+  problem.options.window_right = args.causal ? 0 : right;
 
   problem.has_q_offset = args.q_offset.has_value();
   problem.q_offset = args.q_offset.value_or(0);
@@ -161,11 +161,11 @@ Backend AttentionCall::finish(const Outputs& outputs, const Context& context) co
   for (const Argument* input : {&q, &k, &v}) outputs.check_input(*input);
 
   set_sequences(problem, args, q, k, outputs);
-  problem.scale = checked_scale(args.scale, problem.head_dim);
-  problem.softcap = checked_softcap(args.softcap);
+  problem.options.scale = checked_scale(args.scale, problem.head_dim);
+  problem.options.softcap = checked_softcap(args.softcap);
   set_window(problem, args);
   set_mask(problem, args, outputs);
-  problem.sinks = outputs.sinks(args.sinks, problem.heads);
+  problem.options.sinks = outputs.sinks(args.sinks, problem.heads);
   problem.q_scale = scales_of("q_scale", args.q_scale, q, problem.batch, outputs);
   problem.k_scale = scales_of("k_scale", args.k_scale, k, problem.batch, outputs);
   problem.v_scale = scales_of("v_scale", args.v_scale, v, problem.batch, outputs);

@@ -79,7 +79,7 @@ void drop_headless_queries(AttentionProblem& problem) {
   if (problem.heads > 0) return;
   problem.heads = problem.kv_heads;
   problem.q_tokens = 0;
-  problem.sinks = {};
+  problem.options.sinks = {};
   problem.mask = {};
   problem.blocks = {};
 }

@@ -59,9 +59,10 @@ void run(const PagedAttentionArgs& args, const Context& context) {
                        .kv_heads = k_cache.count(2, "heads"),
                        .head_dim = q.head_size(),
                        .q = q.rows(false),
-                       .scale = checked_scale(args.scale, q.head_size()),
-                       .softcap = checked_softcap(args.softcap),
-                       .window_left = checked_window(args.window).left,
+                       .options = {.scale = checked_scale(args.scale, q.head_size()),
+                                   .softcap = checked_softcap(args.softcap),
+                                   .window_left = checked_window(args.window).left,
+                                   .window_right = 0},
                        .writes_padding = !args.keep_padding};
   Outputs outputs(q);
   problem.outputs = outputs.add_softmax(q.shape().values, &args.out, pointer_to(args.lse), nullptr);
@@ -70,7 +71,7 @@ void run(const PagedAttentionArgs& args, const Context& context) {
   problem.k = cache_of(k_cache, "k_scale", args.k_scale, backend, outputs);
   problem.v = cache_of(v_cache, "v_scale", args.v_scale, backend, outputs);
   problem.batch = batch_of(args.rows, args.block_table, args.seq_lens, q, k_cache, outputs);
-  problem.sinks = outputs.sinks(args.sinks, problem.heads);
+  problem.options.sinks = outputs.sinks(args.sinks, problem.heads);
   if (args.blocks) {
     require_list_pages(k_cache, "when blocks is given");
     problem.lists = lists_of(outputs.input({"blocks"}, *args.blocks, kIndexTypes), problem);

@@ -165,7 +165,7 @@ VideoCall::VideoCall(const VideoSparseAttentionArgs& args, VideoProblem& problem
     fail(ErrorKind::value, "k has a batch of ", args.k.shape[0], ", but must have ",
          attention.batch, ", as q has");
   }
-  attention.scale = checked_scale(std::nullopt, attention.head_dim);
+  attention.options.scale = checked_scale(std::nullopt, attention.head_dim);
 }
 
 Backend VideoCall::finish(const Outputs& outputs, const std::optional<Argument>& selected,

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/block_pattern.h"
+#include "core/score_options.h"
 #include "core/views.h"
 #include "foveal/tensor.h"
 
@@ -11,9 +12,6 @@ namespace foveal {
 
 // Token counts stay below this, so that a position plus a tile never overflows an int.
 inline constexpr int kMaxTokens = 1 << 30;
-
-// An open side of a window. Validation keeps windows within it, and q_offset within half of it.
-inline constexpr std::int64_t kUnbounded = std::int64_t{1} << 60;
 
 // [batch, query, head, key]: boolean (true is visible), or fp32, fp16 or bf16 added to the scores.
 // An axis that broadcasts has stride 0. Null data means absent. Never used with packed tensors.
@@ -53,15 +51,11 @@ struct AttentionProblem {
   Scales k_scale{};
   Scales v_scale{};
 
-  float scale = 1;
-  float softcap = 0;
-  std::int64_t window_left = kUnbounded;
-  std::int64_t window_right = kUnbounded;  // 0 when causal
+  ScoreOptions options{};
   bool has_q_offset = false;
   std::int64_t q_offset = 0;
   ElementMask mask{};
   BlockPattern blocks{};  // never with `mask`, nor with packed tensors
-  FloatVector sinks{};
 
   IndexVector cu_seqlens_q{};
   IndexVector cu_seqlens_k{};

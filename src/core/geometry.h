@@ -41,7 +41,7 @@ struct Band {
 };
 
 constexpr bool has_window(const AttentionProblem& problem) {
-  return problem.window_left < kUnbounded || problem.window_right < kUnbounded;
+  return problem.options.window_left < kUnbounded || problem.options.window_right < kUnbounded;
 }
 
 // From the start of the first query's window to the end of the last one's.
@@ -51,8 +51,8 @@ constexpr TokenRange keys_in_window(const AttentionProblem& problem, const Seque
     return static_cast<int>(std::clamp<std::int64_t>(key, 0, sequence.keys.count));
   };
   const std::int64_t position = sequence.q_offset + queries.first;
-  const int first = clamped(position - problem.window_left);
-  return {first, clamped(position + queries.count + problem.window_right) - first};
+  const int first = clamped(position - problem.options.window_left);
+  return {first, clamped(position + queries.count + problem.options.window_right) - first};
 }
 
 }  // namespace foveal

@@ -19,11 +19,7 @@ constexpr AttentionProblem attention_without_batch(const PagedProblem& paged) {
           .outputs = paged.outputs,
           .k_scale = paged.k.scale,
           .v_scale = paged.v.scale,
-          .scale = paged.scale,
-          .softcap = paged.softcap,
-          .window_left = paged.window_left,
-          .window_right = 0,
-          .sinks = paged.sinks};
+          .options = paged.options};
 }
 
 }  // namespace foveal

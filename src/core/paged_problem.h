@@ -119,10 +119,7 @@ struct PagedProblem {
   BlockLists lists{};
   SoftmaxOutputs outputs{};  // out, of q's type, and the LSE
 
-  float scale = 1;
-  float softcap = 0;
-  std::int64_t window_left = kUnbounded;
-  FloatVector sinks{};
+  ScoreOptions options{.window_right = 0};
   bool writes_padding = true;  // rows of no request get 0 and -inf, instead of being left alone
 };
 

@@ -106,7 +106,7 @@ class Plan {
             .keys = {split_start(split), split_start(split + 1) - split_start(split)},
             .paging = plan.paging,
             .outputs = whole ? final_outputs(plan) : moved_to(split_outputs(plan), split, 0),
-            .sinks = whole ? problem_.sinks : FloatVector{}};
+            .sinks = whole ? problem_.options.sinks : FloatVector{}};
   }
 
   void merge_splits(SequencePlan& plan) const {
@@ -120,7 +120,7 @@ class Plan {
                            .row_sum_stride = states.row_sum.strides.batch};
     merge({.shape = shape_of(plan),
            .stacks = {&stack, 1},
-           .sinks = problem_.sinks,
+           .sinks = problem_.options.sinks,
            .outputs = final_outputs(plan)});
   }
 

@@ -48,7 +48,7 @@ void BlockTasks::cut(int batch, int first_head, std::int64_t index,
   task_.first_head = first_head;
   task_.group = bands_.group;
   task_.outputs = moved_to(problem_.outputs, batch, 0);
-  task_.sinks = problem_.sinks;
+  task_.sinks = problem_.options.sinks;
 
   const KeyCounts counts = choose_rows(first, end);
   if (end - first <= bands_.block_rows || cheaper_together(counts)) {

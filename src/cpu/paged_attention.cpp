@@ -72,7 +72,7 @@ class ListWorker {
                                .key_tokens = keys_.data(),
                                .paging = placed.paging,
                                .outputs = moved_to(paged_.outputs, 0, placed.sequence.rows.first),
-                               .sinks = paged_.sinks};
+                               .sinks = paged_.options.sinks};
       kernels_.attend(problem_, task, thread_workspace(kernels_.workspace_bytes));
     }
   }
@@ -122,7 +122,7 @@ void attend_all(const PagedProblem& paged, std::span<const RequestPages> request
 // They are sequences without keys or a sink.
 void write_padding(const PagedProblem& paged) {
   AttentionProblem problem = as_attention(paged);
-  problem.sinks = {};
+  problem.options.sinks = {};
   const auto [before, after] = padding_of(paged.batch);
   attend_sequences(problem, {{{.sequence = {.rows = before}}, {.sequence = {.rows = after}}}});
 }

@@ -123,7 +123,7 @@ class TileGradients {
       const float weight = weights_[tile] / total;
       float d_weight = 0;
       for (int at = 0; at < width_; ++at) d_weight += d_coarse_[at] * (value_mean[at] - coarse[at]);
-      const float d_score = weight * d_weight * attention.scale;
+      const float d_score = weight * d_weight * attention.options.scale;
       add_scaled(d_mean_.data(), key_mean, d_score, width_);
       add_scaled(sums.d_k(attention.kv_tokens + tile), tile_.mean().data(), d_score, width_);
       add_scaled(sums.d_v(attention.kv_tokens + tile), d_coarse_.data(), weight, width_);

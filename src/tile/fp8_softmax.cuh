@@ -42,10 +42,10 @@ class Fp8Softmax : private OnlineSoftmax {
     }
   }
 
-  // Before `accept` and `weigh`. Counting here would lengthen the loop over plain tiles.
+  // Before `rejects` and `weigh`. Counting here would lengthen the loop over plain tiles.
   FOVEAL_DEVICE void set_earlier_tiles(int count) { tiles_ = count; }
 
-  // Has `accept` look at the next tile. Call it now and then, since a long row's average sinks.
+  // Has `rejects` look at the next tile. Call it now and then, since a long row's average sinks.
   FOVEAL_DEVICE void watch() {
     suspect_above_ = -1;
 #pragma unroll
@@ -59,27 +59,35 @@ class Fp8Softmax : private OnlineSoftmax {
     return !(tile_sum <= suspect_above_);
   }
 
+  // Many weights of the usual size also make a large sum, so the bytes decide. That is frequent,
+  // and holds up every warp that takes turns with this one, so it needs only one vote.
   template <int Columns, class Counts>
-  FOVEAL_DEVICE bool accept(const Operand<E4M3, Columns>& weights,
-                            const float (&tile_sum)[kThreadRows], const Counts& counts) {
-    if (arch::any_lane(is_suspect(tile_sum[0]) || is_suspect(tile_sum[1]))) [[unlikely]] {
-      if (overflows(weights, tile_sum, counts)) return false;
-      if (suspect_above_ < 0 && must_fall(tile_sum, counts)) return false;
+  FOVEAL_DEVICE bool rejects(const Operand<E4M3, Columns>& weights,
+                             const float (&tile_sum)[kThreadRows], const Counts& counts) {
+    const bool saturated[kThreadRows] = {has_saturated(weights, 0), has_saturated(weights, 1)};
+    const auto is_faint = [&](int row) {
+      return looks_[row] > 0 && tile_sum[row] < kFaintSum / kRowLanes;
+    };
+    if (!arch::any_lane(saturated[0] || saturated[1] || is_faint(0) || is_faint(1))) [[likely]] {
+      stop_looking();
+      return false;
     }
-    add(tile_sum);
-    return true;
+    const bool live[kThreadRows] = {counts(0), counts(1)};
+    return arch::any_lane((saturated[0] && live[0]) || (saturated[1] && live[1])) ||
+           must_fall(tile_sum, live);
   }
 
   template <int Columns>
   FOVEAL_DEVICE void weigh(Operand<E4M3, Columns>& weights, Accumulator<Columns>& scores,
                            float scale, float (&rescale)[kThreadRows]) {
     const float ordinary[kThreadRows] = {partial_sum[0], partial_sum[1]};
+    const bool any_may_fall = arch::any_lane(looks_[0] == kFall || looks_[1] == kFall);
     bool strong[kThreadRows];
     const auto choose = [&](int row, float top) {
       const bool may_fall = looks_[row] == kFall;
       float lowest = reference[row];
-      if (arch::any_lane(may_fall)) {
-        const float mean = ordinary_sum(row) * arch::reciprocal(static_cast<float>(tiles_));
+      if (any_may_fall) [[unlikely]] {
+        const float mean = sum_over_lanes<kRowLanes>(partial_sum[row]) * share_of_tiles(0);
         if (may_fall && mean < kFaintSum && top < lowest - kFaintGap && top > -kInfinity)
           lowest = arch::max(lowest + arch::log2(mean / kWantedSum) * kLn2, floor_of(row));
       }
@@ -97,7 +105,7 @@ class Fp8Softmax : private OnlineSoftmax {
       strong_sum_[row] += partial_sum[row] - earlier;
       partial_sum[row] = earlier;
     }
-    suspect_above_ = -1;
+    if (looks_[0] > 0 || looks_[1] > 0) suspect_above_ = -1;
   }
 
   // Against the peak, which is the row's maximum if every tile went through `weigh`.
@@ -118,67 +126,52 @@ class Fp8Softmax : private OnlineSoftmax {
   static constexpr float kWantedSum = 8;
   // Differences of logits. Every key of a faint tile is below the reference by more than the first.
   static constexpr float kFaintGap = 3;
-  static constexpr float kStrongRange = 2;
+  static constexpr float kStrongRange = 4;
   static constexpr float kLargestFall = 20 * kLn2;
   // The share of a typical tile that must be spread. Logits with a deviation of 2 mostly have it,
   // and with 5 seldom.
   static constexpr float kLeastSpread = 0.25F;
-  static constexpr int kLooks = 3;  // after a row's reference has moved
+  static constexpr int kLooks = 2;  // after a row's reference has moved
   static constexpr int kFall = kLooks + 1;
 
   [[nodiscard]] FOVEAL_DEVICE float floor_of(int row) const { return peak_[row] - kLargestFall; }
 
-  // The whole warp calls it.
-  [[nodiscard]] FOVEAL_DEVICE float ordinary_sum(int row) const {
-    return sum_over_lanes<kRowLanes>(partial_sum[row]);
+  [[nodiscard]] FOVEAL_DEVICE float share_of_tiles(int more) const {
+    return arch::reciprocal(static_cast<float>(tiles_ + more));
   }
 
-  template <class Counts>
-  FOVEAL_DEVICE bool must_fall(const float (&tile_sum)[kThreadRows], const Counts& counts) {
-    const auto is_faint = [&](int row) {
-      return looks_[row] > 0 && tile_sum[row] < kFaintSum / kRowLanes;
-    };
-    if (!arch::any_lane(is_faint(0) || is_faint(1))) [[likely]] {
-      looks_[0] = looks_[1] = 0;
-      suspect_above_ = E4M3::kLargest;
-      return false;
+  FOVEAL_DEVICE void stop_looking() {
+    looks_[0] = looks_[1] = 0;
+    suspect_above_ = E4M3::kLargest;
+  }
+
+  FOVEAL_DEVICE bool must_fall(const float (&tile_sum)[kThreadRows],
+                               const bool (&live)[kThreadRows]) {
+    float sums[kThreadRows];
+    float faintest[kThreadRows];  // of the lanes that see a key, negated
+#pragma unroll
+    for (int row = 0; row < kThreadRows; ++row) {
+      // A lane that may hold a strong key is left out, and `weigh` then finds whether it does.
+      sums[row] = partial_sum[row] + (tile_sum[row] < kFaintSum ? tile_sum[row] : 0);
+      faintest[row] = tile_sum[row] > 0 ? -tile_sum[row] : -kInfinity;
+    }
+    // Side by side, so that the shuffles' latencies overlap.
+#pragma unroll
+    for (int i = 0; i < 2 * kThreadRows; ++i) {
+      sums[i % 2] += arch::shuffle_xor(sums[i % 2], 1 << i / 2);
+      faintest[i % 2] = arch::max(faintest[i % 2], arch::shuffle_xor(faintest[i % 2], 1 << i / 2));
     }
 #pragma unroll
-    for (int row = 0; row < kThreadRows; ++row) look_at(row, tile_sum[row], counts(row));
-    if (!arch::any_lane(looks_[0] > 0 || looks_[1] > 0)) suspect_above_ = E4M3::kLargest;
-    return arch::any_lane(looks_[0] == kFall || looks_[1] == kFall);
-  }
-
-  FOVEAL_DEVICE void look_at(int row, float lane_sum, bool counts) {
-    const auto tiles = static_cast<float>(tiles_);
-    const float earlier = ordinary_sum(row);
-    const float sum = sum_over_lanes<kRowLanes>(lane_sum);
-    // What the tile would weigh if every lane were like the faintest that sees a key.
-    const float spread =
-        -kRowLanes * max_over_lanes<kRowLanes>(lane_sum > 0 ? -lane_sum : -kInfinity);
-    // A tile that may be strong is left out, and `weigh` then finds whether it is.
-    const float typical =
-        (earlier + (sum < kWantedSum / 2 ? sum : 0)) * arch::reciprocal(tiles + 1);
-    if (looks_[row] == 0 || !counts || earlier >= kFaintSum * tiles ||
-        reference[row] <= floor_of(row)) {
-      looks_[row] = 0;
-    } else if (spread < kFaintSum && spread >= kLeastSpread * typical) {
-      looks_[row] = kFall;
-    } else if (sum > 0) {
-      --looks_[row];
+    for (int row = 0; row < kThreadRows; ++row) {
+      const float mean = sums[row] * share_of_tiles(1);
+      const float spread = -kRowLanes * faintest[row];
+      const bool at_risk =
+          looks_[row] > 0 && live[row] && mean < kFaintSum && reference[row] > floor_of(row);
+      const bool falls = spread < kFaintSum && spread >= kLeastSpread * mean;
+      looks_[row] = !at_risk ? 0 : (falls ? kFall : looks_[row] - (spread < kInfinity ? 1 : 0));
     }
-  }
-
-  // Many weights of the usual size also make a large sum, so the bytes decide.
-  template <int Columns, class Counts>
-  FOVEAL_DEVICE static bool overflows(const Operand<E4M3, Columns>& weights,
-                                      const float (&tile_sum)[kThreadRows], const Counts& counts) {
-    const auto is_large = [&](int row) { return !(tile_sum[row] <= E4M3::kLargest); };
-    if (!arch::any_lane(is_large(0) || is_large(1))) return false;
-    const auto fails = [&](int row) {
-      return is_large(row) && has_saturated(weights, row) && counts(row);
-    };
-    return arch::any_lane(fails(0) || fails(1));
+    if (looks_[0] == 0 && looks_[1] == 0) stop_looking();
+    return arch::any_lane(looks_[0] == kFall || looks_[1] == kFall);
   }
 
   template <int Columns>
@@ -195,7 +188,7 @@ class Fp8Softmax : private OnlineSoftmax {
   float strong_sum_[kThreadRows]{};
   int looks_[kThreadRows]{};  // how many more tiles may show a need to fall; or kFall
   int tiles_ = 0;
-  float suspect_above_ = E4M3::kLargest;  // the same in every lane
+  float suspect_above_ = E4M3::kLargest;  // negative while a row has looks left
 };
 
 // Under inputs of type T.

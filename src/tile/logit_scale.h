@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/arithmetic.h"
-#include "core/attention_problem.h"
+#include "core/score_options.h"
 
 namespace foveal::tile {
 
@@ -11,9 +11,9 @@ struct LogitScale {
   float outer_log2 = kLog2E;
   float inner = 0;  // 0 without a cap, which under a scale of 0 changes nothing
 
-  static constexpr LogitScale of(const AttentionProblem& problem) {
-    const float inner = problem.softcap > 0 ? problem.scale / problem.softcap : 0;
-    const float outer = inner != 0 ? problem.softcap : problem.scale;
+  static constexpr LogitScale of(const ScoreOptions& options) {
+    const float inner = options.softcap > 0 ? options.scale / options.softcap : 0;
+    const float outer = inner != 0 ? options.softcap : options.scale;
     return {outer, outer * kLog2E, inner};
   }
 

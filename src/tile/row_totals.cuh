@@ -32,8 +32,8 @@ FOVEAL_DEVICE RowTotals total_rows(const Softmax& softmax, const AttentionProble
                                    const OwnHead& own_head, float value_scale) {
   RowResult own = softmax.own_row();
   if constexpr (std::is_same_v<Softmax, Fp8Softmax>) own.factor *= value_scale;
-  if (problem.sinks.data != nullptr) [[unlikely]] {
-    own.add_sink(problem.sinks, own_head());
+  if (problem.options.sinks.data != nullptr) [[unlikely]] {
+    own.add_sink(problem.options.sinks, own_head());
   }
   if (problem.outputs.normalized()) own.normalize();
   const float other = arch::shuffle_xor(own.factor, 1);

@@ -72,21 +72,17 @@ struct OnlineSoftmax {
     exponentiate<Begin, End>(weights, scores, transform, slope, stale_intercept, tile_sum);
   }
 
-  // Keeps the weights that were tried, unless some row of the warp for which `counts(row)` holds
-  // got too large a one, or NaN. The tile must then go through `weigh`.
-  template <class T, int Columns, class Counts>
-  FOVEAL_DEVICE bool accept(const Operand<T, Columns>& /*weights*/,
-                            const float (&tile_sum)[kThreadRows], const Counts& counts) {
-    const bool suspect[kThreadRows] = {is_suspect(tile_sum[0]), is_suspect(tile_sum[1])};
-    if (arch::any_lane(suspect[0] || suspect[1])) [[unlikely]] {
-      if (arch::any_lane((suspect[0] && counts(0)) || (suspect[1] && counts(1)))) return false;
-    }
-    add(tile_sum);
-    return true;
-  }
-
-  // If no lane's sums are, `add` does all that `accept` would.
+  // Unless some lane's sum is, the weights that were tried are good. `add` their sums.
   FOVEAL_DEVICE static bool is_suspect(float tile_sum) { return !(tile_sum <= kLargestWeight); }
+
+  // Whether some row of the warp for which `counts(row)` holds got too large a weight, or NaN. The
+  // tile must then go through `weigh`.
+  template <class T, int Columns, class Counts>
+  FOVEAL_DEVICE static bool rejects(const Operand<T, Columns>& /*weights*/,
+                                    const float (&tile_sum)[kThreadRows], const Counts& counts) {
+    return arch::any_lane((is_suspect(tile_sum[0]) && counts(0)) ||
+                          (is_suspect(tile_sum[1]) && counts(1)));
+  }
 
   FOVEAL_DEVICE void add(const float (&tile_sum)[kThreadRows]) {
 #pragma unroll

@@ -125,7 +125,7 @@ struct Batch {
         .v = {rows(2, kKvHeads)},
         .lists = {vector(3), RowsShape{1, 0, kKvHeads, kEntries}.contiguous_strides(), kEntries},
         .outputs = {.out = rows(3, kHeads)},
-        .scale = kScale};
+        .options = {.scale = kScale, .window_right = 0}};
     Scratch scratch;
     topk_prefill::launch(problem, kShortRows, target, scratch.context(), limits);
     synchronize();

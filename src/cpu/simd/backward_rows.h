@@ -62,7 +62,7 @@ inline float sink_gradient(const BackwardProblem& problem, int head) {
   const AttentionProblem& attention = problem.attention;
   const bool packed =
       attention.cu_seqlens_q.narrow != nullptr || attention.cu_seqlens_q.wide != nullptr;
-  const float sink = element_of(attention.sinks, head);
+  const float sink = element_of(attention.options.sinks, head);
   if (sink == -kInfinity) return 0;
   float d_out[kMaxHeadSize];
   float out[kMaxHeadSize];
@@ -171,7 +171,7 @@ class BackwardKernel {
 
   // Gives the rows whose LSE is large new terms.
   [[gnu::noinline]] void refine_terms(KeyRange keys) {
-    const FloatVector& sinks = problem_->attention.sinks;
+    const FloatVector& sinks = problem_->attention.options.sinks;
     for (int first = 0; first < live_count_; first += kLanes) {
       Floats logits = splat(-kInfinity);
       for (int lane = 0; sinks.data != nullptr && lane < kLanes; ++lane) {
@@ -197,7 +197,7 @@ class BackwardKernel {
       with_count<kPanelVectors>((count + kLanes - 1) / kLanes, [&]<int kVectors>(Count<kVectors>) {
         multiply_panel<kVectors>(first, tile.size());
         for (int v = 0, place = first / kLanes; v < kVectors; ++v, ++place) {
-          if (problem_->attention.softcap > 0) cap_scores(place, tile.size());
+          if (problem_->attention.options.softcap > 0) cap_scores(place, tile.size());
           mask_.apply(v, weights_, place);
           measures_[place].add(weights_, d_scores_, place, norms, tile.size());
         }
@@ -209,7 +209,7 @@ class BackwardKernel {
     const AttentionProblem& attention = problem_->attention;
     const RowIndex index = rows_.query_index(row);
     const RowMeasure& measure = measures_[row / kLanes];
-    const float query_norm = __builtin_fabsf(attention.scale) * norm_of(q_[row], k_.width);
+    const float query_norm = __builtin_fabsf(attention.options.scale) * norm_of(q_[row], k_.width);
     const MeasuredRow measured = measure.row(row % kLanes, query_norm, k_.width);
     if (measured.own.maximum == -kInfinity) return;
 
@@ -226,7 +226,7 @@ class BackwardKernel {
       delta_[row] = measure.output_product(row % kLanes) - scalar_of(problem_->d_lse, index);
     }
     if (const RowScalars& shares = problem_->sink_shares; shares.data != nullptr) {
-      const float logit = element_of(attention.sinks, index.head) - references_[row];
+      const float logit = element_of(attention.options.sinks, index.head) - references_[row];
       shares.data[offset_of(shares.strides, index)] =
           -__builtin_expf(logit - lse_[row]) * delta_[row];
     }
@@ -278,7 +278,7 @@ class BackwardKernel {
   void multiply_panel(int first_row, int keys) {
     const Panel& panel = panels_[first_row / kPanelRows];
     const int place = first_row / kLanes;
-    const float scale = problem_->attention.scale;
+    const float scale = problem_->attention.options.scale;
     compute_scores<kVectors>(k_tile_, panel.q, k_.width, scale, keys, weights_, place);
     compute_scores<kVectors>(v_tile_, panel.d_out, v_.width, 1, keys, d_scores_, place);
   }
@@ -317,7 +317,7 @@ class BackwardKernel {
 
   // Not inlined, so that a row is measured and weighed with the same bits.
   [[gnu::noinline]] void cap_scores(int place, int keys) {
-    const float cap = problem_->attention.softcap;
+    const float cap = problem_->attention.options.softcap;
     for (int key = 0; key < keys; ++key) weights_[key][place] = capped(weights_[key][place], cap);
   }
 
@@ -328,7 +328,7 @@ class BackwardKernel {
     const Floats lse = load(lse_ + first_row);
     const Floats reference = load(references_ + first_row);
     Floats delta = load(delta_ + first_row);
-    if (const float cap = problem_->attention.softcap; cap > 0) {
+    if (const float cap = problem_->attention.options.softcap; cap > 0) {
       cap_scores(place, keys);
       for (int key = 0; key < keys; ++key) {
         const Floats tanh = weights_[key][place] / cap;
@@ -359,7 +359,7 @@ class BackwardKernel {
 
   template <int kVectors, bool kGuarded>
   [[gnu::noinline]] void add_to_queries(Panel& panel, int first_v, int place, int keys) {
-    const float& scale = problem_->attention.scale;
+    const float& scale = problem_->attention.options.scale;
     for (int d = 0; d < k_.width; d += kStrip) {
       Floats sums[kStrip][kVectors] = {};
       multiply_strip<kGuarded>(
@@ -400,7 +400,7 @@ class BackwardKernel {
         at += vectors * kLanes;
       }
     };
-    add(d_scores_, q_, k_.width, problem_->attention.scale, 0);
+    add(d_scores_, q_, k_.width, problem_->attention.options.scale, 0);
     add(weights_, d_out_, v_.width, 1, sums.values_at);
   }
 

@@ -146,10 +146,10 @@ class FewRowsKernel {
     Floats square[kLanes];
     FOVEAL_UNROLL
     for (int i = 0; i < kLanes; ++i) square[i] = state.products[i];
-    Floats score = sum_each(square) * key_scales * problem.scale;
+    Floats score = sum_each(square) * key_scales * problem.options.scale;
 
     const int at = first - tile.first;
-    if (problem.softcap > 0) score = capped(score, problem.softcap);
+    if (problem.options.softcap > 0) score = capped(score, problem.options.softcap);
     if (rows_->has_mask()) score = biased(score, load(state.bias + at));
     const KeyRange seen = rows_->seen_by_any(row, 1).within(tile);
     store(state.scores + at,

@@ -127,7 +127,7 @@ class ManyRowsKernel {
   [[gnu::noinline]] void compute_scores(const Panel& panel, const float (*k)[kTilePitch],
                                         int count) {
     const int head_dim = rows_->problem().head_dim;
-    const float& scale = rows_->problem().scale;
+    const float& scale = rows_->problem().options.scale;
     for (int key = 0; key < count; key += kStrip) {
       prefetch_next_key();
       Floats sums[kStrip][kVectors] = {};
@@ -151,7 +151,7 @@ class ManyRowsKernel {
 
   // Applies the softcap, the mask and the window.
   void adjust_scores(const Panel& panel, int count) {
-    const float cap = rows_->problem().softcap;
+    const float cap = rows_->problem().options.softcap;
     for (int v = 0; v < panel.vectors; ++v) {
       if (cap > 0) {
         for (int key = 0; key < count; ++key) scores_[key][v] = capped(scores_[key][v], cap);

@@ -113,8 +113,8 @@ class TaskRows {
       query_[row] = query;
       head_[row] = task.first_head + member;
       const std::int64_t position = sequence.q_offset + query;
-      first_key_[row] = first_key_from(position - problem.window_left);
-      end_key_[row] = first_key_from(position + problem.window_right + 1);
+      first_key_[row] = first_key_from(position - problem.options.window_left);
+      end_key_[row] = first_key_from(position + problem.options.window_right + 1);
       totals_[row].clear(problem.value_dim);
       if (query < sequence.live_queries) ++live_count_;
       if (++member == group) {

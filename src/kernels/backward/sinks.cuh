@@ -9,7 +9,7 @@
 namespace foveal::gpu::backward {
 
 FOVEAL_DEVICE float sink_of(const AttentionProblem& problem, int head) {
-  const FloatVector& sinks = problem.sinks;
+  const FloatVector& sinks = problem.options.sinks;
   if (sinks.data == nullptr) return -kInfinity;
   return tile::load_element(sinks.data, sinks.dtype, head * sinks.stride);
 }

@@ -225,8 +225,8 @@ void find_sights_kernel(const FOVEAL_GRID_CONSTANT SightParams params) {
 #pragma unroll 8
     for (int token = 0; token < tokens; ++token) {
       const std::uint32_t bits = rows[token].halves[piece / 2 % 2] >> piece % 2 * kPieceKeys;
-      by_some |= bits & bits_below(position + token + problem.window_right + 1) &
-                 ~bits_below(position + token - problem.window_left);
+      by_some |= bits & bits_below(position + token + problem.options.window_right + 1) &
+                 ~bits_below(position + token - problem.options.window_left);
       by_all &= bits;
     }
     plan.sights[batch * plan.sight_batch_stride + place] = {static_cast<std::uint16_t>(by_some),

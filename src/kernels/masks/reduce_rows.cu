@@ -60,8 +60,8 @@ FOVEAL_DEVICE void keep_windows(arch::Bytes16& bits, const AttentionProblem& pro
     return static_cast<int>(
         std::clamp<std::int64_t>(sequence.q_offset + offset - first_key, 0, int{kSpanKeys}));
   };
-  const int begin_key = in_span(first - problem.window_left);
-  const int end_key = in_span(end + problem.window_right);
+  const int begin_key = in_span(first - problem.options.window_left);
+  const int end_key = in_span(end + problem.options.window_right);
 #pragma unroll
   for (int j = 0; j < kChunkWords; ++j)
     bits.words[j] &= tile::every_eighth_from(j, begin_key) & ~tile::every_eighth_from(j, end_key);

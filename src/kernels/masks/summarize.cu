@@ -89,8 +89,8 @@ FOVEAL_DEVICE std::uint32_t keys_in_range(const SummaryParams& params, const Seq
     return ~0U << std::clamp<std::int64_t>(key - first, 0, int{kSpanWords});
   };
   const std::int64_t position = sequence.q_offset + token;
-  return bits_from(position - params.problem.window_left) &
-         ~bits_from(position + params.problem.window_right + 1);
+  return bits_from(position - params.problem.options.window_left) &
+         ~bits_from(position + params.problem.options.window_right + 1);
 }
 
 // Gives lane p (and p + 8, ...) the span's word p.

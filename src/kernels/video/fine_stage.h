@@ -4,30 +4,12 @@
 #include <cstdint>
 
 #include "core/attention_problem.h"
-#include "core/tiling.h"
+#include "core/fine_stage.h"
 #include "core/video_problem.h"
 #include "core/views.h"
 #include "foveal/context.h"
 
 namespace foveal::gpu::video {
-
-// The fine stage adds gate * output to its result.
-struct CoarseTerm {
-  const float* output = nullptr;  // [batch, head, row of blocks, channel]
-  Rows gate{};                    // 1 if absent
-
-  [[nodiscard]] constexpr const float* row(const AttentionProblem& problem, int batch, int head,
-                                           int block_row) const {
-    const std::int64_t unit = std::int64_t{batch} * problem.heads + head;
-    return output + (unit * problem.blocks.rows + block_row) * problem.value_dim;
-  }
-};
-
-struct FineStage {
-  AttentionProblem problem;  // with mappable inputs and the chosen lists
-  Tiling raster;  // its volume is 0 for padded tiles; otherwise K and V are in tile order
-  CoarseTerm coarse;
-};
 
 // Queues the coarse stage. It throws unless the caller's kernel `fits` the problem's size.
 FineStage prepare_fine_stage(const VideoProblem& problem, bool fits, const Context& context);

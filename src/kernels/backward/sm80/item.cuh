@@ -91,8 +91,8 @@ FOVEAL_DEVICE Item find_item(const Params& params, int index) {
   const auto bounded = [&](std::int64_t distance) {
     return static_cast<int>(std::clamp<std::int64_t>(distance, -owned.count, streamed.count));
   };
-  const std::int64_t left = sequence.q_offset - problem.window_left;
-  const std::int64_t right = sequence.q_offset + problem.window_right;
+  const std::int64_t left = sequence.q_offset - problem.options.window_left;
+  const std::int64_t right = sequence.q_offset + problem.options.window_right;
   const bool exists = found.tile >= 0 && found.tile < ceil_div(owned.count, kTileRows);
   const int begin = exists ? found.tile * kTileRows : owned.count;
   return {.owned = owned,

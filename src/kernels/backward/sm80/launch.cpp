@@ -114,7 +114,7 @@ template <class Run>
 void for_each_side(const BackwardProblem& problem, const RowTerms& terms,
                    const StreamedTerms& streamed_terms, Scores scores, const Run& run) {
   const AttentionProblem& attention = problem.attention;
-  const auto scale = tile::LogitScale::of(attention);
+  const auto scale = tile::LogitScale::of(attention.options);
   const bool biased = attention.mask.data != nullptr && attention.mask.dtype != DType::boolean;
   const Side queries{attention.q, problem.d_out};
   const Side keys{attention.k, attention.v};

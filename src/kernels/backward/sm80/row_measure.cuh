@@ -51,7 +51,7 @@ class RowMeasure {
     const float lift = params.lifts.data != nullptr ? at(params.lifts) : 1;
     RowTerm term = lifted(refined.term, 1 / lift);
     const MeasuredRow row{{maximum_, arch::log2(sum_) * kLn2},
-                          largest_score_ * arch::abs(problem.scale),
+                          largest_score_ * arch::abs(problem.options.scale),
                           problem.head_dim};
     // Base 2 bounds the largest numbers, which only this comparison brings back.
     const float lse = term.lse2 == in_base_2(maximum_) ? maximum_ : term.lse2 * kLn2;

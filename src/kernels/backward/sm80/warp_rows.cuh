@@ -138,7 +138,7 @@ class WarpRows {
     const AttentionProblem& problem = params_.problem;
     if constexpr (C::kFindsScored) {
       if constexpr (kShrinks) d_scored_.scale_rows({1 / shrinks_[0], 1 / shrinks_[1]});
-      store_sums(d_scored_, params_.results.scored, problem.head_dim, problem.scale);
+      store_sums(d_scored_, params_.results.scored, problem.head_dim, problem.options.scale);
     }
     if constexpr (C::kFindsValued) {
       store_sums(d_valued_, params_.results.valued, problem.value_dim, 1);

@@ -38,8 +38,8 @@ struct Sides {
     const auto near = [&](std::int64_t edge) {
       return static_cast<int>(std::clamp<std::int64_t>(edge, -queries.end, keys.end));
     };
-    const Band band{near(sequence.q_offset - problem.window_left),
-                    near(sequence.q_offset + problem.window_right)};
+    const Band band{near(sequence.q_offset - problem.options.window_left),
+                    near(sequence.q_offset + problem.options.window_right)};
     return {{sequence.q_batch, sequence.rows.first, queries.end,
              band.reversed().reach(keys).within(queries), band},
             {sequence.kv_batch, sequence.keys.first, keys.end, band.reach(queries).within(keys),

@@ -72,7 +72,8 @@ class KeyRows {
     if constexpr (FindsValues)
       store_gradient<T>(params.gradients.v, problem.value_dim, place, rows, d_v_, 1);
     if constexpr (FindsKeys)
-      store_gradient<T>(params.gradients.k, problem.head_dim, place, rows, d_k_, problem.scale);
+      store_gradient<T>(params.gradients.k, problem.head_dim, place, rows, d_k_,
+                        problem.options.scale);
   }
 
  private:

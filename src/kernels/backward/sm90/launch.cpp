@@ -73,7 +73,7 @@ Params common_params(const BackwardProblem& problem, const RowTerms& terms, int 
           .problem = attention,
           .gradients = problem.gradients,
           .terms = terms,
-          .scale = tile::LogitScale::of(attention),
+          .scale = tile::LogitScale::of(attention.options),
           .query_slots = query_slots(attention),
           .key_slots = key_slots(attention, tile_keys),
           .group_heads = attention.heads / attention.kv_heads};
@@ -98,7 +98,9 @@ void run_two_passes(const BackwardProblem& problem, const RowTerms& terms, const
   }
 }
 
-bool is_uneven(const AttentionProblem& problem) { return problem.window_right != kUnbounded; }
+bool is_uneven(const AttentionProblem& problem) {
+  return problem.options.window_right != kUnbounded;
+}
 
 int choose_parts(const OnePassParams& params, int key_items, int num_sms) {
   const AttentionProblem& problem = params.problem;

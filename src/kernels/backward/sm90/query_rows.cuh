@@ -83,7 +83,8 @@ class QueryRows {
     for (int row = 0; row < tile::kThreadRows; ++row) {
       d_q_.update_row(row, [&](float sum) { return terms_[row].idle() ? 0 : sum; });
     }
-    store_gradient<T>(params.gradients.q, problem.head_dim, place, rows, d_q_, problem.scale);
+    store_gradient<T>(params.gradients.q, problem.head_dim, place, rows, d_q_,
+                      problem.options.scale);
   }
 
  private:

@@ -77,7 +77,7 @@ FOVEAL_KERNEL(kThreads, 1) void store_sums_kernel(const FOVEAL_GRID_CONSTANT Sto
       float values[8];
 #pragma unroll
       for (int i = 0; i < 8; ++i)
-        values[i] = quads[i / 2].elements[2 * side + i % 2] * problem.scale;
+        values[i] = quads[i / 2].elements[2 * side + i % 2] * problem.options.scale;
       const int position = summed.end - kTileTokens + row;
       if (position >= summed.begin) store(position, chunk, values);
 

@@ -60,7 +60,7 @@ FOVEAL_DEVICE void check_lists(const PagedProblem& problem, const Log& log, cons
   team.each_to_a_warp(batch.tokens, [&](int token) {
     const TokenOwner owner = owner_of(batch, token);
     const int begin =
-        owner.request.key_start(token - owner.request.rows.first, problem.window_left);
+        owner.request.key_start(token - owner.request.rows.first, problem.options.window_left);
     const int entries = problem.lists.live_entries(owner.key_end);
 #pragma unroll 1
     for (std::int64_t place = tile::lane_index(); place < std::int64_t{problem.kv_heads} * entries;
@@ -82,7 +82,7 @@ FOVEAL_DEVICE void check(const PagedProblem& problem, const Log& log, const Team
   if (problem.lists.present()) {
     check_lists(problem, log, team);
   } else {
-    check_pages(problem.batch, problem.window_left, log, team);
+    check_pages(problem.batch, problem.options.window_left, log, team);
   }
 }
 

@@ -125,7 +125,8 @@ double rows_per_key(const AttentionProblem& problem) {
       static_cast<double>(problem.q_shape().batch) * problem.q_tokens / problem.batch;
   const double keys =
       static_cast<double>(problem.k_shape().batch) * problem.kv_tokens / problem.batch;
-  const double reach = static_cast<double>(problem.window_left + problem.window_right + 1) / keys;
+  const double reach =
+      static_cast<double>(problem.options.window_left + problem.options.window_right + 1) / keys;
   const double density = problem.blocks.present() ? block_sparse::density_of(problem.blocks) : 1;
   return tokens * std::min(reach, 1.0) * density * problem.heads / problem.kv_heads;
 }

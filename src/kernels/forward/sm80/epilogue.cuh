@@ -35,7 +35,7 @@ class Epilogue {
         own_(params, shared.work, warp) {}
 
   FOVEAL_DEVICE void run(WarpState<S>& state) {
-    const video::CoarseTerm& coarse = params_.coarse;
+    const CoarseTerm& coarse = params_.coarse;
     if (!S::kScaled && coarse.gate.data != nullptr)
       own_.load(staging_, coarse.gate, work_.q_batch, problem_.value_dim);
     finish_rows(state);

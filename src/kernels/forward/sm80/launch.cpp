@@ -77,7 +77,7 @@ void merge_splits(const AttentionProblem& problem, const SoftmaxOutputs& partial
   launch_merge({.device = problem.device,
                 .shape = shape,
                 .stacks = {&stack, 1},
-                .sinks = problem.sinks,
+                .sinks = problem.options.sinks,
                 .outputs = problem.outputs},
                context);
 }
@@ -113,7 +113,7 @@ void run(Params params, Splitting splitting, int num_sms, const Context& context
   if (dequantized)
     params.problem = with_dequantized_keys(problem, params.walk == Walk::kLists, context);
   find_key_strides(params);
-  params.scale = tile::LogitScale::of(problem);
+  params.scale = tile::LogitScale::of(problem.options);
   if (params.walk == Walk::kMask && !problem.blocks.present()) {
     params.mask = summarize_mask(problem, params.plan.item_tokens.value(),
                                  params.plan.packed_heads.value(), context);
@@ -130,7 +130,7 @@ void run(Params params, Splitting splitting, int num_sms, const Context& context
   if (splits > 1) {
     outputs =
         scratch_state(context, {splits * shape.batch, shape.tokens, shape.heads, shape.width});
-    params.problem.sinks = {};
+    params.problem.options.sinks = {};
   } else if (!is_aligned(outputs.out, shape)) {
     outputs.out = scratch_rows(context, outputs.out.dtype, shape);
   }
@@ -177,7 +177,7 @@ void launch_gathered(const AttentionProblem& problem, int num_sms, const Context
 }
 
 void launch_video(const VideoProblem& problem, int num_sms, const Context& context) {
-  const video::FineStage fine =
+  const FineStage fine =
       video::prepare_fine_stage(problem, piece_lists::can_list(problem.attention), context);
   run({.problem = fine.problem,
        .walk = Walk::kLists,

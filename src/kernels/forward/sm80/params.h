@@ -7,12 +7,12 @@
 
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
+#include "core/fine_stage.h"
 #include "core/half.h"
 #include "core/paged_problem.h"
 #include "core/tiling.h"
 #include "kernels/common/audit/sequences.h"
 #include "kernels/masks/piece_lists.h"
-#include "kernels/video/fine_stage.h"
 #include "tile/key_bits.h"
 #include "tile/logit_scale.h"
 
@@ -91,7 +91,7 @@ struct Params {
   Pages pages{};
   piece_lists::PieceLists lists{};
   Tiling raster{};  // of a video's queries; its volume is 0 unless they are in raster order
-  video::CoarseTerm coarse{};
+  CoarseTerm coarse{};
   float folded_row_scale = 0;  // of a row whose scores are logits in base 2; see queries.cuh
   audit::Sequences audited{};
 };

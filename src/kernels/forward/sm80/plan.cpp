@@ -83,7 +83,7 @@ int choose_splits(const AttentionProblem& problem, Walk walk, Count items, Count
   // Lengths that only the device knows may be far from equal, and then small items balance better.
   const bool ragged = problem.kv_lens.present() || problem.cu_seqlens_k.present();
   Count keys = std::min(typical(problem, problem.cu_seqlens_k, problem.kv_tokens),
-                        problem.window_left + problem.window_right + kTileKeys);
+                        problem.options.window_left + problem.options.window_right + kTileKeys);
   if (walk == Walk::kLists)
     keys = std::llround(problem.kv_tokens * block_sparse::density_of(problem.blocks));
   const Count tiles = keys / kTileKeys;
@@ -128,7 +128,8 @@ Plan make_plan(const AttentionProblem& problem, Walk walk, Splitting splitting, 
                     " tiles; the GPU takes fewer than 2^31 in one call");
   }
   const bool uneven = walk == Walk::kMask || problem.is_ragged() ||
-                      problem.window_left < kUnbounded || problem.window_right < kUnbounded;
+                      problem.options.window_left < kUnbounded ||
+                      problem.options.window_right < kUnbounded;
   const Count tail_units = uneven ? std::min(ceil_div(kTailWaves * slots, unit_items), units) : 1;
   return {.warps = cut.warps,
           .packed_heads = Divisor(cut.packed_heads),

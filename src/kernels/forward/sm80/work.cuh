@@ -122,8 +122,8 @@ FOVEAL_DEVICE void find_keys(Work& work, const Params& params, const Sequence& s
   const auto near_keys = [&](std::int64_t key) {
     return static_cast<int>(std::clamp<std::int64_t>(key, -work.tokens, keys));
   };
-  work.window_begin = near_keys(position - params.problem.window_left);
-  work.window_end = near_keys(position + params.problem.window_right + 1);
+  work.window_begin = near_keys(position - params.problem.options.window_left);
+  work.window_end = near_keys(position + params.problem.options.window_right + 1);
   work.key_begin = std::max(work.window_begin, 0);
   work.key_end = std::min(work.window_end + work.live_tokens - 1, keys);
   work.kv_origin = sequence.keys.first;

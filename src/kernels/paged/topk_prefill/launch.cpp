@@ -57,15 +57,14 @@ void launch(const PagedProblem& problem, int short_rows, const Target& target,
   const int tile_edges = std::min(kTileRows / layout.pack_heads, kMaxTileEdges);
   const bool for_hopper = target.hopper && !has_window(problem);
   const auto launch_blocks = for_hopper ? sm90::launch_blocks : sm80::launch_blocks;
-  BlockParams params{
-      .pass = {.plan = make_plan(problem, short_rows, united, layout, context),
-               .index = 0,
-               .first_pack = 0,
-               .packs = 0,
-               .partials = scratch<char>(context, layout.partial_bytes)},
-      .scale = tile::LogitScale::of({.scale = problem.scale, .softcap = problem.softcap}),
-      .tile_edges = Divisor(tile_edges),
-      .blocks = Divisor(target.num_sms * (for_hopper ? 1 : sm80::kResidentBlocks))};
+  BlockParams params{.pass = {.plan = make_plan(problem, short_rows, united, layout, context),
+                              .index = 0,
+                              .first_pack = 0,
+                              .packs = 0,
+                              .partials = scratch<char>(context, layout.partial_bytes)},
+                     .scale = tile::LogitScale::of(problem.options),
+                     .tile_edges = Divisor(tile_edges),
+                     .blocks = Divisor(target.num_sms * (for_hopper ? 1 : sm80::kResidentBlocks))};
   Pass& pass = params.pass;
   Plan& plan = pass.plan;
   for (; plan.first_token < problem.batch.tokens; plan.first_token += layout.range_tokens) {

@@ -134,7 +134,7 @@ void merge_kernel(const FOVEAL_GRID_CONSTANT Pass pass) {
   RowSum<HeadDim> sum;
   sum.add_list(pass, links, entries, member);
   tile::RowResult result = sum.result();
-  if (owned && problem.sinks.data != nullptr) result.add_sink(problem.sinks, head);
+  if (owned && problem.options.sinks.data != nullptr) result.add_sink(problem.options.sinks, head);
   result.normalize();
 
   const Rows& out = problem.outputs.out;

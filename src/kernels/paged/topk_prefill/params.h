@@ -30,7 +30,7 @@ struct KeySpan {
 };
 
 constexpr bool has_window(const PagedProblem& problem) {
-  return problem.window_left < problem.batch.most_keys();
+  return problem.options.window_left < problem.batch.most_keys();
 }
 
 // An edge, in the order of the lists: [pack, token, entry].

@@ -71,7 +71,7 @@ AttentionProblem coarse_problem(const VideoProblem& problem, const Means& means,
                           .kv_heads = fine.kv_heads,
                           .head_dim = fine.head_dim,
                           .value_dim = fine.value_dim,
-                          .scale = fine.scale};
+                          .options = fine.options};
   coarse.q = scratch_rows(context, fine.q.dtype, coarse.q_shape());
   coarse.k = scratch_rows(context, fine.q.dtype, coarse.k_shape());
   coarse.v = scratch_rows(context, fine.q.dtype, coarse.v_shape());

@@ -182,7 +182,11 @@ class Consumer {
     softmax_.template try_weigh<0, kSteps>(weights, scores, tile::Unchanged{},
                                            {slope * input_scales_[0], slope * input_scales_[1]},
                                            sums);
-    return softmax_.accept(weights, sums, [](int) { return true; });
+    if (arch::any_lane(softmax_.is_suspect(sums[0]) || softmax_.is_suspect(sums[1]))) [[unlikely]] {
+      if (softmax_.rejects(weights, sums, [](int) { return true; })) return false;
+    }
+    softmax_.add(sums);
+    return true;
   }
 
   FOVEAL_DEVICE void weigh_exactly(Weights& weights, Scores& scores, Note note) {

@@ -25,6 +25,9 @@
 #include "arch/sm90/thread.cuh"
 #include "arch/sm90/tma.cuh"
 #include "core/half.h"
+#include "kernels/common/audit/blocks.cuh"
+#include "kernels/common/audit/sequences.cuh"
+#include "kernels/common/audit/team.cuh"
 #include "kernels/forward/sm90/block_sparse/consumer.cuh"
 #include "kernels/forward/sm90/block_sparse/loader.cuh"
 #include "kernels/forward/sm90/block_sparse/params.h"
@@ -55,6 +58,10 @@ void attention_kernel(const FOVEAL_GRID_CONSTANT Params params) {
     if (warp == 0) run_scheduler(params, shared);
     if (warp == 1) Loader<Shared, true>(params, shared).run();
     if (warp == 2) Loader<Shared, false>(params, shared).run();
+    if (warp == 3 && params.pattern_log.present()) {
+      audit::check(params.audited, audit::Team::across_blocks());
+      audit::check_pattern(params.layout.problem, params.pattern_log, audit::Team::across_blocks());
+    }
   } else {
     arch::grow_registers<160>();
     Consumer<Shared>(params, shared, warp - tile::kWarpgroupWarps).run();

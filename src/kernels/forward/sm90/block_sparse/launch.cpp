@@ -54,7 +54,7 @@ bool windows_leave_gaps(const Layout& layout) {
   const RowGroup& group = layout.groups.front();
   const int rows_between = (kItemTiles * group.tile_parts - 2) / group.row_parts;
   return std::int64_t{rows_between} * problem.blocks.block_rows >
-         problem.window_left + problem.window_right;
+         problem.options.window_left + problem.options.window_right;
 }
 
 KeyMaps key_maps(const Rows& rows, const RowsShape& shape) {
@@ -65,7 +65,7 @@ KeyMaps key_maps(const Rows& rows, const RowsShape& shape) {
 void run(const Layout& layout, const CoarseTerm& coarse, int num_sms, const Context& context) {
   const AttentionProblem& problem = layout.problem;
   const int items = layout.head_items.value() * problem.batch * problem.kv_heads;
-  const auto scale = tile::LogitScale::of(problem);
+  const auto scale = tile::LogitScale::of(problem.options);
   Params params{
       .k_maps = key_maps(problem.k, problem.k_shape()),
       .v_maps = key_maps(problem.v, problem.v_shape()),
@@ -132,10 +132,8 @@ void launch(const AttentionProblem& problem, int num_sms, const Context& context
 }
 
 void launch_video(const VideoProblem& problem, int num_sms, const Context& context) {
-  const video::FineStage fine =
-      video::prepare_fine_stage(problem, fits(problem.attention, 1), context);
-  run(make_layout(fine.problem, 1, fine.raster, num_sms), {fine.coarse.output, fine.coarse.gate},
-      num_sms, context);
+  const FineStage fine = video::prepare_fine_stage(problem, fits(problem.attention, 1), context);
+  run(make_layout(fine.problem, 1, fine.raster, num_sms), fine.coarse, num_sms, context);
 }
 
 }  // namespace foveal::gpu::block_sparse

@@ -124,8 +124,8 @@ struct Layout {
     const auto near_keys = [&](std::int64_t key) {
       return static_cast<int>(std::clamp<std::int64_t>(key, -kMaxTokens, sequence.keys.count));
     };
-    return {.begin = near_keys(sequence.q_offset - problem.window_left),
-            .end = near_keys(sequence.q_offset + problem.window_right + 1),
+    return {.begin = near_keys(sequence.q_offset - problem.options.window_left),
+            .end = near_keys(sequence.q_offset + problem.options.window_right + 1),
             .live_tokens = sequence.live_queries,
             .keys = sequence.keys.count};
   }

@@ -5,7 +5,10 @@
 
 #include "arch/sm90/tensor_map.h"
 #include "core/attention_problem.h"
+#include "core/fine_stage.h"
 #include "core/views.h"
+#include "kernels/common/audit/log.h"
+#include "kernels/common/audit/sequences.h"
 #include "kernels/common/fp8/sm90/transpose.h"
 #include "kernels/forward/sm90/block_sparse/layout.h"
 #include "kernels/forward/sm90/block_sparse/steps.h"
@@ -19,12 +22,6 @@ struct KeyMaps {
   arch::TensorMap piece;
 };
 
-// Video Sparse Attention adds gate * output to the result.
-struct CoarseTerm {
-  const float* output = nullptr;  // [batch, head, row of blocks, channel]
-  Rows gate{};                    // 1 if absent
-};
-
 struct Params {
   KeyMaps k_maps{};
   KeyMaps v_maps{};  // unless V is FP8
@@ -36,12 +33,9 @@ struct Params {
   int items = 0;
   int blocks = 0;  // in the grid
   bool always_exact = false;
-
-  [[nodiscard]] constexpr const float* coarse_row(int batch, int head, int block_row) const {
-    const AttentionProblem& problem = layout.problem;
-    const std::int64_t unit = batch * problem.heads + head;
-    return coarse.output + (unit * problem.blocks.rows + block_row) * problem.value_dim;
-  }
+  // The spare warp checks the caller's indices, if there is a log.
+  audit::Sequences audited{};
+  audit::Log pattern_log{};
 };
 
 // Defined in kernel.cuh, and compiled once for each head size and element size.

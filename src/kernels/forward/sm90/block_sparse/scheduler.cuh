@@ -79,7 +79,7 @@ FOVEAL_DEVICE void describe_rows(const Params& params, int batch, int kv_head, i
     work.first_row[warp] = static_cast<std::uint8_t>(first_row);
   }
   if (first_row == 0 && params.coarse.output != nullptr) {
-    prefetch_row(params.coarse_row(batch, rows.first_head, rows.block_row),
+    prefetch_row(params.coarse.row(params.layout.problem, batch, rows.first_head, rows.block_row),
                  layout.problem.value_dim);
   }
 #pragma unroll 1

@@ -148,7 +148,7 @@ struct WarpRows {
     // The lanes hold one copy of the coarse row between them, which travels with the gates.
     constexpr int kRunColumns = 2 * tile::kWarpThreads;
     const float* const coarse =
-        params.coarse_row(work.batch, work.first_head[warp], work.block_row[warp]);
+        params.coarse.row(problem(), work.batch, work.first_head[warp], work.block_row[warp]);
     tile::Vector<float, 2> pairs[Columns / kRunColumns]{};
 #pragma unroll
     for (int run = 0; run < Columns / kRunColumns; ++run) {

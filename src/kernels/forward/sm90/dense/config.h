@@ -8,13 +8,14 @@ struct Config {
   int value_dim = 0;
   int warpgroups = 0;  // consumers, of 64 rows each
   int tile_keys = 0;
-  int slots = 0;  // tiles of K or V in shared memory
-  // This leaves too few registers for a softcap or a bias, so such an instance has neither,
-  // and is slow on the tiles that a mask cuts.
-  bool q_in_registers = false;
+  int slots = 0;            // tiles of K or V in shared memory
   int early_steps = 0;      // of P V, 32 bytes of keys each, that go before the next Q K^T
   int staging_columns = 0;  // of the output in shared memory; 0 stores it from registers
   bool fp8 = false;
+  bool q_in_registers = false;
+  // It has no code for a softcap or a bias, and is slow on the tiles that a mask cuts. That makes
+  // room for Q among the registers.
+  bool plain_scores = false;
   bool unions = false;  // it serves only the work of unions.h
 };
 

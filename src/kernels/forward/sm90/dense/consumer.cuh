@@ -70,7 +70,7 @@ class Consumer {
   }
 
   [[nodiscard]] FOVEAL_DEVICE bool capped() const {
-    return !Shared::kQInRegisters && params_.scale.capped();
+    return !Shared::kPlainScores && params_.scale.capped();
   }
 
   // A cap makes the special-function unit the limit. Two warpgroups keep it busier unsynchronised.
@@ -148,7 +148,9 @@ class Consumer {
           softmax_.set_earlier_tiles(note_.earlier_tiles());
           if (noted(TileNote::kNewRun)) softmax_.watch();
         }
-        return softmax_.accept(weights_, sums, live_rows());
+        if (softmax_.rejects(weights_, sums, live_rows())) return false;
+        softmax_.add(sums);
+        return true;
       }
       softmax_.add(sums);
     }
@@ -161,7 +163,7 @@ class Consumer {
 
   // Returns false if the scores need `weigh_exactly` instead.
   FOVEAL_DEVICE bool finish_turn_and_hide(Cursor v_at, Cursor k_at) {
-    const bool masked = !Shared::kQInRegisters && noted(TileNote::kMasked);
+    const bool masked = !Shared::kPlainScores && noted(TileNote::kMasked);
     if (noted(TileNote::kExact) || (masked && !softmax_.has_usable_references(live_rows()))) {
       finish_turn(v_at, k_at);
       if constexpr (kFp8) softmax_.allow_falls();
@@ -273,7 +275,7 @@ class Consumer {
       scores_.scale_rows(input_scales_);
       softmax_.set_earlier_tiles(note_.earlier_tiles());
     }
-    const bool biased = !Shared::kQInRegisters && noted(TileNote::kMasked) &&
+    const bool biased = !Shared::kPlainScores && noted(TileNote::kMasked) &&
                         params_.mask_summary.bias.data != nullptr;
     const float scale = tile::prepare_scores(scores_, params_.scale, capped(), biased);
     if (biased) {

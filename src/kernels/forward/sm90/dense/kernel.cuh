@@ -26,6 +26,7 @@
 #include "arch/sm90/barrier.cuh"
 #include "arch/sm90/thread.cuh"
 #include "arch/sm90/tma.cuh"
+#include "kernels/common/audit/blocks.cuh"
 #include "kernels/common/audit/sequences.cuh"
 #include "kernels/common/audit/team.cuh"
 #include "kernels/forward/sm90/dense/consumer.cuh"
@@ -82,6 +83,8 @@ void attention_kernel(const FOVEAL_GRID_CONSTANT Params params) {
     if (warp == 1 && !paged) OneLoader(params, shared).run();
     if constexpr (!Shared::kUnions) {
       if (warp == 3) audit::check(params.audited, audit::Team::across_blocks());
+      if (warp == 3 && params.pattern_log.present())
+        audit::check_pattern(params.problem, params.pattern_log, audit::Team::across_blocks());
     }
     if constexpr (kReadsPages) {
       if (paged && (warp == 1 || warp == 2)) PageLoader<Shared>(params, shared, warp == 1).run();

@@ -95,7 +95,7 @@ class KeyTiles {
     const bool capped = params_.scale.capped();
     if (params_.exact_maximum || (Shared::kFp8 && capped)) return true;
     if (Masked && (flags & TileNote::kMasked) != 0 &&
-        (Shared::kQInRegisters || params_.mask_summary.bias.data != nullptr)) {
+        (Shared::kPlainScores || params_.mask_summary.bias.data != nullptr)) {
       return true;
     }
     return (flags & (TileNote::kEdge | TileNote::kMasked)) != 0 &&

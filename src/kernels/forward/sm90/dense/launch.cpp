@@ -136,7 +136,7 @@ void launch(const AttentionProblem& problem, const Plan& plan, const Context& co
                 .tail_units = Divisor(count_tail_units(
                     plan, std::max(problem.batch, 1) * head_groups * plan.splits, query_tiles)),
                 .ragged_batch = problem.is_ragged() || pages.present(),
-                .scale = tile::LogitScale::of(problem),
+                .scale = tile::LogitScale::of(problem.options),
                 .exact_maximum = !problem.outputs.normalized(),
                 .packed_sequences = pages.present() ? problem.batch : problem.sequence_count(),
                 .pages = pages,
@@ -150,7 +150,7 @@ void launch(const AttentionProblem& problem, const Plan& plan, const Context& co
     RowsShape partials_shape = out_shape;
     partials_shape.batch *= plan.splits;
     outputs = scratch_state(context, partials_shape);
-    params.problem.sinks = {};
+    params.problem.options.sinks = {};
   }
   params.has_row_outputs = outputs.lse.data != nullptr || !outputs.normalized();
 
@@ -191,7 +191,7 @@ void launch(const AttentionProblem& problem, const Plan& plan, const Context& co
     launch_merge({.device = problem.device,
                   .shape = out_shape,
                   .stacks = {&stack, 1},
-                  .sinks = problem.sinks,
+                  .sinks = problem.options.sinks,
                   .outputs = problem.outputs},
                  context);
   }

@@ -65,6 +65,7 @@ struct Params {
   int packed_sequences = 0;                // with those for rows of no sequence, unless paged
   Pages pages{};
   audit::Sequences audited{};
+  audit::Log pattern_log{};
 };
 
 // Defined in launch_instance.cuh, and compiled once for each entry of kConfigs.

@@ -40,7 +40,8 @@ Lengths typical_lengths(const AttentionProblem& problem) {
     return offsets.present() ? ceil_div(tokens, sequences) : tokens;
   };
   const Count queries = typical(problem.cu_seqlens_q, problem.q_tokens);
-  const Count window = problem.window_left + problem.window_right + std::min<Count>(queries, 128);
+  const Count window =
+      problem.options.window_left + problem.options.window_right + std::min<Count>(queries, 128);
   return {queries, std::min(typical(problem.cu_seqlens_k, problem.kv_tokens), window)};
 }
 
@@ -110,13 +111,13 @@ bool cuts_most_tiles(const AttentionProblem& problem) {
 
 int choose_config(const AttentionProblem& problem) {
   const bool biased = problem.mask.data != nullptr && problem.mask.dtype != DType::boolean;
-  const bool needs_registers = problem.softcap > 0 || biased || cuts_most_tiles(problem);
+  const bool adjusts_scores = problem.options.softcap > 0 || biased || cuts_most_tiles(problem);
   const auto* const found = std::ranges::find_if(kConfigs, [&](const Config& config) {
     // Its tiles would straddle a pattern's blocks, and the next instance's do not.
     const bool straddles =
         config.fp8 && config.head_dim == 128 && config.tile_keys != 128 && problem.blocks.present();
     return config.fp8 == is_fp8(problem.q.dtype) && problem.head_dim <= config.head_dim &&
-           problem.value_dim <= config.value_dim && !(config.q_in_registers && needs_registers) &&
+           problem.value_dim <= config.value_dim && !(config.plain_scores && adjusts_scores) &&
            !straddles;
   });
   return static_cast<int>(found - kConfigs.begin());
@@ -126,8 +127,8 @@ Plan make_plan(const AttentionProblem& problem, int config_idx, int num_sms) {
   const Config& config = kConfigs.at(config_idx);
   const Lengths lengths = typical_lengths(problem);
   Plan plan{.config_idx = config_idx,
-            .uneven = has_hidden_costs(problem) || problem.window_left < kUnbounded ||
-                      problem.window_right < kUnbounded};
+            .uneven = has_hidden_costs(problem) || problem.options.window_left < kUnbounded ||
+                      problem.options.window_right < kUnbounded};
   // Heads with patterns of their own would visit each other's tiles.
   const bool own_patterns = problem.blocks.varies_by_head() && lengths.queries > kWarpgroupRows;
   plan.packed_heads = own_patterns ? 1

@@ -148,8 +148,8 @@ class Scheduler {
           std::clamp<std::int64_t>(key, -plan.block_tokens, sequence.keys.count));
     };
     const std::int64_t position = sequence.q_offset + block_first;
-    const int window_begin = near_keys(position - problem.window_left);
-    const int window_end = near_keys(position + problem.window_right + 1);
+    const int window_begin = near_keys(position - problem.options.window_left);
+    const int window_end = near_keys(position + problem.options.window_right + 1);
     work.window_begin = window_begin;
     work.window_end = window_end;
 

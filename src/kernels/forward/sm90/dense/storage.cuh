@@ -84,6 +84,7 @@ struct Storage {
   static constexpr int kTileKeys = kConfig.tile_keys;
   static constexpr int kSlots = kConfig.slots;
   static constexpr bool kQInRegisters = kConfig.q_in_registers;
+  static constexpr bool kPlainScores = kConfig.plain_scores;
   static constexpr int kEarlySteps = kConfig.early_steps;
   static constexpr int kStagingColumns = kConfig.staging_columns;
   static constexpr bool kFp8 = kConfig.fp8;

@@ -36,7 +36,7 @@ int padded_head_dim(const PagedProblem& problem) {
 
 int most_stages(const PagedProblem& problem, int stage_keys) {
   std::int64_t keys = problem.batch.most_keys();
-  keys = std::min(keys, problem.window_left + stage_keys);
+  keys = std::min(keys, problem.options.window_left + stage_keys);
   if (problem.lists.present())
     keys = std::min(keys, std::int64_t{problem.lists.length} * kListBlockKeys);
   return static_cast<int>(ceil_div<std::int64_t>(keys, stage_keys));
@@ -127,11 +127,10 @@ void launch(const PagedProblem& problem, int short_rows, int num_sms, const audi
             const Context& context) {
   Params params{.problem = problem,
                 .plan = shape_tiles(problem, short_rows, num_sms),
-                .scale = tile::LogitScale::of(
-                    AttentionProblem{.scale = problem.scale, .softcap = problem.softcap}),
+                .scale = tile::LogitScale::of(problem.options),
                 .list_length = Divisor(std::max(problem.lists.length, 1)),
-                .window_left = static_cast<int>(
-                    std::min<std::int64_t>(problem.window_left, std::numeric_limits<int>::max())),
+                .window_left = static_cast<int>(std::min<std::int64_t>(
+                    problem.options.window_left, std::numeric_limits<int>::max())),
                 .scales_vary = varies(problem.k.scale) || varies(problem.v.scale),
                 .log = log};
   Plan& plan = params.plan;

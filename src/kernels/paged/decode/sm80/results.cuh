@@ -19,7 +19,7 @@ FOVEAL_DEVICE float shift_for(float maximum) { return maximum == -kInfinity ? 0 
 FOVEAL_DEVICE float finish_row(const PagedProblem& problem, Statistics statistics, int token,
                                int head, bool stores_lse) {
   tile::RowResult result{.reference = statistics.maximum * kLn2, .sum = statistics.sum};
-  if (problem.sinks.data != nullptr) result.add_sink(problem.sinks, head);
+  if (problem.options.sinks.data != nullptr) result.add_sink(problem.options.sinks, head);
   result.normalize();
   if (stores_lse && problem.outputs.lse.data != nullptr)
     result.store({.lse = problem.outputs.lse}, 0, token, head);

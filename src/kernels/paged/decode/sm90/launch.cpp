@@ -53,8 +53,8 @@ Lookup make_lookup(const PagedProblem& problem) {
           .entries = lists.length,
           .columns = batch.table_columns,
           .pages = batch.pages,
-          .window_left =
-              static_cast<int>(std::min<std::int64_t>(problem.window_left, batch.most_keys())),
+          .window_left = static_cast<int>(
+              std::min<std::int64_t>(problem.options.window_left, batch.most_keys())),
           .stops_at_live_count = lists.stops_at_live_count};
 }
 
@@ -106,22 +106,21 @@ void launch(const PagedProblem& problem, int num_sms, const audit::Log& log, voi
   const int entries = problem.lists.length;
   const int shift = choose_cluster_shift(clusters, entries, num_sms);
   const int blocks = clusters << shift;
-  launch_kernel(
-      {.lookup = make_lookup(problem),
-       .cluster_shift = shift,
-       .slots = choose_slots(blocks, 1 << shift, entries, num_sms),
-       .kv_heads = Divisor(problem.kv_heads),
-       .group = problem.heads / problem.kv_heads,
-       .head_dim = problem.head_dim,
-       .scale = tile::LogitScale::of({.scale = problem.scale, .softcap = problem.softcap}),
-       .q = problem.q,
-       .out = problem.outputs.out,
-       .lse = problem.outputs.lse,
-       .sinks = problem.sinks,
-       .log = log,
-       .k_map = step_map(problem, problem.k.rows),
-       .v_map = step_map(problem, problem.v.rows)},
-      blocks, stream);
+  launch_kernel({.lookup = make_lookup(problem),
+                 .cluster_shift = shift,
+                 .slots = choose_slots(blocks, 1 << shift, entries, num_sms),
+                 .kv_heads = Divisor(problem.kv_heads),
+                 .group = problem.heads / problem.kv_heads,
+                 .head_dim = problem.head_dim,
+                 .scale = tile::LogitScale::of(problem.options),
+                 .q = problem.q,
+                 .out = problem.outputs.out,
+                 .lse = problem.outputs.lse,
+                 .sinks = problem.options.sinks,
+                 .log = log,
+                 .k_map = step_map(problem, problem.k.rows),
+                 .v_map = step_map(problem, problem.v.rows)},
+                blocks, stream);
 }
 
 }  // namespace foveal::gpu::paged::decode::sm90

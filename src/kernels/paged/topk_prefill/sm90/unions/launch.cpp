@@ -31,7 +31,7 @@ constexpr dense::Config kConfig = dense::kConfigs[kConfigIdx];
 
 // The instance has no softcap. Narrow heads would be padded, and cost the listed kernels half.
 bool suits_instance(const PagedProblem& problem) {
-  return !is_fp8(problem.k.rows.dtype) && problem.softcap == 0 &&
+  return !is_fp8(problem.k.rows.dtype) && problem.options.softcap == 0 &&
          !topk_prefill::has_window(problem) && problem.head_dim > kConfig.head_dim / 2 &&
          problem.head_dim <= kConfig.head_dim && problem.heads / problem.kv_heads <= kWarpgroupRows;
 }
