@@ -77,7 +77,8 @@ def one_slow_channel(_: np.random.Generator, shape: tuple[int, ...]) -> HostArra
 
 def wide_logits(rng: np.random.Generator, shape: tuple[int, ...]) -> HostArray:
     """Far enough on both sides to overflow a careless softplus or sigmoid."""
-    return 60 * gaussian(rng, shape, "float32") - 20
+    logits: HostArray = 60 * gaussian(rng, shape, "float32") - 20
+    return logits
 
 
 def gates() -> Iterator[Delta]:
