@@ -1,5 +1,5 @@
-"""Checks that each C++ folder includes only the layers below it, CUDA only in src/arch, and
-src/arch/sm90 only outside the portable kernels."""
+"""Checks that each C++ folder includes only the layers below it, CUDA only in src/arch,
+src/arch/sm90 only outside the portable kernels, and another family only by its launch headers."""
 
 import re
 import sys
@@ -19,6 +19,9 @@ USES = {
     "src/api": ("kernels/gpu.h", "cpu/", "core/"),
     "src/binding": (),
 }
+
+# The folders of src/kernels that every family may use. They use no family.
+SHARED = ("plan", "common", "masks")
 
 # Outside headers that one layer alone may include.
 OWNERS = {"cuda": "src/arch", "tvm/": "src/binding", "dlpack/": "src/binding"}
@@ -42,6 +45,14 @@ def violations(layer: str, text: str) -> Iterator[tuple[int, str]]:
                 yield number, f"only {owner} may include {header}"
 
 
+def may_use(name: str, header: str) -> bool:
+    """Both are paths under src/kernels."""
+    own, other = name.partition("/")[0], header.partition("/")[0]
+    if other in SHARED or other == own or own == "dispatch":
+        return True
+    return own not in SHARED and header.endswith("/launch.h")
+
+
 def path_to_hopper(name: str, read: Callable[[str], str]) -> list[str]:
     """A shortest chain of includes from a file under src to arch/sm90, or nothing."""
     chains = [[name]]
@@ -58,10 +69,8 @@ def path_to_hopper(name: str, read: Callable[[str], str]) -> list[str]:
 
 
 def portable_kernels() -> list[str]:
-    """Their host code is left out, since it dispatches to Hopper's too."""
-    lists = (ROOT / "src/kernels/sources.cmake").read_text()
-    portable = lists[lists.index("set(FOVEAL_PORTABLE_SOURCES") :].partition(")")[0]
-    return [f"kernels/{name}" for name in re.findall(r'}/(\S+\.cu)"', portable)]
+    names = (path.relative_to(ROOT / "src") for path in ROOT.glob("src/kernels/**/*.c*"))
+    return [str(name) for name in names if "sm90" not in name.parts]
 
 
 def main() -> int:
@@ -75,6 +84,10 @@ def main() -> int:
             problems.append(f"{name}: {layer} is not a layer; add it to {Path(__file__).name}")
             continue
         problems += [f"{name}:{line}: {why}" for line, why in violations(layer, path.read_text())]
+        if layer == "src/kernels":
+            own = str(name.relative_to(layer))
+            headers = re.findall(r'#include "kernels/([^"]+)', path.read_text())
+            problems += [f"{name} may not include {h}" for h in headers if not may_use(own, h)]
     for kernel in portable_kernels():
         if chain := path_to_hopper(kernel, lambda name: (ROOT / "src" / name).read_text()):
             problems.append(f"src/{kernel} is portable, but includes {' -> '.join(chain[1:])}")

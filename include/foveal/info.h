@@ -13,7 +13,7 @@ struct Info {
   bool cuda = false;                // whether the build has the CUDA back end
   std::string cpu_instruction_set;  // "baseline", "avx2" or "avx512"; FOVEAL_CPU_ISA can lower it
   int cpu_threads = 1;
-  std::vector<std::string> kernels;  // the compiled GPU kernels
+  std::vector<std::string> kernels;  // the GPU's routes, and the options of each
   std::vector<std::string> devices;  // a line for each GPU
 };
 

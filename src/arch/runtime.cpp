@@ -90,6 +90,7 @@ const DeviceInfo& device_info(int index) {
   return known[index] = {.name = static_cast<const char*>(properties.name),
                          .capability = properties.major * 10 + properties.minor,
                          .num_sms = properties.multiProcessorCount,
+                         .sm_shared_bytes = static_cast<int>(properties.sharedMemPerMultiprocessor),
                          .l2_bytes = static_cast<std::size_t>(properties.l2CacheSize)};
 }
 

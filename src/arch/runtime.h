@@ -16,6 +16,7 @@ struct DeviceInfo {
   std::string name;
   int capability = 0;  // major * 10 + minor
   int num_sms = 0;
+  int sm_shared_bytes = 0;
   std::size_t l2_bytes = 0;
 };
 

@@ -51,6 +51,11 @@ struct Scales {
   const float* data = nullptr;  // null stands for 1
   Strides strides{};
 
+  // In a cache: from key to key.
+  [[nodiscard]] constexpr bool vary() const {
+    return data != nullptr && (strides.batch != 0 || strides.token != 0);
+  }
+
   [[nodiscard]] constexpr float at(std::int64_t batch, std::int64_t token, int head) const {
     return data != nullptr ? data[strides.offset(batch, token, head)] : 1;
   }

@@ -56,7 +56,7 @@ void paged_attention(const PagedProblem& problem, const Context& context);
 void select_blocks(const SelectProblem& problem, const Context& context);
 void append_kv(const AppendProblem& problem, const Context& context);
 
-// For bug reports: the compiled kernels, and a line for each GPU (none without a driver).
+// For bug reports: each route with its options, and a line for each GPU (none without a driver).
 std::vector<std::string> kernel_names();
 std::vector<std::string> describe_devices();
 

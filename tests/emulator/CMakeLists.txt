@@ -20,10 +20,7 @@ add_library(foveal_gpu_emulated STATIC ${FOVEAL_KERNEL_SOURCES})
 target_link_libraries(foveal_gpu_emulated PRIVATE foveal_emulator)
 
 # Never loaded: that it links shows that a build without sm_90a would.
-set(hopper_names ${FOVEAL_HOPPER_SOURCES})
-list(TRANSFORM hopper_names REPLACE "^.*/(kernels|instances)/" "/\\1/")
-list(JOIN hopper_names "|" hopper_pattern)
 add_library(foveal_without_hopper MODULE ${PROJECT_SOURCE_DIR}/src/kernels/dispatch/no_sm90.cpp
-  "$<FILTER:$<TARGET_OBJECTS:foveal_gpu_emulated>,EXCLUDE,${hopper_pattern}>")
+  "$<FILTER:$<TARGET_OBJECTS:foveal_gpu_emulated>,EXCLUDE,/(sm90|instances)/>")
 target_link_libraries(foveal_without_hopper PRIVATE foveal_emulator)
 target_link_options(foveal_without_hopper PRIVATE LINKER:--no-undefined)

@@ -24,6 +24,12 @@ void require_device(int index) {
   if (index != 0) emulator::fail("the emulator has only device 0, not device ", index);
 }
 
+// From the CUDA programming guide's table of compute capabilities.
+int sm_shared_kib(int capability) {
+  if (capability == 80 || capability == 87) return 164;
+  return capability >= 90 && capability < 120 ? 228 : 100;
+}
+
 }  // namespace
 
 std::string_view compiled_architectures() {
@@ -45,6 +51,7 @@ const DeviceInfo& device_info(int index) {
   const DeviceInfo info{.name = "emulator",
                         .capability = settings.capability,
                         .num_sms = settings.num_sms,
+                        .sm_shared_bytes = sm_shared_kib(settings.capability) * 1024,
                         .l2_bytes = std::size_t{50} << 20};
   return known.try_emplace({info.capability, info.num_sms}, info).first->second;
 }

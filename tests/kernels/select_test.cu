@@ -13,7 +13,8 @@
 #include "core/arithmetic.h"
 #include "core/paged_problem.h"
 #include "device.h"
-#include "kernels/indexer/launch.h"
+#include "kernels/common/route.h"
+#include "kernels/dispatch/routes.h"
 
 namespace foveal::testing {
 namespace {
@@ -182,7 +183,9 @@ Outputs run_case(const Case& it, const Inputs& inputs, const Floats& given_score
       .score_columns = it.columns,
       .stores_forced_scores = it.form == Form::both};
   Scratch scratch;
-  gpu::indexer::launch(problem, {it.num_sms, it.hopper}, {}, scratch.context());
+  const gpu::Routes& routes = it.hopper ? gpu::hopper_routes() : gpu::portable_routes();
+  gpu::run(routes.indexer, problem,
+           {{it.num_sms, 228 * 1024, it.hopper}, routes, scratch.context()});
   synchronize();
   return {blocks.read(), scores.read()};
 }

@@ -97,7 +97,9 @@ struct Batch {
     return row;
   }
 
-  [[nodiscard]] Bits attend(const gpu::Target& target, const topk_prefill::Limits& limits) const {
+  [[nodiscard]] Bits attend(int num_sms, bool hopper, topk_prefill::Limits limits) const {
+    limits.short_rows = kShortRows;
+    const gpu::Target target{num_sms, 228 * 1024, hopper};
     const DeviceArray<int> indices[] = {DeviceArray(offsets), DeviceArray(lengths),
                                         DeviceArray(table), DeviceArray(lists)};
     const DeviceArray<std::uint16_t> tensors[] = {
@@ -127,7 +129,9 @@ struct Batch {
         .outputs = {.out = rows(3, kHeads)},
         .options = {.scale = kScale, .window_right = 0}};
     Scratch scratch;
-    topk_prefill::launch(problem, kShortRows, target, scratch.context(), limits);
+    const auto kernels =
+        target.hopper ? topk_prefill::kSm90Kernels : topk_prefill::sm80_kernels(target);
+    topk_prefill::launch_long(problem, kernels, target.num_sms, scratch.context(), limits);
     synchronize();
     return tensors[3].read();
   }
@@ -135,7 +139,7 @@ struct Batch {
 
 TEST_P(Listed, WritesTheLongRequestsAlone) {
   const Batch batch;
-  const Bits out = batch.attend({3, GetParam()}, {});
+  const Bits out = batch.attend(3, GetParam(), {});
   double error = 0;
   double norm = 0;
   for (const int request : {0, 2}) {
@@ -154,20 +158,20 @@ TEST_P(Listed, WritesTheLongRequestsAlone) {
 
 TEST_P(Listed, PassesAndSharesChangeNoBit) {
   const Batch batch;
-  const Bits whole = batch.attend({1, GetParam()}, {});
+  const Bits whole = batch.attend(1, GetParam(), {});
   constexpr std::int64_t kPackBytes = std::int64_t{2} * kGroup * kWidth;
-  EXPECT_EQ(count_differences(batch.attend({29, GetParam()}, {}), whole), 0);
+  EXPECT_EQ(count_differences(batch.attend(29, GetParam(), {}), whole), 0);
   EXPECT_EQ(count_differences(
-                batch.attend({2, GetParam()}, {.query_bytes = kPackBytes * kTokens * 2}), whole),
+                batch.attend(2, GetParam(), {.query_bytes = kPackBytes * kTokens * 2}), whole),
             0);
-  EXPECT_EQ(count_differences(batch.attend({3, GetParam()}, {.scratch_bytes = 300'000}), whole), 0);
+  EXPECT_EQ(count_differences(batch.attend(3, GetParam(), {.scratch_bytes = 300'000}), whole), 0);
 }
 
 TEST_P(Listed, ANanAmongTheValuesSurvivesThePartialResults) {
   Batch batch;
   std::ranges::fill(batch.lists, 0);
   batch.v[batch.slot(0, 7) + 100] = kNan;
-  const Bits out = batch.attend({2, GetParam()}, {});
+  const Bits out = batch.attend(2, GetParam(), {});
   const std::size_t first = std::size_t{kHeads} * kWidth * batch.offsets[0] + 100;
   EXPECT_TRUE(std::isnan(value_of(out[first])));
   EXPECT_FALSE(std::isnan(value_of(out[first + std::size_t{kGroup} * kWidth])));

@@ -46,7 +46,7 @@ def test_info_says_what_a_device_gets(pretend, capability, build, kernels, endin
     pretend(capability, build, kernels)
     info = foveal.info()
     assert info.devices[0].endswith(ending)
-    assert any(name.startswith("sm_90a") for name in info.kernels) == ("90a" in build)
+    assert any("sm90" in name for name in info.kernels) == ("90a" in build)
 
 
 @pytest.mark.parametrize(("capability", "build"), [(86, RELEASE), (120, RELEASE), (90, "80-ptx")])

@@ -25,6 +25,19 @@ def test_layers(layer, line, allowed):
     assert (not list(tool["violations"](layer, line))) == allowed
 
 
+@pytest.mark.parametrize(
+    ("name", "header", "allowed"),
+    [
+        ("paged/launch.cpp", "plan/work.h", True),
+        ("paged/launch.cpp", "forward/sm80/launch.h", True),
+        ("paged/launch.cpp", "forward/sm80/params.h", False),
+        ("common/merge.cu", "paged/launch.h", False),
+    ],
+)
+def test_families(name, header, allowed):
+    assert tool["may_use"](name, header) == allowed
+
+
 def test_hopper_is_found_through_other_headers():
     files = {
         "a.cu": '#include "tile/b.cuh"',

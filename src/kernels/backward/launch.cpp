@@ -4,34 +4,27 @@
 
 #include "core/attention_problem.h"
 #include "core/backward_problem.h"
+#include "core/trace.h"
 #include "core/views.h"
 #include "foveal/context.h"
 #include "foveal/tensor.h"
 #include "kernels/backward/row_terms.h"
-#include "kernels/backward/sm80/launch.h"
-#include "kernels/backward/sm90/launch.h"
 #include "kernels/common/aligned_gradients.h"
+#include "kernels/common/audit/launch.h"
+#include "kernels/common/route.h"
 #include "kernels/common/scratch.h"
 #include "kernels/common/sums.h"
-#include "kernels/common/target.h"
 
 namespace foveal::gpu::backward {
 
-void run_passes(const BackwardProblem& problem, const RowTerms& terms, const Target& target,
-                const Context& context) {
-  if (target.hopper && sm90::suits(problem)) {
-    sm90::launch(problem, terms, target.num_sms, context);
-  } else {
-    sm80::launch(problem, terms, target, context);
-  }
-}
+void launch(const BackwardProblem& problem, const Call& call) {
+  const Context& context = call.context;
+  const trace::RouteScope scope("backward");
+  // Before the pre-pass writes anything.
+  const BackwardPasses sizes{problem, {}};
+  const Route<BackwardPasses>& route = choose(call.routes.backward, sizes, call.target);
+  route.require_options(sizes);
 
-void run_rounded_passes(const BackwardProblem& problem, const RowTerms& terms, const Target& target,
-                        const Context& context) {
-  sm80::launch(problem, terms, target, context, sm80::Scores::kRounded);
-}
-
-void launch(const BackwardProblem& problem, const Target& target, const Context& context) {
   const AttentionProblem& attention = problem.attention;
   const ResultGradients results(problem.gradients, attention, context);
   BackwardProblem aligned = problem;
@@ -53,11 +46,16 @@ void launch(const BackwardProblem& problem, const Target& target, const Context&
     align_inputs(aligned.attention, aligned.d_out, context, aligned.lifts);
   }
   const RowTerms terms = find_row_terms(aligned, context);
-  if (has_pairs) run_passes(aligned, terms, target, context);
+  if (has_pairs) route.run({aligned, terms}, call);
   if (problem.d_sinks != nullptr) {
     add_lines(aligned.sink_shares.data, attention.heads, head_rows, problem.d_sinks, context);
   }
   results.deliver(context);
+
+  AttentionProblem audited = attention;
+  // Queries without heads come as no queries, whatever their offsets say.
+  if (audited.q_tokens == 0) audited.cu_seqlens_q = audited.q_lens = {};
+  audit::launch(audited, {call.log, audit::Start::late, call.target.num_sms, context.stream});
 }
 
 }  // namespace foveal::gpu::backward

@@ -1,24 +1,22 @@
 #pragma once
 
 #include "core/backward_problem.h"
-#include "foveal/context.h"
-#include "kernels/common/row_terms.h"
-#include "kernels/common/target.h"
+#include "kernels/common/route.h"
 
 namespace foveal::gpu::backward {
 
-void launch(const BackwardProblem& problem, const Target& target, const Context& context);
+// The pre-pass, and then the passes by one of the routes below.
+void launch(const BackwardProblem& problem, const Call& call);
 
-// Queues the kernels that write d_q of the live queries, and d_k and d_v of the sequences' keys.
-// There are queries and keys, a tensor map can describe all rows, and d_out has the inputs' type.
-// `terms` stands in for out and the LSE, which are not read. A row whose LSE is large gets new
-// terms, and a new share of d_sinks; see core/large_lse.h.
-void run_passes(const BackwardProblem& problem, const RowTerms& terms, const Target& target,
-                const Context& context);
+namespace sm90 {
+extern const Route<BackwardPasses> kOnePass;
+extern const Route<BackwardPasses> kTwoPass;
+}  // namespace sm90
 
-// The same with scores that are rounded to the inputs' type, as video attention's coarse stage
-// does.
-void run_rounded_passes(const BackwardProblem& problem, const RowTerms& terms, const Target& target,
-                        const Context& context);
+namespace sm80 {
+extern const Route<BackwardPasses> kRoute;
+// Scores are rounded to the inputs' type, as in video attention's coarse stage.
+extern const Route<BackwardPasses> kRoundedScores;
+}  // namespace sm80
 
 }  // namespace foveal::gpu::backward

@@ -91,7 +91,9 @@ Target target_of(Device device, const char* argument) {
                 std::string(argument) + " is on " + describe(device.index, info) + ", but " +
                     why_refused(info.capability) + ". Tensors on the CPU work in any build");
   }
-  return {.num_sms = info.num_sms, .hopper = !portable_kernels_forced() && code.hopper};
+  return {.num_sms = info.num_sms,
+          .sm_shared_bytes = info.sm_shared_bytes,
+          .hopper = !portable_kernels_forced() && code.hopper};
 }
 
 std::vector<std::string> describe_devices() {

@@ -11,7 +11,7 @@
 #include "foveal/error.h"
 #include "foveal/tensor.h"
 #include "kernels/common/alignment.h"
-#include "kernels/common/audit/log.h"
+#include "kernels/common/route.h"
 #include "kernels/common/scratch.h"
 #include "kernels/common/target.h"
 #include "kernels/indexer/params.h"
@@ -47,8 +47,7 @@ ScoreParams make_params(const SelectProblem& problem, const Target& target, int 
   const int warpgroups = choose_warpgroups(problem, target);
   const int row_sets = target.hopper ? 1 : sm80::row_sets(problem.head_dim, warpgroups);
   const int tile_rows = warpgroups * row_sets * kWarpgroupRows;
-  return {.selection = {.problem = problem, .heads = Divisor(problem.heads)},
-          .warpgroups = warpgroups,
+  return {.warpgroups = warpgroups,
           .tile_rows = Divisor(tile_rows),
           .tile_tokens = (tile_rows + problem.heads / 2) / problem.heads,
           .requests = Divisor(std::max(problem.batch.requests, 1)),
@@ -116,37 +115,64 @@ void run_slices(Selection& selection, int most_list_entries, int num_sms, const 
   }
 }
 
-}  // namespace
-
-void launch(const SelectProblem& problem, const Target& target, const audit::Log& log,
-            const Context& context) {
-  const int num_sms = target.num_sms;
+Selection whole_selection(const SelectProblem& problem, const Call& call) {
   if (row_count(problem) > kMostRows) {
     throw Error(ErrorKind::not_implemented, "tokens * heads is " +
                                                 std::to_string(row_count(problem)) +
                                                 "; the GPU takes at most 2^30 rows in one call");
   }
-  const int tokens = problem.batch.tokens;
-  Selection whole{
-      .problem = problem, .slice = {0, tokens}, .heads = Divisor(problem.heads), .log = log};
-  if (problem.q.data == nullptr) {
-    launch_rank(whole, problem.score_columns, num_sms, context.stream);
-    return;
-  }
-  if (problem.q.dtype == DType::float32) {
-    run_slices(whole, 0, num_sms, context,
-               [&] { launch_score_fp32(whole, num_sms, context.stream); });
-    return;
-  }
+  return {.problem = problem,
+          .slice = {0, problem.batch.tokens},
+          .heads = Divisor(problem.heads),
+          .log = call.log};
+}
 
+bool has_scores(const SelectProblem& problem, const Target& /*target*/) {
+  return problem.q.data == nullptr;
+}
+
+bool is_fp32(const SelectProblem& problem, const Target& /*target*/) {
+  return problem.q.dtype == DType::float32;
+}
+
+void launch_ranking(const SelectProblem& problem, const Call& call) {
+  launch_rank(whole_selection(problem, call), problem.score_columns, call.target.num_sms,
+              call.context.stream);
+}
+
+void launch_fp32(const SelectProblem& problem, const Call& call) {
+  Selection whole = whole_selection(problem, call);
+  run_slices(whole, 0, call.target.num_sms, call.context,
+             [&] { launch_score_fp32(whole, call.target.num_sms, call.context.stream); });
+}
+
+void launch_sm80(const SelectProblem& problem, const Call& call) {
+  select(problem, call, sm80::launch_score);
+}
+
+using enum Needs;
+
+}  // namespace
+
+const Route<SelectProblem> kRank{"indexer/rank", varlen | prefix_lens | scores, has_scores,
+                                 launch_ranking};
+const Route<SelectProblem> kFp32{"indexer/fp32", varlen | prefix_lens | scores | fp32, is_fp32,
+                                 launch_fp32};
+const Route<SelectProblem> kSm80{"indexer/sm80", varlen | prefix_lens | scores, nullptr,
+                                 launch_sm80};
+
+void select(const SelectProblem& problem, const Call& call,
+            void (*launch_score)(const ScoreParams&, int, void*)) {
+  const Target& target = call.target;
+  const Context& context = call.context;
+  const Selection whole = whole_selection(problem, call);
   const int thread_blocks = choose_thread_blocks(problem, target);
   ScoreParams params = make_params(problem, target, thread_blocks);
-  Selection& selection = params.selection;
-  selection.problem.q = mappable(problem.q, {1, tokens, problem.heads, problem.head_dim}, context);
-  selection.log = log;
+  Selection& selection = params.selection = whole;
+  selection.problem.q =
+      mappable(problem.q, {1, problem.batch.tokens, problem.heads, problem.head_dim}, context);
   selection.lists = allocate_lists(params, thread_blocks, context);
-  const auto launch_score = target.hopper ? sm90::launch_score : sm80::launch_score;
-  run_slices(selection, (thread_blocks - 1) * kListLength, num_sms, context,
+  run_slices(selection, (thread_blocks - 1) * kListLength, target.num_sms, context,
              [&] { launch_score(params, thread_blocks, context.stream); });
 }
 

@@ -1,14 +1,15 @@
+// The routes of `select_blocks` and `rank_blocks`.
 #pragma once
 
 #include "core/paged_problem.h"
-#include "foveal/context.h"
-#include "kernels/common/audit/log.h"
-#include "kernels/common/target.h"
+#include "kernels/common/route.h"
 
 namespace foveal::gpu::indexer {
 
-// The problem is as gpu.h describes, and its pages hold kListBlockKeys keys.
-void launch(const SelectProblem& problem, const Target& target, const audit::Log& log,
-            const Context& context);
+// Each problem is as gpu.h describes, and its pages hold kListBlockKeys keys.
+extern const Route<SelectProblem> kRank;  // for scores that are already there
+extern const Route<SelectProblem> kFp32;
+extern const Route<SelectProblem> kSm80;
+extern const Route<SelectProblem> kSm90;
 
 }  // namespace foveal::gpu::indexer

@@ -12,6 +12,10 @@
 #include "core/views.h"
 #include "kernels/common/audit/log.h"
 
+namespace foveal::gpu {
+struct Call;
+}
+
 namespace foveal::gpu::indexer {
 
 // A block and its score, as a number that is larger for the better one. 0 stands for no block.
@@ -106,6 +110,10 @@ constexpr int resident_blocks(int head_dim, int sets) {
 void launch_score(const ScoreParams& params, int thread_blocks, void* stream);
 
 }  // namespace sm80
+
+// Scores on the tensor cores with `launch_score`, which is Hopper's if the target is, and ranks.
+void select(const SelectProblem& problem, const Call& call,
+            void (*launch_score)(const ScoreParams&, int, void*));
 
 // It leaves scores, never lists.
 void launch_score_fp32(const Selection& selection, int num_sms, void* stream);

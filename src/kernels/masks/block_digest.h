@@ -1,6 +1,7 @@
 // Turns a block pattern into the summary that the dense kernel reads for a boolean mask.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "core/arithmetic.h"
@@ -36,15 +37,22 @@ class BlockDigest {
   BlockDigest(const AttentionProblem& problem, int tile_tokens, int tile_heads, int least_tiles,
               const Context& context);
 
-  [[nodiscard]] int band_tiles() const { return band_tiles_; }
-
-  // `summarize` sets it to 0, which saves its reader a launch.
+  // Each band's summary sets it to 0, which saves its reader a launch.
   [[nodiscard]] std::uint32_t* counter() const { return params_.counter; }
 
+  // Calls `launch(band, summary)` for each band of all the `tiles`; usually there is one.
+  template <class Launch>
+  void for_each_band(int tiles, void* stream, const Launch& launch) const {
+    for (int first = 0; first < tiles; first += band_tiles_) {
+      const TokenRange band{first, std::min(band_tiles_, tiles - first)};
+      launch(band, summarize(band, stream));
+    }
+  }
+
+ private:
   // Queues two kernels, which the next may overlap. Bands go in order, from tile 0.
   [[nodiscard]] tile::MaskSummary summarize(TokenRange band, void* stream) const;
 
- private:
   Params params_;
   int band_tiles_ = 0;
 };

@@ -213,7 +213,8 @@ template <int Width, Pass ThePass>
 void launch_pass(const Params& params, int blocks, void* stream) {
   const auto launch = [&]<class T>(T /*element*/) {
     using C = Config<T, Width, ThePass>;
-    static_assert(sizeof(Storage<C>) <= 99 * 1024);
+    static_assert(sizeof(Storage<C>) <= most_shared_bytes(Width) &&
+                  most_shared_bytes(Width) <= 99 * 1024);
     arch::launch<backward_kernel<C>>({.blocks = blocks,
                                       .threads = kThreads,
                                       .shared_bytes = sizeof(Storage<C>),

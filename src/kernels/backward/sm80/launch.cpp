@@ -1,30 +1,42 @@
 #include "kernels/backward/sm80/launch.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <limits>
 
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
 #include "core/backward_problem.h"
+#include "core/trace.h"
 #include "core/views.h"
 #include "foveal/context.h"
 #include "foveal/tensor.h"
+#include "kernels/backward/launch.h"
 #include "kernels/backward/sm80/params.h"
 #include "kernels/backward/sm80/streamed_terms.h"
 #include "kernels/common/block_count.h"
+#include "kernels/common/route.h"
 #include "kernels/common/row_terms.h"
 #include "kernels/common/scratch.h"
 #include "kernels/common/sums.h"
 #include "kernels/common/target.h"
 #include "kernels/masks/pair_bits.h"
 #include "kernels/masks/tile_marks.h"
+#include "kernels/plan/work.h"
 #include "tile/logit_scale.h"
 
 namespace foveal::gpu::backward::sm80 {
 namespace {
 
 constexpr int kFewestSplitSteps = 16;
+
+enum class Scores : std::uint8_t { kExact, kRounded };
+
+int width_of(const AttentionProblem& problem) {
+  const auto width = static_cast<unsigned>(std::max({problem.head_dim, problem.value_dim, 64}));
+  return static_cast<int>(std::bit_ceil(width));
+}
 
 RowsShape owned_shape(const AttentionProblem& problem, bool owns_keys) {
   return owns_keys ? problem.k_shape() : problem.q_shape();
@@ -45,10 +57,10 @@ void launch_tiles(Params params, bool owns_keys, TokenRange tiles, void* stream,
   params.items =
       block_count(std::int64_t{shape.batch} * shape.heads * params.splits.value() * tiles.count);
   const int blocks = std::min(params.items, most_blocks);
-  const int width = std::max(params.problem.head_dim, params.problem.value_dim);
-  if (width <= 64) {
+  const int width = width_of(params.problem);
+  if (width == 64) {
     launch_instance<64>(owns_keys, params, blocks, stream);
-  } else if (width <= 128) {
+  } else if (width == 128) {
     launch_instance<128>(owns_keys, params, blocks, stream);
   } else {
     launch_instance<256>(owns_keys, params, blocks, stream);
@@ -63,10 +75,10 @@ int choose_splits(const AttentionProblem& problem, bool owns_keys, const Target&
       std::int64_t{owned.batch} * owned.heads * ceil_div(owned.tokens, kTileRows);
   const std::int64_t steps = streamed.rows() / problem.batch / problem.kv_heads / kStepRows;
   const int widths = problem.head_dim + (owns_keys ? problem.value_dim : 0);
-  const std::int64_t most =
-      std::min({2 * std::int64_t{target.num_sms} / blocks, steps / kFewestSplitSteps,
-                spare_bytes(problem) / (4 * owned.rows() * widths)});
-  return static_cast<int>(std::max<std::int64_t>(most, 1));
+  const plan::Splitting splitting{blocks, steps,
+                                  spare_bytes(problem) / (4 * owned.rows() * widths)};
+  const int resident = target.resident_blocks(most_shared_bytes(width_of(problem)), 2);
+  return splitting.to_fill(std::int64_t{resident} * target.num_sms, kFewestSplitSteps);
 }
 
 // Zeros, since no block writes the rows outside every sequence.
@@ -83,6 +95,7 @@ void run_side(Params params, bool owns_keys, const Target& target, const Context
   const RowsShape shape = owned_shape(problem, owns_keys);
   const Side results = params.results;
   const int splits = choose_splits(problem, owns_keys, target);
+  trace::RouteScope::note_plan({{"splits", splits}});
   params.splits = Divisor(splits);
   params.split_batches = shape.batch;
   if (splits > 1) {
@@ -139,26 +152,38 @@ void for_each_side(const BackwardProblem& problem, const RowTerms& terms,
   run(params, true);
 }
 
-}  // namespace
-
-void launch(const BackwardProblem& problem, const RowTerms& terms, const Target& target,
-            const Context& context, Scores scores) {
+template <Scores kScores>
+void launch(const BackwardPasses& passes, const Call& call) {
   const auto run = [&](const Params& params, bool owns_keys) {
-    run_side(params, owns_keys, target, context);
+    run_side(params, owns_keys, call.target, call.context);
   };
-  for_each_side(problem, terms, stream_terms(problem, terms, false, context), scores, run);
+  for_each_side(passes, passes.terms, stream_terms(passes, passes.terms, false, call.context),
+                kScores, run);
 }
 
+using enum Needs;
+
+}  // namespace
+
+const Route<BackwardPasses> kRoute{"backward/sm80",
+                                   causal | window | q_offset | softcap | sinks | lengths | lse |
+                                       state | varlen | mask | bias | blocks | inner |
+                                       deterministic,
+                                   nullptr, launch<Scores::kExact>};
+
 // Digests and splits would cost every call more launches, so this does without them.
-void launch_after_hopper(const BackwardProblem& problem, const RowTerms& terms,
-                         const TileMarks& marks, int num_sms, const Context& context) {
+void launch_after_hopper(const BackwardPasses& passes, const TileMarks& marks, const Call& call) {
   const auto run = [&](Params params, bool owns_keys) {
     params.marks = marks;
     params.pairs.cell_tokens = Divisor(kTileRows);
-    launch_tiles(params, owns_keys, all_tiles(params.problem, owns_keys), context.stream,
-                 2 * num_sms);
+    launch_tiles(params, owns_keys, all_tiles(params.problem, owns_keys), call.context.stream,
+                 2 * call.target.num_sms);
   };
-  for_each_side(problem, terms, stream_terms(problem, terms, true, context), Scores::kExact, run);
+  for_each_side(passes, passes.terms, stream_terms(passes, passes.terms, true, call.context),
+                Scores::kExact, run);
 }
+
+const Route<BackwardPasses> kRoundedScores{"backward/sm80", mask | bias | lse, nullptr,
+                                           launch<Scores::kRounded>};
 
 }  // namespace foveal::gpu::backward::sm80

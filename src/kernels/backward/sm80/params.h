@@ -87,6 +87,9 @@ struct Params {
   int split_batches = 0;
 };
 
+// The kernel checks it.
+constexpr int most_shared_bytes(int width) { return width * (width > 128 ? 384 : 256) + 3072; }
+
 // Each is instantiated in a file of its own. Above 128, keys and values take a pass each.
 template <int Width>
 void launch_instance(bool owns_keys, const Params& params, int blocks, void* stream);

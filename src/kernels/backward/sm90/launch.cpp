@@ -1,5 +1,3 @@
-#include "kernels/backward/sm90/launch.h"
-
 #include <algorithm>
 #include <bit>
 #include <cstdint>
@@ -8,20 +6,24 @@
 #include "core/attention_problem.h"
 #include "core/backward_problem.h"
 #include "core/block_pattern.h"
+#include "core/trace.h"
 #include "core/views.h"
 #include "foveal/context.h"
 #include "foveal/tensor.h"
+#include "kernels/backward/launch.h"
 #include "kernels/backward/sm80/launch.h"
 #include "kernels/backward/sm90/geometry.h"
 #include "kernels/backward/sm90/marks.h"
 #include "kernels/backward/sm90/params.h"
 #include "kernels/backward/sm90/query_sums.h"
 #include "kernels/common/alignment.h"
+#include "kernels/common/route.h"
 #include "kernels/common/row_terms.h"
 #include "kernels/common/scratch.h"
 #include "kernels/common/sm90/key_map.h"
 #include "kernels/common/sums.h"
 #include "kernels/masks/tile_marks.h"
+#include "kernels/plan/work.h"
 #include "tile/logit_scale.h"
 
 namespace foveal::gpu::backward::sm90 {
@@ -106,19 +108,18 @@ int choose_parts(const OnePassParams& params, int key_items, int num_sms) {
   const AttentionProblem& problem = params.problem;
   const int tiles = static_cast<int>(params.query_slots.count() / problem.batch);
   const auto steps = std::int64_t{tiles} * params.group_heads;
-  const auto most = std::min<std::int64_t>(tiles, steps / kLeastPartSteps);
-  const int wanted = ceil_div((is_uneven(problem) ? 2 : 1) * kLeastWaves * num_sms, key_items);
-  return static_cast<int>(std::max<std::int64_t>(std::min<std::int64_t>(wanted, most), 1));
+  const int wanted = (is_uneven(problem) ? 2 : 1) * kLeastWaves * num_sms;
+  return plan::Splitting{key_items, steps, tiles}.to_fill(std::int64_t{wanted} + key_items - 1,
+                                                          kLeastPartSteps);
 }
 
 void plan_items(OnePassParams& params, int num_sms) {
   const int units = params.key_slots.entries() * params.problem.kv_heads;
   const int unit_items = params.key_slots.entry_slots().value();
   const int parts = choose_parts(params, units * unit_items, num_sms);
-  const int tail_units =
-      is_uneven(params.problem)
-          ? std::min(units, ceil_div(kTailThirds * num_sms, 3 * unit_items * parts))
-          : 1;
+  const int tail_units = plan::tail_units(is_uneven(params.problem), kTailThirds * num_sms, units,
+                                          3 * unit_items * parts);
+  trace::RouteScope::note_plan({{"splits", parts}});
   params.items = units * unit_items * parts;
   params.blocks = std::min(params.items, num_sms);
   params.first_tail_unit = units - tail_units;
@@ -162,33 +163,49 @@ void run_one_pass(const BackwardProblem& problem, const RowTerms& terms, int num
   }
 }
 
-}  // namespace
-
-bool suits(const BackwardProblem& problem) {
-  const AttentionProblem& attention = problem.attention;
+// Dense, or in blocks that are whole tiles.
+bool two_passes_fit(const BackwardPasses& passes, const Target& /*target*/) {
+  const AttentionProblem& attention = passes.attention;
   const BlockPattern& blocks = attention.blocks;
   const std::int64_t items = query_slots(attention).count() * attention.heads +
                              key_slots(attention, kTileTokens).count() * attention.kv_heads;
-  return attention.mask.data == nullptr && blocks.inner == nullptr &&
-         blocks.block_rows % kTileTokens == 0 && blocks.block_keys % kTileTokens == 0 &&
+  return blocks.block_rows % kTileTokens == 0 && blocks.block_keys % kTileTokens == 0 &&
          items < kMaxTokens;
 }
 
-void launch(const BackwardProblem& problem, const RowTerms& terms, int num_sms,
-            const Context& context) {
-  const AttentionProblem& attention = problem.attention;
+bool one_pass_fits(const BackwardPasses& passes, const Target& target) {
+  const AttentionProblem& attention = passes.attention;
   // The sums take whole tiles, which for many short sequences would outgrow the inputs.
   const bool sums_fit = query_slots(attention).count() * kTileTokens <=
                         2 * std::int64_t{attention.q_shape().batch} * attention.q_tokens;
-  const TileMarks marks =
-      attention.blocks.present() ? mark_tiles(attention, terms, context) : TileMarks{};
-  if (attention.blocks.present() || problem.deterministic || !sums_fit ||
-      tile_channels(attention) > kMostPairedHead) {
-    run_two_passes(problem, terms, marks, context);
-  } else {
-    run_one_pass(problem, terms, num_sms, context);
-  }
-  sm80::launch_after_hopper(problem, terms, marks, num_sms, context);
+  return sums_fit && tile_channels(attention) <= kMostPairedHead && two_passes_fit(passes, target);
 }
+
+void launch_one(const BackwardPasses& passes, const Call& call) {
+  run_one_pass(passes, passes.terms, call.target.num_sms, call.context);
+  sm80::launch_after_hopper(passes, {}, call);
+}
+
+void launch_two(const BackwardPasses& passes, const Call& call) {
+  const AttentionProblem& attention = passes.attention;
+  const TileMarks marks =
+      attention.blocks.present() ? mark_tiles(attention, passes.terms, call.context) : TileMarks{};
+  run_two_passes(passes, passes.terms, marks, call.context);
+  sm80::launch_after_hopper(passes, marks, call);
+}
+
+using enum Needs;
+
+}  // namespace
+
+const Route<BackwardPasses> kOnePass{
+    "backward/sm90/one_pass",
+    causal | window | q_offset | softcap | sinks | lengths | lse | state | varlen, one_pass_fits,
+    launch_one};
+
+const Route<BackwardPasses> kTwoPass{"backward/sm90/two_pass",
+                                     causal | window | q_offset | softcap | sinks | lengths | lse |
+                                         state | varlen | blocks | deterministic,
+                                     two_passes_fit, launch_two};
 
 }  // namespace foveal::gpu::backward::sm90

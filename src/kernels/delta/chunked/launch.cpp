@@ -7,13 +7,17 @@
 #include "core/arithmetic.h"
 #include "core/delta_problem.h"
 #include "core/merge_problem.h"
+#include "core/trace.h"
 #include "core/views.h"
 #include "foveal/context.h"
 #include "foveal/tensor.h"
 #include "kernels/common/alignment.h"
+#include "kernels/common/audit/launch.h"
+#include "kernels/common/route.h"
 #include "kernels/common/scratch.h"
 #include "kernels/common/target.h"
 #include "kernels/delta/chunked/params.h"
+#include "kernels/delta/launch.h"
 
 namespace foveal::gpu::delta::chunked {
 namespace {
@@ -54,20 +58,34 @@ StatePool scratch_pool(const Params& params, int rows, const Context& context) {
           1};
 }
 
+void launch_sm80(const DeltaProblem& problem, const Call& call) {
+  launch(problem, call,
+         problem.gate.per_channel ? sm80::launch_pass<true> : sm80::launch_pass<false>);
+}
+
+using enum Needs;
+
 }  // namespace
 
-bool suits(const DeltaProblem& problem) {
+const Route<DeltaProblem> kSm80{"delta/chunked/sm80",
+                                varlen | activations | channel_decay | state_slots | chunk_states,
+                                fits, launch_sm80};
+
+bool fits(const DeltaProblem& problem, const Target& /*target*/) {
   const int longest = problem.packed() ? problem.tokens - problem.sequences + 1 : problem.tokens;
   const std::int64_t blocks = std::int64_t{problem.sequences} * problem.value_heads * 2;
   return longest > kChunkTokens && blocks > 0 && blocks <= std::numeric_limits<int>::max() &&
-         problem.q.dtype != DType::float32 && problem.out.dtype == problem.q.dtype &&
-         problem.key_dim <= kMaxKeyDim && problem.key_dim % 8 == 0 && problem.value_dim % 8 == 0 &&
-         !problem.beta_per_channel && !problem.step_states.present() &&
+         problem.out.dtype == problem.q.dtype && problem.key_dim <= kMaxKeyDim &&
+         problem.key_dim % 8 == 0 && problem.value_dim % 8 == 0 &&
+
          is_mappable(problem.out, shape_of(problem, problem.value_heads, problem.value_dim));
 }
 
-void launch(const DeltaProblem& problem, const Target& target, const Context& context) {
-  Params params{.problem = problem, .cut = choose_cut(problem, target.num_sms)};
+void launch(const DeltaProblem& problem, const Call& call,
+            void (*launch_pass)(const Params&, void*)) {
+  const Context& context = call.context;
+  Params params{.problem = problem, .cut = choose_cut(problem, call.target.num_sms)};
+  trace::RouteScope::note_plan({{"slices", params.cut.slices()}});
   const auto align = [&](Rows& rows, int heads, int width) {
     rows = mappable(rows, shape_of(problem, heads, width), context);
   };
@@ -79,17 +97,18 @@ void launch(const DeltaProblem& problem, const Target& target, const Context& co
   const auto run = [&](Pass pass, int head_blocks) {
     params.pass = pass;
     params.head_blocks = head_blocks;
-    if (target.hopper) return sm90::launch_pass(params, context.stream);
-    problem.gate.per_channel ? sm80::launch_pass<true>(params, context.stream)
-                             : sm80::launch_pass<false>(params, context.stream);
+    launch_pass(params, context.stream);
   };
-  if (params.cut.slices() == 1) return run(Pass::whole, ceil_div(problem.value_dim, kBlockValues));
-
-  params.starts = scratch_pool(params, problem.value_dim, context);
-  params.transitions = scratch_pool(params, problem.key_dim, context);
-  run(Pass::opening, 2 * params.cut.middle_segments + 1);
-  launch_compose(params, context.stream);
-  run(Pass::closing, params.cut.later_slices());
+  if (params.cut.slices() == 1) {
+    run(Pass::whole, ceil_div(problem.value_dim, kBlockValues));
+  } else {
+    params.starts = scratch_pool(params, problem.value_dim, context);
+    params.transitions = scratch_pool(params, problem.key_dim, context);
+    run(Pass::opening, 2 * params.cut.middle_segments + 1);
+    launch_compose(params, context.stream);
+    run(Pass::closing, params.cut.later_slices());
+  }
+  audit::launch(problem, {call.log, audit::Start::early, call.target.num_sms, context.stream});
 }
 
 }  // namespace foveal::gpu::delta::chunked

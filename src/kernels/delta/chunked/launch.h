@@ -1,14 +1,16 @@
 #pragma once
 
 #include "core/delta_problem.h"
-#include "foveal/context.h"
-#include "kernels/common/target.h"
+#include "kernels/common/route.h"
+#include "kernels/delta/chunked/params.h"
 
 namespace foveal::gpu::delta::chunked {
 
-// Whether the chunked kernel can serve the problem, and has enough tokens to gain by it.
-bool suits(const DeltaProblem& problem);
+// Whether the chunked kernels take these sizes, and have enough tokens to gain by it.
+bool fits(const DeltaProblem& problem, const Target& target);
 
-void launch(const DeltaProblem& problem, const Target& target, const Context& context);
+// `launch_pass` is one architecture's.
+void launch(const DeltaProblem& problem, const Call& call,
+            void (*launch_pass)(const Params&, void*));
 
 }  // namespace foveal::gpu::delta::chunked

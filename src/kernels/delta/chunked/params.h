@@ -53,10 +53,6 @@ constexpr arch::LaunchShape launch_shape(const Params& params, int threads, int 
           .overlap_previous = params.pass == Pass::closing};
 }
 
-namespace sm90 {
-void launch_pass(const Params& params, void* stream);
-}
-
 namespace sm80 {
 // Defined in kernel.cuh, and compiled in kda.cu and gdn.cu.
 template <bool PerChannel>

@@ -8,8 +8,6 @@
 //
 // Decoding is bound by memory: a block issues its loads together, and uses them only afterwards.
 // An element of a state is read and written by one thread, which makes updates in place safe.
-#include "kernels/delta/recurrent/launch.h"
-
 #include <algorithm>
 #include <cstdint>
 #include <limits>
@@ -30,7 +28,9 @@
 #include "kernels/common/audit/delta.cuh"
 #include "kernels/common/audit/log.h"
 #include "kernels/common/delta_sequences.cuh"
+#include "kernels/common/route.h"
 #include "kernels/delta/activations.cuh"
+#include "kernels/delta/launch.h"
 #include "kernels/delta/recurrent/config.h"
 #include "kernels/delta/recurrent/state.cuh"
 #include "kernels/delta/recurrent/token.cuh"
@@ -259,12 +259,21 @@ void launch(const DeltaProblem& problem, const audit::Log& log, void* stream) {
   }
 }
 
-}  // namespace
-
-void launch_recurrent(const DeltaProblem& problem, const audit::Log& log, const Context& context) {
+void launch_recurrent(const DeltaProblem& problem, const Call& call) {
+  const audit::Log& log = call.log;
+  const Context& context = call.context;
   if (problem.key_dim <= 64) return launch<RecurrentShape<64>>(problem, log, context.stream);
   if (problem.key_dim <= 128) return launch<RecurrentShape<128>>(problem, log, context.stream);
   launch<RecurrentShape<kMaxDeltaHeadSize>>(problem, log, context.stream);
 }
+
+using enum Needs;
+
+}  // namespace
+
+const Route<DeltaProblem> kRecurrent{"delta/recurrent",
+                                     varlen | activations | channel_decay | state_slots |
+                                         chunk_states | channel_beta | step_states | fp32,
+                                     nullptr, launch_recurrent};
 
 }  // namespace foveal::gpu::delta

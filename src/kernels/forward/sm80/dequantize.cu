@@ -17,7 +17,7 @@
 #include "foveal/tensor.h"
 #include "kernels/common/scratch.h"
 #include "kernels/forward/sm80/params.h"
-#include "kernels/forward/sm90/block_sparse/layout.h"
+#include "kernels/plan/density.h"
 #include "tile/dequantize.cuh"
 #include "tile/elements.cuh"
 #include "tile/fragments.cuh"
@@ -127,7 +127,7 @@ double rows_per_key(const AttentionProblem& problem) {
       static_cast<double>(problem.k_shape().batch) * problem.kv_tokens / problem.batch;
   const double reach =
       static_cast<double>(problem.options.window_left + problem.options.window_right + 1) / keys;
-  const double density = problem.blocks.present() ? block_sparse::density_of(problem.blocks) : 1;
+  const double density = problem.blocks.present() ? plan::density_of(problem.blocks) : 1;
   return tokens * std::min(reach, 1.0) * density * problem.heads / problem.kv_heads;
 }
 

@@ -173,6 +173,8 @@ void attention_kernel(const FOVEAL_GRID_CONSTANT Params params) {
 template <class S>
 void launch_kernel(const Params& params, void* stream) {
   static_assert(S::bytes(kMostWarps) <= 99 * 1024, "more shared memory than every GPU has");
+  static_assert(S::bytes(1) <= Widths{S::kHeadDim, S::kValueDim}.most_shared_bytes(
+                                   sizeof(typename S::Element), 1));
   const Plan& plan = params.plan;
   arch::launch<attention_kernel<S>>({.blocks = plan.units * plan.unit_items.value(),
                                      .threads = plan.warps * tile::kWarpThreads,

@@ -7,16 +7,18 @@
 
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
+#include "core/fine_stage.h"
 #include "core/half.h"
-#include "core/merge_problem.h"
 #include "core/paged_problem.h"
-#include "core/video_problem.h"
+#include "core/trace.h"
 #include "core/views.h"
 #include "foveal/context.h"
 #include "kernels/common/alignment.h"
+#include "kernels/common/audit/launch.h"
 #include "kernels/common/audit/sequences.h"
 #include "kernels/common/mappable_inputs.h"
-#include "kernels/common/merge.h"
+#include "kernels/common/partials.h"
+#include "kernels/common/route.h"
 #include "kernels/common/scratch.h"
 #include "kernels/forward/sm80/dequantize.h"
 #include "kernels/forward/sm80/params.h"
@@ -24,7 +26,6 @@
 #include "kernels/masks/block_digest.h"
 #include "kernels/masks/piece_lists.h"
 #include "kernels/masks/summarize.h"
-#include "kernels/video/fine_stage.h"
 #include "tile/logit_scale.h"
 
 namespace foveal::gpu::forward::sm80 {
@@ -49,37 +50,20 @@ void launch_items(const Params& params, const Context& context) {
   launchers_for(params.problem).at(widths_index(params.problem))(params, context.stream);
 }
 
-// A launch for each band of items that the digest has room for; usually there is one.
-void launch_bands(Params params, int num_sms, const Context& context) {
-  const Plan whole = params.plan;
-  const int items = whole.unit_items.value();
-  const BlockDigest digest(params.problem, whole.item_tokens.value(), whole.packed_heads.value(),
-                           ceil_div(2 * num_sms, whole.units), context);
-  for (int first = 0; first < items; first += digest.band_tiles()) {
-    const int count = std::min(digest.band_tiles(), items - first);
-    params.plan = band_of(whole, first, count);
-    params.mask = digest.summarize({first, count}, context.stream);
-    launch_items(params, context);
-  }
-}
-
-// The kernel sees each split as further batch entries.
-void merge_splits(const AttentionProblem& problem, const SoftmaxOutputs& partials, int splits,
-                  const Context& context) {
-  const RowsShape shape = problem.out_shape();
-  const StateStack stack{.acc = partials.out,
-                         .row_max = partials.row_max,
-                         .row_sum = partials.row_sum,
-                         .count = splits,
-                         .acc_stride = shape.rows() * shape.width,
-                         .row_max_stride = shape.rows(),
-                         .row_sum_stride = shape.rows()};
-  launch_merge({.device = problem.device,
-                .shape = shape,
-                .stacks = {&stack, 1},
-                .sinks = problem.options.sinks,
-                .outputs = problem.outputs},
-               context);
+void launch_tiles(Params& params, const Call& call) {
+  const AttentionProblem& problem = params.problem;
+  if (params.walk != Walk::kMask || !problem.blocks.present())
+    return launch_items(params, call.context);
+  Plan& plan = params.plan;
+  const BlockDigest digest(problem, plan.item_tokens.value(), plan.packed_heads.value(),
+                           ceil_div(2 * call.target.num_sms, plan.units), call.context);
+  digest.for_each_band(plan.unit_items.value(), call.context.stream,
+                       [&](TokenRange band, const tile::MaskSummary& summary) {
+                         plan.first_item = band.first;
+                         plan.unit_items = Divisor(band.count);
+                         params.mask = summary;
+                         launch_items(params, call.context);
+                       });
 }
 
 // A piece's addresses are quickest to find in 32 bits.
@@ -103,11 +87,12 @@ void choose_folding(Params& params) {
 }
 
 // `params` has the problem, with aligned inputs, and what its walk needs but for a mask's summary.
-void run(Params params, Splitting splitting, int num_sms, const Context& context) {
+void run(Params params, Splitting splitting, const Call& call) {
+  const Context& context = call.context;
   const AttentionProblem problem = params.problem;
   // The kernel adds one head's coarse term to all of an item's rows.
   const Packing packing = params.coarse.output != nullptr ? Packing::kNever : Packing::kIfCheaper;
-  params.plan = make_plan(problem, params.walk, splitting, packing, num_sms);
+  params.plan = make_plan(problem, params.walk, splitting, packing, call.target);
   params.group_heads = Divisor(problem.heads / problem.kv_heads);
   const bool dequantized = params.walk != Walk::kPages && dequantizes_first(problem);
   if (dequantized)
@@ -125,77 +110,91 @@ void run(Params params, Splitting splitting, int num_sms, const Context& context
   if (dequantized) choose_folding(params);
 
   const int splits = params.plan.splits.value();
+  trace::RouteScope::note_plan(
+      {{"packed_heads", params.plan.packed_heads.value()}, {"splits", splits}});
   const RowsShape shape = problem.out_shape();
-  SoftmaxOutputs& outputs = params.problem.outputs;
   if (splits > 1) {
-    outputs =
-        scratch_state(context, {splits * shape.batch, shape.tokens, shape.heads, shape.width});
-    params.problem.options.sinks = {};
-  } else if (!is_aligned(outputs.out, shape)) {
-    outputs.out = scratch_rows(context, outputs.out.dtype, shape);
-  }
-
-  if (params.walk == Walk::kMask && problem.blocks.present()) {
-    launch_bands(params, num_sms, context);
+    // A copy, since `params` changes.
+    launch_and_merge(AttentionProblem{params.problem}, splits, SplitOrder::kAcrossEntries, context,
+                     [&](const AttentionProblem& partial) {
+                       params.problem = partial;
+                       launch_tiles(params, call);
+                     });
+  } else if (Rows& out = params.problem.outputs.out; is_aligned(out, shape)) {
+    launch_tiles(params, call);
   } else {
-    launch_items(params, context);
-  }
-
-  if (splits > 1) {
-    merge_splits(problem, outputs, splits, context);
-  } else if (outputs.out.data != problem.outputs.out.data) {
-    copy_rows(outputs.out, problem.outputs.out, shape, context);
+    out = scratch_rows(context, out.dtype, shape);
+    launch_tiles(params, call);
+    copy_rows(out, problem.outputs.out, shape, context);
   }
 }
 
-bool varies(const Scales& scales) {
-  return scales.data != nullptr && (scales.strides.batch != 0 || scales.strides.token != 0);
+// No warp has time to spare for a block pattern.
+void audit_pattern(const AttentionProblem& problem, const Call& call) {
+  audit::launch(problem, {call.log, audit::Start::early, call.target.num_sms, call.context.stream});
 }
+
+void launch_dense(const AttentionProblem& problem, const Call& call) {
+  const bool patterned = problem.blocks.present();
+  const bool masked = problem.mask.data != nullptr || patterned;
+  run({.problem = with_mappable_inputs(problem, call.context),
+       .walk = masked && problem.kv_tokens > 0 ? Walk::kMask : Walk::kRange,
+       .audited = patterned ? audit::Sequences{} : audit::sequences_of(problem, call.log)},
+      Splitting::kIfFewItems, call);
+  if (patterned) audit_pattern(problem, call);
+}
+
+void launch_gathered(const AttentionProblem& problem, const Call& call) {
+  run({.problem = with_mappable_inputs(problem, call.context),
+       .walk = Walk::kLists,
+       .lists = piece_lists::list_pieces(problem, {}, call.context)},
+      Splitting::kIfFewItems, call);
+  audit_pattern(problem, call);
+}
+
+void launch_fine_stage(const FineStage& fine, const Call& call) {
+  run({.problem = fine.problem,
+       .walk = Walk::kLists,
+       .lists = piece_lists::list_pieces(fine.problem, fine.raster, call.context),
+       .raster = fine.raster,
+       .coarse = fine.coarse},
+      Splitting::kNever, call);
+}
+
+bool gather_fits(const AttentionProblem& problem, const Target& /*target*/) {
+  return problem.blocks.present() && gathers_faster(problem, masked_tiles(problem), 1);
+}
+
+bool fine_stage_fits(const FineStage& fine, const Target& /*target*/) {
+  return piece_lists::can_list(fine.problem);
+}
+
+using enum Needs;
 
 }  // namespace
 
-void launch(const AttentionProblem& problem, const audit::Sequences& audited, int num_sms,
-            const Context& context) {
-  if (problem.blocks.present()) {
-    const Plan masked =
-        make_plan(problem, Walk::kMask, Splitting::kNever, Packing::kIfCheaper, num_sms);
-    if (gathers_faster(problem, {.tokens = masked.item_tokens.value(), .keys = kTileKeys}))
-      return launch_gathered(problem, num_sms, context);
-  }
-  const bool masked = problem.mask.data != nullptr || problem.blocks.present();
-  run({.problem = with_mappable_inputs(problem, context),
-       .walk = masked && problem.kv_tokens > 0 ? Walk::kMask : Walk::kRange,
-       .audited = audited},
-      Splitting::kIfFewItems, num_sms, context);
-}
+const Route<AttentionProblem> kDense{"forward/sm80/dense",
+                                     causal | window | q_offset | softcap | sinks | lengths | lse |
+                                         state | varlen | mask | bias | blocks | inner | fp8,
+                                     nullptr, launch_dense};
 
-void launch_gathered(const AttentionProblem& problem, int num_sms, const Context& context) {
-  run({.problem = with_mappable_inputs(problem, context),
-       .walk = Walk::kLists,
-       .lists = piece_lists::list_pieces(problem, {}, context)},
-      Splitting::kIfFewItems, num_sms, context);
-}
+const Route<AttentionProblem> kGather{
+    "forward/sm80/gather",
+    causal | window | q_offset | softcap | sinks | lengths | lse | state | blocks | inner | fp8,
+    gather_fits, launch_gathered};
 
-void launch_video(const VideoProblem& problem, int num_sms, const Context& context) {
-  const FineStage fine =
-      video::prepare_fine_stage(problem, piece_lists::can_list(problem.attention), context);
-  run({.problem = fine.problem,
-       .walk = Walk::kLists,
-       .lists = piece_lists::list_pieces(fine.problem, fine.raster, context),
-       .raster = fine.raster,
-       .coarse = fine.coarse},
-      Splitting::kNever, num_sms, context);
-}
+const Route<FineStage> kFineStage{"forward/sm80/gather", blocks | lse | coarse_term,
+                                  fine_stage_fits, launch_fine_stage};
 
 void launch_paged(const AttentionProblem& problem, const PagedBatch& batch, int short_rows,
-                  Splitting splitting, int num_sms, const Context& context) {
+                  bool may_split, const Call& call) {
   run({.problem = problem,
        .walk = Walk::kPages,
        .pages = {.batch = batch,
                  .short_rows = short_rows,
-                 .scales_vary = varies(problem.k_scale) || varies(problem.v_scale),
+                 .scales_vary = problem.k_scale.vary() || problem.v_scale.vary(),
                  .tiny = batch.page_size() < kPieceKeys}},
-      splitting, num_sms, context);
+      may_split ? Splitting::kIfFewItems : Splitting::kNever, call);
 }
 
 }  // namespace foveal::gpu::forward::sm80

@@ -33,6 +33,13 @@ struct Widths {
 
   // With 32 rows, each fragment of K and V serves two products. Wide values leave no room for that.
   [[nodiscard]] constexpr int warp_rows() const { return value <= 128 ? 32 : 16; }
+
+  // For K and V of `element_bytes`. The kernel checks it.
+  [[nodiscard]] constexpr int most_shared_bytes(int element_bytes, int warps) const {
+    constexpr int kNotesAndRows = 5 * 1024;
+    return kTileKeys * (head + value) * element_bytes + warps * warp_rows() * head * 2 +
+           kNotesAndRows;
+  }
 };
 
 // A call gets the first that it fits. The last but one is compiled for 16-bit inputs only.

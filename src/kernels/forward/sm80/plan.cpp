@@ -5,22 +5,25 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
-#include <string>
 
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
 #include "core/block_pattern.h"
+#include "core/geometry.h"
+#include "core/half.h"
 #include "core/views.h"
-#include "foveal/error.h"
-#include "foveal/tensor.h"
+#include "kernels/common/block_count.h"
+#include "kernels/common/target.h"
+#include "kernels/forward/sm80/launch.h"
 #include "kernels/forward/sm80/params.h"
-#include "kernels/forward/sm90/block_sparse/layout.h"
 #include "kernels/masks/piece_lists.h"
+#include "kernels/plan/density.h"
+#include "kernels/plan/work.h"
 
 namespace foveal::gpu::forward::sm80 {
 namespace {
 
-using Count = std::int64_t;
+using plan::Count;
 
 constexpr int kTailWaves = 3;
 constexpr int kRaggedWaves = 4;
@@ -29,17 +32,14 @@ constexpr int kLeastSplitTiles = 4;
 
 // An estimate of a tile's time, by the number of warps that share it. Alone, a warp waits for L2.
 constexpr std::array<double, kMostWarps + 1> kTileCost{0, 0.45, 0.6, 0.85, 1};
-constexpr double kMaskedCost = 1.25;  // of a tile that a mask cuts
 
-// The blocks that an SM of the larger GPUs runs at once.
-int resident_blocks(int width, int warps) {
-  if (width > 128) return 2;
-  return std::min((width > 64 ? 8 : 12) / warps, width > 64 ? 4 : 8);
-}
-
-// Exact for a plain batch, and the mean for a packed one.
-Count typical(const AttentionProblem& problem, const IndexVector& offsets, Count tokens) {
-  return offsets.present() ? ceil_div<Count>(tokens, std::max(problem.batch, 1)) : tokens;
+// Registers allow fewer blocks of wide heads, and shared memory may allow fewer still.
+int resident_blocks(const AttentionProblem& problem, int warps, const Target& target) {
+  const Widths widths = kWidths.at(widths_index(problem));
+  const int most = widths.head > 128
+                       ? 2
+                       : std::min((widths.head > 64 ? 8 : 12) / warps, widths.head > 64 ? 4 : 8);
+  return target.resident_blocks(widths.most_shared_bytes(size_of(problem.k.dtype), warps), most);
 }
 
 // The tokens that can share an item, if it has room.
@@ -47,7 +47,7 @@ int sharing_tokens(const AttentionProblem& problem, Walk walk) {
   if (walk == Walk::kLists) return std::min(problem.blocks.block_rows, problem.q_tokens);
   if (!problem.cu_seqlens_q.present()) return problem.q_tokens;
   // One long sequence may hide among many short ones, and the paged kernel gets only long ones.
-  const Count mean = typical(problem, problem.cu_seqlens_q, problem.q_tokens);
+  const Count mean = plan::typical_tokens(problem, problem.cu_seqlens_q, problem.q_tokens);
   const bool even = mean * problem.batch == problem.q_tokens && walk != Walk::kPages;
   return even ? static_cast<int>(mean) : problem.q_tokens;
 }
@@ -69,38 +69,30 @@ Cut cut_rows(const AttentionProblem& problem, Walk walk, Packing packing = Packi
                                                     (walk == Walk::kLists || tokens > warp_rows));
   Cut best;
   for (int warps = 1; warps <= kMostWarps; ++warps) {
-    for (int packed = 1; packed <= (apart ? 1 : std::min(group, warps * warp_rows)); ++packed) {
-      if (group % packed != 0) continue;
-      const int item_tokens = warps * warp_rows / packed;
-      const double cost = kTileCost.at(warps) * ceil_div(tokens, item_tokens) * group / packed;
-      if (cost <= best.cost) best = {warps, packed, item_tokens, cost};
-    }
+    const auto cost = [&](int packed) {
+      return kTileCost.at(warps) * ceil_div(tokens, warps * warp_rows / packed) * group / packed;
+    };
+    const int packed = plan::packed_heads(group, apart ? 1 : warps * warp_rows, cost);
+    if (cost(packed) <= best.cost) best = {warps, packed, warps * warp_rows / packed, cost(packed)};
   }
   return best;
 }
 
 int choose_splits(const AttentionProblem& problem, Walk walk, Count items, Count slots) {
-  // Lengths that only the device knows may be far from equal, and then small items balance better.
-  const bool ragged = problem.kv_lens.present() || problem.cu_seqlens_k.present();
-  Count keys = std::min(typical(problem, problem.cu_seqlens_k, problem.kv_tokens),
+  Count keys = std::min(plan::typical_tokens(problem, problem.cu_seqlens_k, problem.kv_tokens),
                         problem.options.window_left + problem.options.window_right + kTileKeys);
   if (walk == Walk::kLists)
-    keys = std::llround(problem.kv_tokens * block_sparse::density_of(problem.blocks));
-  const Count tiles = keys / kTileKeys;
-  Count splits = std::min(slots / items, tiles / kLeastSplitTiles);
-  if (ragged) splits = std::max(splits, std::min(kRaggedWaves * slots / items, tiles / 16));
-  // The partial states take no more memory than the keys and values.
-  const Count kv_bytes =
-      problem.k_shape().rows() * 2 * problem.value_dim * size_of(problem.k.dtype);
-  const Count state_bytes = problem.out_shape().rows() * problem.value_dim * 4;
-  return static_cast<int>(
-      std::clamp<Count>(std::min(splits, kv_bytes / state_bytes), 1, kMaxSplits));
+    keys = std::llround(problem.kv_tokens * plan::density_of(problem.blocks));
+  const plan::Splitting splitting{items, keys / kTileKeys,
+                                  std::min<Count>(plan::most_splits(problem), kMaxSplits)};
+  return std::max(splitting.to_fill(slots, kLeastSplitTiles),
+                  plan::has_ragged_keys(problem) ? splitting.to_fill(kRaggedWaves * slots, 16) : 1);
 }
 
 }  // namespace
 
 Plan make_plan(const AttentionProblem& problem, Walk walk, Splitting splitting, Packing packing,
-               int num_sms) {
+               const Target& target) {
   const Cut cut = cut_rows(problem, walk, packing);
   const int head_groups = problem.heads / cut.packed_heads;
   const bool packed = problem.cu_seqlens_q.present();
@@ -117,20 +109,12 @@ Plan make_plan(const AttentionProblem& problem, Walk walk, Splitting splitting, 
     units = head_groups;
   }
 
-  const Count slots =
-      Count{num_sms} * resident_blocks(kWidths.at(widths_index(problem)).head, cut.warps);
+  const Count slots = Count{target.num_sms} * resident_blocks(problem, cut.warps, target);
   const int splits =
       splitting == Splitting::kNever ? 1 : choose_splits(problem, walk, typical_items, slots);
   units *= splits;
-  if (units * unit_items > std::numeric_limits<int>::max()) {
-    throw Error(ErrorKind::not_implemented,
-                "q has " + std::to_string(units * unit_items) +
-                    " tiles; the GPU takes fewer than 2^31 in one call");
-  }
-  const bool uneven = walk == Walk::kMask || problem.is_ragged() ||
-                      problem.options.window_left < kUnbounded ||
-                      problem.options.window_right < kUnbounded;
-  const Count tail_units = uneven ? std::min(ceil_div(kTailWaves * slots, unit_items), units) : 1;
+  block_count(units * unit_items);
+  const bool uneven = walk == Walk::kMask || problem.is_ragged() || has_window(problem);
   return {.warps = cut.warps,
           .packed_heads = Divisor(cut.packed_heads),
           .item_tokens = Divisor(cut.item_tokens),
@@ -139,31 +123,24 @@ Plan make_plan(const AttentionProblem& problem, Walk walk, Splitting splitting, 
           .splits = Divisor(splits),
           .units = static_cast<int>(units),
           .unit_items = Divisor(static_cast<int>(unit_items)),
-          .tail_units = Divisor(static_cast<int>(tail_units))};
+          .tail_units = Divisor(plan::tail_units(uneven, kTailWaves * slots, units, unit_items))};
 }
 
-Plan band_of(Plan plan, int first, int count) {
-  plan.first_item = first;
-  plan.unit_items = Divisor(count);
-  return plan;
+plan::MaskedTiles masked_tiles(const AttentionProblem& problem) {
+  return {cut_rows(problem, Walk::kMask).item_tokens, kTileKeys};
 }
 
-bool gathers_faster(const AttentionProblem& problem, const MaskedTiles& rival) {
-  if (!piece_lists::can_list(problem)) return false;
+bool gathers_faster(const AttentionProblem& problem, const plan::MaskedTiles& rival, double speed) {
   const BlockPattern& blocks = problem.blocks;
-  const double density = block_sparse::density_of(blocks);
+  if (!blocks.present() || !piece_lists::can_list(problem)) return false;
   const int block_keys = std::min(blocks.block_keys, problem.kv_tokens);
-  const double row_keys = density * blocks.columns * round_up(block_keys, kPieceKeys);
-  const bool cut = blocks.inner != nullptr;
-  const double gathered =
-      cut_rows(problem, Walk::kLists).cost * blocks.rows * row_keys * (cut ? kMaskedCost : 1);
-
-  const double tile_blocks =
-      block_sparse::blocks_met(std::min(rival.tokens, problem.q_tokens), blocks.block_rows) *
-      block_sparse::blocks_met(rival.keys, blocks.block_keys);
-  const double masked = cut_rows(problem, Walk::kMask).cost * problem.kv_tokens * kMaskedCost *
-                        (1 - std::pow(1 - density, tile_blocks));
-  return gathered * rival.speed <= masked * (1 + 1e-6);
+  const double row_keys =
+      plan::density_of(blocks) * blocks.columns * round_up(block_keys, kPieceKeys);
+  const double gathered = cut_rows(problem, Walk::kLists).cost * blocks.rows * row_keys *
+                          (blocks.inner != nullptr ? plan::kMaskedCost : 1);
+  const double masked =
+      cut_rows(problem, Walk::kMask).cost * problem.kv_tokens * rival.cost(problem);
+  return gathered * speed <= masked * (1 + 1e-6);
 }
 
 }  // namespace foveal::gpu::forward::sm80

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "core/attention_problem.h"
+#include "kernels/common/target.h"
 #include "kernels/forward/sm80/params.h"
+#include "kernels/plan/density.h"
 
 namespace foveal::gpu::forward::sm80 {
 
@@ -13,19 +15,9 @@ enum class Splitting : bool { kNever, kIfFewItems };
 enum class Packing : bool { kNever, kIfCheaper };
 
 Plan make_plan(const AttentionProblem& problem, Walk walk, Splitting splitting, Packing packing,
-               int num_sms);
+               const Target& target);
 
-// Narrows a plan to `count` of each unit's items, from `first`.
-Plan band_of(Plan plan, int first, int count);
-
-// The tiles of a dense kernel that skips those which a block pattern leaves empty.
-struct MaskedTiles {
-  int tokens = 0;
-  int keys = 0;
-  double speed = 1;  // against this kernel's
-};
-
-// Whether lists can serve the problem's block pattern, and should be faster than such tiles.
-bool gathers_faster(const AttentionProblem& problem, const MaskedTiles& rival);
+// This kernel's own, under a mask.
+plan::MaskedTiles masked_tiles(const AttentionProblem& problem);
 
 }  // namespace foveal::gpu::forward::sm80

@@ -7,13 +7,16 @@
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
 #include "core/paged_problem.h"
+#include "core/trace.h"
 #include "foveal/context.h"
+#include "kernels/common/route.h"
 #include "kernels/common/scratch.h"
 #include "kernels/common/target.h"
+#include "kernels/paged/launch.h"
 #include "kernels/paged/topk_prefill/layout.h"
 #include "kernels/paged/topk_prefill/params.h"
 #include "kernels/paged/topk_prefill/partials.h"
-#include "kernels/paged/topk_prefill/sm90/unions/params.h"
+#include "kernels/paged/topk_prefill/union_params.h"
 #include "tile/logit_scale.h"
 
 namespace foveal::gpu::paged::topk_prefill {
@@ -41,9 +44,20 @@ Plan make_plan(const PagedProblem& problem, int short_rows, const unions::Items&
           .counter_mask = static_cast<std::uint32_t>(layout.counters - 1)};
 }
 
+void launch_sm80(const PagedProblem& problem, const Call& call) {
+  launch(problem, sm80_kernels(call.target), call);
+}
+
+using enum Needs;
+
 }  // namespace
 
-bool suits(const PagedProblem& problem, const Limits& limits) {
+BlockKernels sm80_kernels(const Target& target) {
+  return {sm80::launch_blocks,
+          target.resident_blocks(sm80::kMostSharedBytes, sm80::kResidentBlocks)};
+}
+
+bool fits_within(const PagedProblem& problem, const Limits& limits) {
   const PagedBatch& batch = problem.batch;
   return problem.lists.present() && problem.lists.length > 0 && batch.tokens > 0 &&
          batch.requests > 0 && problem.head_dim <= kLargeHead &&
@@ -51,20 +65,25 @@ bool suits(const PagedProblem& problem, const Limits& limits) {
          choose_layout(problem, limits).range_tokens > 0;
 }
 
-void launch(const PagedProblem& problem, int short_rows, const Target& target,
-            const Context& context, const Limits& limits, const unions::Items& united) {
+bool fits(const PagedProblem& problem, const Target& /*target*/) {
+  return may_need_prefill(problem.batch) && fits_within(problem, {});
+}
+
+void launch_long(const PagedProblem& problem, const BlockKernels& kernels, int num_sms,
+                 const Context& context, const Limits& limits, const unions::Items& united) {
   const Layout layout = choose_layout(problem, limits);
   const int tile_edges = std::min(kTileRows / layout.pack_heads, kMaxTileEdges);
-  const bool for_hopper = target.hopper && !has_window(problem);
-  const auto launch_blocks = for_hopper ? sm90::launch_blocks : sm80::launch_blocks;
-  BlockParams params{.pass = {.plan = make_plan(problem, short_rows, united, layout, context),
-                              .index = 0,
-                              .first_pack = 0,
-                              .packs = 0,
-                              .partials = scratch<char>(context, layout.partial_bytes)},
-                     .scale = tile::LogitScale::of(problem.options),
-                     .tile_edges = Divisor(tile_edges),
-                     .blocks = Divisor(target.num_sms * (for_hopper ? 1 : sm80::kResidentBlocks))};
+  trace::RouteScope::note_plan(
+      {{"packed_heads", layout.pack_heads}, {"range_tokens", layout.range_tokens}});
+  BlockParams params{
+      .pass = {.plan = make_plan(problem, limits.short_rows, united, layout, context),
+               .index = 0,
+               .first_pack = 0,
+               .packs = 0,
+               .partials = scratch<char>(context, layout.partial_bytes)},
+      .scale = tile::LogitScale::of(problem.options),
+      .tile_edges = Divisor(tile_edges),
+      .blocks = Divisor(num_sms * kernels.resident_blocks)};
   Pass& pass = params.pass;
   Plan& plan = pass.plan;
   for (; plan.first_token < problem.batch.tokens; plan.first_token += layout.range_tokens) {
@@ -73,10 +92,21 @@ void launch(const PagedProblem& problem, int short_rows, const Target& target,
     for (pass.index = 0; pass.index * layout.pass_packs < layout.packs; ++pass.index) {
       pass.first_pack = pass.index * layout.pass_packs;
       pass.packs = std::min(layout.pass_packs, layout.packs - pass.first_pack);
-      launch_blocks(params, layout.head_dim, context.stream);
+      kernels.launch(params, layout.head_dim, context.stream);
       launch_merge(pass, layout.head_dim, context.stream);
     }
   }
 }
+
+void launch(const PagedProblem& problem, const BlockKernels& kernels, const Call& call) {
+  decode::sm80::kShortRequests.run(problem, call);
+  launch_long(problem, kernels, call.target.num_sms, call.context);
+  audit_prefill(problem, call);
+}
+
+const Route<PagedProblem> kSm80{
+    "paged/topk_prefill/sm80",
+    causal | softcap | sinks | lse | keep_padding | window | varlen | prefix_lens | lists | fp8,
+    fits, launch_sm80};
 
 }  // namespace foveal::gpu::paged::topk_prefill

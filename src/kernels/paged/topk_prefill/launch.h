@@ -5,8 +5,11 @@
 
 #include "core/paged_problem.h"
 #include "foveal/context.h"
+#include "kernels/common/route.h"
 #include "kernels/common/target.h"
-#include "kernels/paged/topk_prefill/sm90/unions/params.h"
+#include "kernels/paged/launch.h"
+#include "kernels/paged/topk_prefill/params.h"
+#include "kernels/paged/topk_prefill/union_params.h"
 
 namespace foveal::gpu::paged::topk_prefill {
 
@@ -16,13 +19,28 @@ struct Limits {
   // A pass reads each query once for every entry, at random, so they should stay in L2, half of
   // which holds copies of the other half. But each range of tokens reads the cache again.
   std::int64_t query_bytes = 20 << 20;
+  int short_rows = kShortRows;  // requests of at most this many are left alone
 };
 
-bool suits(const PagedProblem& problem, const Limits& limits = {});
+// Those of one architecture that multiply.
+struct BlockKernels {
+  void (*launch)(const BlockParams& params, int head_dim, void* stream);
+  int resident_blocks;
+};
 
-// Writes the rows of every request that has more than `short_rows` of them, but for those
-// that `united` takes, and no other row. The queries and the output are as `mappable` leaves them.
-void launch(const PagedProblem& problem, int short_rows, const Target& target,
-            const Context& context, const Limits& limits = {}, const unions::Items& united = {});
+BlockKernels sm80_kernels(const Target& target);
+inline constexpr BlockKernels kSm90Kernels{sm90::launch_blocks, 1};
+
+bool fits_within(const PagedProblem& problem, const Limits& limits);
+bool fits(const PagedProblem& problem, const Target& target);
+
+// Writes the rows of every long request, but for those that
+// `united` takes, and no other row.
+void launch_long(const PagedProblem& problem, const BlockKernels& kernels, int num_sms,
+                 const Context& context, const Limits& limits = {},
+                 const unions::Items& united = {});
+
+// The same between the short requests and the audit, which makes a whole route.
+void launch(const PagedProblem& problem, const BlockKernels& kernels, const Call& call);
 
 }  // namespace foveal::gpu::paged::topk_prefill

@@ -10,6 +10,7 @@
 #include "kernels/paged/topk_prefill/launch.h"
 #include "kernels/paged/topk_prefill/params.h"
 #include "kernels/paged/topk_prefill/partials.h"
+#include "kernels/plan/work.h"
 
 namespace foveal::gpu::paged::topk_prefill {
 
@@ -34,8 +35,8 @@ inline Layout choose_layout(const PagedProblem& problem, const Limits& limits) {
 
   Layout layout{.head_dim = problem.head_dim <= kSmallHead ? kSmallHead : kLargeHead};
   const int group_heads = problem.heads / problem.kv_heads;
-  layout.pack_heads = std::min(group_heads, kTileRows);
-  while (group_heads % layout.pack_heads != 0) --layout.pack_heads;
+  layout.pack_heads =
+      plan::packed_heads(group_heads, kTileRows, [](int packed) { return -packed; });
   layout.packs = problem.heads / layout.pack_heads;
 
   const Count columns = Count{problem.batch.requests} * problem.batch.table_columns;

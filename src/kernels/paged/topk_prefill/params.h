@@ -11,7 +11,7 @@
 #include "core/arithmetic.h"
 #include "core/paged_problem.h"
 #include "core/views.h"
-#include "kernels/paged/topk_prefill/sm90/unions/params.h"
+#include "kernels/paged/topk_prefill/union_params.h"
 #include "tile/logit_scale.h"
 
 namespace foveal::gpu::paged::topk_prefill {
@@ -120,6 +120,7 @@ void launch_blocks(const BlockParams& params, int head_dim, void* stream);
 
 namespace sm80 {
 inline constexpr int kResidentBlocks = 2;  // on an SM that has the shared memory
+inline constexpr int kMostSharedBytes = 68 * 1024;
 void launch_blocks(const BlockParams& params, int head_dim, void* stream);
 }  // namespace sm80
 

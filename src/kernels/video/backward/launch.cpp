@@ -1,7 +1,4 @@
-// The backward pass of Video Sparse Attention is two ordinary ones: a block-sparse one on padded
-// tiles, and a dense one among the tiles' means.
-#include "kernels/video/backward/launch.h"
-
+// The fine stage's pass runs on padded tiles.
 #include <cstdint>
 
 #include "core/attention_problem.h"
@@ -13,15 +10,17 @@
 #include "kernels/backward/launch.h"
 #include "kernels/common/aligned_gradients.h"
 #include "kernels/common/alignment.h"
+#include "kernels/common/audit/launch.h"
+#include "kernels/common/route.h"
 #include "kernels/common/row_terms.h"
 #include "kernels/common/scratch.h"
-#include "kernels/common/target.h"
 #include "kernels/video/backward/branches.h"
 #include "kernels/video/backward/coarse_problem.h"
 #include "kernels/video/backward/gains.h"
 #include "kernels/video/backward/lost_tiles.h"
 #include "kernels/video/backward/tile_order.h"
 #include "kernels/video/coarse.h"
+#include "kernels/video/launch.h"
 
 namespace foveal::gpu::video {
 namespace {
@@ -67,7 +66,8 @@ VideoProblem in_padded_tiles(const VideoProblem& raster, const Context& context)
 }
 
 // All rows are aligned, and d_out has the inputs' type.
-void run(const VideoBackwardProblem& problem, const Target& target, const Context& context) {
+void run_passes(const VideoBackwardProblem& problem, const Call& call) {
+  const Context& context = call.context;
   const VideoProblem& video = problem.video;
   const AttentionProblem& attention = video.attention;
   const DType dtype = attention.q.dtype;
@@ -95,7 +95,7 @@ void run(const VideoBackwardProblem& problem, const Target& target, const Contex
 
   const bool half = dtype == DType::float16;
   // Hopper's kernel multiplies an idle row that lies between busy ones by zero.
-  const bool cleans_q = !raster && target.hopper;
+  const bool cleans_q = !raster && call.target.hopper;
   const Branches branches{
       .coarse_out = forward.output,
       .coarse_lse = coarse_lse,
@@ -107,12 +107,12 @@ void run(const VideoBackwardProblem& problem, const Target& target, const Contex
       .coarse_terms = room_for_terms(coarse.attention, context)};
   split_branches(problem, branches, context.stream);
   if (cleans_q) fine.attention.q = branches.fine_q;
-  redo_lost_tiles(fine, branches.lost_counts, branches.fine_terms, target, context);
+  redo_lost_tiles(fine, branches.lost_counts, branches.fine_terms, call);
 
   const Gains gains =
       half ? apply_gains(branches.coarse_d_out, coarse, branches.coarse_terms, context) : Gains{};
-  backward::run_rounded_passes(coarse, branches.coarse_terms, target, context);
-  backward::run_passes(fine, branches.fine_terms, target, context);
+  backward::sm80::kRoundedScores.run({coarse, branches.coarse_terms}, call);
+  run(call.routes.backward, {fine, branches.fine_terms}, call);
 
   const auto join = [&](Rows InputGradients::* of, const Tiling& tiling, const RowsShape& shape) {
     add_mean_gradients(fine.gradients.*of, coarse.gradients.*of, gains, tiling,
@@ -123,10 +123,8 @@ void run(const VideoBackwardProblem& problem, const Target& target, const Contex
   join(&InputGradients::v, video.keys, attention.v_shape());
 }
 
-}  // namespace
-
-void launch_backward(const VideoBackwardProblem& problem, const Target& target,
-                     const Context& context) {
+void launch(const VideoBackwardProblem& problem, const Call& call) {
+  const Context& context = call.context;
   const RowsShape out_shape = problem.video.attention.out_shape();
   const ResultGradients results(problem.gradients, problem.video.attention, context);
   const ResultRows d_gate(problem.d_gate, out_shape, context);
@@ -137,9 +135,15 @@ void launch_backward(const VideoBackwardProblem& problem, const Target& target,
   Rows& gate = aligned.video.gate;
   if (gate.data != nullptr) gate = mappable(gate, out_shape, context);
 
-  run(aligned, target, context);
+  run_passes(aligned, call.unaudited());
   results.deliver(context);
   d_gate.deliver(context);
+  audit::launch(problem.video, {call.log, audit::Start::late, call.target.num_sms, context.stream});
 }
+
+}  // namespace
+
+const Route<VideoBackwardProblem> kBackward{
+    "video/backward", Needs::blocks | Needs::lse | Needs::deterministic, nullptr, launch};
 
 }  // namespace foveal::gpu::video

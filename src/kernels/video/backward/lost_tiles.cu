@@ -11,12 +11,10 @@
 #include "core/views.h"
 #include "foveal/context.h"
 #include "kernels/common/channels.cuh"
+#include "kernels/common/route.h"
 #include "kernels/common/row_runs.cuh"
 #include "kernels/common/row_terms.h"
 #include "kernels/common/scratch.h"
-#include "kernels/common/target.h"
-#include "kernels/forward/sm80/launch.h"
-#include "kernels/forward/sm90/block_sparse/launch.h"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::video {
@@ -51,20 +49,15 @@ FOVEAL_KERNEL(kRunThreads, 8) void delta_kernel(const FOVEAL_GRID_CONSTANT Delta
 }  // namespace
 
 void redo_lost_tiles(const BackwardProblem& fine, const std::int32_t* counts, const RowTerms& terms,
-                     const Target& target, const Context& context) {
+                     const Call& call) {
+  const Context& context = call.context;
   AttentionProblem forward = fine.attention;
   BlockPattern& blocks = forward.blocks;
   blocks.counts = {.narrow = counts, .stride = 1};
   blocks.count_strides = {
       .batch = std::int64_t{forward.heads} * blocks.rows, .token = 1, .head = blocks.rows};
   forward.outputs = {.out = scratch_rows(context, forward.q.dtype, forward.out_shape())};
-  // Most lists are empty, so the dense kernel would never be faster.
-  if (target.hopper &&
-      block_sparse::suits(forward, blocks.block_rows, blocks.block_keys, target.num_sms)) {
-    block_sparse::launch(forward, target.num_sms, context);
-  } else {
-    forward::sm80::launch(forward, {}, target.num_sms, context);
-  }
+  run(call.routes.fine_stage, {forward}, call);
 
   const DeltaParams params{{forward.out_shape()}, blocks, forward.outputs.out, fine.d_out, terms};
   arch::launch<delta_kernel>(params.runs.launch_shape(), context.stream, params);

@@ -1,24 +1,40 @@
+#include "kernels/delta/launch.h"
 #include "core/delta_problem.h"
 #include "core/views.h"
+#include "kernels/common/route.h"
 #include "kernels/common/sm90/clipping_map.h"
+#include "kernels/delta/chunked/launch.h"
 #include "kernels/delta/chunked/params.h"
 #include "kernels/delta/chunked/sm90/params.h"
 
-namespace foveal::gpu::delta::chunked::sm90 {
+namespace foveal::gpu::delta::chunked {
+namespace {
 
 void launch_pass(const Params& params, void* stream) {
   const DeltaProblem& problem = params.problem;
   const auto map = [&](const Rows& rows, int heads, int width) {
     return clipping_map(rows, shape_of(problem, heads, width), kChunkTokens);
   };
-  MappedParams mapped{{.q_map = map(problem.q, problem.heads, problem.key_dim),
-                       .k_map = map(problem.k, problem.heads, problem.key_dim),
-                       .v_map = map(problem.v, problem.value_heads, problem.value_dim),
-                       .out_map = map(problem.out, problem.value_heads, problem.value_dim)},
-                      params};
-  if (!problem.gate.per_channel) return launch_mapped<false>(mapped, stream);
+  sm90::MappedParams mapped{{.q_map = map(problem.q, problem.heads, problem.key_dim),
+                             .k_map = map(problem.k, problem.heads, problem.key_dim),
+                             .v_map = map(problem.v, problem.value_heads, problem.value_dim),
+                             .out_map = map(problem.out, problem.value_heads, problem.value_dim)},
+                            params};
+  if (!problem.gate.per_channel) return sm90::launch_mapped<false>(mapped, stream);
   mapped.gate_map = map(problem.g, problem.value_heads, problem.key_dim);
-  launch_mapped<true>(mapped, stream);
+  sm90::launch_mapped<true>(mapped, stream);
 }
 
-}  // namespace foveal::gpu::delta::chunked::sm90
+void launch_sm90(const DeltaProblem& problem, const Call& call) {
+  launch(problem, call, launch_pass);
+}
+
+using enum Needs;
+
+}  // namespace
+
+const Route<DeltaProblem> kSm90{"delta/chunked/sm90",
+                                varlen | activations | channel_decay | state_slots | chunk_states,
+                                fits, launch_sm90};
+
+}  // namespace foveal::gpu::delta::chunked

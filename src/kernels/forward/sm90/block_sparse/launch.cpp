@@ -8,23 +8,27 @@
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
 #include "core/block_pattern.h"
+#include "core/fine_stage.h"
 #include "core/geometry.h"
 #include "core/half.h"
 #include "core/merge_problem.h"
-#include "core/video_problem.h"
+#include "core/trace.h"
 #include "core/views.h"
 #include "foveal/context.h"
 #include "foveal/tensor.h"
 #include "kernels/common/alignment.h"
+#include "kernels/common/audit/sequences.h"
 #include "kernels/common/fp8/sm90/transpose.h"
 #include "kernels/common/mappable_inputs.h"
+#include "kernels/common/route.h"
 #include "kernels/common/scratch.h"
 #include "kernels/common/sm90/key_map.h"
 #include "kernels/forward/sm90/block_sparse/layout.h"
 #include "kernels/forward/sm90/block_sparse/params.h"
 #include "kernels/forward/sm90/block_sparse/steps.h"
+#include "kernels/forward/sm90/dense/launch.h"
 #include "kernels/masks/seen_keys.h"
-#include "kernels/video/fine_stage.h"
+#include "kernels/plan/density.h"
 #include "tile/logit_scale.h"
 
 namespace foveal::gpu::block_sparse {
@@ -38,12 +42,11 @@ constexpr std::array kLaunchers{
 // Times per score, against the dense kernel without a mask; from bsr-16x16 and bsr-4x4.
 constexpr double kGatheredCost = 1.6;
 constexpr double kSharedGatheredCost = 1.15;
-constexpr double kMaskedCost = 1.25;
 
-bool fits(const AttentionProblem& problem, int packed_heads) {
+bool has_room(const AttentionProblem& problem, int packed_heads) {
   return std::max(problem.head_dim, problem.value_dim) <= kLargestHead &&
-         problem.blocks.inner == nullptr && problem.blocks.block_keys <= kMaxBlockKeys &&
-         problem.kv_tokens > 0 && problem.kv_tokens < kMaxKeys && has_layout(problem, packed_heads);
+         problem.blocks.block_keys <= kMaxBlockKeys && problem.kv_tokens > 0 &&
+         problem.kv_tokens < kMaxKeys && has_layout(problem, packed_heads);
 }
 
 // Whether two parts of an item can choose a column whose middle lies between their windows. The
@@ -62,19 +65,23 @@ KeyMaps key_maps(const Rows& rows, const RowsShape& shape) {
 }
 
 // The inputs are mappable.
-void run(const Layout& layout, const CoarseTerm& coarse, int num_sms, const Context& context) {
+void run(const Layout& layout, const CoarseTerm& coarse, const Call& call) {
+  const Context& context = call.context;
   const AttentionProblem& problem = layout.problem;
   const int items = layout.head_items.value() * problem.batch * problem.kv_heads;
   const auto scale = tile::LogitScale::of(problem.options);
-  Params params{
-      .k_maps = key_maps(problem.k, problem.k_shape()),
-      .v_maps = key_maps(problem.v, problem.v_shape()),
-      .layout = layout,
-      .coarse = coarse,
-      .scale = scale,
-      .items = items,
-      .blocks = std::min(items, num_sms),
-      .always_exact = !problem.outputs.normalized() || scale.capped() || scale.outer <= 0};
+  Params params{.k_maps = key_maps(problem.k, problem.k_shape()),
+                .v_maps = key_maps(problem.v, problem.v_shape()),
+                .layout = layout,
+                .coarse = coarse,
+                .scale = scale,
+                .items = items,
+                .blocks = std::min(items, call.target.num_sms),
+                .always_exact = !problem.outputs.normalized() || scale.capped() || scale.outer <= 0,
+                .audited = audit::sequences_of(problem, call.log),
+                .pattern_log = call.log};
+  trace::RouteScope::note_plan({{"packed_heads", layout.packed_heads.value()},
+                                {"tile_parts", layout.groups.front().tile_parts}});
 
   const Rows& out = problem.outputs.out;
   const bool aligned = is_aligned(out, problem.out_shape());
@@ -93,18 +100,19 @@ void run(const Layout& layout, const CoarseTerm& coarse, int num_sms, const Cont
   if (!aligned) copy_rows(target, out, problem.out_shape(), context);
 }
 
-}  // namespace
-
-bool suits(const AttentionProblem& problem, int dense_tokens, int dense_keys, int num_sms) {
-  const int packed_heads = choose_packed_heads(problem);
-  if (!fits(problem, packed_heads)) return false;
+// Whether it should be faster than the dense kernel.
+bool fits(const AttentionProblem& problem, const Target& target) {
   const BlockPattern& blocks = problem.blocks;
+  if (!blocks.present()) return false;
+  const int packed_heads = choose_packed_heads(problem);
+  if (!has_room(problem, packed_heads)) return false;
+  const plan::MaskedTiles dense = dense::masked_tiles(problem, target);
   if (is_fp8(problem.q.dtype) && blocks.block_keys % kGroupKeys != 0) return false;
   const bool fills_dense_tiles =
-      blocks.block_rows % dense_tokens == 0 && blocks.block_keys % dense_keys == 0;
+      blocks.block_rows % dense.tokens == 0 && blocks.block_keys % dense.keys == 0;
   if (fills_dense_tiles && !blocks.key_sizes.present()) return false;
 
-  const Layout layout = make_layout(problem, packed_heads, {}, num_sms);
+  const Layout layout = make_layout(problem, packed_heads, {}, target.num_sms);
   if (windows_leave_gaps(layout)) return false;
   if (fills_dense_tiles) return true;
   const RowGroup& group = layout.groups.front();
@@ -116,24 +124,35 @@ bool suits(const AttentionProblem& problem, int dense_tokens, int dense_keys, in
   const double gathered =
       walked * row_waste * key_waste * std::lerp(kGatheredCost, kSharedGatheredCost, walked);
 
-  const double tile_blocks =
-      blocks_met(std::min(dense_tokens, problem.q_tokens), blocks.block_rows) *
-      blocks_met(dense_keys, blocks.block_keys);
   const double dense_waste =
-      static_cast<double>(round_up(problem.q_tokens, dense_tokens)) / problem.q_tokens;
-  return gathered <=
-         kMaskedCost * dense_waste * (1 - std::pow(1 - density_of(blocks), tile_blocks));
+      static_cast<double>(round_up(problem.q_tokens, dense.tokens)) / problem.q_tokens;
+  return gathered <= dense_waste * dense.cost(problem);
 }
 
-void launch(const AttentionProblem& problem, int num_sms, const Context& context) {
-  run(make_layout(with_mappable_inputs(problem, context), choose_packed_heads(problem), {},
-                  num_sms),
-      {}, num_sms, context);
+void launch(const AttentionProblem& problem, const Call& call) {
+  run(make_layout(with_mappable_inputs(problem, call.context), choose_packed_heads(problem), {},
+                  call.target.num_sms),
+      {}, call);
 }
 
-void launch_video(const VideoProblem& problem, int num_sms, const Context& context) {
-  const FineStage fine = video::prepare_fine_stage(problem, fits(problem.attention, 1), context);
-  run(make_layout(fine.problem, 1, fine.raster, num_sms), fine.coarse, num_sms, context);
+bool fine_stage_fits(const FineStage& fine, const Target& /*target*/) {
+  return has_room(fine.problem, 1);
 }
+
+void launch_fine_stage(const FineStage& fine, const Call& call) {
+  run(make_layout(fine.problem, 1, fine.raster, call.target.num_sms), fine.coarse, call);
+}
+
+using enum Needs;
+
+}  // namespace
+
+const Route<AttentionProblem> kRoute{
+    "forward/sm90/block_sparse",
+    causal | window | q_offset | softcap | sinks | lengths | lse | state | blocks | fp8, fits,
+    launch};
+
+const Route<FineStage> kFineStage{"forward/sm90/block_sparse", blocks | lse | coarse_term,
+                                  fine_stage_fits, launch_fine_stage};
 
 }  // namespace foveal::gpu::block_sparse

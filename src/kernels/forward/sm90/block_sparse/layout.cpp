@@ -2,11 +2,8 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <cstddef>
-#include <cstdint>
 #include <limits>
-#include <numeric>
 #include <span>
 #include <utility>
 
@@ -15,13 +12,14 @@
 #include "core/block_pattern.h"
 #include "core/tiling.h"
 #include "core/views.h"
+#include "kernels/plan/density.h"
+#include "kernels/plan/work.h"
 
 namespace foveal::gpu::block_sparse {
 namespace {
 
-using Count = std::int64_t;
+using plan::Count;
 
-constexpr double kAssumedDensity = 0.25;  // of a map, which only the device can count
 // A tile's start and end, and its steps that are not full, cost as much as this many keys.
 constexpr double kOverheadKeys = 200;
 
@@ -108,33 +106,19 @@ int choose_packed_heads(const AttentionProblem& problem) {
   if (problem.blocks.varies_by_head()) return 1;
   const int group_heads = problem.heads / problem.kv_heads;
   const int tokens = std::min(problem.blocks.block_rows, problem.q_tokens);
-  const auto tiles = [&](int packed) {
-    return Count{group_heads / packed} * ceil_div(tokens, kTileRows / packed);
-  };
-  int best = 1;
-  for (int packed = 2; packed <= std::min(group_heads, kTileRows); ++packed) {
-    if (group_heads % packed == 0 && tiles(packed) < tiles(best)) best = packed;
-  }
-  return best;
-}
-
-double density_of(const BlockPattern& blocks) {
-  if (blocks.keep != nullptr) return kAssumedDensity;
-  const double places =
-      static_cast<double>(blocks.columns) * (blocks.indptr.present() ? blocks.rows : 1);
-  return std::min(blocks.list_length / places, 1.0);
-}
-
-double blocks_met(int tile, int block) {
-  return static_cast<double>(tile + block - std::gcd(tile, block)) / block;
+  // Of equals, the fewest heads.
+  return plan::packed_heads(group_heads, kTileRows, [&](int packed) {
+    return std::pair(Count{group_heads / packed} * ceil_div(tokens, kTileRows / packed), packed);
+  });
 }
 
 double tile_density(const Layout& layout, const RowGroup& group) {
   const BlockPattern& blocks = layout.problem.blocks;
-  if (group.tile_parts == 1) return density_of(blocks);
+  if (group.tile_parts == 1) return plan::density_of(blocks);
   const bool heads_differ = blocks.varies_by_head() && layout.head_groups.value() > 1;
-  const double lists = blocks_met(group.tile_parts, heads_differ ? 1 : group.row_parts.value());
-  return 1 - std::pow(1 - density_of(blocks), lists);
+  const double lists =
+      plan::blocks_met(group.tile_parts, heads_differ ? 1 : group.row_parts.value());
+  return plan::chance_of_any(blocks, lists);
 }
 
 bool has_layout(const AttentionProblem& problem, int packed_heads) {

@@ -140,11 +140,7 @@ bool has_layout(const AttentionProblem& problem, int packed_heads);
 Layout make_layout(const AttentionProblem& problem, int packed_heads, const Tiling& raster,
                    int num_sms);
 
-// The share of the columns that a row of blocks is expected to choose.
-double density_of(const BlockPattern& blocks);
-// The same for a tile, if its rows of blocks choose independently.
+// The share of the columns that a tile is expected to choose, if its rows choose independently.
 double tile_density(const Layout& layout, const RowGroup& group);
-// The mean number of blocks that a tile meets along an axis.
-double blocks_met(int tile, int block);
 
 }  // namespace foveal::gpu::block_sparse

@@ -2,6 +2,8 @@
 
 namespace foveal::gpu::dense {
 
+inline constexpr int kWarpgroupRows = 64;
+
 // What changes the inner loop. Everything else is decided at run time.
 struct Config {
   int head_dim = 0;  // smaller heads are padded with zeros by TMA

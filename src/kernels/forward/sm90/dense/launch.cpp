@@ -4,19 +4,22 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <numeric>
 #include <utility>
 
 #include "arch/sm90/tensor_map.h"
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
-#include "core/merge_problem.h"
+#include "core/paged_problem.h"
+#include "core/trace.h"
 #include "core/views.h"
 #include "foveal/context.h"
 #include "kernels/common/alignment.h"
 #include "kernels/common/audit/sequences.h"
 #include "kernels/common/counter.h"
 #include "kernels/common/fp8/sm90/transpose.h"
-#include "kernels/common/merge.h"
+#include "kernels/common/partials.h"
+#include "kernels/common/route.h"
 #include "kernels/common/scratch.h"
 #include "kernels/common/sm90/clipping_map.h"
 #include "kernels/common/sm90/key_map.h"
@@ -24,8 +27,10 @@
 #include "kernels/forward/sm90/dense/instances.h"
 #include "kernels/forward/sm90/dense/pages.h"
 #include "kernels/forward/sm90/dense/params.h"
+#include "kernels/forward/sm90/dense/plan.h"
 #include "kernels/masks/block_digest.h"
 #include "kernels/masks/summarize.h"
+#include "kernels/plan/density.h"
 #include "tile/key_bits.h"
 #include "tile/logit_scale.h"
 
@@ -82,22 +87,6 @@ tile::KeyBits room_for_page_masks(const PagedBatch& batch, const Context& contex
           .strides = {.batch = row_words}};
 }
 
-// The kernel sees a batch entry's splits as neighbouring batch entries.
-StateStack as_stack(const SoftmaxOutputs& partials, int splits) {
-  StateStack stack{.acc = partials.out,
-                   .row_max = partials.row_max,
-                   .row_sum = partials.row_sum,
-                   .count = splits,
-                   .acc_stride = partials.out.strides.batch,
-                   .row_max_stride = partials.row_max.strides.batch,
-                   .row_sum_stride = partials.row_sum.strides.batch};
-  stack.acc.strides.batch *= splits;
-  stack.row_max.strides.batch *= splits;
-  stack.row_sum.strides.batch *= splits;
-  return stack;
-}
-
-// A launch for each band of query tiles that the digest has room for; usually there is one.
 void launch_bands(Params& params, const Context& context) {
   const Plan whole = params.plan;
   const int query_tiles = params.query_tiles.value();
@@ -105,22 +94,22 @@ void launch_bands(Params& params, const Context& context) {
   const BlockDigest digest(params.problem, whole.block_tokens, whole.packed_heads,
                            ceil_div(whole.blocks, units), context);
   if (whole.dynamic) params.tickets_drawn = digest.counter();
-  for (int first = 0; first < query_tiles; first += digest.band_tiles()) {
-    const int tiles = std::min(digest.band_tiles(), query_tiles - first);
-    params.plan.most_items = units * tiles;
-    params.plan.blocks = std::min(whole.blocks, units * tiles);
-    params.query_tiles = Divisor(tiles);
-    params.tail_units = Divisor(count_tail_units(params.plan, units, tiles));
-    params.first_query_tile = first;
-    params.mask_summary = digest.summarize({first, tiles}, context.stream);
-    kLaunchers.at(whole.config_idx)(params, context.stream);
-  }
+  digest.for_each_band(
+      query_tiles, context.stream, [&](TokenRange band, const tile::MaskSummary& summary) {
+        params.plan.most_items = units * band.count;
+        params.plan.blocks = std::min(whole.blocks, units * band.count);
+        params.query_tiles = Divisor(band.count);
+        params.tail_units = Divisor(count_tail_units(params.plan, units, band.count));
+        params.first_query_tile = band.first;
+        params.mask_summary = summary;
+        kLaunchers.at(whole.config_idx)(params, context.stream);
+      });
 }
 
-}  // namespace
-
-void launch(const AttentionProblem& problem, const Plan& plan, const Context& context,
-            const Pages& pages, const audit::Sequences& audited) {
+// Its outputs are mappable. `exact_maximum` is for a caller who wants a state.
+void launch_items(const AttentionProblem& problem, const Plan& plan, const Pages& pages,
+                  bool exact_maximum, const Call& call) {
+  const Context& context = call.context;
   const int head_groups = problem.heads / plan.packed_heads;
   const int query_tiles = ceil_div(problem.q_tokens, plan.block_tokens);
   Params params{.q_map = {},
@@ -137,21 +126,14 @@ void launch(const AttentionProblem& problem, const Plan& plan, const Context& co
                     plan, std::max(problem.batch, 1) * head_groups * plan.splits, query_tiles)),
                 .ragged_batch = problem.is_ragged() || pages.present(),
                 .scale = tile::LogitScale::of(problem.options),
-                .exact_maximum = !problem.outputs.normalized(),
+                .exact_maximum = exact_maximum,
                 .packed_sequences = pages.present() ? problem.batch : problem.sequence_count(),
                 .pages = pages,
-                .audited = audited};
+                .audited = audit::sequences_of(problem, call.log),
+                .pattern_log = problem.blocks.present() ? call.log : audit::Log{}};
 
-  // The merge kernel also writes the outputs that the attention kernel's wide stores cannot.
   const RowsShape out_shape = problem.out_shape();
-  const bool merged = plan.splits > 1 || !is_mappable(problem.outputs.out, out_shape);
-  SoftmaxOutputs& outputs = params.problem.outputs;
-  if (merged) {
-    RowsShape partials_shape = out_shape;
-    partials_shape.batch *= plan.splits;
-    outputs = scratch_state(context, partials_shape);
-    params.problem.options.sinks = {};
-  }
+  const SoftmaxOutputs& outputs = problem.outputs;
   params.has_row_outputs = outputs.lse.data != nullptr || !outputs.normalized();
 
   const Config& config = kConfigs.at(plan.config_idx);
@@ -185,16 +167,65 @@ void launch(const AttentionProblem& problem, const Plan& plan, const Context& co
   } else {
     kLaunchers.at(plan.config_idx)(params, context.stream);
   }
+}
 
-  if (merged) {
-    const StateStack stack = as_stack(outputs, plan.splits);
-    launch_merge({.device = problem.device,
-                  .shape = out_shape,
-                  .stacks = {&stack, 1},
-                  .sinks = problem.options.sinks,
-                  .outputs = problem.outputs},
-                 context);
-  }
+void launch(const AttentionProblem& problem, const Plan& plan, const Pages& pages,
+            const Call& call) {
+  trace::RouteScope::note_plan({{"packed_heads", plan.packed_heads},
+                                {"splits", plan.splits},
+                                {"dynamic", plan.dynamic ? 1 : 0}});
+  const auto launch_into = [&](const AttentionProblem& target) {
+    launch_items(target, plan, pages, !problem.outputs.normalized(), call);
+  };
+  // The merge kernel also writes the outputs that the attention kernel's wide stores cannot.
+  if (plan.splits == 1 && is_mappable(problem.outputs.out, problem.out_shape()))
+    return launch_into(problem);
+  launch_and_merge(problem, plan.splits, SplitOrder::kWithinEntries, call.context, launch_into);
+}
+
+void launch_dense(const AttentionProblem& problem, const Call& call) {
+  launch(problem, make_plan(problem, call.target.num_sms), {}, call);
+}
+
+using enum Needs;
+
+}  // namespace
+
+const Route<AttentionProblem> kRoute{"forward/sm90/dense",
+                                     causal | window | q_offset | softcap | sinks | lengths | lse |
+                                         state | varlen | mask | bias | blocks | inner | fp8,
+                                     nullptr, launch_dense};
+
+plan::MaskedTiles masked_tiles(const AttentionProblem& problem, const Target& target) {
+  const Plan plan = make_plan(problem, target.num_sms);
+  return {plan.block_tokens, kConfigs.at(plan.config_idx).tile_keys};
+}
+
+bool reads_cache(const AttentionProblem& problem, const PagedBatch& batch) {
+  return batch.page_size() >= Pages::kLeastBoxKeys &&
+         reads_pages(kConfigs.at(choose_config(problem)));
+}
+
+void launch_paged(const AttentionProblem& problem, const PagedBatch& batch, int short_rows,
+                  bool may_split, const Call& call) {
+  const int num_sms = call.target.num_sms;
+  const Plan plan = batch.cu_seqlens_q.present()
+                        ? plan_mixed_batch(problem, short_rows, may_split, num_sms)
+                        : make_plan(problem, num_sms);
+  const int box_keys = std::gcd(batch.page_size(), kConfigs.at(plan.config_idx).tile_keys);
+  launch(problem, plan, {.box_keys = box_keys, .short_rows = short_rows, .batch = batch}, call);
+}
+
+void launch_unions(const AttentionProblem& problem, const PagedBatch& batch, const Unions& unions,
+                   const Call& call) {
+  const int group = problem.heads / problem.kv_heads;
+  launch(problem,
+         {.config_idx = kUnionsConfigIdx,
+          .packed_heads = group,
+          .warpgroup_tokens = kWarpgroupRows / group,
+          .block_tokens = kUnionsConfig.warpgroups * (kWarpgroupRows / group),
+          .blocks = call.target.num_sms},
+         {.box_keys = kListBlockKeys, .batch = batch, .unions = unions}, call);
 }
 
 }  // namespace foveal::gpu::dense

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "core/paged_problem.h"
+#include "kernels/common/unions.h"
 #include "kernels/forward/sm90/dense/config.h"
-#include "kernels/forward/sm90/dense/unions.h"
 
 namespace foveal::gpu::dense {
 

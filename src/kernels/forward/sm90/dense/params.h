@@ -10,6 +10,7 @@
 #include "kernels/common/audit/sequences.h"
 #include "kernels/common/fp8/sm90/transpose.h"
 #include "kernels/forward/sm90/dense/pages.h"
+#include "kernels/plan/work.h"
 #include "tile/key_bits.h"
 #include "tile/logit_scale.h"
 
@@ -34,8 +35,7 @@ struct Plan {
 
 // How many of `units`, each of `query_tiles` items, go in the interleaved tail.
 constexpr int count_tail_units(const Plan& plan, int units, int query_tiles) {
-  const int wanted = plan.uneven ? ceil_div(kTailWaves * plan.blocks, query_tiles) : 1;
-  return wanted < units ? wanted : units;
+  return plan::tail_units(plan.uneven, kTailWaves * plan.blocks, units, query_tiles);
 }
 
 struct Params {

@@ -1,25 +1,23 @@
 #include "kernels/forward/sm90/dense/plan.h"
 
 #include <algorithm>
-#include <cstdint>
-#include <limits>
-#include <string>
 
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
 #include "core/block_pattern.h"
+#include "core/geometry.h"
 #include "core/half.h"
-#include "foveal/error.h"
+#include "kernels/common/block_count.h"
 #include "kernels/forward/sm90/dense/config.h"
 #include "kernels/forward/sm90/dense/instances.h"
 #include "kernels/forward/sm90/dense/params.h"
+#include "kernels/plan/work.h"
 
 namespace foveal::gpu::dense {
 namespace {
 
-using Count = std::int64_t;
+using plan::Count;
 
-constexpr int kWarpgroupRows = 64;
 constexpr int kMaxSplits = 128;
 constexpr int kMaxSplitWaves = 4;  // with more work than this, the last wave matters little
 
@@ -35,49 +33,22 @@ struct Lengths {
 };
 
 Lengths typical_lengths(const AttentionProblem& problem) {
-  const Count sequences = std::max(problem.batch, 1);
-  const auto typical = [&](const IndexVector& offsets, Count tokens) {
-    return offsets.present() ? ceil_div(tokens, sequences) : tokens;
-  };
-  const Count queries = typical(problem.cu_seqlens_q, problem.q_tokens);
+  const Count queries = plan::typical_tokens(problem, problem.cu_seqlens_q, problem.q_tokens);
   const Count window =
       problem.options.window_left + problem.options.window_right + std::min<Count>(queries, 128);
-  return {queries, std::min(typical(problem.cu_seqlens_k, problem.kv_tokens), window)};
-}
-
-// The divisor of the group that needs the fewest tiles; the largest of equals.
-int choose_packed_heads(int group_heads, Count queries, int warpgroups) {
-  int best = 1;
-  Count fewest = std::numeric_limits<Count>::max();
-  for (int packed = 1; packed <= std::min(group_heads, kWarpgroupRows); ++packed) {
-    if (group_heads % packed != 0) continue;
-    const Count tiles =
-        group_heads / packed * ceil_div(queries, Count{warpgroups} * (kWarpgroupRows / packed));
-    if (tiles <= fewest) {
-      best = packed;
-      fewest = tiles;
-    }
-  }
-  return best;
+  return {queries,
+          std::min(plan::typical_tokens(problem, problem.cu_seqlens_k, problem.kv_tokens), window)};
 }
 
 int choose_splits(const AttentionProblem& problem, Count items, Count key_tiles, int blocks) {
-  const Count batch = problem.cu_seqlens_q.present() ? 1 : problem.batch;
-  const auto state_bytes =
-      static_cast<double>(batch * problem.q_tokens * problem.heads) * problem.value_dim * 4;
-  const Count kv_batch = problem.cu_seqlens_k.present() ? 1 : problem.batch;
-  const auto kv_bytes = static_cast<double>(kv_batch * problem.kv_tokens * problem.kv_heads) *
-                        (problem.head_dim + problem.value_dim) * size_of(problem.k.dtype);
-  // The partial states take no more memory than the keys and values.
-  const Count most =
-      std::min({key_tiles, Count{kMaxSplits}, static_cast<Count>(kv_bytes / state_bytes)});
-
-  // Lengths that only the device knows may be far from equal, and then small items balance better.
-  if (problem.kv_lens.present() || problem.cu_seqlens_k.present()) {
-    const Count splits = std::min({kMaxSplitWaves * blocks / items, key_tiles / 8, most});
-    if (splits > 1 && splits * items >= blocks) return static_cast<int>(splits);
+  const plan::Splitting splitting{items, key_tiles,
+                                  std::min<Count>(plan::most_splits(problem), kMaxSplits)};
+  if (plan::has_ragged_keys(problem)) {
+    const int splits = splitting.to_fill(Count{kMaxSplitWaves} * blocks, 8);
+    if (splits > 1 && splits * items >= blocks) return splits;
   }
 
+  const auto state_bytes = static_cast<double>(plan::state_bytes(problem));
   const auto cost = [&](Count splits) {
     const double merge = splits == 1
                              ? 0
@@ -88,7 +59,7 @@ int choose_splits(const AttentionProblem& problem, Count items, Count key_tiles,
   };
   Count best = 1;
   for (Count waves = 1; waves <= kMaxSplitWaves; ++waves) {
-    const Count splits = std::min(waves * blocks / items, most);
+    const Count splits = splitting.to_fill(waves * blocks);
     if (splits > best && cost(splits) < cost(best)) best = splits;
   }
   return static_cast<int>(best);
@@ -123,17 +94,18 @@ int choose_config(const AttentionProblem& problem) {
   return static_cast<int>(found - kConfigs.begin());
 }
 
-Plan make_plan(const AttentionProblem& problem, int config_idx, int num_sms) {
+Plan make_plan(const AttentionProblem& problem, int num_sms) {
+  const int config_idx = choose_config(problem);
   const Config& config = kConfigs.at(config_idx);
   const Lengths lengths = typical_lengths(problem);
-  Plan plan{.config_idx = config_idx,
-            .uneven = has_hidden_costs(problem) || problem.options.window_left < kUnbounded ||
-                      problem.options.window_right < kUnbounded};
+  Plan plan{.config_idx = config_idx, .uneven = has_hidden_costs(problem) || has_window(problem)};
   // Heads with patterns of their own would visit each other's tiles.
   const bool own_patterns = problem.blocks.varies_by_head() && lengths.queries > kWarpgroupRows;
-  plan.packed_heads = own_patterns ? 1
-                                   : choose_packed_heads(problem.heads / problem.kv_heads,
-                                                         lengths.queries, config.warpgroups);
+  const int group = problem.heads / problem.kv_heads;
+  plan.packed_heads = plan::packed_heads(group, own_patterns ? 1 : kWarpgroupRows, [&](int packed) {
+    return group / packed *
+           ceil_div(lengths.queries, Count{config.warpgroups} * (kWarpgroupRows / packed));
+  });
   plan.warpgroup_tokens = kWarpgroupRows / plan.packed_heads;
   plan.block_tokens = plan.warpgroup_tokens * config.warpgroups;
 
@@ -152,16 +124,23 @@ Plan make_plan(const AttentionProblem& problem, int config_idx, int num_sms) {
                 std::min(problem.sequence_count(), problem.q_tokens)
           : problem.batch * ceil_div<Count>(problem.q_tokens, plan.block_tokens);
   const Count most_items = most_tiles * head_groups * plan.splits;
-  if (most_items > std::numeric_limits<int>::max()) {
-    throw Error(ErrorKind::not_implemented,
-                "q has " + std::to_string(most_items) +
-                    " tiles; the GPU takes fewer than 2^31 in one call");
-  }
-  plan.most_items = static_cast<int>(most_items);
+  plan.most_items = block_count(most_items);
   plan.blocks = static_cast<int>(std::min<Count>(most_items, num_sms));
   // The counter costs a launch. A few waves of known lengths are dealt out almost as well.
   plan.dynamic =
       plan.uneven && most_items > Count{has_hidden_costs(problem) ? 1 : kTailWaves} * plan.blocks;
+  return plan;
+}
+
+Plan plan_mixed_batch(AttentionProblem problem, int short_rows, bool may_split, int num_sms) {
+  const int long_requests = std::min(problem.batch, problem.q_tokens / (short_rows + 1));
+  problem.batch = 1;
+  Plan plan = make_plan(problem, num_sms);
+  if (!may_split) plan.splits = 1;
+  const int most_tiles = problem.q_tokens / plan.block_tokens + long_requests;
+  plan.most_items = most_tiles * (problem.heads / plan.packed_heads) * plan.splits;
+  plan.blocks = std::min(plan.most_items, num_sms);
+  plan.dynamic = plan.most_items > plan.blocks;
   return plan;
 }
 

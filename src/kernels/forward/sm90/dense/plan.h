@@ -9,6 +9,9 @@ namespace foveal::gpu::dense {
 // The first entry of kConfigs that can serve the problem.
 int choose_config(const AttentionProblem& problem);
 
-Plan make_plan(const AttentionProblem& problem, int config_idx, int num_sms);
+Plan make_plan(const AttentionProblem& problem, int num_sms);
+
+// Most of a varlen batch's requests may be short, so it is planned as one that has all the rows.
+Plan plan_mixed_batch(AttentionProblem problem, int short_rows, bool may_split, int num_sms);
 
 }  // namespace foveal::gpu::dense

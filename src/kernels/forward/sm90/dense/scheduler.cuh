@@ -14,9 +14,9 @@
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
 #include "core/paged_problem.h"
+#include "kernels/common/unions.h"
 #include "kernels/forward/sm90/dense/params.h"
 #include "kernels/forward/sm90/dense/storage.cuh"
-#include "kernels/forward/sm90/dense/unions.h"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::dense {

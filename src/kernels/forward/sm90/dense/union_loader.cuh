@@ -10,10 +10,10 @@
 #include "arch/sm90/thread.cuh"
 #include "arch/sm90/tma.cuh"
 #include "core/paged_problem.h"
+#include "kernels/common/unions.h"
 #include "kernels/forward/sm90/dense/page_tiles.cuh"
 #include "kernels/forward/sm90/dense/params.h"
 #include "kernels/forward/sm90/dense/storage.cuh"
-#include "kernels/forward/sm90/dense/unions.h"
 #include "tile/ring.cuh"
 #include "tile/warp.cuh"
 

@@ -31,8 +31,6 @@
 
 namespace foveal::gpu::paged::decode::sm80 {
 
-inline constexpr int kMostSharedBytes = 99 * 1024;  // what every GPU since Ampere allows
-
 // The list leads to the table, and the table to the keys. Meanwhile these come from DRAM.
 FOVEAL_DEVICE void prefetch_inputs(const Params& params, const Share& share) {
   constexpr int kColumnsPerThread = 16;

@@ -1,23 +1,23 @@
-#include "kernels/paged/decode/sm80/launch.h"
-
 #include <algorithm>
 #include <bit>
 #include <cstdint>
 #include <limits>
-#include <string>
 
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
 #include "core/half.h"
 #include "core/paged_problem.h"
+#include "core/trace.h"
 #include "core/views.h"
 #include "foveal/context.h"
-#include "foveal/error.h"
 #include "foveal/tensor.h"
-#include "kernels/common/audit/log.h"
+#include "kernels/common/block_count.h"
+#include "kernels/common/route.h"
 #include "kernels/common/scratch.h"
 #include "kernels/paged/decode/sm80/kernels.h"
 #include "kernels/paged/decode/sm80/params.h"
+#include "kernels/paged/launch.h"
+#include "kernels/plan/work.h"
 #include "tile/logit_scale.h"
 
 namespace foveal::gpu::paged::decode::sm80 {
@@ -52,20 +52,21 @@ int choose_tile_rows(const PagedProblem& problem, int num_sms) {
                                                                           : kMostTileRows;
 }
 
-Plan shape_tiles(const PagedProblem& problem, int short_rows, int num_sms) {
+Plan shape_tiles(const PagedProblem& problem, int short_rows, const Target& target) {
   const PagedBatch& batch = problem.batch;
   Plan plan{.short_rows = short_rows, .group = problem.heads / problem.kv_heads};
   plan.group_sets = Divisor(ceil_div(plan.group, kMostTileRows));
   plan.head_sets = Divisor(problem.kv_heads * plan.group_sets.value());
   plan.tile_heads = Divisor(ceil_div(plan.group, plan.group_sets.value()));
   const int request_rows = batch.cu_seqlens_q.present() ? batch.tokens : batch.request_tokens;
-  const int tile_rows = choose_tile_rows(problem, num_sms);
+  const int tile_rows = choose_tile_rows(problem, target.num_sms);
   plan.tile_tokens =
       std::min({std::max(tile_rows / plan.tile_heads.value(), 1), request_rows, short_rows,
                 problem.lists.present() ? kMostListTokens : kMostTileRows});
   plan.stage_keys = stage_keys(padded_head_dim(problem) * size_of(problem.k.rows.dtype));
   plan.most_stages = most_stages(problem, plan.stage_keys);
-  plan.wave_items = std::max(num_sms * kBlocksPerSm / plan.head_sets.value(), 1);
+  const int resident = target.resident_blocks(kMostSharedBytes, kBlocksPerSm);
+  plan.wave_items = std::max(target.num_sms * resident / plan.head_sets.value(), 1);
   return plan;
 }
 
@@ -89,7 +90,7 @@ void split_evenly(Plan& plan, const PagedBatch& batch, int num_sms) {
   const bool saturates = plan.tile_rows() <= kMostTileRows / kWarps &&
                          tiles >= kSaturatingShare * num_sms / plan.head_sets.value();
   const int splits =
-      saturates ? 1 : std::max(std::min(plan.wave_items / tiles, plan.most_stages), 1);
+      saturates ? 1 : plan::Splitting{tiles, plan.most_stages}.to_fill(plan.wave_items);
   plan.request_tiles = Divisor(tiles / batch.requests);
   plan.splits = Divisor(splits);
   plan.split_share = Item::share_of(splits);
@@ -110,29 +111,18 @@ void bound_splits(Plan& plan, const PagedBatch& batch) {
   plan.items = tiles + std::max(plan.partials - 1, 0);
 }
 
-void require_grid(const Plan& plan) {
-  const std::int64_t blocks = std::int64_t{plan.items} * plan.head_sets.value();
-  if (blocks <= std::numeric_limits<int>::max()) return;
-  throw Error(ErrorKind::not_implemented, "q's tokens and heads need " + std::to_string(blocks) +
-                                              " blocks; the GPU takes fewer than 2^31 in one call");
-}
-
-bool varies(const Scales& scales) {
-  return scales.data != nullptr && (scales.strides.batch != 0 || scales.strides.token != 0);
-}
-
-}  // namespace
-
-void launch(const PagedProblem& problem, int short_rows, int num_sms, const audit::Log& log,
-            const Context& context) {
+// Serves the requests that have at most `short_rows` rows, and the rows of padding.
+void launch_up_to(int short_rows, const PagedProblem& problem, const Call& call) {
+  const Context& context = call.context;
+  const int num_sms = call.target.num_sms;
   Params params{.problem = problem,
-                .plan = shape_tiles(problem, short_rows, num_sms),
+                .plan = shape_tiles(problem, short_rows, call.target),
                 .scale = tile::LogitScale::of(problem.options),
                 .list_length = Divisor(std::max(problem.lists.length, 1)),
                 .window_left = static_cast<int>(std::min<std::int64_t>(
                     problem.options.window_left, std::numeric_limits<int>::max())),
-                .scales_vary = varies(problem.k.scale) || varies(problem.v.scale),
-                .log = log};
+                .scales_vary = problem.k.scale.vary() || problem.v.scale.vary(),
+                .log = call.log};
   Plan& plan = params.plan;
   const bool regular = is_regular(problem, plan);
   if (regular) {
@@ -140,7 +130,9 @@ void launch(const PagedProblem& problem, int short_rows, int num_sms, const audi
   } else {
     bound_splits(plan, problem.batch);
   }
-  require_grid(plan);
+  block_count(std::int64_t{plan.items} * plan.head_sets.value());
+  trace::RouteScope::note_plan(
+      {{"tile_tokens", plan.tile_tokens}, {"most_partials", plan.partials}});
   if (plan.split_tiles > 0) {
     const std::int64_t rows =
         std::int64_t{plan.partials} * plan.head_sets.value() * plan.tile_rows();
@@ -164,5 +156,22 @@ void launch(const PagedProblem& problem, int short_rows, int num_sms, const audi
   }
   if (plan.split_tiles > 0) launch_merge(params, num_sms, context.stream);
 }
+
+void launch(const PagedProblem& problem, const Call& call) {
+  launch_up_to(problem.batch.tokens, problem, call);
+}
+
+void launch_short(const PagedProblem& problem, const Call& call) {
+  if (problem.batch.cu_seqlens_q.present()) launch_up_to(kShortRows, problem, call);
+}
+
+using enum Needs;
+constexpr Needs kCovers =
+    causal | softcap | sinks | lse | keep_padding | window | varlen | prefix_lens | lists | fp8;
+
+}  // namespace
+
+const Route<PagedProblem> kRoute{"paged/decode/sm80", kCovers, nullptr, launch};
+const Route<PagedProblem> kShortRequests{"paged/decode/sm80", kCovers, nullptr, launch_short};
 
 }  // namespace foveal::gpu::paged::decode::sm80

@@ -18,6 +18,7 @@ namespace foveal::gpu::paged::decode::sm80 {
 inline constexpr int kWarps = 4;
 inline constexpr int kThreads = 32 * kWarps;
 inline constexpr int kBlocksPerSm = 2;
+inline constexpr int kMostSharedBytes = 99 * 1024;
 inline constexpr int kMostTileRows = 16 * kWarps;
 inline constexpr int kMostListTokens = 8;  // in a tile: each has a bit beside a block's number
 inline constexpr int kMostStageBytes = 32 * 1024;

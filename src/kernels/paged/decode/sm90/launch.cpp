@@ -1,5 +1,4 @@
-#include "kernels/paged/decode/sm90/launch.h"
-
+// Decode with lists, for requests of a single token: one launch, and no scratch memory.
 #include <algorithm>
 #include <cstdint>
 #include <initializer_list>
@@ -14,8 +13,9 @@
 #include "core/views.h"
 #include "foveal/tensor.h"
 #include "kernels/common/alignment.h"
-#include "kernels/common/audit/log.h"
+#include "kernels/common/route.h"
 #include "kernels/paged/decode/sm90/params.h"
+#include "kernels/paged/launch.h"
 #include "tile/logit_scale.h"
 
 namespace foveal::gpu::paged::decode::sm90 {
@@ -82,16 +82,13 @@ int choose_slots(int blocks, int cluster_blocks, int entries, int num_sms) {
   return blocks <= places ? std::min(ceil_div(entries, cluster_blocks), kMostSlots) : 1;
 }
 
-}  // namespace
-
-bool suits(const PagedProblem& problem) {
+bool fits(const PagedProblem& problem, const Target& /*target*/) {
   const PagedBatch& batch = problem.batch;
   const BlockLists& lists = problem.lists;
-  const bool single_tokens = !batch.cu_seqlens_q.present() && !batch.prefix_lens.present() &&
-                             batch.request_tokens == 1 && batch.tokens == batch.requests;
+  const bool single_tokens = batch.request_tokens == 1 && batch.tokens == batch.requests;
   return single_tokens && batch.pages > 0 && lists.length > 0 && lists.length <= kMostEntries &&
          problem.heads <= std::int64_t{problem.kv_heads} * kMostRows &&
-         problem.head_dim <= kLargeHead && size_of(problem.k.rows.dtype) == 2 &&
+         problem.head_dim <= kLargeHead &&
          std::in_range<int>(std::int64_t{batch.tokens} * problem.kv_heads) &&
          is_narrow(batch.seq_lens, {{batch.requests, batch.seq_lens.stride}}) &&
          is_narrow(batch.table, {{batch.requests, batch.table_stride},
@@ -101,7 +98,8 @@ bool suits(const PagedProblem& problem) {
                                    {lists.length, lists.entries.stride}});
 }
 
-void launch(const PagedProblem& problem, int num_sms, const audit::Log& log, void* stream) {
+void launch(const PagedProblem& problem, const Call& call) {
+  const int num_sms = call.target.num_sms;
   const int clusters = problem.batch.tokens * problem.kv_heads;
   const int entries = problem.lists.length;
   const int shift = choose_cluster_shift(clusters, entries, num_sms);
@@ -117,10 +115,18 @@ void launch(const PagedProblem& problem, int num_sms, const audit::Log& log, voi
                  .out = problem.outputs.out,
                  .lse = problem.outputs.lse,
                  .sinks = problem.options.sinks,
-                 .log = log,
+                 .log = call.log,
                  .k_map = step_map(problem, problem.k.rows),
                  .v_map = step_map(problem, problem.v.rows)},
-                blocks, stream);
+                blocks, call.context.stream);
 }
+
+using enum Needs;
+
+}  // namespace
+
+const Route<PagedProblem> kRoute{"paged/decode/sm90",
+                                 causal | softcap | sinks | lse | keep_padding | window | lists,
+                                 fits, launch};
 
 }  // namespace foveal::gpu::paged::decode::sm90

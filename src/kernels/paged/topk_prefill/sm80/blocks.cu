@@ -116,7 +116,7 @@ void block_kernel(const FOVEAL_GRID_CONSTANT BlockParams params) {
 
 template <class T, int HeadDim>
 void launch_kernel(const BlockParams& params, void* stream) {
-  static_assert(sizeof(Storage<T, HeadDim>) <= 80 * 1024, "two blocks must fit an A100");
+  static_assert(sizeof(Storage<T, HeadDim>) <= kMostSharedBytes);
   arch::launch<block_kernel<T, HeadDim>>({.blocks = params.blocks.value(),
                                           .threads = kThreads,
                                           .shared_bytes = sizeof(Storage<T, HeadDim>),

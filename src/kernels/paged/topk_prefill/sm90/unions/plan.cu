@@ -11,8 +11,8 @@
 #include "core/arithmetic.h"
 #include "core/paged_problem.h"
 #include "kernels/common/token_owner.cuh"
-#include "kernels/forward/sm90/dense/unions.h"
-#include "kernels/paged/topk_prefill/sm90/unions/params.h"
+#include "kernels/common/unions.h"
+#include "kernels/paged/topk_prefill/union_params.h"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::paged::unions {

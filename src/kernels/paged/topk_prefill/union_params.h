@@ -3,7 +3,7 @@
 
 #include "core/arithmetic.h"
 #include "core/paged_problem.h"
-#include "kernels/forward/sm90/dense/unions.h"
+#include "kernels/common/unions.h"
 
 namespace foveal::gpu::paged::unions {
 

@@ -1,0 +1,45 @@
+#include <array>
+
+#include "core/attention_problem.h"
+#include "kernels/backward/launch.h"
+#include "kernels/common/route.h"
+#include "kernels/delta/launch.h"
+#include "kernels/dispatch/routes.h"
+#include "kernels/forward/sm80/launch.h"
+#include "kernels/forward/sm90/block_sparse/launch.h"
+#include "kernels/forward/sm90/dense/launch.h"
+#include "kernels/indexer/launch.h"
+#include "kernels/paged/launch.h"
+
+namespace foveal::gpu {
+namespace {
+
+// The portable kernel gathers what the block-sparse one cannot, such as inner masks. But here it
+// must beat a dense kernel that is about this many times as fast as its own.
+constexpr double kDenseSpeed = 2.1;
+
+bool gather_fits(const AttentionProblem& problem, const Target& target) {
+  return problem.blocks.present() &&
+         forward::sm80::gathers_faster(problem, dense::masked_tiles(problem, target), kDenseSpeed);
+}
+
+const Route<AttentionProblem> kGather = forward::sm80::kGather.with(gather_fits);
+
+constexpr std::array kAttention{&block_sparse::kRoute, &kGather, &dense::kRoute};
+constexpr std::array kFineStage{&block_sparse::kFineStage, &forward::sm80::kFineStage};
+constexpr std::array kBackward{&backward::sm90::kOnePass, &backward::sm90::kTwoPass,
+                               &backward::sm80::kRoute};
+constexpr std::array kPaged{&paged::decode::sm90::kRoute, &paged::topk_prefill::kUnions,
+                            &paged::topk_prefill::kSm90,  &paged::topk_prefill::kSm80,
+                            &paged::prefill::kSm90,       &paged::prefill::kSm80,
+                            &paged::decode::sm80::kRoute};
+constexpr std::array kIndexer{&indexer::kRank, &indexer::kFp32, &indexer::kSm90};
+constexpr std::array kDelta{&delta::chunked::kSm90, &delta::kRecurrent};
+
+constexpr Routes kRoutes{kAttention, kFineStage, kBackward, kPaged, kIndexer, kDelta};
+
+}  // namespace
+
+const Routes& hopper_routes() { return kRoutes; }
+
+}  // namespace foveal::gpu
