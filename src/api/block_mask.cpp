@@ -220,6 +220,7 @@ BlockPattern pattern_of(const BlockMask& mask, const AttentionProblem& problem,
     const Argument sizes = outputs.input({"kv_block_sizes"}, *mask.kv_block_sizes, kIndexTypes);
     sizes.require_shape({pattern.columns}, "one size for each column of blocks");
     pattern.key_sizes = sizes.index_vector();
+    pattern.most_key_size = mask.block_keys;
   }
   return pattern;
 }
@@ -243,7 +244,7 @@ void check_block_values(const BlockMask& mask, const BlockPattern& pattern,
                 pattern, reader);
   }
   reader.vector("kv_block_sizes", pattern.key_sizes, pattern.columns)
-      .require_sizes(mask.block_keys, "the keys in a block");
+      .require_sizes(pattern.most_key_size, "the keys in a block");
 }
 
 }  // namespace foveal::api

@@ -42,6 +42,7 @@ struct BlockPattern {
   int inner_count = 0;
 
   IndexVector key_sizes{};
+  std::int64_t most_key_size = 0;  // the block as given, which may exceed `block_keys`
 
   [[nodiscard]] constexpr bool present() const { return block_rows > 0; }
 

@@ -1,4 +1,4 @@
-"""Heads that leave a whole TMA box of a tile empty. On an H100 such a box can touch other memory."""
+"""Heads that leave a whole TMA box of a tile empty, for which an H100 may read other memory."""
 
 import numpy as np
 import pytest

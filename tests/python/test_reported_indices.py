@@ -136,7 +136,7 @@ def test_a_size_is_held_to_the_block_as_given(kernels):
     attend(1000)
     foveal.raise_pending_errors()
     with reports("attention", "kv_block_sizes"):
-        attend(-1)
+        attend(1001)
 
 
 def test_queries_without_heads_keep_their_offsets(kernels):

@@ -69,10 +69,7 @@ FOVEAL_DEVICE void check_pattern(const AttentionProblem& problem, const Log& log
   const BlockPattern& pattern = problem.blocks;
   if (pattern.indptr.present()) check_bsr(pattern, log, team);
   check_block_lists(problem, Fault::indices, log, team);
-  // A block that covers all keys may have been given as a larger one.
-  const std::int64_t most =
-      pattern.block_keys < problem.kv_tokens ? pattern.block_keys : kUnbounded;
-  log.record_if(finds_bad_size(pattern.key_sizes, pattern.columns, most, team),
+  log.record_if(finds_bad_size(pattern.key_sizes, pattern.columns, pattern.most_key_size, team),
                 Fault::kv_block_sizes);
 }
 

@@ -20,6 +20,7 @@
 #include <type_traits>
 
 #include "arch/launch.cuh"
+#include "arch/sm80/overlap.cuh"
 #include "arch/sm80/thread.cuh"
 #include "arch/sm90/barrier.cuh"
 #include "arch/sm90/thread.cuh"
@@ -51,6 +52,7 @@ void attention_kernel(const FOVEAL_GRID_CONSTANT Params params) {
     arch::publish_barriers();
   }
   arch::sync_block();
+  arch::allow_next_kernel();
 
   const int warp = tile::warp_index();
   if (warp < tile::kWarpgroupWarps) {
