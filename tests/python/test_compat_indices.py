@@ -8,7 +8,6 @@ import foveal
 from torch_support import gaussians, integers, on_each_device, torch
 
 # isort: split
-from foveal._operation import TORCH_OPS
 from foveal.compat import _indices, fastvideo_kernel, flash_attn, flashinfer, sglang
 from foveal.compat.fastvideo_kernel.triton_kernels.fused_compress_topk import fused_block_mean
 from foveal.compat.fastvideo_kernel.triton_kernels.index import invert_indices
@@ -19,7 +18,7 @@ def check_as_on_a_gpu(monkeypatch):
         return ((values < 0) | (values > largest)).any()
 
     monkeypatch.setattr(_indices, "is_readable", lambda _: False)
-    monkeypatch.setitem(TORCH_OPS, "require_range", flag)
+    monkeypatch.setattr(_indices, "_require_range_in_graph", flag)
 
 
 @pytest.fixture

@@ -99,9 +99,11 @@ def compare_entries(name: str, actual: Any, wanted: Floats, before: Any, bound: 
     return compare_values(name, values, np.where(np.expand_dims(kept, inner), 0, wanted), bound)
 
 
-def compare_values(name: str, actual: Floats, wanted: Floats, bound: float) -> float:
-    """Checks an array whose rows must be exactly zero wherever the reference's are."""
-    live = wanted.any(axis=-1)
+def compare_values(
+    name: str, actual: Floats, wanted: Floats, bound: float, computed: Any = False
+) -> float:
+    """Rows must be exactly zero wherever the reference's are, unless they are `computed`."""
+    live = wanted.any(axis=-1) | computed
     _require_empty_rows(name, actual, ~live)
     return _require_rows(name, actual, wanted, live, bound) if live.any() else 0.0
 

@@ -96,7 +96,9 @@ class DeltaCase(Case):
         out_bound, state_bound = self.bounds or (DELTA_BOUNDS[self.dtype],) * 2
         out_bound = max(out_bound, DELTA_BOUNDS[self.out_dtype or self.dtype])
         out, wanted = reference.to_numpy(results.pop("out")), self._spread("out", expected["out"])
-        error = compare_values("out", out, wanted, out_bound)
+        # After a reset, a token's one product can cancel exactly. Rows of no sequence hold NaN.
+        owned = ~np.isnan(reference.to_numpy(arrays["v"])[..., 0])
+        error = compare_values("out", out, wanted, out_bound, owned)
         if self.steady:
             _require_steady(out, wanted)
         for name, values in results.items():

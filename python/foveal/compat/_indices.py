@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-from foveal._operation import TORCH_OPS
-from foveal._torch.registry import define
 from foveal._tracing import is_traced
 
 
@@ -36,7 +34,7 @@ class IndexCheck:
             return values
         safe = values.clamp(0, largest)
         if values.is_cpu:
-            failed = TORCH_OPS["require_range"](name, values, largest)
+            failed = _require_range_in_graph(name, values, largest)
         else:
             failed = (safe != values).any()
         self.failed = failed if self.failed is None else self.failed | failed
@@ -50,15 +48,11 @@ def _false(_name: str, values: Tensor, _largest: int) -> Tensor:
     return values.new_zeros((), dtype=torch.bool)
 
 
+@torch.library.custom_op("foveal::require_range", mutates_args=())
 def _require_range_in_graph(name: str, values: Tensor, largest: int) -> Tensor:
     """What uses the result comes after the check, however a compiler orders the graph."""
     require_range(name, values, largest)
     return _false(name, values, largest)
 
 
-define(
-    "require_range",
-    "(str name, Tensor values, SymInt largest) -> Tensor",
-    _require_range_in_graph,
-    _false,
-)
+_require_range_in_graph.register_fake(_false)
