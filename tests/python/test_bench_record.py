@@ -1,99 +1,84 @@
-"""The recorded results, and the chart and tables that are drawn from them."""
+"""The recorded results, and the chart and tables that tools/record.py draws from them."""
 
+import importlib
 import json
-from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
 
-from foveal import bench  # noqa: E402
-from foveal.bench import cli, dense, machine, record, tables  # noqa: E402
-from foveal.bench.case import OURS, Measurement, Result  # noqa: E402
+from foveal.bench import cli, report
+from foveal.bench.case import OURS, Case, Measurement, Result
 
-DOCS = Path(__file__).parents[2] / "docs"
-PAGE = "Before.\n" + "".join(
+PAGE = "".join(
     f"<!-- results: {wanted} -->\nstale\n<!-- end of results -->\nAfter.\n"
-    for wanted in ("hardware", "^(cpu|dense)-", "missed")
+    for wanted in ("hardware", "^dense-", "summary", "losses", "sweeps", "worst_of_sweeps")
 )
-SVG = "{http://www.w3.org/2000/svg}"
 
 
 @pytest.fixture
-def path(tmp_path):
-    (tmp_path / "performance.md").write_text(PAGE)
-    return tmp_path / "results.json"
+def record(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "tools")
+    return importlib.import_module("record")
 
 
-def run(path, gpu, times):
-    """`times` has our microseconds and FlashAttention-3's for each case."""
+def output(folder, gpu, times, family=None):
+    """`times` has our microseconds and a peer's for each case."""
     cases = []
     for name, pair in times.items():
-        pairs = zip((OURS, "FlashAttention-3"), pair, strict=False)
-        result = Result([Measurement(who, seconds=time * 1e-6) for who, time in pairs])
-        cases.append(replace(cli.select(cli.CASES, name)[0], run=lambda _, result=result: result))
-    assert cli.run(cases, machine.Machine("2", 1, gpu), 1, False, path) == 0
+        pairs = zip((OURS, "rival"), pair, strict=False)
+        result = Result([Measurement(who, seconds=t * 1e-6, route="road") for who, t in pairs])
+        cases.append(report.case_record(Case(name, "shape", None), result, None))
+    sweeps = [report.sweep_record(family, 7, cases, ["later"])] if family else []
+    machine = {"gpu": gpu, "cpu_threads": 1, "torch_version": "2"}
+    (path := folder / gpu).write_text(
+        json.dumps({"machine": machine, "sweeps": sweeps, "cases": cases})
+    )
+    return str(path)
 
 
-def chart_of(path):
-    return ElementTree.parse(path.with_name(record.CHART_NAME)).getroot()
+def test_the_docs_match_their_record(record):
+    drawn = record.drawn(record.RECORD, record.read(record.RECORD))
+    stale = [file.name for file, text in drawn.items() if file.read_text() != text]
+    assert not stale, "run python tools/record.py"
+    headlines = {name for labels in record.record_chart.HEADLINES.values() for name in labels}
+    assert headlines <= {case.name for case in cli.CASES}
 
 
-def test_the_docs_match_their_record():
-    path = DOCS / "results.json"
-    if not path.exists():
-        assert not (DOCS / record.CHART_NAME).exists()
-        assert not any(tables.MARKERS.search(page.read_text()) for page in DOCS.glob("*.md"))
-        return
-    stale = [file.name for file, text in record.drawn(path).items() if file.read_text() != text]
-    assert not stale, "run python -m foveal bench --record docs/results.json --merge"
-
-
-def test_a_cpu_run_is_recorded_and_drawn(path, monkeypatch, capsys):
-    small = dense.case("cpu-fp32", replace(dense.CPU, tokens=64), "cpu")
-    monkeypatch.setattr(cli, "CASES", [small])
-    assert bench.main(["--json", "--rounds", "1", "--record", str(path)]) == 0
-    (measured,) = json.loads(capsys.readouterr().out)["cases"]
-    (recorded_run,) = record.read(path)
-    (recorded,) = recorded_run["cases"]
-    assert recorded["speedup"] == pytest.approx(measured["speedup"], rel=1e-4)
-    page = path.with_name("performance.md").read_text()
-    assert tables.figure(recorded["speedup"]) in page
-    assert machine.cpu_name() in page
-    assert f"{recorded['speedup']:.2f}" in "".join(chart_of(path).itertext())
-    assert all(file.read_text() == text for file, text in record.drawn(path).items())
-
-
-def test_a_later_run_replaces_its_own_cases_alone(path):
-    run(path, "gone", {"dense-d128": (1, 9)})
-    run(path, "A & B", {"dense-d128": (100, 300), "dense-short-causal": (10, 20)})
-    other = path.with_name("other.json")
-    run(other, "C", {"dense-short-causal": (10, 5), "dense-d64": (10, 8), "gdn": (7,)})
-    assert bench.main(["--record", str(path), "--merge", str(other)]) == 0
+def test_a_later_run_replaces_its_own_cases_and_sweeps_alone(record, tmp_path):
+    (page := tmp_path / "page.md").write_text(PAGE)
+    path = tmp_path / "results.json"
+    for run in (
+        ("gone", {"dense-d128": (1, 9)}),
+        ("old sweep", {"paged/a/0": (1, 1), "paged/b/0": (1, 1)}, "paged"),
+        ("A & B", {"dense-d128": (100, 800), "dense-short-causal": (10, 20)}),
+        ("C", {"dense-short-causal": (10, 5), "gdn": (7,)}),
+        ("D", {"paged/a/0": (1, 9), "paged/a/1": (4, 1)}, "paged"),
+        ("part of a sweep", {"paged/a/0": (1, 1)}),
+    ):
+        record.main([output(tmp_path, *run), "--into", str(path)])
 
     runs = {each["machine"]["gpu"]: len(each["cases"]) for each in record.read(path)}
-    assert runs == {"A & B": 1, "C": 3}
-    before, results, missed, _ = path.with_name("performance.md").read_text().split("After.\n")
-    assert before.startswith("Before.\n<!-- results: hardware -->\n\n- A & B, ")
-    assert "| Case | Shape | foveal | FlashAttention-3 | Speed-up | Floor |" in results
-    assert "8192 tokens | 100 | 300 | 3.00 | 0.95 |" in results
-    assert "8192 tokens | 10.0 | 8.00 | **0.800** | **0.95** |" in missed
-    assert "dense-d128" not in missed
-    faster, slower = chart_of(path).iter(f"{SVG}rect")
-    assert float(faster.get("width")) / float(slower.get("width")) == pytest.approx(6, rel=0.01)
-    assert faster.get("fill") != slower.get("fill")
-
-
-def test_every_headline_is_a_case():
-    names = {name for labels in record.chart.HEADLINES.values() for name in labels}
-    assert names <= {case.name for case in cli.CASES}
+    assert runs == {"A & B": 1, "C": 2, "D": 2}
+    hardware, results, summary, losses, sweeps, worst, _ = page.read_text().split("After.\n")
+    assert hardware.startswith("<!-- results: hardware -->\n\n- A & B, ")
+    assert "| `dense-d128` | shape | 100 | 800 | 8.00 |" in results
+    assert "| Dense attention | 2 | 2.00 | 0.500 | 8.00 |" in summary
+    assert "| `dense-short-causal` | shape | rival | **0.500** |" in losses
+    assert "dense-d128" not in losses
+    assert "| paged | 7 | 2 | 1.50 | 1 of 2 | 0.250 on `paged/a/1` | later |" in sweeps
+    assert "| **0.250** | road |" in worst
+    bars = list(ElementTree.parse(tmp_path / "speedups.svg").iterfind(".//{*}rect"))
+    widths = [float(bar.get("width")) / float(bars[1].get("width")) * 8 for bar in bars]
+    assert widths == pytest.approx([1.5, 8, 0.5], rel=0.01)
+    assert bars[1].get("fill") != bars[2].get("fill")
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"runs": [{}]}', '{"machine": 1, "cases": [2]}'])
-def test_a_file_that_is_no_record_is_refused_and_kept(path, text):
-    path.write_text(text)
+def test_a_file_that_is_no_record_is_refused_and_kept(record, tmp_path, text):
+    (path := tmp_path / "results.json").write_text(text)
     with pytest.raises(SystemExit, match="must be a record"):
-        run(path, "card", {"dense-d128": (1, 2)})
+        record.main([output(tmp_path, "card", {"gdn": (1, 2)}), "--into", str(path)])
     assert path.read_text() == text

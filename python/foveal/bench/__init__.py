@@ -1,7 +1,7 @@
-"""The benchmark: `python -m foveal bench [pattern] [--json]`. It needs PyTorch.
+"""The benchmark: `python -m foveal bench [pattern] [--sweep FAMILY] [--json]`. It needs PyTorch.
 
-To add a family of operations, write a module that builds a `Workload` for each of its cases, as
-`dense` does, and list its `CASES` in `cli`.
+An operation has three modules: its problem (shape, inputs, cost and fp64 answer), its contenders,
+and its named cases. `sweeps` draws further shapes for the same problems.
 """
 
 import importlib.util

@@ -5,28 +5,30 @@ autograd's walk of the graph that it recorded.
 """
 
 import copy
-import importlib
-import importlib.util
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import ModuleType
+from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend
+from torch import Tensor
 
 import foveal
 from foveal.bench import dense_contenders, video_contenders
-from foveal.bench.backward_problem import TOLERANCES, Dense, Video
-from foveal.bench.case import OURS, OURS_DETERMINISTIC, Call, Workload
-from foveal.bench.harness import prepare_calls
+from foveal.bench.backward_problem import Dense, Video
+from foveal.bench.case import OURS, OURS_DETERMINISTIC, Call, Contender, Workload
 
 
 def our_dense(deterministic: bool, problem: Dense) -> Call:
-    forward = problem.forward
-    inputs, causal = (forward.q, forward.k, forward.v), forward.shape.causal
-    results = foveal.attention(*inputs, causal=causal, return_lse=True)
-    backward = partial(foveal.attention_backward, problem.d_out, *inputs, *results, causal=causal)
-    return lambda: backward(deterministic=deterministic)[:3]
+    forward, options = problem.forward, dense_contenders.our_options(problem.forward)
+    attend = partial(foveal.attention, return_lse=True, **options)
+    results = dense_contenders.in_layout(forward, attend)()
+
+    def backward(q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, *saved: Tensor) -> object:
+        inputs = (d_out, q, k, v, *saved)
+        return foveal.attention_backward(*inputs, deterministic=deterministic, **options)[:3]
+
+    return dense_contenders.in_layout(forward, backward, problem.d_out, *results)
 
 
 def our_video(deterministic: bool, problem: Video) -> Call:
@@ -50,18 +52,24 @@ def our_video(deterministic: bool, problem: Video) -> Call:
     return lambda: fine(deterministic=deterministic)[:3]
 
 
-def _leaves(tensors: Sequence[torch.Tensor] | torch.Tensor) -> list[torch.Tensor]:
+def _leaves(tensors: Sequence[Tensor] | Tensor) -> list[Tensor]:
     return [x.detach().requires_grad_() for x in tensors]
 
 
-def _autograd(out: torch.Tensor, leaves: Sequence[torch.Tensor], d_out: torch.Tensor) -> Call:
+def _autograd(out: Tensor, leaves: Sequence[Tensor], d_out: Tensor) -> Call:
     return partial(torch.autograd.grad, out, leaves, d_out, retain_graph=True)
 
 
-def dense_peer(contender: dense_contenders.Contender, problem: Dense) -> Call:
+def recorded(contender: Contender, problem: Dense) -> tuple[Call, list[Tensor]]:
+    """A forward call that autograd records, and its inputs."""
     forward = copy.copy(problem.forward)
     forward.q, forward.k, forward.v = leaves = _leaves([forward.q, forward.k, forward.v])
-    return _autograd(contender(forward)(), leaves, problem.d_out)
+    return contender(forward), leaves
+
+
+def dense_peer(contender: Contender, problem: Dense) -> Call:
+    call, leaves = recorded(contender, problem)
+    return _autograd(call(), leaves, problem.d_out)
 
 
 def fastvideo(package: ModuleType, problem: Video) -> Call:
@@ -75,7 +83,7 @@ def fastvideo(package: ModuleType, problem: Video) -> Call:
 
     real_slots, tile_order = forward.slots.sort()
 
-    def tiled(x: torch.Tensor) -> torch.Tensor:
+    def tiled(x: Tensor) -> Tensor:
         padded = x.new_zeros(1, shape.tiles * shape.volume, shape.heads, shape.head_dim)
         padded[:, real_slots] = x[:, tile_order]
         return padded.transpose(1, 2).contiguous()
@@ -86,41 +94,16 @@ def fastvideo(package: ModuleType, problem: Video) -> Call:
     return _autograd(out.transpose(1, 2)[:, forward.slots], leaves, problem.d_out)
 
 
-def fastvideo_back_end(triton: bool, problem: Video) -> Call:
-    """The forward call's back end is the backward's too."""
-    package = video_contenders.load_fastvideo(triton)
-    video_contenders.choose_fastvideo_back_end(triton)
-    return fastvideo(package, problem)
+def _both_modes(ours: Callable[[bool, Any], Call]) -> dict[str, Contender]:
+    return {OURS: partial(ours, False), OURS_DETERMINISTIC: partial(ours, True)}
 
 
 def dense_workload(problem: Dense) -> Workload:
-    peers: dict[str, dense_contenders.Contender] = {"PyTorch": partial(dense_contenders.sdpa, None)}
-    if problem.forward.device == "cuda":
-        peers = {
-            "PyTorch cuDNN": partial(dense_contenders.sdpa, SDPBackend.CUDNN_ATTENTION),
-            "PyTorch flash": partial(dense_contenders.sdpa, SDPBackend.FLASH_ATTENTION),
-        }
-        if (fa3 := dense_contenders.installed_fa3()) == "flash_attn_interface":  # it has a backward
-            peers["FlashAttention-3"] = partial(dense_contenders.flash_attention_3, fa3)
-    contenders: dict[str, Callable[[Dense], Call]] = {
-        OURS: partial(our_dense, False),
-        OURS_DETERMINISTIC: partial(our_dense, True),
-        **{name: partial(dense_peer, peer) for name, peer in peers.items()},
-    }
-    return _workload(prepare_calls(contenders, problem), problem)
+    forward_peers = dense_contenders.peers(problem.forward, backward=True)
+    peers = {name: partial(dense_peer, peer) for name, peer in forward_peers.items()}
+    return Workload(problem, _both_modes(our_dense) | peers)
 
 
 def video_workload(problem: Video) -> Workload:
-    contenders: dict[str, Callable[[Video], Call]] = {
-        OURS: partial(our_video, False),
-        OURS_DETERMINISTIC: partial(our_video, True),
-    }
-    if problem.forward.device == "cuda" and importlib.util.find_spec(video_contenders.FASTVIDEO):
-        contenders["FastVideo TK"] = partial(fastvideo_back_end, False)
-        contenders["FastVideo Triton"] = partial(fastvideo_back_end, True)
-    return _workload(prepare_calls(contenders, problem), problem)
-
-
-def _workload(calls: dict[str, Call], problem: Dense | Video) -> Workload:
-    tolerance = TOLERANCES[problem.d_out.dtype]
-    return Workload(calls, problem.error_of, tolerance, problem.flops, problem.bytes_moved)
+    peers = video_contenders.peers(problem.forward, fastvideo)
+    return Workload(problem, {**_both_modes(our_video), **peers})

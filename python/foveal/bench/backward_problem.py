@@ -6,12 +6,13 @@ from functools import cached_property
 
 import torch
 
-from foveal.bench import dense_problem, video_problem
+from foveal.bench import dense_problem, inputs, video_problem
 
 # Twice the error that the library promises, as for the forward pass.
 TOLERANCES = {torch.bfloat16: 1.2e-2, torch.float16: 2e-3, torch.float32: 2e-5}
 # The fp64 answer takes this many query rows at a time, to bound its memory.
 ROWS_AT_ONCE = 4096
+SAMPLED_SEQUENCES = 3
 
 
 def _normal_like(x: torch.Tensor) -> torch.Tensor:
@@ -20,8 +21,7 @@ def _normal_like(x: torch.Tensor) -> torch.Tensor:
 
 
 def _largest_error(actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> float:
-    pairs = zip(actual, expected, strict=True)
-    return float(torch.stack([(a.double() - b).norm() / b.norm() for a, b in pairs]).max())
+    return float(torch.tensor(list(map(inputs.relative_error, actual, expected))).max())
 
 
 def _leaves(*tensors: torch.Tensor) -> list[torch.Tensor]:
@@ -33,33 +33,40 @@ def _gradients_of(leaves: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 class Dense:
-    """Plain or causal self-attention. The sample is the last key head of the last batch entry."""
+    """The sample is the last key head of a few sequences."""
 
     def __init__(self, shape: dense_problem.Shape, device: str) -> None:
-        self.forward = dense_problem.Problem(shape, device)
-        self.d_out = _normal_like(self.forward.q)
-        self.flops = shape.flops * 5 // 2  # five products for the forward's two
-        self.bytes_moved = 2 * shape.bytes_moved
+        self.forward = forward = dense_problem.Problem(shape, device)
+        self.device = device
+        self.d_out = forward.normal(*forward.q.shape[:3], shape.out_dim)
+        # Where one key takes most of a row's weight, the gradient is a small difference.
+        self.tolerance = TOLERANCES[shape.dtype] * (1 if shape.logits == "flat" else 2)
+        self.flops = forward.flops * 5 // 2  # five products for the forward's two
+        self.bytes_moved = 2 * forward.bytes_moved
+        self._sequences = forward.sampled_sequences(SAMPLED_SEQUENCES)
 
-    def error_of(self, gradients: Sequence[torch.Tensor]) -> float:
-        return _largest_error(self._sampled(*gradients), self._answer)
+    def error_of(self, *gradients: torch.Tensor) -> float:
+        samples = [self._sampled(each, *gradients) for each in self._sequences]
+        return _largest_error(list(map(torch.cat, zip(*samples, strict=True))), self._answer)
 
-    def _sampled(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> list[torch.Tensor]:
-        """[group, tokens, channels] of q, and [tokens, channels] of k and v."""
-        return [q[-1, :, -self.forward.shape.group :].transpose(0, 1), k[-1, :, -1], v[-1, :, -1]]
+    def _sampled(self, where: dense_problem.Sequence, *qkv: torch.Tensor) -> list[torch.Tensor]:
+        q, k, v = (x[where.batch_index] for x in qkv)
+        return [
+            q[where.queries, -self.forward.shape.group :],
+            k[where.keys, -1:],
+            v[where.keys, -1:],
+        ]
 
     @cached_property
     def _answer(self) -> list[torch.Tensor]:
-        problem, shape = self.forward, self.forward.shape
-        q, k, v = leaves = _leaves(*self._sampled(problem.q, problem.k, problem.v))
-        d_out = self._sampled(self.d_out, problem.k, problem.v)[0]
-        positions = torch.arange(shape.tokens, device=problem.device)
-        for rows in positions.split(ROWS_AT_ONCE // shape.group):
-            scores = q[:, rows] / math.sqrt(shape.head_dim) @ k.T
-            if shape.causal:
-                scores = scores.masked_fill(positions > rows[:, None], -math.inf)
-            torch.autograd.backward(scores.softmax(-1) @ v, d_out[:, rows].double())
-        return _gradients_of(leaves)
+        problem, samples = self.forward, []
+        for each in self._sequences:
+            q, k, v = leaves = _leaves(*self._sampled(each, problem.q, problem.k, problem.v))
+            d_out = self._sampled(each, self.d_out, problem.k, problem.v)[0].double()
+            for rows in problem.arange(len(q)).split(ROWS_AT_ONCE // problem.shape.group):
+                torch.autograd.backward(problem.attend(each, rows, q[rows], k, v), d_out[rows])
+            samples.append(_gradients_of(leaves))
+        return list(map(torch.cat, zip(*samples, strict=True)))
 
 
 class Video:
@@ -71,6 +78,7 @@ class Video:
     def __init__(self, shape: video_problem.Shape, device: str, padding_counts: bool) -> None:
         """Untiling leaves zeros in d_out's padded rows. With `padding_counts` they are random."""
         self.forward = problem = video_problem.Problem(shape, device)
+        self.device, self.tolerance = device, TOLERANCES[torch.bfloat16]
         places = torch.arange(shape.volume, device=device)
         self._padding = places >= problem.sizes[:, None]
         if shape.form == "layer":
@@ -84,7 +92,7 @@ class Video:
         self.flops = 10 * shape.head_dim * scores
         self.bytes_moved = 2 * shape.bytes_moved
 
-    def error_of(self, gradients: Sequence[torch.Tensor]) -> float:
+    def error_of(self, *gradients: torch.Tensor) -> float:
         return _largest_error(list(map(self._sampled, gradients)), self._answer)
 
     def _sampled(self, x: torch.Tensor) -> torch.Tensor:

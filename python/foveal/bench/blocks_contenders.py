@@ -1,29 +1,22 @@
 """How foveal and each peer compute with FP8 inputs or a BSR mask.
 
-Each function prepares the arguments, outside the timing, and returns the call to time. A peer's
-plan is part of its preparation. Ours is made in each call, and timed.
+A peer's plan is part of its preparation. Ours is made in each call, and timed.
 """
 
 import importlib
-import importlib.util
-import math
-from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch.nn.attention import SDPBackend
 
 import foveal
-from foveal.bench.blocks_problem import FP8, FP8_TOLERANCE, Problem, Shape, scale_per_head
-from foveal.bench.case import OURS, Call, Workload
-from foveal.bench.dense_contenders import installed_fa3, masked_sdpa
-from foveal.bench.dense_problem import TOLERANCES
-from foveal.bench.harness import is_listed, prepare_calls
+from foveal.bench import dense_contenders
+from foveal.bench.blocks_problem import Problem, Shape, scale_per_head
+from foveal.bench.case import OURS, Call, Contender, Workload
+from foveal.bench.harness import if_installed
+from foveal.bench.inputs import FP8, FP8_TOLERANCE
 
 FLASHINFER_WORKSPACE_BYTES = 128 << 20
 MOST_MASKED_TOKENS = 8192  # a mask of every score takes 128 MB here
-
-Contender = Callable[[Problem], Call]
 
 
 def ours(problem: Problem) -> Call:
@@ -68,65 +61,47 @@ def flashinfer(module_name: str, backend: str, problem: Problem) -> Call:
     return lambda: wrapper.run(q, k, v, *scales)[None]
 
 
-def sdpa(backend: SDPBackend | None, problem: Problem) -> Call:
-    """The mask is additive already, or PyTorch would convert it in each call."""
-    visible = problem.keep.repeat_interleave(problem.side, 0).repeat_interleave(problem.side, 1)
-    mask = torch.zeros_like(visible, dtype=problem.shape.dtype).masked_fill(~visible, -math.inf)
-    return masked_sdpa(backend, problem, mask[None, None])
-
-
-def flex(problem: Problem) -> Call:
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-
-    shape, keep, side = problem.shape, problem.keep, problem.side
-
-    def is_visible(
-        _batch: torch.Tensor, _head: torch.Tensor, query: torch.Tensor, key: torch.Tensor
-    ) -> torch.Tensor:
-        return keep[query // side, key // side]
-
-    mask = create_block_mask(is_visible, None, None, shape.q_tokens, shape.tokens, problem.device)
-    compiled: Callable[..., torch.Tensor] = torch.compile(flex_attention, dynamic=False)
-    q, k, v = (each.transpose(1, 2) for each in problem.stored)
-    return lambda: compiled(q, k, v, block_mask=mask, enable_gqa=shape.group > 1).transpose(1, 2)
-
-
-def peers(shape: Shape, device: str) -> dict[str, Contender]:
+def peers(problem: Problem) -> dict[str, Contender]:
     """The installed ones that have a kernel for the shape."""
-    if device == "cpu":
-        return {"PyTorch": partial(sdpa, None)} if shape.block and not shape.fp8 else {}
+    shape = problem.shape
     found: dict[str, Contender] = {}
-    if not shape.block:
-        if shape.fp8 and (fa3 := installed_fa3()):
-            found["FlashAttention-3"] = partial(flash_attention_3, fa3)
-        return found
-    if importlib.util.find_spec("flashinfer"):
+    if shape.block and not (shape.fp8 or shape.inner) and shape.tokens <= MOST_MASKED_TOKENS:
+        masking = ("PyTorch", "PyTorch cuDNN", dense_contenders.FLEX)
+        found = {
+            name: each for name, each in dense_contenders.peers(problem).items() if name in masking
+        }
+    if problem.device == "cuda" and shape.block:
         for backend in ("fa3",) if shape.fp8 else ("fa2",) if shape.inner else ("fa2", "fa3"):
-            found[f"FlashInfer {backend}"] = partial(flashinfer, "flashinfer", backend)
-    if not (shape.fp8 or shape.inner) and shape.tokens <= MOST_MASKED_TOKENS:
-        found["PyTorch cuDNN"] = partial(sdpa, SDPBackend.CUDNN_ATTENTION)
-        if is_listed("FlexAttention"):
-            found["FlexAttention"] = flex
+            peer = partial(flashinfer, "flashinfer", backend)
+            found |= if_installed("flashinfer", {f"FlashInfer {backend}": peer})
+    elif problem.device == "cuda" and shape.fp8:
+        for module in dense_contenders.FA3_MODULES:
+            found |= if_installed(module, {"FlashAttention-3": partial(flash_attention_3, module)})
     return found
 
 
-def workload(shape: Shape, device: str, *, with_peers: bool = True) -> Workload:
+def workload(shape: Shape, device: str) -> Workload:
     problem = Problem(shape, device)
-    calls = prepare_calls({OURS: ours, **(peers(shape, device) if with_peers else {})}, problem)
-    tolerance = FP8_TOLERANCE if shape.fp8 else TOLERANCES[shape.dtype]
-    return Workload(calls, problem.error_of, tolerance, problem.flops, problem.bytes_moved)
+    return Workload(problem, {OURS: ours, **peers(problem)})
+
+
+class Quantize:
+    """q to e4m3, with a scale for each head. The error is mostly the format's own."""
+
+    tolerance = FP8_TOLERANCE
+
+    def __init__(self, shape: Shape, device: str) -> None:
+        self.device, self.x = device, Problem(shape, device).q
+        self.flops, self.bytes_moved = self.x.numel(), self.x.nbytes + self.x.numel()
+
+    def error_of(self, stored: torch.Tensor) -> float:
+        x = self.x
+        return float((stored.float() * scale_per_head(x) - x).norm() / x.float().norm())
 
 
 def quantize_workload(shape: Shape, device: str) -> Workload:
-    """q to e4m3, with a scale for each head. The error is mostly the format's own."""
-    x = Problem(shape, device).q
-    scale = scale_per_head(x)
-    calls: dict[str, Call] = {
-        OURS: lambda: foveal.quantize(x, per="head").data,
-        "PyTorch": lambda: (x / scale_per_head(x)).to(FP8),
+    contenders: dict[str, Contender] = {
+        OURS: lambda problem: lambda: foveal.quantize(problem.x, per="head").data,
+        "PyTorch": lambda problem: lambda: (problem.x / scale_per_head(problem.x)).to(FP8),
     }
-
-    def error_of(stored: torch.Tensor) -> float:
-        return float((stored.float() * scale - x).norm() / x.float().norm())
-
-    return Workload(calls, error_of, FP8_TOLERANCE, x.numel(), x.nbytes + x.numel())
+    return Workload(Quantize(shape, device), contenders)

@@ -6,10 +6,7 @@ from functools import cached_property
 import torch
 
 from foveal.bench import dense_problem
-from foveal.bench.dense_problem import Sequence
-
-FP8 = torch.float8_e4m3fn
-FP8_TOLERANCE = 6e-2  # twice the promised error, as for the other types
+from foveal.bench.inputs import FP8, FP8_TOLERANCE
 
 
 @dataclass(frozen=True)
@@ -42,7 +39,10 @@ class Problem(dense_problem.Problem):
         super().__init__(shape, device)
         self.stored = [self.q, self.k, self.v]
         self.scales: list[torch.Tensor] = []
+        if shape.block:
+            self.visibility = self._visibility()
         if shape.fp8:
+            self.tolerance = FP8_TOLERANCE
             # Heads of unequal size expose a scale that is misread. The scores stay as they were.
             gain = 2.0 ** (torch.arange(shape.kv_heads, device=device)[:, None] % 3 - 1)
             real = [self.q / gain.repeat_interleave(shape.group, 0), self.k * gain, self.v * gain]
@@ -74,28 +74,23 @@ class Problem(dense_problem.Problem):
     def inner(self) -> torch.Tensor | None:
         if not self.shape.inner:
             return None
-        generator = torch.Generator(self.device).manual_seed(self._seed)
         size = (len(self.bsr[1]), self.side, self.side)
-        return torch.rand(size, generator=generator, device=self.device) < 0.5
+        return torch.rand(size, generator=self.generator, device=self.device) < 0.5
 
-    @property
-    def flops(self) -> int:
-        if not self.shape.block:
-            return self.shape.flops
-        return self.shape.flops * int(self.keep.sum()) // self.keep.numel()
+    @cached_property
+    def scores(self) -> int:
+        return int(self.keep.sum()) * self.side**2 if self.shape.block else super().scores
 
     @property
     def bytes_moved(self) -> int:
         out = self.q.numel() * self.shape.dtype.itemsize
         return out + sum(x.nbytes for x in (*self.stored, *(self.bsr if self.shape.block else ())))
 
-    def _hidden(self, sequence: Sequence, rows: torch.Tensor) -> torch.Tensor:
-        hidden = super()._hidden(sequence, rows)
-        if not self.shape.block:
-            return hidden
-        keep = self.keep[rows // self.side]
-        visible = keep[..., None].expand(-1, -1, self.side)
-        if self.inner is not None:
-            entries = (self.bsr[0][rows // self.side, None] + keep.cumsum(1) - 1).clamp(min=0)
-            visible = visible & self.inner[entries, rows[:, None] % self.side]
-        return hidden | ~visible.flatten(1)
+    def _visibility(self) -> dense_problem.Visibility:
+        keep, inner, side = self.keep, self.inner, self.side
+        if inner is None:
+            return lambda q, k: keep[q // side, k // side]
+        entries = (keep.flatten().cumsum(0).view_as(keep) - 1).clamp(min=0)
+        return lambda q, k: (
+            keep[q // side, k // side] & inner[entries[q // side, k // side], q % side, k % side]
+        )

@@ -1,8 +1,8 @@
 """What a family of cases gives the harness, and what the harness gives back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 OURS = "foveal"
 OURS_DETERMINISTIC = "foveal deterministic"
@@ -14,18 +14,32 @@ def is_peer(contender: str) -> bool:
     return not contender.startswith(OURS)
 
 
+class Problem(Protocol):
+    """Inputs, with their fp64 answer and the least work that any implementation must do."""
+
+    device: str
+    tolerance: float  # the largest error that counts as right
+
+    @property
+    def flops(self) -> int: ...
+    @property
+    def bytes_moved(self) -> int: ...
+    @property
+    def error_of(self) -> Callable[..., float]:
+        """Takes a call's results, and gives their relative L2 error."""
+
+
+# Prepares a problem's arguments, outside the timing, and returns the call to time. Either step
+# raises if it cannot serve the problem.
+Contender = Callable[[Any], Call]
+
+
 @dataclass(frozen=True)
 class Workload:
-    """One set of inputs and everyone who computes on it."""
-
-    # By name, ours first. A call that cannot serve these inputs raises.
-    contenders: dict[str, Call]
-    # An output's relative L2 error against fp64, and the largest that counts as right.
-    error_of: Callable[[Any], float]
-    tolerance: float
-    # The least work that any implementation must do.
-    flops: int
-    bytes_moved: int
+    problem: Problem
+    contenders: Mapping[str, Contender]  # ours is first
+    # For a contender that cannot take the problem as it is, the nearest one that it can.
+    variants: Mapping[str, Problem] = field(default_factory=dict)
 
 
 @dataclass
@@ -37,6 +51,7 @@ class Measurement:
     spread: float | None = None  # the interquartile range over the median
     error: float | None = None
     scratch_bytes: int | None = None  # on a GPU only
+    route: str | None = None  # ours only
 
 
 @dataclass
@@ -45,9 +60,8 @@ class Result:
     # Absent where the time is a latency, which has no rate.
     flops: int | None = None
     bytes_moved: int | None = None
-    # Our FLOP/s over our FLOP/s on the case's baseline, timed in the same rounds.
+    # Our speed over our speed on the case's baseline, timed in the same rounds.
     share_of_baseline: float | None = None
-    baseline_seconds: float | None = None
 
     @property
     def ours(self) -> Measurement:
@@ -68,26 +82,11 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Target:
-    """The speed-up over the fastest peer that a case must reach, and the one that it aims for."""
-
-    floor: float
-    goal: float
-    peer: str  # its back ends' names start with this
-    # The peer's time on an H100 80GB HBM3, which stands in when it does not run.
-    recorded_microseconds: float | None = None
-
-
-@dataclass(frozen=True)
 class Case:
     name: str
-    device: str
     description: str
-    run: Callable[[int], Result]  # takes the number of rounds
+    run: Callable[[str, int], Result]  # takes the device and the number of rounds
+    device: str = "cuda"
     baseline: str | None = None  # what `Result.share_of_baseline` refers to
-    baseline_floor: float | None = None
-    per_score: bool = True  # false if the baseline is credited with this case's work
-    target: Target | None = None
     fp8: bool = False  # which tensor cores set the limit
-    scratch_bound_bytes: int | None = None  # for us
     most_rounds: int | None = None  # where a round is long

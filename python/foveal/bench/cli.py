@@ -1,15 +1,20 @@
 """The command line of the benchmark."""
 
 import argparse
+import contextlib
 import datetime
 import fnmatch
 import json
+import multiprocessing
 import re
+import secrets
 import sys
 import time
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
-from pathlib import Path
+
+import torch
 
 from foveal.bench import (
     backward,
@@ -20,15 +25,17 @@ from foveal.bench import (
     machine,
     paged,
     portable,
-    record,
     report,
+    sweeps,
     video,
 )
-from foveal.bench.case import Case, is_peer
+from foveal.bench.case import OURS, Case, Measurement, Result, is_peer
+from foveal.bench.harness import first_line
 
 FAMILIES = (dense, video, blocks, paged, delta, backward, portable, latency)
 CASES: list[Case] = [case for family in FAMILIES for case in family.CASES]
-DEFAULT_ROUNDS = 24  # whole turns of the order, for up to four contenders
+DEFAULT_ROUNDS, SWEEP_ROUNDS = 24, 8
+DEFAULT_DRAWS = 3
 
 
 def select(cases: Sequence[Case], pattern: str) -> list[Case]:
@@ -41,12 +48,18 @@ def select(cases: Sequence[Case], pattern: str) -> list[Case]:
         return []
 
 
+def positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1, got {text!r}")
+    return int(text)
+
+
 def parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m foveal bench",
         description="Checks and times foveal beside every peer that is installed.",
         epilog="FOVEAL_BENCH_PEERS names the peers to run, with commas between, or is 'none'. "
-        "FlexAttention, which is slow to compile, runs only if it is named. "
+        "FlexAttention compiles slowly, so unless named it runs only on masks and ALiBi. "
         "The exit status is 1 if foveal is wrong on a case or cannot run it.",
     )
     parser.add_argument(
@@ -55,28 +68,30 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--json", action="store_true", help="print one JSON document")
     parser.add_argument("--list", action="store_true", help="name the cases and run none")
     parser.add_argument(
-        "--rounds", type=int, default=DEFAULT_ROUNDS, help="timed calls each (default %(default)s)"
+        "--rounds",
+        type=positive,
+        help=f"timed calls of each (default {DEFAULT_ROUNDS}, or {SWEEP_ROUNDS} in a sweep)",
     )
     parser.add_argument(
-        "--record",
-        type=Path,
-        metavar="FILE",
-        help="merge the results into this JSON file, and redraw the chart and tables beside it",
+        "--warm",
+        type=positive,
+        metavar="PROCESSES",
+        help="first run each case once, on this many processes, to fill the peers' compile caches",
     )
     parser.add_argument(
-        "--merge",
-        type=Path,
-        nargs="*",
-        metavar="FILE",
-        help="run nothing, and merge these records or outputs of --json into --record",
+        "--sweep", choices=[*sweeps.FAMILIES, "all"], help="draw random cases from real models"
+    )
+    parser.add_argument("--seed", type=int, help="of the sweep (default: a fresh one)")
+    parser.add_argument(
+        "--draws", type=positive, help=f"cases for each kind of work (default {DEFAULT_DRAWS})"
     )
     arguments = parser.parse_args(argv)
-    if arguments.merge is not None and (not arguments.record or arguments.pattern != "*"):
-        parser.error("--merge needs --record, and takes no pattern")
-    if arguments.record and not arguments.record.parent.is_dir():
-        parser.error(f"--record must be in a directory that exists, got {arguments.record}")
-    if arguments.rounds < 1:
-        parser.error(f"--rounds must be at least 1, got {arguments.rounds}")
+    if not arguments.sweep and (arguments.seed is not None or arguments.draws):
+        parser.error("--seed and --draws need --sweep")
+    arguments.families = [name for name in sweeps.FAMILIES if arguments.sweep in (name, "all")]
+    arguments.rounds = arguments.rounds or (SWEEP_ROUNDS if arguments.sweep else DEFAULT_ROUNDS)
+    if arguments.seed is None:
+        arguments.seed = secrets.randbelow(10**6)
     return arguments
 
 
@@ -84,50 +99,76 @@ def tell(message: str, end: str = "\n") -> None:
     print(message, end=end, file=sys.stderr, flush=True)
 
 
-def run(
-    cases: list[Case], host: machine.Machine, rounds: int, as_json: bool, path: Path | None = None
-) -> int:
-    earlier = record.read(path) if path and path.exists() else []
-    heading = report.heading(host, rounds)
-    if not as_json:
-        print(heading, flush=True)
+def candidates(arguments: argparse.Namespace) -> list[Case]:
+    seed, draws = arguments.seed, arguments.draws or DEFAULT_DRAWS
+    return [case for name in arguments.families for case in sweeps.draw(name, seed, draws)] or CASES
+
+
+def attempt(case: Case, rounds: int) -> Result:
+    """A case that raises fails alone."""
+    try:
+        if case.device == "cuda":
+            torch.cuda.empty_cache()
+        with contextlib.redirect_stdout(sys.stderr):  # a peer may print, and would spoil the JSON
+            return case.run(case.device, rounds)
+    except Exception as error:
+        return Result([Measurement(OURS, "cannot run", first_line(error))])
+
+
+def warm_one(arguments: argparse.Namespace, name: str) -> None:
+    torch.set_num_threads(1)
+    attempt(next(case for case in candidates(arguments) if case.name == name), rounds=1)
+
+
+def warm(cases: list[Case], arguments: argparse.Namespace) -> None:
+    start = time.perf_counter()
+    with ProcessPoolExecutor(arguments.warm, multiprocessing.get_context("spawn")) as pool:
+        jobs = [pool.submit(warm_one, arguments, case.name) for case in cases]
+    done = sum(not job.exception() for job in jobs)
+    tell(f"Warmed {done} of {len(jobs)} cases in {time.perf_counter() - start:.0f} s.")
+
+
+def run(cases: list[Case], host: machine.Machine, arguments: argparse.Namespace) -> int:
+    if not arguments.json:
+        print(report.heading(host, arguments.rounds), flush=True)
     elif host.why_no_gpu:
         tell(f"Only the CPU cases run: {host.why_no_gpu}")
-    records: list[report.Record] = []
-    today = datetime.date.today().isoformat()
-    this_run = {"machine": asdict(host), "date": today, "rounds": rounds, "cases": records}
-    failed = []
+    records, failures, summaries = [], [], []
     for number, case in enumerate(cases, 1):
         tell(f"[{number}/{len(cases)}] {case.name} ", end="")
         start = time.perf_counter()
-        own_rounds = min(rounds, case.most_rounds or rounds)
-        result = case.run(own_rounds)
-        records.append(report.case_record(case, result, host.ceilings) | {"rounds": own_rounds})
-        if path:  # after each case, so that a run that is cut short keeps its results
-            record.write(path, [*earlier, this_run])
+        rounds = min(arguments.rounds, case.most_rounds or arguments.rounds)
+        result = attempt(case, rounds)
+        records.append(report.case_record(case, result, host.ceilings) | {"rounds": rounds})
         tell(f"({time.perf_counter() - start:.1f} s) {report.verdict(records[-1])}")
-        if not as_json:
+        if not arguments.json:
             print(report.case_text(records[-1]), flush=True)
         ours = [each for each in result.measurements if not is_peer(each.contender)]
-        failed += [f"{case.name}: {each.note}" for each in ours if each.status != "ok"]
-    if path:
-        record.publish(path)
-    if as_json:
-        print(json.dumps(this_run, indent=2))
-    for failure in failed:
+        failures += [f"{case.name}: {each.note}" for each in ours if each.status != "ok"]
+    # A part of a sweep weighs its kinds unequally, and so has no summary.
+    for family in arguments.families if arguments.pattern == "*" else ():
+        own = [each for each in records if each["name"].startswith(f"{family}/")]
+        summaries.append(report.sweep_record(family, arguments.seed, own, sweeps.waiting(family)))
+        (tell if arguments.json else print)(report.sweep_text(summaries[-1], own))
+    if arguments.json:
+        about = {
+            "machine": asdict(host),
+            "date": str(datetime.date.today()),
+            "rounds": arguments.rounds,
+        }
+        print(json.dumps(about | {"sweeps": summaries, "cases": records}, indent=2))
+    for failure in failures:
         tell(f"foveal failed {failure}")
-    return 1 if failed else 0
+    return 1 if failures else 0
 
 
 def main(argv: list[str]) -> int:
     arguments = parse(argv)
-    if arguments.merge is not None:
-        record.merge(arguments.record, arguments.merge)
-        return 0
-    cases = select(CASES, arguments.pattern)
+    if arguments.sweep:
+        tell(f"The cases are drawn with --seed {arguments.seed}.")
+    cases = select(candidates(arguments), arguments.pattern)
     if not cases:
-        names = ", ".join(case.name for case in CASES)
-        tell(f"The pattern {arguments.pattern!r} matches no case. The cases are {names}.")
+        tell(f"The pattern {arguments.pattern!r} matches no case. --list names the cases.")
         return 2
     if arguments.list:
         for case in cases:
@@ -138,4 +179,6 @@ def main(argv: list[str]) -> int:
     if not runnable:
         tell(f"Every case that {arguments.pattern!r} matches needs a GPU: {host.why_no_gpu}")
         return 2
-    return run(runnable, host, arguments.rounds, arguments.json, arguments.record)
+    if arguments.warm:
+        warm(runnable, arguments)
+    return run(runnable, host, arguments)

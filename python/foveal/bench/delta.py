@@ -1,115 +1,64 @@
-"""The cases of the delta rule.
+"""The named cases of the delta rule.
 
 Some kernels' speed depends on the data, so each contender runs with fast decay and with slow, and
-its slower time counts. Those that give NaN on an unbounded gate get a bounded one.
+its slower time counts.
 """
 
-import functools
 from dataclasses import replace
 
-import torch
-
-from foveal.bench.case import OURS, Call, Case, Measurement, Result, Target, Workload
-from foveal.bench.delta_contenders import Contender, contenders
-from foveal.bench.delta_problem import GATES, TOLERANCE, Inputs, Problem, Shape
-from foveal.bench.harness import check, first_line, is_invited
-from foveal.bench.timing import CpuClock, GpuClock, as_graph, interleave
-
-CPU = Shape(tokens=1024, heads=8)
+from foveal.bench.case import Case, Measurement, Result
+from foveal.bench.delta_contenders import workload
+from foveal.bench.delta_problem import Inputs, Shape
+from foveal.bench.harness import throughput
 
 
-class Entry:
-    """One contender on one problem, checked and ready to be timed."""
-
-    def __init__(self, name: str, contender: Contender, problem: Problem, device: str) -> None:
-        self._prepare = functools.cache(lambda: contender.prepare(problem))
-        self.call: Call = self._eager
-        self.remark = ""
-        try:
-            self._prepare()
-        except Exception as error:  # built for another PyTorch, as a rule
-            self.measurement = Measurement(name, "cannot run", first_line(error))
-            return
-
-        def error_of(out: torch.Tensor) -> float:
-            return problem.error_of(out, self._state)
-
-        self.measurement = check(
-            name, Workload({name: self.call}, error_of, TOLERANCE, 0, 0), device
-        )
-        if scratch_bytes := self.measurement.scratch_bytes:
-            self.measurement.scratch_bytes = max(scratch_bytes - self._state.nbytes, 0)
-        if device == "cuda" and self.runs:
-            try:
-                self.call = as_graph(self._eager)
-            except RuntimeError as error:
-                if name == OURS:
-                    raise
-                self.remark = f", not as a graph ({first_line(error)})"
-
-    @property
-    def runs(self) -> bool:
-        return self.measurement.status != "cannot run"
-
-    def _eager(self) -> torch.Tensor:
-        out, self._state = self._prepare()()
-        return out
-
-
-def worst(entries: dict[str, Entry]) -> Measurement:
+def worst(speeds: tuple[str, ...], measurements: tuple[Measurement, ...]) -> Measurement:
     """A contender's slower time and larger error, with a note of each time."""
-    measurements = [entry.measurement for entry in entries.values()]
-    for entry in entries.values():
-        if not entry.runs:
-            return entry.measurement
+    if failed := [each for each in measurements if each.status != "ok"]:
+        return failed[0]
+    notes = (
+        f"{speed} decay {(each.seconds or 0) * 1e6:.1f} us" + (f" ({each.note})" * bool(each.note))
+        for speed, each in zip(speeds, measurements, strict=True)
+    )
     slower = max(measurements, key=lambda each: each.seconds or 0)
-    wrong = next((each for each in measurements if each.status == "wrong"), None)
-    notes = [
-        f"{speed} decay {(entry.measurement.seconds or 0) * 1e6:.1f} us{entry.remark}"
-        + (f" ({entry.measurement.note})" if entry.measurement.note else "")
-        for speed, entry in entries.items()
-    ]
-    checked = wrong or max(measurements, key=lambda each: each.error or 0)
-    return replace(slower, status=checked.status, error=checked.error, note="; ".join(notes))
+    error = max(each.error or 0 for each in measurements)
+    return replace(slower, error=error, note="; ".join(notes))
 
 
-@torch.no_grad()
-def measure(shape: Shape, device: str, rounds: int) -> Result:
-    inputs = Inputs(shape, device)
-    problems = {
-        activation: {speed: Problem(inputs, activation, speed) for speed in speeds}
-        for activation, speeds in GATES.items()
-    }
-    entries = [
-        {speed: Entry(name, each, one, device) for speed, one in problems[each.activation].items()}
-        for name, each in contenders(shape, device).items()
-        if is_invited(name)
-    ]
-    running = [entry for by_speed in entries for entry in by_speed.values() if entry.runs]
-    if running:
-        clock = GpuClock() if device == "cuda" else CpuClock()
-        timings = interleave([entry.call for entry in running], clock, rounds)
-        for entry, timing in zip(running, timings, strict=True):
-            entry.measurement.seconds, entry.measurement.spread = timing.median, timing.spread
-    return Result(list(map(worst, entries)), shape.flops, shape.bytes_moved)
+def case(name: str, shape: Shape, speeds: tuple[str, ...] = ("fast", "slow")) -> Case:
+    def run(device: str, rounds: int) -> Result:
+        inputs = Inputs(shape, device)
+        results = [throughput(workload(inputs, speed), rounds, replayed=True) for speed in speeds]
+        by_contender = zip(*(result.measurements for result in results), strict=True)
+        return replace(results[0], measurements=[worst(speeds, each) for each in by_contender])
+
+    return Case(name, f"{shape}, {' and '.join(speeds)} decay", run)
 
 
-def case(name: str, shape: Shape, target: Target, device: str = "cuda") -> Case:
-    return Case(name, device, str(shape), functools.partial(measure, shape, device), target=target)
+def packed(shape: Shape, tokens: tuple[int, ...]) -> Shape:
+    return replace(shape, sequences=len(tokens), tokens=tokens)
 
 
-PACKED = Shape(sequences=8, tokens=1024, packed=True)
-ON_A_CPU = Target(2, 6, "transformers")
+POOL = Shape(pool=True)
+SHAPES = {
+    "kda-h32": Shape(),
+    "kda-h96": Shape(heads=96),
+    "kda-packed": packed(Shape(), (1024,) * 8),
+    "kda-long": Shape(tokens=32768, heads=8),
+    "gdn": Shape(group=2, per_channel=False),
+    **{f"kda-decode-{batch}": Shape(batch, 1) for batch in (1, 64, 256)},
+    "kda-1024": packed(POOL, (1024,)),
+    "kda-2048": packed(POOL, (2048,)),
+    "kda-4096-tp8": packed(replace(POOL, heads=4), (4096,)),
+    "kda-h48": packed(replace(POOL, heads=48), (8192,)),
+    "kda-one-long-many-short": packed(POOL, (8000, *[1] * 63)),
+    "kda-prefix-states": packed(replace(POOL, chunk_states=True), (8192,)),
+    "kda-d256": packed(replace(POOL, heads=16, head_dim=256), (8192,)),
+    "kda-drafts-4": Shape(64, 4, pool=True),
+}
 
 CASES = [
-    case("kda-h32", Shape(), Target(2.5, 5.3, "FlashKDA", 1004)),
-    case("kda-h96", Shape(heads=96), Target(2.0, 3.0, "FlashKDA", 1469)),
-    case("kda-packed", PACKED, Target(1.75, 2.9, "FlashKDA", 492)),
-    case("kda-long", Shape(tokens=32768, heads=8), Target(2.3, 7.0, "FLA", 1842)),
-    case("gdn", Shape(group=2, per_channel=False), Target(2.1, 3.9, "FLA", 584)),
-    case("kda-decode-1", Shape(tokens=1), Target(1.0, 1.2, "FLA", 8.9)),
-    case("kda-decode-64", Shape(sequences=64, tokens=1), Target(1.08, 1.13, "FLA", 108)),
-    case("kda-decode-256", Shape(sequences=256, tokens=1), Target(1.15, 1.23, "FLA", 443)),
-    case("cpu-kda", replace(CPU, tokens=256, heads=4), ON_A_CPU, "cpu"),
-    case("cpu-gdn", replace(CPU, group=2, per_channel=False), ON_A_CPU, "cpu"),
+    *(case(name, shape) for name, shape in SHAPES.items()),
+    replace(case("cpu-kda", Shape(1, 256, heads=4)), device="cpu"),
+    replace(case("cpu-gdn", Shape(1, 1024, heads=8, group=2, per_channel=False)), device="cpu"),
 ]

@@ -1,61 +1,52 @@
 """How foveal and each peer compute a delta-rule problem.
 
-Each function prepares the arguments, outside the timing, and returns the call to time. A peer gets
-them in the layout and types that it wants, so it pays for no conversion.
+A peer gets the arguments in the layout and types that it wants, so it pays for no conversion.
 """
 
 import importlib
-import importlib.util
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
 import foveal
-from foveal.bench.case import OURS
-from foveal.bench.delta_problem import LOWER_BOUND, Activation, Problem, Results, Shape
+from foveal.bench.case import OURS, Call, Contender, Workload
+from foveal.bench.delta_problem import LOWER_BOUND, Inputs, Problem, Results
+from foveal.bench.harness import if_installed
 
 DeltaCall = Callable[[], Results]
 
 FUSED = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
 
 
-@dataclass(frozen=True)
-class Contender:
-    package: str
-    prepare: Callable[[Problem], DeltaCall]
-    activation: Activation = "softplus"
-
-
 def load(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-def ours(problem: Problem) -> DeltaCall:
-    inputs = problem.inputs
-    call = partial(
-        foveal.delta_rule,
-        state=inputs.state,
-        decay=problem.decay,
-        normalize_qk=True,
-        sigmoid_beta=True,
-    )
-    if not problem.shape.packed:
-        return partial(call, *inputs.tokens)
-    return _with_batch_axis(
-        partial(call, *(x[0] for x in inputs.tokens), cu_seqlens=inputs.offsets)
-    )
+def ours(problem: Problem) -> Call:
+    inputs, shape = problem.inputs, problem.shape
+    options: dict[str, Any] = {"state": inputs.state, "decay": problem.decay}
+    if shape.pool:
+        options |= {"state": problem.pool, "state_slots": problem.slots}
+    if shape.chunk_states:
+        options["chunk_states"] = inputs.v.new_empty(shape.saved_states, *inputs.state.shape[1:])
+    rule = partial(foveal.delta_rule, normalize_qk=True, sigmoid_beta=True, **options)
+    call: DeltaCall = partial(rule, *inputs.tokens)
+    if shape.packed:
+        call = _with_batch_axis(
+            partial(rule, *(x[0] for x in inputs.tokens), cu_seqlens=inputs.offsets)
+        )
+    return (lambda: call()[0]) if shape.pool else call
 
 
-def fla(problem: Problem, v_first: bool = False) -> DeltaCall:
+def fla(problem: Problem, v_first: bool = False, module: str | None = None) -> DeltaCall:
     inputs, shape = problem.inputs, problem.shape
     family = "kda" if shape.per_channel else "gated_delta_rule"
     form = "fused_recurrent" if shape.decode else "chunk"
     call = partial(
-        load(f"fla.ops.{family}", f"{form}_{family}"),
+        load(module or f"fla.ops.{family}", f"{form}_{family}"),
         **dict(zip(("q", "k", "v", "g", "beta"), inputs.tokens, strict=True)),
         A_log=problem.a_log,
         dt_bias=problem.dt_bias.flatten(),
@@ -144,18 +135,20 @@ def _with_state_transposed(call: DeltaCall) -> DeltaCall:
     return transposed
 
 
-def contenders(shape: Shape, device: str) -> dict[str, Contender]:
+def workload(inputs: Inputs, speed: str) -> Workload:
     """Ours, and the installed peers that have a kernel for the shape."""
-    found = {OURS: Contender("foveal", ours)}
-    if device == "cpu":
-        found["transformers"] = Contender("transformers", transformers)
+    problem, found = Problem(inputs, "softplus", speed), dict[str, Contender]({OURS: ours})
+    if inputs.device == "cpu":
+        found |= if_installed("transformers", {"transformers": transformers})
+        return Workload(problem, found)
+    found |= if_installed("fla", {"FLA": fla})
+    if inputs.shape.decode:
+        found |= if_installed("fla", {"FLA V first": partial(fla, v_first=True)})
+    elif inputs.shape.per_channel:
+        found |= if_installed("flash_kda", {"FlashKDA": flash_kda})
+        found |= if_installed("cudnn", {"cuDNN": cudnn})
     else:
-        found["FLA"] = Contender("fla", fla)
-        if shape.decode:
-            found["FLA V first"] = Contender("fla", partial(fla, v_first=True))
-        elif shape.per_channel:
-            found["FlashKDA"] = Contender("flash_kda", flash_kda, "bounded")
-            found["cuDNN"] = Contender("cudnn", cudnn, "bounded")
-        else:
-            found["FlashQLA"] = Contender("flash_qla", flash_qla)
-    return {name: each for name, each in found.items() if importlib.util.find_spec(each.package)}
+        found |= if_installed("flash_qla", {"FlashQLA": flash_qla})
+    # These two give NaN on an unbounded gate.
+    bounded = dict.fromkeys(("FlashKDA", "cuDNN"), Problem(inputs, "bounded", speed))
+    return Workload(problem, found, bounded)

@@ -1,7 +1,7 @@
 """A delta-rule problem: its shape, its inputs, its cost and its fp64 answer."""
 
+import itertools
 import math
-import zlib
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, TypeAlias
@@ -12,9 +12,9 @@ from torch import Tensor
 import foveal
 from foveal import reference
 from foveal._delta_rule import CHUNK_TOKENS, Decay
+from foveal.bench.inputs import describe, generator_for, span
 from foveal.reference.arrays import Floats
 
-TOLERANCE = 1e-2  # twice what the library promises, which leaves room for peers
 LOWER_BOUND = -5.0
 
 Activation: TypeAlias = Literal["softplus", "bounded"]
@@ -30,51 +30,68 @@ GATES: dict[Activation, dict[str, tuple[float, float]]] = {
 @dataclass(frozen=True)
 class Shape:
     sequences: int = 1
-    tokens: int = 8192  # in each
-    packed: bool = False
+    tokens: int | tuple[int, ...] = 8192  # in each; a tuple makes a packed batch
     heads: int = 32  # of v
     group: int = 1  # value heads to a key head
     head_dim: int = 128
     per_channel: bool = True
+    pool: bool = False  # the states are updated in place, through slots
+    chunk_states: bool = False  # each chunk's first state is saved in bf16, for a prefix cache
+
+    @property
+    def packed(self) -> bool:
+        return isinstance(self.tokens, tuple)
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        return self.tokens if isinstance(self.tokens, tuple) else (self.tokens,) * self.sequences
 
     @property
     def decode(self) -> bool:
-        return self.tokens == 1
+        return max(self.lengths) <= 8
+
+    @property
+    def saved_states(self) -> int:
+        return self.chunk_states * sum(-(-length // CHUNK_TOKENS) for length in self.lengths)
 
     @property
     def flops(self) -> int:
         """Three products with the state, and in chunks four triangular ones of the chunk's size."""
         per_row = 6 * self.head_dim**2 + (0 if self.decode else 8 * CHUNK_TOKENS * self.head_dim)
-        return self.sequences * self.tokens * self.heads * per_row
+        return sum(self.lengths) * self.heads * per_row
 
     @property
     def bytes_moved(self) -> int:
         size = self.head_dim
         per_row = 2 * size // self.group + 2 * size + (size if self.per_channel else 1) + 1
-        return self.sequences * self.heads * (2 * self.tokens * per_row + 2 * 4 * size**2)
+        states = (2 * 4 * self.sequences + 2 * self.saved_states) * size**2
+        return self.heads * (2 * sum(self.lengths) * per_row + states)
 
     def __str__(self) -> str:
         heads = f"{self.heads // self.group}/{self.heads}" if self.group > 1 else self.heads
-        kind = "KDA" if self.per_channel else "GDN"
-        tokens = f"{self.sequences} x {self.tokens} tokens" + (" packed" if self.packed else "")
-        return f"{kind}, bf16, {heads} heads of {self.head_dim}, {tokens}"
+        return describe(
+            "KDA" if self.per_channel else "GDN",
+            f"bf16, {heads} heads of {self.head_dim}",
+            f"{self.sequences} x {span(self.lengths)} tokens" + " packed" * self.packed,
+            self.pool and "a state pool",
+            self.chunk_states and "chunk states",
+        )
 
 
 class Inputs:
     """Raw Gaussian bf16 tensors, laid out [B, T, H, D], and fp32 states. If packed, B is 1."""
 
     def __init__(self, shape: Shape, device: str) -> None:
-        self.shape = shape
-        self._generator = torch.Generator(device).manual_seed(zlib.crc32(repr(shape).encode()))
-        total = shape.sequences * shape.tokens
-        rows = (1, total) if shape.packed else (shape.sequences, shape.tokens)
+        self.shape, self.device = shape, device
+        self._generator = generator_for(shape, device)
+        rows = (1, sum(shape.lengths)) if shape.packed else (shape.sequences, shape.lengths[0])
         heads, size = shape.heads, shape.head_dim
         self.q, self.k = self.normal(2, *rows, heads // shape.group, size).bfloat16()
         self.v = self.normal(*rows, heads, size).bfloat16()
         self.g = self.normal(*rows, heads, *([size] if shape.per_channel else [])).bfloat16()
         self.beta = self.normal(*rows, heads).bfloat16()
         self.state = 0.25 * self.normal(shape.sequences, heads, size, size)
-        self.offsets = torch.arange(0, total + 1, shape.tokens, dtype=torch.int32, device=device)
+        self.offsets = torch.tensor([0, *itertools.accumulate(shape.lengths)], device=device).int()
 
     @property
     def tokens(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
@@ -87,9 +104,14 @@ class Inputs:
 class Problem:
     """The inputs under one gate."""
 
+    tolerance = 1e-2  # twice what the library promises, which leaves room for peers
+
     def __init__(self, inputs: Inputs, activation: Activation, speed: str) -> None:
         self.inputs = inputs
-        self.shape = inputs.shape
+        self.shape, self.device = inputs.shape, inputs.device
+        self.flops, self.bytes_moved = self.shape.flops, self.shape.bytes_moved
+        self.slots = torch.arange(self.shape.sequences, device=self.device).flip(0).int()
+        self.pool = inputs.state.flip(0)
         a_log, dt_bias = GATES[activation][speed]
         self.a_log = a_log + 0.1 * inputs.normal(self.shape.heads)
         self.dt_bias = dt_bias + 0.1 * inputs.normal(*inputs.g.shape[2:])
@@ -104,16 +126,16 @@ class Problem:
         softplus = torch.nn.functional.softplus(self.inputs.g + self.dt_bias)
         return -rate * softplus, self.inputs.beta.float().sigmoid()
 
-    def error_of(self, out: Tensor, state: Tensor) -> float:
+    def error_of(self, out: Tensor, state: Tensor | None = None) -> float:
         """The larger relative L2 error of the two, on one head. All heads must be finite."""
+        state = self.pool.flip(0) if state is None else state
         if not (out.isfinite().all() and state.isfinite().all()):
             return math.nan
         sample = self._sample(out, self._head), state[:, self._head, None]
         return max(map(reference.relative_error, sample, self._answer))
 
     def _sample(self, tensor: Tensor, head: int) -> Tensor:
-        one = tensor[:, :, head, None]
-        return one.reshape(self.shape.sequences, self.shape.tokens, *one.shape[2:])
+        return tensor.flatten(0, 1)[:, head, None]
 
     @cached_property
     def _answer(self) -> tuple[Floats, Floats]:
@@ -121,6 +143,7 @@ class Problem:
         return reference.delta_rule(
             *map(self._sample, self.inputs.tokens, (key_head, key_head, head, head, head)),
             state=self.inputs.state[:, head, None],
+            cu_seqlens=self.inputs.offsets,
             decay=replace(self.decay, A_log=self.a_log[head, None], dt_bias=self.dt_bias[head]),
             normalize_qk=True,
             sigmoid_beta=True,

@@ -1,113 +1,169 @@
-"""How foveal and each peer compute a dense problem.
+"""How foveal and each peer compute a dense problem."""
 
-Each function prepares the arguments, outside the timing, and returns the call to time.
-"""
-
-import contextlib
 import importlib
-import importlib.util
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch import Tensor
+from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
 
 import foveal
-from foveal.bench.case import OURS, Call, Workload
-from foveal.bench.dense_problem import TOLERANCES, Problem, Shape
-from foveal.bench.harness import prepare_calls, refuse
+from foveal.bench.case import OURS, Call, Contender, Workload
+from foveal.bench.dense_problem import Problem, Shape
+from foveal.bench.harness import if_installed, is_listed
 
-FA3_MODULES = ("flash_attn_interface", "fa3_fwd_interface")
+FLEX = "FlexAttention"
+FA3_MODULES = ("fa3_fwd_interface", "flash_attn_interface")  # the first has no backward pass
 
-Contender = Callable[[Problem], Call]
 
-
-def ours(problem: Problem) -> Call:
-    shape, q, k, v = problem.shape, problem.q, problem.k, problem.v
+def our_options(problem: Problem) -> dict[str, Any]:
+    shape = problem.shape
     options: dict[str, Any] = {"causal": shape.causal}
     if shape.window:
         options["window"] = (shape.window - 1, 0)
     if shape.softcap:
         options["softcap"] = shape.softcap
-    if shape.bias:
-        options["mask"] = problem.bias
     if shape.layout == "packed":
         options |= {"cu_seqlens_q": problem.offsets, "cu_seqlens_k": problem.offsets}
-        return lambda: foveal.attention(q[0], k[0], v[0], **options)[None]
-    if shape.layout == "kv_lens":
+    elif shape.layout == "kv_lens":
         options["kv_lens"] = problem.lengths
-    elif shape.layout != "equal":
-        options["mask"] = problem.padding_mask
-    return partial(foveal.attention, q, k, v, **options)
+    elif shape.rule:
+        options["mask"] = foveal.BlockMask.from_flex(flex_mask(problem))
+    elif problem.mask is not None:
+        options["mask"] = problem.mask
+    return options
 
 
-def flash_attention_3(module_name: str, problem: Problem) -> Call:
-    shape, q, k, v = problem.shape, problem.q, problem.k, problem.v
-    if shape.bias or shape.layout in ("left mask", "right mask"):
-        return refuse("it takes no mask")
+def in_layout(problem: Problem, function: Callable[..., Any], *more: Tensor) -> Call:
+    """Calls `function` on q, k, v and `more`, which lose their batch axis if they are packed."""
+    tensors = (problem.q, problem.k, problem.v, *more)
+    if problem.shape.layout != "packed":
+        return partial(function, *tensors)
+    packed = [x.squeeze(0) for x in tensors]
+
+    def call() -> Any:
+        out = function(*packed)
+        return tuple(x[None] for x in out) if isinstance(out, tuple) else out[None]
+
+    return call
+
+
+def ours(problem: Problem) -> Call:
+    return in_layout(problem, partial(foveal.attention, **our_options(problem)))
+
+
+def flash_attention(module_name: str, problem: Problem) -> Call:
+    """FlashAttention-3 or 4, or a drop-in for one of them."""
+    shape = problem.shape
+    if shape.layout != "kv_lens" and problem.mask is not None:
+        raise NotImplementedError("it takes no mask")
     module = importlib.import_module(module_name)
     options: dict[str, Any] = {"causal": shape.causal, "softcap": shape.softcap or 0.0}
     if shape.window:
         options["window_size"] = (shape.window - 1, 0)
     if shape.q_tokens < shape.tokens:
         options["num_splits"] = 0  # its own choice; the default never splits the keys
-    varlen = partial(module.flash_attn_varlen_func, **options)
+    function = module.flash_attn_func if shape.layout == "equal" else module.flash_attn_varlen_func
     if shape.layout == "packed":
-        offsets, longest = problem.offsets, max(shape.lengths)
-        return lambda: varlen(q[0], k[0], v[0], offsets, offsets, longest, longest)[None]
-    if shape.layout == "kv_lens":
-        longest_sequences = (shape.q_tokens, shape.tokens)
-        return partial(varlen, q, k, v, None, None, *longest_sequences, seqused_k=problem.lengths)
-    return partial(module.flash_attn_func, q, k, v, **options)
+        options |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), problem.offsets)
+        options |= dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), max(shape.lengths))
+    elif shape.layout == "kv_lens":
+        options |= {"cu_seqlens_q": None, "cu_seqlens_k": None, "seqused_k": problem.lengths}
+        options |= {"max_seqlen_q": shape.q_tokens, "max_seqlen_k": shape.tokens}
+
+    def attend(*inputs: Tensor) -> Any:
+        out = function(*inputs, **options)
+        return out[0] if isinstance(out, tuple) else out  # FlashAttention-4 adds the LSE
+
+    return in_layout(problem, attend)
 
 
-def sdpa(backend: SDPBackend | None, problem: Problem) -> Call:
+def sdpa(
+    backend: SDPBackend | None,
+    problem: Problem,
+    function: Callable[..., Tensor] = torch.nn.functional.scaled_dot_product_attention,
+) -> Call:
     """PyTorch's attention, on one back end or on its own choice."""
-    shape = problem.shape
+    shape, mask = problem.shape, problem.mask
     if shape.softcap:
-        return refuse("it has no softcap")
-    unaligned = shape.layout != "equal" or shape.q_tokens != shape.tokens
-    if shape.window or shape.layout == "packed" or (shape.causal and (unaligned or shape.bias)):
-        return refuse("it would need a mask of every score")
-    mask = problem.bias if shape.layout == "equal" else problem.padding_mask
-    return masked_sdpa(backend, problem, mask)
-
-
-def masked_sdpa(backend: SDPBackend | None, problem: Problem, mask: torch.Tensor | None) -> Call:
-    shape = problem.shape
+        raise NotImplementedError("it has no softcap")
+    unaligned = mask is not None or shape.q_tokens != shape.tokens
+    if shape.window or shape.layout == "packed" or (shape.causal and unaligned):
+        if backend == SDPBackend.FLASH_ATTENTION and mask is None:
+            return pytorch_flash(problem)
+        raise NotImplementedError("it would need a mask of every score")
     q, k, v = (each.transpose(1, 2) for each in (problem.q, problem.k, problem.v))
-    choice = contextlib.nullcontext if backend is None else partial(sdpa_kernel, backend)
+    attend = partial(function, q, k, v, mask, is_causal=shape.causal, enable_gqa=shape.group > 1)
+    if backend is None:
+        return lambda: attend().transpose(1, 2)
 
-    def call() -> torch.Tensor:
-        with choice():
-            return torch.nn.functional.scaled_dot_product_attention(
-                q, k, v, mask, is_causal=shape.causal, enable_gqa=shape.group > 1
-            ).transpose(1, 2)
+    def call() -> Tensor:
+        with sdpa_kernel(backend):
+            return attend().transpose(1, 2)
 
     return call
 
 
-def installed_fa3() -> str | None:
-    return next(filter(importlib.util.find_spec, FA3_MODULES), None)
+def pytorch_flash(problem: Problem) -> Call:
+    """The op behind SDPA's flash back end also has offsets, windows and our causal alignment."""
+    shape = problem.shape
+    sizes: tuple[Any, ...] = (None, None, shape.q_tokens, shape.tokens)
+    if shape.layout == "packed":
+        sizes = (problem.offsets, problem.offsets, max(shape.lengths), max(shape.lengths))
+    window = {"window_size_left": shape.window - 1, "window_size_right": 0} if shape.window else {}
+    op = partial(torch.ops.aten._flash_attention_forward, **window)
+    return in_layout(problem, lambda *inputs: op(*inputs, *sizes, 0.0, shape.causal, False)[0])
 
 
-def contenders(device: str, each_backend: bool) -> dict[str, Contender]:
-    found: dict[str, Contender] = {OURS: ours}
-    if device == "cuda" and (fa3 := installed_fa3()):
-        found["FlashAttention-3"] = partial(flash_attention_3, fa3)
-    if device == "cuda" and each_backend:
-        found["PyTorch cuDNN"] = partial(sdpa, SDPBackend.CUDNN_ATTENTION)
-        found["PyTorch flash"] = partial(sdpa, SDPBackend.FLASH_ATTENTION)
-    else:
-        found["PyTorch"] = partial(sdpa, None)
+def flex_mask(problem: Problem) -> Any:
+    shape = problem.shape
+    if not (problem.visibility or shape.causal):
+        return None
+    shift, window = shape.tokens - shape.q_tokens, shape.window or shape.tokens
+    rule = problem.visibility or (lambda q, k: (k <= q + shift) & (q + shift - k < window))
+    sizes = (None, None, shape.q_tokens, shape.tokens, problem.device)
+    return flex_attention.create_block_mask(lambda _b, _h, q, k: rule(q, k), *sizes)
+
+
+def flex(problem: Problem) -> Call:
+    shape, bias, slopes = problem.shape, problem.bias, problem.slopes
+    if shape.layout != "equal" or shape.softcap:
+        raise NotImplementedError("the benchmark gives it no lengths and no softcap")
+
+    score_mod = None
+    if shape.bias == "ALiBi":
+        score_mod = lambda score, _b, h, q, k: score + slopes[h] * (k - q)  # noqa: E731
+    elif bias is not None:
+        score_mod = lambda score, _b, h, q, k: score + bias[0, h, q, k]  # noqa: E731
+    # After a few shapes Dynamo would stop compiling. A backward pass that reuses the memory of
+    # its saved tensors could run only once.
+    torch.compiler.reset()
+    importlib.import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]
+    compiled: Any = torch.compile(flex_attention.flex_attention, dynamic=False, fullgraph=True)
+    q, k, v = (each.transpose(1, 2) for each in (problem.q, problem.k, problem.v))
+    mods = (score_mod, flex_mask(problem))
+    return lambda: compiled(q, k, v, *mods, enable_gqa=shape.group > 1).transpose(1, 2)
+
+
+def peers(problem: Problem, *, backward: bool = False) -> dict[str, Contender]:
+    if problem.device == "cpu":
+        return {"PyTorch": partial(sdpa, None)}
+    found: dict[str, Contender] = {}
+    for module in FA3_MODULES[backward:]:
+        found |= if_installed(module, {"FlashAttention-3": partial(flash_attention, module)})
+    fa4 = partial(flash_attention, "flash_attn.cute")
+    found |= if_installed("flash_attn", {"FlashAttention-4": fa4})
+    found["PyTorch cuDNN"] = partial(sdpa, SDPBackend.CUDNN_ATTENTION)
+    found["PyTorch flash"] = partial(sdpa, SDPBackend.FLASH_ATTENTION)
+    found["PyTorch efficient"] = partial(sdpa, SDPBackend.EFFICIENT_ATTENTION)
+    # It compiles for seconds on each shape, so by default it gets only the work that it is for.
+    if problem.shape.rule or problem.shape.bias == "ALiBi" or is_listed(FLEX):
+        found[FLEX] = flex
     return found
 
 
-def workload(shape: Shape, device: str, *, each_backend: bool = True) -> Workload:
-    """Choosing a PyTorch back end takes host time, so latencies set `each_backend` to false."""
+def workload(shape: Shape, device: str) -> Workload:
     problem = Problem(shape, device)
-    calls = prepare_calls(contenders(device, each_backend), problem)
-    return Workload(
-        calls, problem.error_of, TOLERANCES[shape.dtype], shape.flops, shape.bytes_moved
-    )
+    return Workload(problem, {OURS: ours, **peers(problem)})

@@ -2,19 +2,45 @@
 
 import itertools
 import math
-import zlib
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
 import torch
+from torch import Tensor
 
-SAMPLED_ROWS = 16  # of each sequence, in every head
+from foveal.bench import inputs
 
-# Twice the error that the library promises, which leaves room for a small sample and for peers.
-TOLERANCES = {torch.bfloat16: 6e-3, torch.float16: 1e-3, torch.float32: 4e-6}
+SAMPLED_SEQUENCES = 8
+SAMPLED_ROWS = 16  # of each of them, in every head
 DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+
+Visibility = Callable[[Tensor, Tensor], Tensor]  # from the indices of queries and of keys
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A mask that FlexAttention's users would write as a function.
+
+    `sizes` are the documents' lengths; the prefix's length; the window and the number of first
+    keys; or the grid's width and the neighbourhood's side.
+    """
+
+    name: Literal["documents", "prefix", "sink window", "neighbourhood"]
+    sizes: tuple[int, ...]
+
+    def visibility(self, device: str) -> Visibility:
+        a, b = self.sizes[0], self.sizes[-1]
+        if self.name == "prefix":
+            return lambda q, k: (k <= q) | (k < a)
+        if self.name == "sink window":
+            return lambda q, k: (k <= q) & ((q - k < a) | (k < b))
+        if self.name == "documents":
+            document = torch.repeat_interleave(torch.tensor(self.sizes, device=device))
+            return lambda q, k: (k <= q) & (document[q] == document[k])
+        return lambda q, k: ((q // a - k // a).abs() <= b // 2) & ((q % a - k % a).abs() <= b // 2)
 
 
 @dataclass(frozen=True)
@@ -24,24 +50,31 @@ class Sequence:
     keys: slice
     first_position: int  # the first query's, counted from the first key
 
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        queries, keys = (each.stop - each.start for each in (self.queries, self.keys))
+        return queries, keys, self.first_position
+
 
 @dataclass(frozen=True)
 class Shape:
     batch: int = 1
     tokens: int = 8192
-    queries: int | None = None  # `tokens` if absent
     heads: int = 32
-    group: int = 1  # query heads to a key head
     head_dim: int = 128
+    group: int = 1  # query heads to a key head
+    queries: int | None = None  # `tokens` if absent
     value_dim: int | None = None  # `head_dim` if absent
     dtype: torch.dtype = torch.bfloat16
     causal: bool = False
     window: int | None = None  # the keys that a causal query sees, its own included
     softcap: float | None = None
-    bias: bool = False
+    bias: Literal["learned", "ALiBi"] | None = None  # one for each head, shared by the batch
+    rule: Rule | None = None
     # Sequences of unequal `lengths`: end to end in `tokens`, or each padded to `tokens`.
     layout: Literal["equal", "packed", "kv_lens", "right mask", "left mask"] = "equal"
     lengths: tuple[int, ...] = ()
+    logits: inputs.Logits = "flat"
 
     @property
     def q_tokens(self) -> int:
@@ -63,43 +96,31 @@ class Shape:
     def offsets(self) -> list[int]:
         return [0, *itertools.accumulate(self.lengths)]
 
-    def sequences(self) -> Iterator[Sequence]:
+    @cached_property
+    def sequences(self) -> list[Sequence]:
         if self.layout == "packed":
-            for start, end in itertools.pairwise(self.offsets):
-                yield Sequence(0, slice(start, end), slice(start, end), 0)
-            return
+            spans = itertools.starmap(slice, itertools.pairwise(self.offsets))
+            return [Sequence(0, span, span, 0) for span in spans]
+        found = []
         for index, length in enumerate(self.lengths or [self.tokens] * self.batch):
             start = self.tokens - length if self.layout == "left mask" else 0
             aligned_keys = length if self.layout == "kv_lens" else self.tokens - start
-            keys = slice(start, start + length)
-            yield Sequence(index, slice(0, self.q_tokens), keys, aligned_keys - self.q_tokens)
+            queries, keys = slice(0, self.q_tokens), slice(start, start + length)
+            found.append(Sequence(index, queries, keys, aligned_keys - self.q_tokens))
+        return found
 
-    def visible_keys(self, sequence: Sequence) -> tuple[torch.Tensor, torch.Tensor]:
-        """For each query, the first key of the sequence that it sees, and one past the last."""
-        key_count = sequence.keys.stop - sequence.keys.start
-        past = torch.arange(sequence.queries.stop - sequence.queries.start)
-        past += sequence.first_position + 1
-        end = past.clamp(0, key_count) if self.causal else torch.full_like(past, key_count)
-        first = (past - self.window).clamp(0, key_count) if self.window else torch.zeros_like(past)
+    def visible_keys(self, queries: int, keys: int, first_position: int) -> tuple[Tensor, Tensor]:
+        """For each query of a sequence, the first key that it sees, and one past the last."""
+        past = torch.arange(queries) + first_position + 1
+        end = past.clamp(0, keys) if self.causal else torch.full_like(past, keys)
+        first = (past - self.window).clamp(0, keys) if self.window else torch.zeros_like(past)
         return first, end
-
-    @property
-    def flops(self) -> int:
-        ranges = map(self.visible_keys, self.sequences())
-        scores = self.heads * sum(int((end - first).sum()) for first, end in ranges)
-        return 2 * scores * (self.head_dim + self.out_dim)
-
-    @property
-    def bytes_moved(self) -> int:
-        keys = sum(each.keys.stop - each.keys.start for each in self.sequences())
-        rows = self.batch * self.q_tokens * self.heads + keys * self.kv_heads
-        bias = self.heads * self.q_tokens * self.tokens if self.bias else 0
-        return (rows * (self.head_dim + self.out_dim) + bias) * self.dtype.itemsize
 
     def __str__(self) -> str:
         heads = f"{self.heads}/{self.kv_heads}" if self.group > 1 else self.heads
         width = f"{self.head_dim}/{self.value_dim}" if self.value_dim else self.head_dim
-        parts = [
+        count, lengths = len(self.lengths), sorted(self.lengths)
+        return inputs.describe(
             self.dtype_name,
             f"batch {self.batch}",
             f"{heads} heads of {width}",
@@ -107,10 +128,11 @@ class Shape:
             self.causal and "causal",
             self.window and f"window {self.window}",
             self.softcap and f"softcap {self.softcap:g}",
-            self.bias and "a bias for each head",
-            self.lengths and f"{self.layout}: lengths {min(self.lengths)} to {max(self.lengths)}",
-        ]
-        return ", ".join(str(part) for part in parts if part)
+            self.bias and f"{self.bias} bias",
+            self.rule and f"{self.rule.name} {list(self.rule.sizes)}",
+            lengths and f"{self.layout}: {count} lengths from {lengths[0]} to {lengths[-1]}",
+            self.logits != "flat" and f"{self.logits} logits",
+        )
 
 
 class Problem:
@@ -119,71 +141,106 @@ class Problem:
     def __init__(self, shape: Shape, device: str) -> None:
         self.shape = shape
         self.device = device
-        # Each shape has its own data, so no output finds its answer in recycled memory.
-        self._seed = zlib.crc32(repr(shape).encode())
-        generator = torch.Generator(device).manual_seed(self._seed)
+        self.tolerance = inputs.TOLERANCES[shape.dtype]
+        self.generator = inputs.generator_for(shape, device)
+        self.visibility = shape.rule.visibility(device) if shape.rule else None
+        self.q = self.normal(shape.batch, shape.q_tokens, shape.heads, shape.head_dim)
+        self.k = self.normal(shape.batch, shape.tokens, shape.kv_heads, shape.head_dim)
+        self.v = self.normal(shape.batch, shape.tokens, shape.kv_heads, shape.out_dim)
+        self.lengths = torch.tensor(shape.lengths, dtype=torch.int32, device=device)
+        self.offsets = torch.tensor(shape.offsets, dtype=torch.int32, device=device)
 
-        def normal(*size: int) -> torch.Tensor:
-            return torch.randn(size, generator=generator, device=device, dtype=shape.dtype)
+        spans = shape.lengths if shape.layout == "packed" else [shape.tokens]
+        places = torch.cat([torch.arange(span) / span for span in spans]).to(device)[:, None]
+        inputs.shape_keys(shape.logits, self.k, places)
+        inputs.shape_queries(shape.logits, self.q, places[self.positions.clamp(min=0)])
 
-        self.q = normal(shape.batch, shape.q_tokens, shape.heads, shape.head_dim)
-        self.k = normal(shape.batch, shape.tokens, shape.kv_heads, shape.head_dim)
-        self.v = normal(shape.batch, shape.tokens, shape.kv_heads, shape.out_dim)
-        self.bias = normal(1, shape.heads, shape.q_tokens, shape.tokens) if shape.bias else None
+        self.slopes = 2 ** (-8 * (self.arange(shape.heads) + 1) / shape.heads)
+        size = (1, shape.heads, shape.q_tokens, shape.tokens)
+        self.bias = self.normal(*size) if shape.bias else None
+        if shape.bias == "ALiBi" and self.bias is not None:
+            distances = self.arange(shape.tokens) - self.positions[:, None]
+            for head, slope in zip(self.bias[0], self.slopes, strict=True):
+                head.copy_(slope * distances)
+
+    def normal(self, *size: int) -> Tensor:
+        dtype = self.shape.dtype
+        return torch.randn(size, generator=self.generator, device=self.device, dtype=dtype)
+
+    def arange(self, count: int) -> Tensor:
+        return torch.arange(count, device=self.device)
+
+    @property
+    def positions(self) -> Tensor:
+        return self.arange(self.shape.q_tokens) + (self.shape.tokens - self.shape.q_tokens)
 
     @cached_property
-    def lengths(self) -> torch.Tensor:
-        return torch.tensor(self.shape.lengths, dtype=torch.int32, device=self.device)
+    def mask(self) -> Tensor | None:
+        """The bias, the rule or the padding as one array. A shape has at most one of them."""
+        shape = self.shape
+        if self.visibility:
+            visible = self.visibility(self.positions[:, None], self.arange(shape.tokens))
+            return visible[None, None].to(shape.dtype).log()
+        if shape.layout in ("equal", "packed"):
+            return self.bias
+        padding = self.arange(shape.tokens) >= self.lengths.view(-1, 1, 1, 1)
+        return ~padding.flip(-1) if shape.layout == "left mask" else ~padding
 
     @cached_property
-    def offsets(self) -> torch.Tensor:
-        return torch.tensor(self.shape.offsets, dtype=torch.int32, device=self.device)
+    def scores(self) -> int:
+        """The visible ones of one head."""
+        shape = self.shape
+        if self.visibility and self.mask is not None:
+            return shape.batch * int(self.mask.isfinite().sum())
+        total = 0
+        for sizes, count in Counter(each.sizes for each in shape.sequences).items():
+            first, end = shape.visible_keys(*sizes)
+            total += count * int((end - first).sum())
+        return total
 
-    @cached_property
-    def padding_mask(self) -> torch.Tensor:
-        mask = torch.zeros(self.shape.batch, 1, 1, self.shape.tokens, dtype=torch.bool)
-        for sequence in self.shape.sequences():
-            mask[sequence.batch_index, ..., sequence.keys] = True
-        return mask.to(self.device)
+    @property
+    def flops(self) -> int:
+        return 2 * self.scores * self.shape.heads * (self.shape.head_dim + self.shape.out_dim)
 
-    def error_of(self, out: torch.Tensor) -> float:
+    @property
+    def bytes_moved(self) -> int:
+        shape = self.shape
+        keys = sum(each.sizes[1] for each in shape.sequences)
+        rows = shape.batch * shape.q_tokens * shape.heads + keys * shape.kv_heads
+        bias = shape.heads * shape.q_tokens * shape.tokens if shape.bias == "learned" else 0
+        return (rows * (shape.head_dim + shape.out_dim) + bias) * shape.dtype.itemsize
+
+    def sampled_sequences(self, most: int) -> list[Sequence]:
+        sequences = self.shape.sequences
+        return [sequences[index] for index in inputs.sampled(len(sequences), most)]
+
+    def error_of(self, out: Tensor) -> float:
         """The relative L2 error of `out` on the sampled rows."""
         got = torch.cat([out[s.batch_index, s.queries][rows] for s, rows, _ in self._samples])
-        expected = torch.cat([answer for _, _, answer in self._samples])
-        return float((got.double() - expected).norm() / expected.norm())
+        return inputs.relative_error(got, torch.cat([answer for _, _, answer in self._samples]))
 
     @cached_property
-    def _samples(self) -> list[tuple[Sequence, torch.Tensor, torch.Tensor]]:
-        generator = torch.Generator().manual_seed(self._seed)
+    def _samples(self) -> list[tuple[Sequence, Tensor, Tensor]]:
         samples = []
-        for sequence in self.shape.sequences():
-            count = sequence.queries.stop - sequence.queries.start
-            # The last row is the likeliest to be missed. The first is left to chance: under a
-            # causal mask it is exact, and so large that it would hide the others' error.
-            others = torch.randperm(count - 1, generator=generator)[: SAMPLED_ROWS - 1]
-            rows = torch.cat([others, torch.tensor([count - 1])]).to(self.device)
-            samples.append((sequence, rows, self._answer(sequence, rows)))
+        for each in self.sampled_sequences(SAMPLED_SEQUENCES):
+            rows = torch.tensor(inputs.sampled(each.sizes[0], SAMPLED_ROWS), device=self.device)
+            q = self.q[each.batch_index, each.queries][rows].double()
+            k, v = (x[each.batch_index, each.keys].double() for x in (self.k, self.v))
+            samples.append((each, rows, self.attend(each, rows, q, k, v)))
         return samples
 
-    def _answer(self, sequence: Sequence, rows: torch.Tensor) -> torch.Tensor:
-        shape = self.shape
-        q = self.q[sequence.batch_index, sequence.queries][rows].double()
-        k = self.k[sequence.batch_index, sequence.keys].double()
-        v = self.v[sequence.batch_index, sequence.keys].double()
-        scores = torch.einsum("qhgd,khd->hgqk", q.unflatten(1, (shape.kv_heads, shape.group)), k)
+    def attend(self, sequence: Sequence, rows: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """The answer for some rows of a sequence. q, k and v may have the last heads alone."""
+        shape, heads, keys = self.shape, q.shape[1], self.arange(len(k))
+        scores = torch.einsum("qhgd,khd->hgqk", q.unflatten(1, (-1, shape.group)), k)
         scores = scores / math.sqrt(shape.head_dim)
         if shape.softcap:
             scores = shape.softcap * torch.tanh(scores / shape.softcap)
         if self.bias is not None:
-            bias = self.bias[0, :, sequence.queries, sequence.keys][:, rows]
-            scores = scores + bias.unflatten(0, (shape.kv_heads, shape.group))
-        hidden = self._hidden(sequence, rows)
+            scores = scores + self.bias[0, -heads:, rows].unflatten(0, (-1, shape.group))
+        first, end = (x.to(self.device)[rows, None] for x in shape.visible_keys(*sequence.sizes))
+        hidden = (keys < first) | (keys >= end)
+        if self.visibility:
+            hidden |= ~self.visibility(rows[:, None], keys)
         weights = scores.masked_fill(hidden, -math.inf).softmax(-1).masked_fill(hidden, 0)
         return torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1, 2)
-
-    def _hidden(self, sequence: Sequence, rows: torch.Tensor) -> torch.Tensor:
-        """Which of the sequence's keys each of `rows` does not see."""
-        ranges = self.shape.visible_keys(sequence)
-        first, end = (each.to(self.device)[rows, None] for each in ranges)
-        keys = torch.arange(sequence.keys.stop - sequence.keys.start, device=self.device)
-        return (keys < first) | (keys >= end)

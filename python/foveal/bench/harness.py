@@ -1,18 +1,17 @@
 """Checks and times the contenders of a workload."""
 
+import importlib.util
 import math
 import os
 import time
 import warnings
-from collections.abc import Callable, Mapping
-from typing import TypeVar
+from collections.abc import Mapping
 
 import torch
 
-from foveal.bench.case import OURS, Call, Measurement, Result, Workload, is_peer
+import foveal
+from foveal.bench.case import OURS, Call, Contender, Measurement, Result, Workload, is_peer
 from foveal.bench.timing import Clock, CpuClock, GpuClock, as_graph, interleave, synchronize
-
-Problem = TypeVar("Problem")
 
 
 def first_line(error: BaseException) -> str:
@@ -29,65 +28,64 @@ def is_invited(name: str) -> bool:
     return not is_peer(name) or not os.environ.get("FOVEAL_BENCH_PEERS") or is_listed(name)
 
 
-def refuse(reason: str) -> Call:
-    def call() -> torch.Tensor:
-        raise NotImplementedError(reason)
-
-    return call
+def if_installed(package: str, peers: Mapping[str, Contender]) -> Mapping[str, Contender]:
+    return peers if importlib.util.find_spec(package) else {}
 
 
-def prepare_calls(
-    contenders: Mapping[str, Callable[[Problem], Call]], problem: Problem
-) -> dict[str, Call]:
-    """The invited contenders' calls. One that cannot be set up says why when it is called."""
-    calls = {}
-    for name in filter(is_invited, contenders):
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # as in `check`
-                calls[name] = contenders[name](problem)
-        except Exception as error:  # built for another PyTorch, as a rule
-            calls[name] = refuse(first_line(error))
-    return calls
+def route_of(call: Call) -> str | None:
+    with foveal.trace() as launches:
+        call()
+    return " + ".join(dict.fromkeys(launch.route for launch in launches)) or None
 
 
-def check(name: str, workload: Workload, device: str) -> Measurement:
-    """Calls a contender once. The time is that call's wall time, set-up included."""
-    synchronize(device)
-    held_bytes = 0
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        held_bytes = torch.cuda.memory_stats()["requested_bytes.all.current"]
+def check(name: str, workload: Workload) -> tuple[Measurement, Call | None]:
+    """Prepares a contender's call and makes it once. The time is that first call's wall time."""
+    problem = workload.variants.get(name, workload.problem)
+    on_gpu = problem.device == "cuda"
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # PyTorch warns about each back end that it passes over
+            call = workload.contenders[name](problem)
+            synchronize(problem.device)
+            if on_gpu:
+                torch.cuda.reset_peak_memory_stats()
+                held_bytes = torch.cuda.memory_stats()["requested_bytes.all.current"]
             start = time.perf_counter()
-            out = workload.contenders[name]()
-            synchronize(device)
-            seconds = time.perf_counter() - start
-    except Exception as error:  # each library refuses in its own way
-        return Measurement(name, "cannot run", note=first_line(error))
+            out = call()
+            synchronize(problem.device)
+        measurement = Measurement(name, seconds=time.perf_counter() - start)
+        tensors = out if isinstance(out, tuple) else (out,)
+        if on_gpu:
+            peak_bytes = torch.cuda.memory_stats()["requested_bytes.all.peak"]
+            result_bytes = sum(tensor.nbytes for tensor in tensors)
+            measurement.scratch_bytes = max(peak_bytes - held_bytes - result_bytes, 0)
+        error = problem.error_of(*tensors)
+        # The next contender may be handed this memory.
+        for tensor in tensors:
+            tensor.detach().fill_(math.nan if tensor.is_floating_point() else -1)
+    except Exception as refusal:  # each library refuses in its own way
+        return Measurement(name, "cannot run", first_line(refusal)), None
 
-    measurement = Measurement(name, seconds=seconds)
-    tensors = out if isinstance(out, tuple) else (out,)
-    if device == "cuda":
-        peak_bytes = torch.cuda.memory_stats()["requested_bytes.all.peak"]
-        result_bytes = sum(tensor.nbytes for tensor in tensors)
-        measurement.scratch_bytes = max(peak_bytes - held_bytes - result_bytes, 0)
-    relative_error = workload.error_of(out)
-    measurement.error = relative_error if math.isfinite(relative_error) else None
-    if not relative_error <= workload.tolerance:
+    measurement.error = error if math.isfinite(error) else None
+    if not error <= problem.tolerance:
         measurement.status = "wrong"
-        measurement.note = f"error {relative_error:.1e}, accepted up to {workload.tolerance:.0e}"
-    # The next contender may be handed this memory.
-    for tensor in tensors:
-        tensor.fill_(math.nan if tensor.is_floating_point() else -1)
-    return measurement
+        measurement.note = f"error {error:.1e}, accepted up to {problem.tolerance:.0e}"
+    return measurement, call
+
+
+def replay_of(call: Call, measurement: Measurement) -> Call:
+    """A peer that cannot be captured is timed as it is."""
+    try:
+        return as_graph(call)
+    except RuntimeError as error:
+        if not is_peer(measurement.contender):
+            raise
+        measurement.note = measurement.note or f"not as a graph: {first_line(error)}"
+        return call
 
 
 def compare(
     workload: Workload,
-    device: str,
     clock: Clock,
     rounds: int,
     baseline: Workload | None = None,
@@ -95,36 +93,41 @@ def compare(
 ) -> Result:
     """Checks every contender, then interleaves those that ran, and us on `baseline`.
 
-    With `replayed`, what is timed is a CUDA graph of each call.
+    With `replayed`, what is timed on a GPU is a CUDA graph of each call.
     """
-    result = Result(
-        [check(name, workload, device) for name in filter(is_invited, workload.contenders)]
-    )
-    running = [each for each in result.measurements if each.status != "cannot run"]
-    calls: list[Call] = [workload.contenders[each.contender] for each in running]
-    if baseline and result.ours.status == "ok" and check(OURS, baseline, device).status == "ok":
-        calls.append(baseline.contenders[OURS])
-    if not calls:
+    checked = [check(name, workload) for name in filter(is_invited, workload.contenders)]
+    result = Result([measurement for measurement, _ in checked])
+    if baseline:
+        checked.append(check(OURS, baseline))
+    running = [(measurement, call) for measurement, call in checked if call]
+    if not running:
         return result
-
-    timings = interleave(list(map(as_graph, calls)) if replayed else calls, clock, rounds)
-    for measurement, timing in zip(running, timings, strict=False):
+    for measurement, call in running:
+        if measurement.contender == OURS:
+            measurement.route = route_of(call)
+    replayed = replayed and workload.problem.device == "cuda"
+    calls = [replay_of(call, measurement) if replayed else call for measurement, call in running]
+    for (measurement, _), timing in zip(running, interleave(calls, clock, rounds), strict=True):
         measurement.seconds, measurement.spread = timing.median, timing.spread
-    if baseline and len(calls) > len(running) and result.ours.seconds:
-        result.baseline_seconds = timings[-1].median
-        baseline_rate = baseline.flops / result.baseline_seconds
-        result.share_of_baseline = workload.flops / result.ours.seconds / baseline_rate
+    ours, plain = result.ours, checked[-1][0]
+    if baseline and ours.status == plain.status == "ok" and ours.seconds and plain.seconds:
+        result.share_of_baseline = plain.seconds / ours.seconds
     return result
 
 
 def throughput(
     workload: Workload,
-    device: str,
     rounds: int,
     baseline: Workload | None = None,
+    *,
+    per_score: bool = False,
     replayed: bool = False,
 ) -> Result:
-    clock = GpuClock() if device == "cuda" else CpuClock()
-    result = compare(workload, device, clock, rounds, baseline, replayed)
-    result.flops, result.bytes_moved = workload.flops, workload.bytes_moved
+    """With `per_score`, the share of the baseline is one of FLOP/s, and not of calls a second."""
+    problem = workload.problem
+    clock = GpuClock() if problem.device == "cuda" else CpuClock()
+    result = compare(workload, clock, rounds, baseline, replayed)
+    result.flops, result.bytes_moved = problem.flops, problem.bytes_moved
+    if per_score and baseline and result.share_of_baseline:
+        result.share_of_baseline *= problem.flops / baseline.problem.flops
     return result

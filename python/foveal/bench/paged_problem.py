@@ -1,7 +1,6 @@
 """A problem on a paged cache: its shape, its inputs, its cost and its fp64 answer."""
 
 import math
-import zlib
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -9,8 +8,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from foveal.bench import inputs
+
 BLOCK_KEYS = 128
-HEAD_DIM = 128
 SAMPLED_ROWS = 16
 # The ranks of a correlated list: a draw that this many tokens share, plus a part of each one's own.
 NEIGHBOURS, OWN_SHARE = 128, 0.2
@@ -21,82 +21,98 @@ _DRAWN_AT_ONCE = 2**27
 @dataclass(frozen=True)
 class Shape:
     requests: int = 1
-    rows: int = 8192  # new tokens of each
-    keys: int = 8192  # of each, the new ones included
+    # One number for all requests, or one for each. Lists need equal requests.
+    rows: int | tuple[int, ...] = 8192  # new tokens
+    keys: int | tuple[int, ...] = 8192  # the new ones included
     heads: int = 64
     kv_heads: int = 4
+    head_dim: int = 128
     topk: int | None = 16
     lists: Literal["uniform", "correlated"] = "uniform"
     page_size: int = BLOCK_KEYS
     fp8: bool = False
+    window: int | None = None  # the keys that a query sees, its own included
+    softcap: float | None = None
+    shared_keys: int = 0  # a prefix of whole pages that every table has
+    logits: inputs.Logits = "flat"
+
+    @property
+    def all_rows(self) -> tuple[int, ...]:
+        return self.rows if isinstance(self.rows, tuple) else (self.rows,) * self.requests
+
+    @property
+    def all_keys(self) -> tuple[int, ...]:
+        return self.keys if isinstance(self.keys, tuple) else (self.keys,) * self.requests
 
     @property
     def tokens(self) -> int:
-        return self.requests * self.rows
+        return sum(self.all_rows)
 
     @property
     def columns(self) -> int:
-        return -(-self.keys // self.page_size)
+        return -(-max(self.all_keys) // self.page_size)
 
     @property
     def decode(self) -> bool:
-        return self.rows <= 8
-
-    @property
-    def causal_scores(self) -> int:
-        """Of one head, if no list hides any."""
-        return self.tokens * (2 * self.keys - self.rows + 1) // 2
+        return max(self.all_rows) <= 8
 
     @property
     def batch_text(self) -> str:
-        return f"batch {self.requests}, {self.rows} x {self.keys} tokens"
+        rows, keys = inputs.span(self.all_rows), inputs.span(self.all_keys)
+        return f"batch {self.requests}, {rows} x {keys} tokens"
 
     def __str__(self) -> str:
-        keys = f"top {self.topk} {self.lists}" if self.topk else f"pages of {self.page_size}"
-        cache = "e4m3" if self.fp8 else "bf16"
-        return f"{cache} cache, {self.batch_text}, {self.heads}/{self.kv_heads} heads, {keys}"
+        return inputs.describe(
+            "e4m3 cache" if self.fp8 else "bf16 cache",
+            self.batch_text,
+            f"{self.heads}/{self.kv_heads} heads of {self.head_dim}",
+            f"top {self.topk} {self.lists}" if self.topk else f"pages of {self.page_size}",
+            self.window and f"window {self.window}",
+            self.softcap and f"softcap {self.softcap:g}",
+            self.shared_keys and f"{self.shared_keys} keys shared",
+            self.logits != "flat" and f"{self.logits} logits",
+        )
 
 
 class Batch:
-    """Requests of equal length, with pages of their own in a shuffled table."""
+    """Requests whose pages lie in a shuffled table."""
 
     def __init__(self, shape: Shape, device: str) -> None:
         self.shape = shape
         self.device = device
-        self._generator = torch.Generator(device).manual_seed(zlib.crc32(repr(shape).encode()))
-        self.pages = shape.requests * shape.columns
-        self.table = self.shuffled(self.pages).int().view(shape.requests, -1)
-        self.seq_lens = self.table.new_full((shape.requests,), shape.keys)
-        self.prefix_lens = self.seq_lens - shape.rows
-        self.offsets = self.arange(shape.requests + 1).int() * shape.rows
-        self.positions = self.arange(shape.tokens) % shape.rows + (shape.keys - shape.rows)
+        self._generator = inputs.generator_for(shape, device)
+        rows, self.seq_lens = torch.tensor([shape.all_rows, shape.all_keys], device=device).int()
+        self.seq_lens = self.seq_lens.clone()  # some peers need it aligned
+        self.prefix_lens = self.seq_lens - rows
+        self.offsets = torch.nn.functional.pad(rows.cumsum(0), (1, 0)).int()
+        self.owners = torch.repeat_interleave(rows.long())
+        self.positions = self.arange(shape.tokens) + (self.seq_lens - self.offsets[1:])[self.owners]
         self.own_blocks = self.positions // BLOCK_KEYS
-        # The last row is the likeliest to be missed.
-        others = self.shuffled(shape.tokens - 1)[: SAMPLED_ROWS - 1].tolist()
-        self.sampled = [*others, shape.tokens - 1]
+        self.seen_counts = (self.positions + 1).clamp(max=shape.window or max(shape.all_keys))
+
+        shared = shape.shared_keys // shape.page_size
+        self.owned = self.arange(shape.columns) * shape.page_size < self.seq_lens[:, None]
+        self.owned[1:, :shared] = False
+        self.pages = int(self.owned.sum())
+        self.table = torch.zeros_like(self.owned, dtype=torch.int32)
+        self.table[self.owned] = torch.randperm(
+            self.pages, generator=self._generator, device=device
+        ).int()
+        self.table[1:, :shared] = self.table[0, :shared]
+        self.sampled = inputs.sampled(shape.tokens, SAMPLED_ROWS)
 
     @property
     def row_options(self) -> dict[str, Tensor | int]:
         """How an engine would tell foveal which rows are whose."""
-        if self.shape.decode:
-            return {"request_tokens": self.shape.rows}
+        if self.shape.decode and isinstance(self.shape.keys, int):
+            return {"request_tokens": self.shape.all_rows[0]}
         return {"cu_seqlens_q": self.offsets}
 
     def arange(self, count: int) -> Tensor:
         return torch.arange(count, device=self.device)
 
-    def shuffled(self, count: int) -> Tensor:
-        return torch.randperm(count, generator=self._generator, device=self.device)
-
     def normal(self, *size: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         return torch.randn(size, generator=self._generator, device=self.device, dtype=dtype)
-
-    def seen_keys(self, token: int) -> Tensor:
-        return self.arange(self.shape.keys - self.shape.rows + token % self.shape.rows + 1)
-
-    def slots(self, token: int, keys: Tensor) -> tuple[Tensor, Tensor]:
-        size = self.shape.page_size
-        return self.table[token // self.shape.rows, keys // size].long(), keys % size
 
 
 class Attention(Batch):
@@ -104,31 +120,45 @@ class Attention(Batch):
 
     def __init__(self, shape: Shape, device: str) -> None:
         super().__init__(shape, device)
-        self.q = self.normal(shape.tokens, shape.heads, HEAD_DIM)
+        self.tolerance = inputs.TOLERANCES[torch.bfloat16]
+        self.q = self.normal(shape.tokens, shape.heads, shape.head_dim)
+        places = self.positions / self.seq_lens[self.owners]
+        inputs.shape_queries(shape.logits, self.q, places[:, None])
+        if shape.fp8 and not shape.topk:  # so that a peer that needs FP8 queries has the same ones
+            self.q = self.q.to(inputs.FP8).to(self.q.dtype)
         self.scales = torch.tensor(_FP8_SCALES, device=device) if shape.fp8 else None
         self.cache = self._draw_cache()
         self.k, self.v = self.cache.transpose(1, 2).tensor_split(2, dim=-1)
         self.lists = self._draw_lists(shape.topk) if shape.topk else None
 
     def _draw_cache(self) -> Tensor:
-        size = (self.pages, self.shape.kv_heads, self.shape.page_size, 2 * HEAD_DIM)
-        if self.scales is None:
-            return self.normal(*size)
-        cache = torch.empty(size, device=self.device, dtype=torch.float8_e4m3fn)
-        divisors = self.scales.bfloat16().repeat_interleave(HEAD_DIM)
-        for part in cache.split(_DRAWN_AT_ONCE // math.prod(size[1:])):
-            part.copy_(self.normal(*part.shape) / divisors)
+        shape = self.shape
+        size = (self.pages, shape.kv_heads, shape.page_size, 2 * shape.head_dim)
+        owners, columns = self.owned.nonzero().T
+        keys = columns[:, None] * shape.page_size + self.arange(shape.page_size)
+        places = (keys / self.seq_lens[owners, None]).clamp(max=1)[self.table[self.owned].argsort()]
+        cache = torch.empty(
+            size, device=self.device, dtype=inputs.FP8 if shape.fp8 else torch.bfloat16
+        )
+        step = _DRAWN_AT_ONCE // math.prod(size[1:])
+        for part, its_places in zip(cache.split(step), places.split(step), strict=True):
+            drawn = self.normal(*part.shape)
+            inputs.shape_keys(shape.logits, drawn, its_places[:, None])
+            if self.scales is not None:
+                drawn /= self.scales.bfloat16().repeat_interleave(shape.head_dim)
+                drawn.clamp_(torch.finfo(inputs.FP8).min, torch.finfo(inputs.FP8).max)
+            part.copy_(drawn)
         return cache
 
     def _draw_lists(self, topk: int) -> Tensor:
         """[T, Hkv, topk], by falling rank: the token's own block first, and -1 last."""
-        shape = self.shape
+        shape, rows = self.shape, self.shape.all_rows[0]
         size = (shape.kv_heads, max(shape.columns, topk))
-        ranks = self.normal(shape.requests, shape.rows, *size, dtype=torch.float32)
+        ranks = self.normal(shape.requests, rows, *size, dtype=torch.float32)
         if shape.lists == "correlated":
-            runs = -(-shape.rows // NEIGHBOURS)
+            runs = -(-rows // NEIGHBOURS)
             shared = self.normal(shape.requests, runs, *size, dtype=torch.float32)
-            ranks = OWN_SHARE * ranks + shared[:, self.arange(shape.rows) // NEIGHBOURS]
+            ranks = OWN_SHARE * ranks + shared[:, self.arange(rows) // NEIGHBOURS]
         ranks = ranks.flatten(0, 1)
         blocks, own = self.arange(size[1]), self.own_blocks[:, None, None]
         ranks.masked_fill_(blocks > own, -math.inf).masked_fill_(blocks == own, math.inf)
@@ -137,60 +167,70 @@ class Attention(Batch):
 
     @cached_property
     def flops(self) -> int:
-        shape = self.shape
-        if shape.topk is None:
-            return 4 * HEAD_DIM * shape.heads * shape.causal_scores
-        whole_blocks = self.own_blocks.clamp(max=shape.topk - 1)
-        scores = whole_blocks * BLOCK_KEYS + self.positions % BLOCK_KEYS + 1
-        return 4 * HEAD_DIM * shape.heads * int(scores.sum())
+        shape, scores = self.shape, self.seen_counts
+        if shape.topk:
+            whole_blocks = self.own_blocks.clamp(max=shape.topk - 1)
+            scores = whole_blocks * BLOCK_KEYS + self.positions % BLOCK_KEYS + 1
+        return 4 * shape.head_dim * shape.heads * int(scores.sum())
 
     @cached_property
     def bytes_moved(self) -> int:
-        """A block counts once, however many of its request's tokens list it."""
+        """A key counts once, however many tokens see it."""
         shape = self.shape
-        keys = shape.requests * shape.keys * shape.kv_heads
+        keys = sum(shape.all_keys) - (shape.requests - 1) * shape.shared_keys
+        if shape.window:
+            keys = min(keys, int((self.seen_counts[self.offsets[:-1]] - 1).sum()) + shape.tokens)
+        keys *= shape.kv_heads
         if self.lists is not None:
-            entries = self.lists.view(shape.requests, shape.rows, shape.kv_heads, -1)
+            entries = self.lists.unflatten(0, (shape.requests, -1))
             entries = entries.transpose(1, 2).flatten(2).long() + 1  # so that padding has a column
             listed = entries.new_zeros(shape.requests, shape.kv_heads, shape.columns + 1)
             keys = int(listed.scatter_(2, entries, 1)[..., 1:].sum()) * BLOCK_KEYS
-        return 2 * self.q.nbytes + 2 * keys * HEAD_DIM * self.cache.itemsize
+        return 2 * self.q.nbytes + 2 * keys * shape.head_dim * self.cache.itemsize
 
     def error_of(self, out: Tensor) -> float:
         """The relative L2 error on the sampled rows. All rows must be finite."""
         if not out.isfinite().all():
             return math.nan
-        return float((out[self.sampled].double() - self._answer).norm() / self._answer.norm())
+        return inputs.relative_error(out[self.sampled], self._answer)
 
     @cached_property
     def _answer(self) -> Tensor:
         return torch.stack([self._row(token) for token in self.sampled])
 
     def _row(self, token: int) -> Tensor:
-        heads, seen = self.shape.kv_heads, self.seen_keys(token)
-        keys = seen.expand(heads, -1)
+        shape, heads, last = self.shape, self.shape.kv_heads, int(self.positions[token])
+        keys = last - self.arange(int(self.seen_counts[token])).expand(heads, -1)
         if self.lists is not None:
             keys = (self.lists[token, ..., None] * BLOCK_KEYS + self.arange(BLOCK_KEYS)).flatten(1)
-        hidden = (keys < 0) | (keys >= len(seen))
-        pages, places = self.slots(token, keys.masked_fill(hidden, 0))
+        hidden = (keys < 0) | (keys > last)
+        keys = keys.masked_fill(hidden, 0)
+        pages, places = (
+            self.table[self.owners[token]][keys // shape.page_size],
+            keys % shape.page_size,
+        )
         # As bytes, since torch may not index FP8.
         rows = self.cache.view(torch.uint8)[pages, self.arange(heads)[:, None], places]
         k, v = rows.view(self.cache.dtype).double().tensor_split(2, dim=-1)
         if self.scales is not None:
             k, v = k * self.scales[0], v * self.scales[1]
-        scores = self.q[token].double().view(heads, -1, HEAD_DIM) @ k.mT / math.sqrt(HEAD_DIM)
+        scores = self.q[token].double().unflatten(0, (heads, -1)) @ k.mT / math.sqrt(shape.head_dim)
+        if shape.softcap:
+            scores = shape.softcap * torch.tanh(scores / shape.softcap)
         return (scores.masked_fill(hidden[:, None], -math.inf).softmax(-1) @ v).flatten(0, 1)
 
 
 class Selection(Batch):
     """Gaussian inputs of the indexer, which has a head for each KV head."""
 
+    tolerance = 1e-5  # fp32 sums in another order
+
     def __init__(self, shape: Shape, device: str) -> None:
         super().__init__(shape, device)
         self.topk = shape.topk or shape.columns
-        self.q = self.normal(shape.tokens, shape.kv_heads, HEAD_DIM)
-        self.cache = self.normal(self.pages, BLOCK_KEYS, HEAD_DIM)
-        self.flops = 2 * HEAD_DIM * shape.kv_heads * shape.causal_scores
+        self.q = self.normal(shape.tokens, shape.kv_heads, shape.head_dim)
+        self.cache = self.normal(self.pages, BLOCK_KEYS, shape.head_dim)
+        self.flops = 2 * shape.head_dim * shape.kv_heads * int(self.seen_counts.sum())
         self.bytes_moved = self.q.nbytes + self.cache.nbytes
 
     def error_of(self, lists: Tensor) -> float:
@@ -216,7 +256,6 @@ class Selection(Batch):
         """For each sampled token, [Hkv, blocks] of the blocks before its own."""
         scores = []
         for token in self.sampled:
-            whole_blocks = (len(self.seen_keys(token)) - 1) // BLOCK_KEYS
-            keys = self.cache[self.table[token // self.shape.rows, :whole_blocks].long()]
+            keys = self.cache[self.table[self.owners[token]][: int(self.own_blocks[token])]]
             scores.append((keys.double() @ self.q[token].double().T).amax(1).T)
         return scores

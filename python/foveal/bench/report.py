@@ -1,9 +1,10 @@
 """Results as records, which are the JSON output, and records as a table."""
 
+import statistics
 from dataclasses import asdict
 from typing import Any
 
-from foveal.bench.case import OURS, Case, Measurement, Result, Target, is_peer
+from foveal.bench.case import OURS, Case, Measurement, Result
 from foveal.bench.machine import Ceilings, Machine
 
 Record = dict[str, Any]
@@ -20,21 +21,7 @@ COLUMNS = (
 )
 NAME_WIDTH = 22
 COLUMN_WIDTH = 11
-
-
-def target_record(target: Target, result: Result, recorded_card: bool) -> Record:
-    """Our speed-up, for the target. Without its peer, a slower one must not flatter us."""
-    ours = result.ours.seconds if result.ours.status == "ok" else None
-    right = [m for m in result.measurements if m.status == "ok" and is_peer(m.contender)]
-    rivals = {m.contender: m.seconds for m in right if m.seconds}
-    if not any(name.startswith(target.peer) for name in rivals):
-        if recorded_card and target.recorded_microseconds:
-            rivals[f"{target.peer}'s recorded time"] = target.recorded_microseconds * 1e-6
-        else:
-            rivals.clear()
-    fastest = min(rivals, key=rivals.__getitem__, default=None)
-    speedup = rivals[fastest] / ours if fastest and ours else None
-    return asdict(target) | {"against": fastest, "speedup": speedup}
+WORST_SHOWN = 5
 
 
 def case_record(case: Case, result: Result, ceilings: Ceilings | None) -> Record:
@@ -61,11 +48,6 @@ def case_record(case: Case, result: Result, ceilings: Ceilings | None) -> Record
         "speedup": result.speedup,
         "baseline": case.baseline,
         "share_of_baseline": result.share_of_baseline,
-        "baseline_seconds": result.baseline_seconds,
-        "baseline_floor": case.baseline_floor,
-        "per_score": case.per_score,
-        "scratch_bound_bytes": case.scratch_bound_bytes,
-        "target": case.target and target_record(case.target, result, ceilings is not None),
         "contenders": [contender_record(each) for each in result.measurements],
     }
 
@@ -102,37 +84,66 @@ def contender_line(contender: Record) -> str:
     return f"{line}  {contender['note']}" if contender["note"] else line
 
 
-def against_floor(ratio: float, floor: float) -> str:
-    return f"floor {floor:.3g} {'met' if ratio >= floor else 'MISSED'}"
+def ours(record: Record) -> Record:
+    return next(each for each in record["contenders"] if each["contender"] == OURS)
 
 
 def verdict(record: Record) -> str:
-    parts = []
-    if (target := record["target"]) and target["speedup"]:
-        floor = against_floor(target["speedup"], target["floor"])
-        parts.append(
-            f"{target['speedup']:.3f}x {target['against']} ({floor}, goal {target['goal']:g})"
-        )
-    elif record["speedup"]:
-        parts.append(f"{record['speedup']:.3f}x {record['best_peer']}")
-    if share := record["share_of_baseline"]:
-        part = f"{share:.3f}x {record['baseline']}"
-        if record["per_score"]:
-            part += " per visible score"
-        if floor := record["baseline_floor"]:
-            microseconds = record["baseline_seconds"] * 1e6
-            part += f" (it takes {microseconds:.1f} us; {against_floor(share, floor)})"
-        parts.append(part)
-    ours = next(each for each in record["contenders"] if each["contender"] == OURS)
-    if (bound := record["scratch_bound_bytes"]) and (used := ours["scratch_bytes"]) is not None:
-        outcome = "met" if used <= bound else "MISSED"
-        parts.append(f"{used * 1e-6:.0f} MB of scratch (bound {bound * 1e-6:g} {outcome})")
-    return "; ".join(parts)
+    us = ours(record)
+    parts = [
+        us["status"] != "ok" and f"{us['status']}: {us['note']}",
+        record["speedup"] and f"{record['speedup']:.3f}x {record['best_peer']}",
+        record["share_of_baseline"] and f"{record['share_of_baseline']:.3f}x {record['baseline']}",
+        us["share_of_limit"] and f"{us['share_of_limit']:.0%} of the limit",
+        us["route"],
+    ]
+    return "; ".join(filter(None, parts))
 
 
 def case_text(record: Record) -> str:
     lines = [f"{record['name']} ({record['description']})"]
     lines += map(contender_line, record["contenders"])
-    if summary := verdict(record):
-        lines.append(f"  speed: {summary}")
+    return "\n".join([*lines, f"  {verdict(record)}".rstrip()])
+
+
+def sweep_record(family: str, seed: int, records: list[Record], waiting: list[str]) -> Record:
+    """Only a case in which both we and a peer were right has a speed-up."""
+    compared = sorted((each for each in records if each["speedup"]), key=lambda r: r["speedup"])
+    speedups = [each["speedup"] for each in compared]
+    failed = [each["name"] for each in records if ours(each)["status"] != "ok"]
+    return {
+        "family": family,
+        "seed": seed,
+        "drawn": len(records),
+        "compared": len(compared),
+        "slower": sum(speedup < 1 for speedup in speedups),
+        "geometric_mean": statistics.geometric_mean(speedups) if speedups else None,
+        "worst": [each["name"] for each in compared[:WORST_SHOWN]],
+        "failed": failed,
+        "without_peer": [
+            r["name"] for r in records if not r["speedup"] and r["name"] not in failed
+        ],
+        "not_supported": waiting,
+    }
+
+
+def sweep_text(sweep: Record, records: list[Record]) -> str:
+    lines = [
+        f"\nThe {sweep['family']} sweep drew {sweep['drawn']} cases with --seed {sweep['seed']}."
+    ]
+    if mean := sweep["geometric_mean"]:
+        lines.append(
+            f"Over the fastest peer, the geometric mean is {mean:.3f}x, and foveal is slower on"
+            f" {sweep['slower']} of {sweep['compared']}. The worst are:"
+        )
+    by_name = {each["name"]: each for each in records}
+    for name in sweep["worst"]:
+        lines += [f"  {name}: {verdict(by_name[name])}", f"    {by_name[name]['description']}"]
+    for key, label in (
+        ("failed", "foveal failed on"),
+        ("without_peer", "No installed peer ran"),
+        ("not_supported", "These kinds are not drawn, since foveal cannot run them yet"),
+    ):
+        if sweep[key]:
+            lines.append(f"{label}: {', '.join(sweep[key])}.")
     return "\n".join(lines)

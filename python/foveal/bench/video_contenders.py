@@ -1,22 +1,21 @@
 """How foveal and FastVideo compute a video problem.
 
-Each function prepares the arguments, outside the timing, and returns the call to time. Both read
-the same memory: [B, S, H, D] in raster order, or FastVideo's [B, H, S, D] in padded tiles.
+Both read the same memory: [B, S, H, D] in raster order, or FastVideo's [B, H, S, D] in padded
+tiles.
 """
 
 import importlib
-import importlib.util
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from types import ModuleType
+from typing import Any
 
 import torch
 
 import foveal
-from foveal.bench.case import OURS, Call, Workload
-from foveal.bench.dense_problem import TOLERANCES
-from foveal.bench.harness import prepare_calls
+from foveal.bench.case import OURS, Call, Contender, Workload
+from foveal.bench.harness import if_installed
 from foveal.bench.video_problem import Problem
 
 FASTVIDEO = "fastvideo_kernel"
@@ -72,35 +71,27 @@ def fastvideo(package: ModuleType, problem: Problem) -> Call:
     return layer
 
 
-def load_fastvideo(triton: bool) -> ModuleType:
+def on_back_end(triton: bool, prepare: Callable[[ModuleType, Any], Call], problem: Any) -> Call:
     if not triton:
         # If this import fails, the package turns to Triton and says nothing.
         importlib.import_module(f"{FASTVIDEO}._C.fastvideo_kernel_ops")
-    return importlib.import_module(FASTVIDEO)
+    choose = partial(os.environ.update, FASTVIDEO_VSA_TRITON=str(int(triton)))
+    choose()
+    call = prepare(importlib.import_module(FASTVIDEO), problem)
 
-
-def choose_fastvideo_back_end(triton: bool) -> None:
-    os.environ["FASTVIDEO_VSA_TRITON"] = str(int(triton))
-
-
-def fastvideo_back_end(triton: bool, problem: Problem) -> Call:
-    call = fastvideo(load_fastvideo(triton), problem)
-
-    def on_back_end() -> object:
-        choose_fastvideo_back_end(triton)
+    def chosen() -> object:
+        choose()
         return call()
 
-    return on_back_end
+    return chosen
 
 
-def workload(problem: Problem, *, with_peers: bool = True) -> Workload:
-    shape = problem.shape
-    contenders: dict[str, Callable[[Problem], Call]] = {OURS: ours}
-    if with_peers and problem.device == "cuda" and importlib.util.find_spec(FASTVIDEO):
-        if shape.volume == 64:  # ThunderKittens has no other size
-            contenders["FastVideo TK"] = partial(fastvideo_back_end, False)
-        contenders["FastVideo Triton"] = partial(fastvideo_back_end, True)
-    calls = prepare_calls(contenders, problem)
-    return Workload(
-        calls, problem.error_of, TOLERANCES[torch.bfloat16], problem.flops, shape.bytes_moved
-    )
+def peers(problem: Problem, prepare: Callable[[ModuleType, Any], Call]) -> Mapping[str, Contender]:
+    found = {"FastVideo Triton": partial(on_back_end, True, prepare)}
+    if problem.shape.volume == 64:  # ThunderKittens has no other size
+        found["FastVideo TK"] = partial(on_back_end, False, prepare)
+    return if_installed(FASTVIDEO, found) if problem.device == "cuda" else {}
+
+
+def workload(problem: Problem) -> Workload:
+    return Workload(problem, {OURS: ours, **peers(problem, fastvideo)})

@@ -1,12 +1,13 @@
 """A Video Sparse Attention problem: its shape, its inputs, its cost and its fp64 answer."""
 
 import math
-import zlib
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
 import torch
+
+from foveal.bench import inputs
 
 SAMPLED_TILES = 8  # in every head
 SAMPLED_ROWS = 4  # of each of them
@@ -78,8 +79,8 @@ class Problem:
     def __init__(self, shape: Shape, device: str) -> None:
         self.shape = shape
         self.device = device
-        self._seed = zlib.crc32(repr(shape).encode())
-        self._generator = torch.Generator(device).manual_seed(self._seed)
+        self.tolerance, self.bytes_moved = inputs.TOLERANCES[torch.bfloat16], shape.bytes_moved
+        self._generator = inputs.generator_for(shape, device)
         slots = padded_slots(shape)
         self.slots = slots.to(device)
         self.sizes = (slots // shape.volume).bincount().int().to(device)
@@ -140,13 +141,6 @@ class Problem:
         scores = self.sizes[self.blocks].sum(-1) * self.sizes
         return 4 * self.shape.head_dim * int(scores.sum())
 
-    @property
-    def shared_with_next(self) -> float:
-        """The share of a query tile's blocks that the next tile chooses too."""
-        earlier, later = self.blocks[:, :-1].contiguous(), self.blocks[:, 1:].contiguous()
-        places = torch.searchsorted(later, earlier).clamp(max=self.shape.topk - 1)
-        return float((later.gather(-1, places) == earlier).float().mean())
-
     def error_of(self, out: torch.Tensor) -> float:
         """The relative L2 error on the sampled rows, of [1, tokens or slots, heads, channels]."""
         row_of_slot = torch.arange(self.tiled.shape[3], device=self.device)
@@ -156,16 +150,14 @@ class Problem:
             out[0, row_of_slot[slots]].transpose(0, 1)[heads] for slots, heads, _ in self._samples
         ]
         expected = torch.cat([answer for _, _, answer in self._samples])
-        return float((torch.cat(got).double() - expected).norm() / expected.norm())
+        return inputs.relative_error(torch.cat(got), expected)
 
     @cached_property
     def _samples(self) -> list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
         """For each sampled tile: some real slots, the heads that count, and their answer."""
         shape = self.shape
-        generator = torch.Generator().manual_seed(self._seed)
-        others = torch.randperm(shape.tiles - 1, generator=generator)[: SAMPLED_TILES - 1]
         samples = []
-        for tile in [*others.tolist(), shape.tiles - 1]:
+        for tile in inputs.sampled(shape.tiles, SAMPLED_TILES):
             places = torch.linspace(0, int(self.sizes[tile]) - 1, SAMPLED_ROWS).round().long()
             slots = (tile * shape.volume + places).to(self.device)
             heads = self._heads_with_one_answer(tile)

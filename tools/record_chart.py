@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from html import escape
 
-from foveal.bench.report import Record
+from record_tables import Record, cases_of, sweeps_of
 
 HEADLINES = {
     "Dense": {
@@ -47,8 +47,7 @@ def text(x: float, y: float, content: str, attributes: str = "") -> str:
     return f'<text x="{x:.1f}" y="{y:.1f}" {attributes}>{content}</text>'
 
 
-def bar(label: str, case: Record, middle: float, unit: float) -> Iterator[str]:
-    speedup = case["speedup"]
+def bar(label: str, speedup: float, remark: str, middle: float, unit: float) -> Iterator[str]:
     colour, baseline = BAR if speedup >= 1 else SLOWER_BAR, middle + 5
     yield text(LABEL_END, baseline, escape(label), 'text-anchor="end"')
     yield (
@@ -56,29 +55,33 @@ def bar(label: str, case: Record, middle: float, unit: float) -> Iterator[str]:
         f' height="{BAR_HEIGHT}" rx="2" fill="{colour}"/>'
     )
     value = f'<tspan fill="{colour}" font-weight="700">{speedup:.2f}&#215;</tspan>'
-    peer = f'<tspan dx="6">{escape(case["best_peer"])}</tspan>'
+    peer = f'<tspan dx="6">{escape(remark)}</tspan>'
     yield text(BARS_START + max(speedup, 1) * unit + 8, baseline, value + peer)
 
 
 def svg(runs: Sequence[Record]) -> str:
     """A case is shown only if a peer was timed beside it."""
-    wanted = {name for labels in HEADLINES.values() for name in labels}
-    cases: dict[str, Record] = {}
-    hardware = set()
-    for run in runs:
-        for case in run["cases"]:
-            if case["name"] in wanted and case.get("speedup"):
-                cases[case["name"]] = case
-                hardware.add(run["machine"].get("gpu" if case["device"] == "cuda" else "cpu"))
-    longest = max([2, *(case["speedup"] for case in cases.values())])
+    cases = {case["name"]: case for case in cases_of(runs) if case.get("speedup")}
+    groups = {
+        "Sweeps": [
+            (f"Random {each['family']} cases", mean, f"mean of {each['compared']}")
+            for each in sweeps_of(runs)
+            if (mean := each.get("geometric_mean"))
+        ]
+    }
+    for group, labels in HEADLINES.items():
+        shown = [(label, cases[name]) for name, label in labels.items() if name in cases]
+        groups[group] = [(label, case["speedup"], case["best_peer"]) for label, case in shown]
+    hardware = {run["machine"].get(key) for run in runs for key in ("gpu", "cpu")}
+    longest = max([2, *(speedup for bars in groups.values() for _, speedup, _ in bars)])
     unit = (BARS_END - BARS_START) / longest
 
     rows, y = [], TOP
-    for group, labels in HEADLINES.items():
-        if shown := [name for name in labels if name in cases]:
+    for group, bars in groups.items():
+        if bars:
             rows.append(text(4, y + ROW_HEIGHT / 2 + 5, group, 'font-weight="700"'))
-            for name in shown:
-                rows += bar(labels[name], cases[name], y + ROW_HEIGHT / 2, unit)
+            for each in bars:
+                rows += bar(*each, y + ROW_HEIGHT / 2, unit)
                 y += ROW_HEIGHT
             y += GROUP_GAP
 
