@@ -162,9 +162,20 @@ def sweeps(runs: Sequence[Record]) -> str:
             row["Mean speed-up"] = figure(sweep["geometric_mean"])
             row["Slower on"] = f"{sweep['slower']} of {sweep['compared']}"
             row["Worst"] = f"{figure(worst['speedup'])} on `{worst['name']}`"
+        cases = [case for name, case in by_name.items() if name.startswith(f"{sweep['family']}/")]
+        row["Fastest peers"] = ", ".join(
+            sorted({case.get("best_peer", "") for case in cases} - {""})
+        )
         row["Failed"] = ", ".join(sweep["failed"])
         rows.append(row | {"Not supported yet": ", ".join(sweep["not_supported"])})
-    figures = ["Mean speed-up", "Slower on", "Worst", "Failed", "Not supported yet"]
+    figures = [
+        "Mean speed-up",
+        "Slower on",
+        "Worst",
+        "Fastest peers",
+        "Failed",
+        "Not supported yet",
+    ]
     return table(rows, ["Sweep", "Seed", "Cases", *figures])
 
 

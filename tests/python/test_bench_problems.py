@@ -108,7 +108,7 @@ def status_of(contender, problem):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_a_case_runs_and_no_contender_is_wrong(case, device, monkeypatch):
-    monkeypatch.setenv("FOVEAL_BENCH_PEERS", "PyTorch,PyTorch flash")
+    monkeypatch.setenv("FOVEAL_BENCH_PEERS", "PyTorch,PyTorch flash,vLLM FA3")
     monkeypatch.setattr(backward_problem, "ROWS_AT_ONCE", 64)
     monkeypatch.setattr(harness.CpuClock, "FILLER_BYTES", 8)
     monkeypatch.setattr(latency, "HostClock", partial(latency.HostClock, calls=1))

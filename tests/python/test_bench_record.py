@@ -68,7 +68,7 @@ def test_a_later_run_replaces_its_own_cases_and_sweeps_alone(record, tmp_path):
     assert "| Dense attention | 2 | 2.00 | 0.500 | 8.00 |" in summary
     assert "| `dense-short-causal` | shape | rival | **0.500** |" in losses
     assert "dense-d128" not in losses
-    assert "| paged | 7 | 2 | 1.50 | 1 of 2 | 0.250 on `paged/a/1` | later |" in sweeps
+    assert "| paged | 7 | 2 | 1.50 | 1 of 2 | 0.250 on `paged/a/1` | rival | later |" in sweeps
     assert "| **0.250** | road |" in worst
     bars = list(ElementTree.parse(tmp_path / "speedups.svg").iterfind(".//{*}rect"))
     widths = [float(bar.get("width")) / float(bars[1].get("width")) * 8 for bar in bars]

@@ -16,7 +16,9 @@ CPU = Shape(1, 2048, 8, 64, dtype=torch.float32, block=64, density=0.1)
 
 def case(name: str, shape: Shape, baseline: str | None = None, plain: Shape | None = None) -> Case:
     def run(device: str, rounds: int) -> Result:
-        return throughput(workload(shape, device), rounds, plain and workload(plain, device))
+        return throughput(
+            workload(shape, device), rounds, workload(plain, device) if plain else None
+        )
 
     return Case(name, str(shape), run, baseline=baseline, fp8=shape.fp8)
 

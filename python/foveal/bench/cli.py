@@ -133,7 +133,8 @@ def run(cases: list[Case], host: machine.Machine, arguments: argparse.Namespace)
         print(report.heading(host, arguments.rounds), flush=True)
     elif host.why_no_gpu:
         tell(f"Only the CPU cases run: {host.why_no_gpu}")
-    records, failures, summaries = [], [], []
+    records: list[report.Record] = []
+    failures, summaries = [], []
     for number, case in enumerate(cases, 1):
         tell(f"[{number}/{len(cases)}] {case.name} ", end="")
         start = time.perf_counter()

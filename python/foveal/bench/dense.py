@@ -16,7 +16,9 @@ def case(name: str, shape: Shape, baseline: Shape | None = None) -> Case:
         plain = workload(baseline, device) if baseline else None
         return throughput(workload(shape, device), rounds, plain, per_score=True)
 
-    return Case(name, str(shape), run, baseline=baseline and "plain causal, for each score")
+    return Case(
+        name, str(shape), run, baseline="plain causal, for each score" if baseline else None
+    )
 
 
 def packed(shape: Shape, sizes: tuple[int, ...]) -> Shape:

@@ -35,7 +35,7 @@ def if_installed(package: str, peers: Mapping[str, Contender]) -> Mapping[str, C
 def route_of(call: Call) -> str | None:
     with foveal.trace() as launches:
         call()
-    return " + ".join(dict.fromkeys(launch.route for launch in launches)) or None
+    return " + ".join(dict.fromkeys(each.route or each.kernel for each in launches)) or None
 
 
 def check(name: str, workload: Workload) -> tuple[Measurement, Call | None]:

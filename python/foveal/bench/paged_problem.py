@@ -217,7 +217,8 @@ class Attention(Batch):
         scores = self.q[token].double().unflatten(0, (heads, -1)) @ k.mT / math.sqrt(shape.head_dim)
         if shape.softcap:
             scores = shape.softcap * torch.tanh(scores / shape.softcap)
-        return (scores.masked_fill(hidden[:, None], -math.inf).softmax(-1) @ v).flatten(0, 1)
+        weights: Tensor = scores.masked_fill(hidden[:, None], -math.inf).softmax(-1)
+        return weights.matmul(v).flatten(0, 1)
 
 
 class Selection(Batch):

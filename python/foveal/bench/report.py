@@ -85,7 +85,8 @@ def contender_line(contender: Record) -> str:
 
 
 def ours(record: Record) -> Record:
-    return next(each for each in record["contenders"] if each["contender"] == OURS)
+    contenders: list[Record] = record["contenders"]
+    return next(each for each in contenders if each["contender"] == OURS)
 
 
 def verdict(record: Record) -> str:
