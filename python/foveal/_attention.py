@@ -3,43 +3,31 @@
 from typing import Any, TypeAlias
 
 from foveal import _library
-from foveal._block_mask import ARRAY_NAMES, BlockMask
+from foveal._block_mask import ARRAY_NAMES, SIZE_NAMES, BlockMask
 from foveal._frameworks import Array, DType, Framework, dtype_name, float_type_name, framework_of
-from foveal._operation import Operation, parse_options, refusal_of_gradient
-from foveal._quantize import Quantized, scale_array
+from foveal._operation import Arguments, Operation, refusal_of_gradient
+from foveal._quantize import Quantized, unpack_quantized
 from foveal._state import State
-from foveal._tracing import Tensor, is_traced, takes_op, torch
+from foveal._tracing import Tensor, is_traced, torch
 
 Window: TypeAlias = tuple[int | None, int | None]
 
-OTHER_INPUTS = ("cu_seqlens_q", "cu_seqlens_k", "kv_lens", "q_lens", "mask", "sinks")
-SCALES = ("q_scale", "k_scale", "v_scale")
-_SCORE_OPTIONS = (
-    "bool causal, SymInt? window_left, SymInt? window_right, SymInt? q_offset, float? scale, "
-    "float? softcap"
-)
-_PATTERN_OPTIONS = (
-    "SymInt? block_rows, SymInt? block_keys, SymInt? mask_rows, SymInt? mask_keys, "
-    "SymInt? kv_blocks"
-)
-OPTIONS = f"{_SCORE_OPTIONS}, {_PATTERN_OPTIONS}"
-# What the forward and the backward export read first, and last.
-FIRST_ARGUMENTS = (
-    "q", "k", "v", "out", *(name for _, name in parse_options(_SCORE_OPTIONS)), "lse",
-    *OTHER_INPUTS,
+# What the forward and the backward pass share.
+INPUTS = (
+    "q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "kv_lens", "q_lens", "mask", "sinks",
+    *ARRAY_NAMES,
 )  # fmt: skip
-LAST_ARGUMENTS = (*(name for _, name in parse_options(_PATTERN_OPTIONS)), *ARRAY_NAMES)
-
+OPTIONS = (
+    "bool causal, SymInt? window_left, SymInt? window_right, SymInt? q_offset, float? scale, "
+    f"float? softcap, SymInt? {', SymInt? '.join(SIZE_NAMES)}"
+)
 ATTENTION = Operation(
     "attention",
-    ("q", "k", "v", *OTHER_INPUTS, *ARRAY_NAMES, *SCALES),
+    (*INPUTS, "q_scale", "k_scale", "v_scale"),
     ("out", "lse", "row_max", "row_sum"),
     OPTIONS,
-    order=(*FIRST_ARGUMENTS, "row_max", "row_sum", "stream", "allocate", *SCALES, *LAST_ARGUMENTS),
     differentiable=("q", "k", "v", "sinks"),
 )
-_NO_PATTERN = (None,) * len(ARRAY_NAMES), (None,) * len(parse_options(_PATTERN_OPTIONS))
-_NO_SCALES = (None,) * len(SCALES)
 
 
 def attention(
@@ -90,33 +78,33 @@ def attention(
     Returns:
         out, or (out, lse).
     """
+    options = {
+        "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "kv_lens": kv_lens,
+        "q_lens": q_lens, "mask": mask, "sinks": sinks, "causal": causal, "q_offset": q_offset,
+        "scale": scale, "softcap": softcap,
+    }  # fmt: skip
+    if window is not None:
+        unpack_window(options, window)
     if type(q) is Tensor and out_dtype is None and not is_traced():
         if out is not None:
+            options["out"] = out
             framework_of("q", q).adopt_output("out", out)
-        left, right = (None, None) if window is None else window_sides(window)
-        result = _library.current.direct["attention"](
-            q, k, v, out, causal, left, right, q_offset, scale, softcap,
-            True if return_lse else None, cu_seqlens_q, cu_seqlens_k, kv_lens, q_lens, mask, sinks,
-        )  # fmt: skip
+        result = _library.current.direct["attention"](options, return_lse, q=q, k=k, v=v)
         if result is not None:
             return result
 
-    call = AttentionCall(
-        q, k, v, causal=causal, window=window, q_offset=q_offset, mask=mask, scale=scale,
-        softcap=softcap, sinks=sinks, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k,
-        q_lens=q_lens, kv_lens=kv_lens,
-    )  # fmt: skip
-    if out is None and takes_op(call.inputs):
-        results = call.compute("attention", torch_type("out_dtype", out_dtype), deterministic)
+    framework, call = attention_call(q, k, v, options)
+    if out is None and ATTENTION.takes_op(call):
+        results = compute("attention", call, torch_type("out_dtype", out_dtype), deterministic)
         return results if return_lse else results[0]
 
-    framework, q = call.framework, call.q
-    buffer = output_buffer(framework, q, call.v, out, "out_dtype", out_dtype)
-    lse = framework.empty_per_row(q) if return_lse else None
-    call.run(buffer, lse)
+    q = call["q"]
+    call["out"] = output_buffer(framework, q, call["v"], out, "out_dtype", out_dtype)
+    call["lse"] = framework.empty_per_row(q) if return_lse else None
+    ATTENTION.run(call)
     if out is None:
-        out = framework.result(q, buffer)
-    return (out, framework.result(q, lse)) if return_lse else out
+        out = framework.result(q, call["out"])
+    return (out, framework.result(q, call["lse"])) if return_lse else out
 
 
 def attention_state(
@@ -146,111 +134,65 @@ def attention_state(
         acc_dtype: the type of a newly allocated `acc`. float16 can overflow over many keys.
         out: a buffer for `acc`, of any of the three float types.
     """
-    call = AttentionCall(
-        q, k, v, causal=causal, window=window, q_offset=q_offset, mask=mask, scale=scale,
-        softcap=softcap, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, q_lens=q_lens,
-        kv_lens=kv_lens,
-    )  # fmt: skip
-    if out is None and takes_op(call.inputs):
+    options = {
+        "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "kv_lens": kv_lens,
+        "q_lens": q_lens, "mask": mask, "causal": causal, "window": window, "q_offset": q_offset,
+        "scale": scale, "softcap": softcap,
+    }  # fmt: skip
+    framework, call = attention_call(q, k, v, options)
+    if out is None and ATTENTION.takes_op(call):
         dtype = torch_type("acc_dtype", acc_dtype)
-        return State(*call.compute("attention_state", dtype, deterministic))
+        return State(*compute("attention_state", call, dtype, deterministic))
 
-    framework, q = call.framework, call.q
+    q = call["q"]
     if out is not None and acc_dtype == "float32":
         acc_dtype = None  # the default gives way to the buffer's own type
-    acc = output_buffer(framework, q, call.v, out, "acc_dtype", acc_dtype)
-    row_max = framework.empty_per_row(q)
-    row_sum = framework.empty_per_row(q)
-    call.run(acc, None, row_max, row_sum)
+    call["out"] = output_buffer(framework, q, call["v"], out, "acc_dtype", acc_dtype)
+    call["row_max"] = row_max = framework.empty_per_row(q)
+    call["row_sum"] = row_sum = framework.empty_per_row(q)
+    ATTENTION.run(call)
     if out is None:
-        out = framework.result(q, acc)
+        out = framework.result(q, call["out"])
     return State(out, framework.result(q, row_max), framework.result(q, row_sum))
 
 
-def attention_into(
-    *,
-    out: Array,
-    lse: Array | None = None,
-    row_max: Array | None = None,
-    row_sum: Array | None = None,
-    **arguments: Any,
-) -> None:
-    """The C++ call, which allocates nothing. The other arguments are `attention`'s inputs.
+def attention_into(q: Any, k: Any, v: Any, **others: Any) -> None:
+    """The C++ call, which allocates nothing: `others` has `out` and any more of its outputs.
 
     With `row_max` and `row_sum`, `out` is not normalised.
     """
-    if out is None:
-        raise TypeError("out must be an array, got None")
-    AttentionCall(**arguments).run(out, lse, row_max, row_sum)
+    ATTENTION.run(attention_call(q, k, v, others)[1])
 
 
-class AttentionCall:
-    """The inputs and options of `ATTENTION`: any `Quantized` and `BlockMask` is taken apart."""
+def attention_call(q: Any, k: Any, v: Any, options: Arguments) -> tuple[Framework, Arguments]:
+    """The arguments of `ATTENTION`: any `Quantized`, window and `BlockMask` is taken apart."""
+    call = {"q": q, "k": k, "v": v, **options}
+    if isinstance(q, Quantized) or isinstance(k, Quantized) or isinstance(v, Quantized):
+        q = q.data if isinstance(q, Quantized) else q
+        for name in ("q", "k", "v"):
+            unpack_quantized(call, name, f"{name}_scale", framework_of("q", q), q)
+    framework = framework_of("q", q)
+    if (window := call.pop("window", None)) is not None:
+        unpack_window(call, window)
+    if isinstance(call.get("mask"), BlockMask):
+        call.update(call.pop("mask").arguments_for(framework, call))
+    return framework, call
 
-    __slots__ = ("_is_plain", "framework", "inputs", "options", "q", "v")
 
-    def __init__(
-        self,
-        q: Any,
-        k: Any,
-        v: Any,
-        *,
-        causal: bool = False,
-        window: Window | None = None,
-        q_offset: int | None = None,
-        mask: Any = None,
-        scale: float | None = None,
-        softcap: float | None = None,
-        sinks: Array | None = None,
-        cu_seqlens_q: Array | None = None,
-        cu_seqlens_k: Array | None = None,
-        q_lens: Array | None = None,
-        kv_lens: Array | None = None,
-    ) -> None:
-        is_scaled = isinstance(q, Quantized) or isinstance(k, Quantized) or isinstance(v, Quantized)
-        scales: Any = _NO_SCALES
-        if is_scaled:
-            scales = [x.scale if isinstance(x, Quantized) else None for x in (q, k, v)]
-            q, k, v = (x.data if isinstance(x, Quantized) else x for x in (q, k, v))
-        self.q, self.v = q, v
-        self.framework = framework = framework_of("q", q)
-        if is_scaled:
-            scales = [scale_array(framework, q, each) for each in scales]
-
-        left, right = (None, None) if window is None else window_sides(window)
-        pattern: Any
-        sizes: tuple[int | None, ...]
-        pattern, sizes = _NO_PATTERN
-        self._is_plain = not is_scaled
-        if isinstance(mask, BlockMask):
-            sight = (causal, left, right, q_offset, q_lens, kv_lens)
-            pattern, sizes = mask.arrays_for(framework, q, sight), mask.sizes
-            mask, self._is_plain = None, False
-
-        self.inputs = (
-            q, k, v, cu_seqlens_q, cu_seqlens_k, kv_lens, q_lens, mask, sinks, *pattern, *scales,
-        )  # fmt: skip
-        self.options = (causal, left, right, q_offset, scale, softcap, *sizes)
-
-    def run(
-        self,
-        out: Array,
-        lse: Array | None,
-        row_max: Array | None = None,
-        row_sum: Array | None = None,
-    ) -> None:
-        arrays = (*self.inputs, out, lse, row_max, row_sum)
-        ATTENTION.run(self.framework, arrays, self.options, direct=self._is_plain)
-
-    def compute(self, op: str, dtype: DType, deterministic: bool, heads_first: bool = False) -> Any:
-        """Calls a functional op. With `heads_first`, out lies in memory as [B, H, L, Dv]."""
-        self.framework.require("k", self.inputs[1])
-        self.framework.require("v", self.v)
-        if self.framework.is_fp8(self.q) and torch.is_grad_enabled():
-            for name, array in zip(ATTENTION.inputs, self.inputs, strict=True):
-                if isinstance(array, Tensor) and array.requires_grad:
-                    raise refusal_of_gradient(name, "FP8 attention has no backward pass")
-        return ATTENTION.compute(op, self.inputs, self.options, dtype, heads_first, deterministic)
+def compute(
+    op: str, call: Arguments, dtype: DType, deterministic: bool, heads_first: bool = False
+) -> Any:
+    """Calls a functional op. With `heads_first`, out lies in memory as [B, H, L, Dv]."""
+    framework = framework_of("q", call["q"])
+    framework.require("k", call["k"])
+    framework.require("v", call["v"])
+    if framework.is_fp8(call["q"]) and torch.is_grad_enabled():
+        for name, array in call.items():
+            if isinstance(array, Tensor) and array.requires_grad:
+                raise refusal_of_gradient(name, "FP8 attention has no backward pass")
+    return ATTENTION.compute(
+        op, call, dtype=dtype, heads_first=heads_first, deterministic=deterministic
+    )
 
 
 def torch_type(argument: str, dtype: DType | None) -> DType | None:
@@ -267,6 +209,10 @@ def output_buffer(
     if name is not None and name != dtype_name(out.dtype):
         raise TypeError(f"{argument} must match out's type {dtype_name(out.dtype)}, got {name}")
     return out
+
+
+def unpack_window(call: Arguments, window: Any) -> None:
+    call["window_left"], call["window_right"] = window_sides(window)
 
 
 def window_sides(window: Any) -> Window:

@@ -3,44 +3,26 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from foveal._attention import (
-    ATTENTION,
-    FIRST_ARGUMENTS,
-    LAST_ARGUMENTS,
-    OPTIONS,
-    SCALES,
-    AttentionCall,
-    Window,
-    torch_type,
-)
+from foveal._attention import INPUTS, OPTIONS, Window, attention_call, torch_type
 from foveal._block_mask import BlockMask
 from foveal._frameworks import Array, DType, Framework, dtype_name, float_type_name, framework_of
-from foveal._operation import Operation
+from foveal._operation import Arguments, Operation
 from foveal._quantize import Quantized
-from foveal._tracing import takes_op
-from foveal._video import TILING_NAMES, TILING_OPTIONS, VIDEO, full_gate, tiling_options
+from foveal._video import TILING_OPTIONS, VIDEO, full_gate, tiling_options
 
 _GRADIENTS = ("d_q", "d_k", "d_v")
 ATTENTION_BACKWARD = Operation(
     "attention_backward",
-    (*ATTENTION.inputs[: -len(SCALES)], "out", "lse", "d_out", "d_lse", "row_max", "row_sum"),
+    (*INPUTS, "out", "lse", "d_out", "d_lse", "row_max", "row_sum"),
     (*_GRADIENTS, "d_sinks"),
     f"{OPTIONS}, bool deterministic",
-    order=(
-        *FIRST_ARGUMENTS, "d_out", "d_lse", *_GRADIENTS, "d_sinks", "deterministic", "row_max",
-        "row_sum", "stream", "allocate", *LAST_ARGUMENTS,
-    ),
-)  # fmt: skip
+)
 VIDEO_BACKWARD = Operation(
     "video_sparse_attention_backward",
     (*VIDEO.inputs, "out", "lse", "d_out"),
     (*_GRADIENTS, "d_gate"),
     f"{TILING_OPTIONS}, bool deterministic",
-    order=(
-        *VIDEO.inputs, "out", "lse", "d_out", *_GRADIENTS, "d_gate", "deterministic", "stream",
-        "allocate", *TILING_NAMES,
-    ),
-)  # fmt: skip
+)
 
 
 class Gradients(NamedTuple):
@@ -102,26 +84,25 @@ def attention_backward(
         The gradients of q, k and v, and the fp32 gradient of `sinks` or None.
     """
     framework, wanted = _check_inputs(q, k, v, grad_dtype)
-    call = AttentionCall(
-        q, k, v, causal=causal, window=window, q_offset=q_offset, mask=mask, scale=scale,
-        softcap=softcap, sinks=sinks, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k,
-        q_lens=q_lens, kv_lens=kv_lens,
-    )  # fmt: skip
-    inputs = (*call.inputs[: -len(SCALES)], out, lse, d_out, d_lse, row_max, row_sum)
-    options = (*call.options, deterministic)
-    if grads is None and takes_op(inputs):
+    options = {
+        "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "kv_lens": kv_lens,
+        "q_lens": q_lens, "mask": mask, "sinks": sinks, "out": out, "lse": lse, "d_out": d_out,
+        "d_lse": d_lse, "row_max": row_max, "row_sum": row_sum, "causal": causal, "window": window,
+        "q_offset": q_offset, "scale": scale, "softcap": softcap, "deterministic": deterministic,
+    }  # fmt: skip
+    _, call = attention_call(q, k, v, options)
+    if grads is None and ATTENTION_BACKWARD.takes_op(call):
         d_q, d_k, d_v, d_sinks = ATTENTION_BACKWARD.compute(
-            "attention_backward", inputs, options, torch_type("grad_dtype", wanted), False
+            "attention_backward", call, dtype=torch_type("grad_dtype", wanted), heads_first=False
         )
         return Gradients(d_q, d_k, d_v, None if sinks is None else d_sinks)
 
-    buffers = _buffers(framework, (q, k, v), grads, wanted)
-    d_sinks = None
+    _add_buffers(framework, call, grads, wanted)
     if sinks is not None:
         framework.require("sinks", sinks)
-        d_sinks = framework.empty(q, tuple(sinks.shape), "float32")
-    ATTENTION_BACKWARD.run(framework, (*inputs, *buffers, d_sinks), options)
-    return Gradients(*_results(framework, q, grads, buffers, d_sinks))
+        call["d_sinks"] = framework.empty(q, tuple(sinks.shape), "float32")
+    ATTENTION_BACKWARD.run(call)
+    return Gradients(*_results(framework, call, grads, "d_sinks"))
 
 
 def video_sparse_attention_backward(
@@ -156,21 +137,25 @@ def video_sparse_attention_backward(
         over the axes along which the gate broadcasts.
     """
     framework, _ = _check_inputs(q, k, v, None)
-    options = (*tiling_options(tile, grid), deterministic)
+    tiling = tiling_options(tile, grid)
     has_gate = gate is not None and len(q.shape) == 4  # or else C++ refuses q by name
     if has_gate:
         gate = full_gate(framework, q, gate, q.shape[-1])
-    inputs = (q, k, v, q_block_sizes, kv_block_sizes, blocks, gate, out, lse, d_out)
-    if grads is None and takes_op(inputs):
+    call = {
+        "q": q, "k": k, "v": v, "q_block_sizes": q_block_sizes, "kv_block_sizes": kv_block_sizes,
+        "blocks": blocks, "gate": gate, "out": out, "lse": lse, "d_out": d_out, **tiling,
+        "deterministic": deterministic,
+    }  # fmt: skip
+    if grads is None and VIDEO_BACKWARD.takes_op(call):
         d_q, d_k, d_v, d_gate = VIDEO_BACKWARD.compute(
-            "video_sparse_attention_backward", inputs, options, has_gate, False
+            "video_sparse_attention_backward", call, gate_gradient=has_gate, heads_first=False
         )
         return VideoGradients(d_q, d_k, d_v, d_gate if has_gate else None)
 
-    buffers = _buffers(framework, (q, k, v), grads, None)
-    d_gate = framework.empty(q, tuple(q.shape), None) if has_gate else None
-    VIDEO_BACKWARD.run(framework, (*inputs, *buffers, d_gate), options)
-    return VideoGradients(*_results(framework, q, grads, buffers, d_gate))
+    _add_buffers(framework, call, grads, None)
+    call["d_gate"] = framework.empty(q, tuple(q.shape), None) if has_gate else None
+    VIDEO_BACKWARD.run(call)
+    return VideoGradients(*_results(framework, call, grads, "d_gate"))
 
 
 def _check_inputs(
@@ -197,12 +182,14 @@ def _check_inputs(
     return framework, wanted
 
 
-def _buffers(
-    framework: Framework, inputs: Sequence[Array], grads: Sequence[Array] | None, wanted: str | None
-) -> Sequence[Array]:
-    """Where the gradients of q, k and v go."""
+def _add_buffers(
+    framework: Framework, call: Arguments, grads: Sequence[Array] | None, wanted: str | None
+) -> None:
+    """Says where the gradients of q, k and v go."""
     if grads is None:
-        return [framework.empty(inputs[0], tuple(x.shape), wanted) for x in inputs]
+        for name, of in zip(_GRADIENTS, ("q", "k", "v"), strict=True):
+            call[name] = framework.empty(call["q"], tuple(call[of].shape), wanted)
+        return
 
     if not isinstance(grads, (tuple, list)):
         raise TypeError(f"grads must be a tuple (d_q, d_k, d_v), got {type(grads).__name__}")
@@ -214,15 +201,12 @@ def _buffers(
             raise TypeError(
                 f"grad_dtype must match {name}'s type {dtype_name(buffer.dtype)}, got {wanted}"
             )
-    return grads
+        call[name] = buffer
 
 
 def _results(
-    framework: Framework,
-    q: Array,
-    grads: Sequence[Array] | None,
-    buffers: Sequence[Array],
-    extra: Array | None,
+    framework: Framework, call: Arguments, grads: Sequence[Array] | None, last: str
 ) -> list[Array | None]:
-    gradients = [framework.result(q, each) for each in buffers] if grads is None else grads
+    q, extra = call["q"], call.get(last)
+    gradients = [framework.result(q, call[name]) for name in _GRADIENTS] if grads is None else grads
     return [*gradients, None if extra is None else framework.result(q, extra)]

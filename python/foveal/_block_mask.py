@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from foveal._frameworks import Array, Framework
 from foveal._integers import integer, sides
+from foveal._operation import Arguments
 from foveal._tracing import Tensor, is_traced, torch
 
 if TYPE_CHECKING:
     from foveal._flex import SharedBlocks
 
 Block: TypeAlias = int | Sequence[int]
-# A call's `causal`, the two sides of its `window`, `q_offset`, `q_lens` and `kv_lens`.
-Sight: TypeAlias = tuple[Any, ...]
 
 ARRAY_NAMES = ("keep", "indices", "counts", "indptr", "inner", "kv_block_sizes", "inner_indices")
+SIZE_NAMES = ("block_rows", "block_keys", "mask_rows", "mask_keys", "kv_blocks")
 _INNER_NAMES = ("inner", "inner_indices")
 PRIVATE_FIELDS = ("_copies", "_shared", "_clear_diagonals")
 
@@ -173,10 +173,11 @@ class BlockMask:
             _clear_diagonals=lists.clear_diagonals,
         )
 
-    @property
-    def sizes(self) -> tuple[int | None, ...]:
-        """The block's sides, the shape and `kv_blocks`, as C++ reads them."""
-        return (*self.block, *(self.shape or (None, None)), self.kv_blocks)
+    def arguments_for(self, framework: Framework, call: Arguments) -> Arguments:
+        """The mask as C++ reads it, in a call that has these other arguments."""
+        sizes = (*self.block, *(self.shape or (None, None)), self.kv_blocks)
+        values = (*self._arrays_for(framework, call), *sizes)
+        return dict(zip(ARRAY_NAMES + SIZE_NAMES, values, strict=True))
 
     def for_sizes(self, batch: int, heads: int) -> "BlockMask":
         """The mask, with all the arrays that a call of these sizes needs."""
@@ -191,18 +192,18 @@ class BlockMask:
             inner_indices=inner_indices,
         )
 
-    def _is_whole_within(self, sight: Sight) -> bool:
+    def _is_whole_within(self, call: Arguments) -> bool:
         """Whether the call's own window hides all that the inner masks do."""
         if self._clear_diagonals is None or self.shape is None:
             return False
-        lowest, highest = _diagonals(self.shape, *sight)
+        lowest, highest = _diagonals(self.shape, call)
         return self._clear_diagonals[0] <= lowest and highest <= self._clear_diagonals[1]
 
-    def arrays_for(self, framework: Framework, q: Array, sight: Sight) -> list[Array | None]:
-        """The arrays of `ARRAY_NAMES`, for a call on `q`."""
+    def _arrays_for(self, framework: Framework, call: Arguments) -> list[Array | None]:
+        q = call["q"]
         if self._shared is not None and isinstance(q, Tensor) and q.ndim == 4:
-            return self.for_sizes(q.shape[0], q.shape[2]).arrays_for(framework, q, sight)
-        if self._is_whole_within(sight):  # which the faster kernels take
+            return self.for_sizes(q.shape[0], q.shape[2])._arrays_for(framework, call)
+        if self._is_whole_within(call):  # which the faster kernels take
             return [None if name in _INNER_NAMES else getattr(self, name) for name in ARRAY_NAMES]
         arrays = [getattr(self, name) for name in ARRAY_NAMES]
         if self._copies is None:
@@ -222,26 +223,20 @@ class BlockMask:
             return self._copies.setdefault(place, copies())
 
 
-def _diagonals(
-    shape: tuple[int, ...],
-    causal: Any,
-    left: Any,
-    right: Any,
-    q_offset: Any,
-    q_lens: Any,
-    kv_lens: Any,
-) -> tuple[int, int]:
+def _diagonals(shape: tuple[int, ...], call: Arguments) -> tuple[int, int]:
     """Bounds on key - query among the scores that a call sees. C++ checks the arguments later."""
     queries, keys = shape
     lowest, highest = 1 - queries, keys - 1
+    q_offset = call.get("q_offset")
     if q_offset is None:
-        least_offset = keys - queries if kv_lens is None else -queries
-        most_offset = keys - queries if q_lens is None else keys
+        least_offset = keys - queries if call.get("kv_lens") is None else -queries
+        most_offset = keys - queries if call.get("q_lens") is None else keys
     elif isinstance(q_offset, int):
         least_offset = most_offset = q_offset
     else:
         return lowest, highest
-    right = 0 if causal is True else right
+    left = call.get("window_left")
+    right = 0 if call.get("causal") is True else call.get("window_right")
     if isinstance(left, int) and left >= 0:
         lowest = max(lowest, least_offset - left)
     if isinstance(right, int) and right >= 0:

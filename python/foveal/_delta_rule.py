@@ -4,27 +4,21 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from foveal._frameworks import Array, Framework, framework_of
-from foveal._operation import Operation, parse_options
-from foveal._tracing import takes_op
+from foveal._operation import Arguments, Operation
 
 CHUNK_TOKENS = 64  # from one entry of `chunk_states` to the next
 
-_INPUTS = ("q", "k", "v", "g", "beta", "A_log", "dt_bias", "cu_seqlens", "state", "state_slots")
-_DRAFT_INPUTS = ("step_slots", "accepted_tokens")
-_OUTPUTS = ("out", "final_state", "chunk_states", "step_states")
-_ARRAYS = (*_INPUTS, *_DRAFT_INPUTS, *_OUTPUTS)
-_OPTIONS = (
-    "SymInt decay, float? lower_bound, float? scale, bool normalize_qk, bool sigmoid_beta, "
-    "bool allow_neg_eigval"
-)
 DELTA_RULE = Operation(
     "delta_rule",
-    _INPUTS + _DRAFT_INPUTS,
-    _OUTPUTS,
-    _OPTIONS,
-    order=(*_ARRAYS, "stream", "allocate", *(name for _, name in parse_options(_OPTIONS))),
-)
-_GIVEN, _SOFTPLUS, _BOUNDED = range(3)  # foveal::DecayKind
+    (
+        "q", "k", "v", "g", "beta", "A_log", "dt_bias", "cu_seqlens", "state", "state_slots",
+        "step_slots", "accepted_tokens",
+    ),
+    ("out", "final_state", "chunk_states", "step_states"),
+    "SymInt? decay, float? lower_bound, float? scale, bool normalize_qk, bool sigmoid_beta, "
+    "bool allow_neg_eigval",
+)  # fmt: skip
+_SOFTPLUS, _BOUNDED = 1, 2  # foveal::DecayKind
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -107,15 +101,19 @@ def delta_rule(
         array. It is None without `output_final_state`.
     """
     framework = framework_of("q", q)
-    kind, lower_bound, a_log, dt_bias = _flatten(decay)
-    inputs = (
-        q, k, v, g, beta, a_log, dt_bias, cu_seqlens, state, state_slots, step_slots,
-        accepted_tokens,
-    )  # fmt: skip
-    options = (kind, lower_bound, scale, normalize_qk, sigmoid_beta, allow_neg_eigval)
+    call = {
+        "q": q, "k": k, "v": v, "g": g, "beta": beta, "cu_seqlens": cu_seqlens, "state": state,
+        "state_slots": state_slots, "step_slots": step_slots, "accepted_tokens": accepted_tokens,
+        "scale": scale, "normalize_qk": normalize_qk, "sigmoid_beta": sigmoid_beta,
+        "allow_neg_eigval": allow_neg_eigval,
+    }  # fmt: skip
+    if decay is not None:
+        _unpack_decay(call, decay)
     is_pure = out is None and state_slots is None and chunk_states is None and step_states is None
-    if is_pure and takes_op(inputs):
-        out, final_state = DELTA_RULE.compute("delta_rule", inputs, options, output_final_state)
+    if is_pure and DELTA_RULE.takes_op(call):
+        out, final_state = DELTA_RULE.compute(
+            "delta_rule", call, output_final_state=output_final_state
+        )
         return out, final_state if output_final_state else None
 
     if out is None:
@@ -135,38 +133,26 @@ def delta_rule(
         final_state = state
     if chunk_states is not None:
         framework.adopt_output("chunk_states", chunk_states)
+        call["chunk_states"] = chunk_states
     if step_states is not None:
         framework.adopt_output("step_states", step_states)
+        call["step_states"] = step_states
 
-    arrays = (*inputs, buffer, final_state, chunk_states, step_states)
-    if is_pure:
-        DELTA_RULE.launch(framework, arrays, options)
-    else:
-        DELTA_RULE.run(framework, arrays, options)
+    call["out"], call["final_state"] = buffer, final_state
+    DELTA_RULE.run(call)
     if final_state is not None and state_slots is None:
         final_state = framework.result(q, final_state)
     return framework.result(q, buffer) if out is None else out, final_state
 
 
-def delta_rule_into(
-    *,
-    decay: Decay | None = None,
-    scale: float | None = None,
-    normalize_qk: bool = False,
-    sigmoid_beta: bool = False,
-    allow_neg_eigval: bool = False,
-    **arrays: Array,
-) -> None:
-    """The C++ call, which allocates nothing: `arrays` has the inputs, `out`, and any other results.
+def delta_rule_into(*, decay: Decay | None = None, **call: Any) -> None:
+    """The C++ call, which allocates nothing: `call` has `out`, and any other results.
 
     `state` is only read. To update it in place, pass it as `final_state` too.
     """
-    kind, lower_bound, arrays["A_log"], arrays["dt_bias"] = _flatten(decay)
-    ordered = tuple(arrays.pop(name, None) for name in _ARRAYS)
-    if arrays:
-        raise TypeError(f"unexpected arguments: {', '.join(arrays)}")
-    options = (kind, lower_bound, scale, normalize_qk, sigmoid_beta, allow_neg_eigval)
-    DELTA_RULE.run(framework_of("q", ordered[0]), ordered, options)
+    if decay is not None:
+        _unpack_decay(call, decay)
+    DELTA_RULE.run(call)
 
 
 def empty_state(framework: Framework, q: Array, v: Array, cu_seqlens: Array | None) -> Array:
@@ -184,13 +170,13 @@ def empty_state(framework: Framework, q: Array, v: Array, cu_seqlens: Array | No
         return None
 
 
-def _flatten(decay: Decay | None) -> tuple[int, float | None, Array | None, Array | None]:
-    if decay is None:
-        return _GIVEN, None, None, None
+def _unpack_decay(call: Arguments, decay: Decay) -> None:
     if isinstance(decay, Softplus):
-        return _SOFTPLUS, None, decay.A_log, decay.dt_bias
-    if isinstance(decay, Bounded):
-        return _BOUNDED, decay.lower_bound, decay.A_log, decay.dt_bias
-    raise TypeError(
-        f"decay must be a foveal.Softplus, a foveal.Bounded or None, got {type(decay).__name__}"
-    )
+        call["decay"] = _SOFTPLUS
+    elif isinstance(decay, Bounded):
+        call["decay"], call["lower_bound"] = _BOUNDED, decay.lower_bound
+    else:
+        raise TypeError(
+            f"decay must be a foveal.Softplus, a foveal.Bounded or None, got {type(decay).__name__}"
+        )
+    call["A_log"], call["dt_bias"] = decay.A_log, decay.dt_bias

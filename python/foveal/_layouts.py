@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from foveal._attention import AttentionCall
+from foveal import _library
+from foveal._attention import ATTENTION, attention_call, compute
 from foveal._frameworks import Array
-from foveal._tracing import takes_op, torch
+from foveal._tracing import Tensor, is_traced, torch
 
 _HEAD_SIZE_STEP = 8
 _LARGEST_HEAD_SIZE = 256
@@ -24,23 +25,29 @@ def attend(
 
     With `heads_first`, out is a view of a contiguous [B, H, Lq, Dv].
     """
-    call = AttentionCall(q, k, v, **options)
-    if takes_op(call.inputs):
-        out, lse = call.compute("attention", None, deterministic, heads_first)
+    framework, call = attention_call(q, k, v, options)
+    if not heads_first and not return_lse and type(q) is Tensor and not is_traced():
+        out = _library.current.direct["attention"](call, False)
+        if out is not None:
+            return out, None
+    if ATTENTION.takes_op(call):
+        out, lse = compute("attention", call, None, deterministic, heads_first)
         return out, lse.mT.contiguous() if return_lse else None
 
-    q, v = call.q, call.v
+    q, v = call["q"], call["v"]
     if heads_first:
         batch, tokens, heads, _ = q.shape
-        dtype = torch.bfloat16 if call.framework.is_fp8(q) else q.dtype
+        dtype = torch.bfloat16 if framework.is_fp8(q) else q.dtype
         out = q.new_empty(batch, heads, tokens, v.shape[-1], dtype=dtype).transpose(1, 2)
     else:
-        out = call.framework.empty_output(q, v, None)
+        out = framework.empty_output(q, v, None)
     lse = None
     if return_lse:
         *outer, tokens, heads, _ = q.shape
         lse = q.new_empty(*outer, heads, tokens, dtype=torch.float32)
-    call.run(out, None if lse is None else lse.mT)
+        call["lse"] = lse.mT
+    call["out"] = out
+    ATTENTION.run(call)
     return out, lse
 
 

@@ -40,7 +40,7 @@ class Library:
 
 
 class _DirectCalls(dict[str, Callable[..., Any]]):
-    """The short way to an export for plain torch tensors: see src/binding/direct.cpp."""
+    """The short way to an operation for plain torch tensors: see src/binding/direct.cpp."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -52,10 +52,11 @@ class _DirectCalls(dict[str, Callable[..., Any]]):
         make = ctypes.PyDLL(str(self._path)).foveal_direct_call
         make.argtypes, make.restype = [ctypes.c_char_p, ctypes.py_object], ctypes.py_object
         exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-        types = (None, True, False, int, float, torch.Tensor, exchange)
-        queries = (torch.Tensor.requires_grad, torch.empty(0, device="meta").is_neg)
+        types = (torch.Tensor, torch.nn.Parameter, exchange)
+        is_neg = torch.empty(0, device="meta").is_neg
+        queries = (torch.Tensor.requires_grad, is_neg, torch.is_grad_enabled)
         allocation = (torch.empty_like, torch.Tensor.new_empty, {"dtype": torch.float32})
-        self[name] = make(name.encode(), types + queries + allocation) or (lambda *_: None)
+        self[name] = make(name.encode(), types + queries + allocation) or (lambda *_, **__: None)
         return self[name]
 
 

@@ -1,28 +1,38 @@
 """One description of each C++ call, from which come both the call and its torch ops."""
 
+import sys
 from collections.abc import Sequence
 from numbers import Integral, Real
-from operator import itemgetter
-from typing import Any
+from typing import Any, TypeAlias
 
 from foveal import _library
-from foveal._frameworks import Array, Framework, framework_of, refuse_transformed
-from foveal._tracing import Tensor, has_tangent, is_traced, is_traced_scalar, takes_op, torch
+from foveal._frameworks import Array, framework_of, refuse_transformed
+from foveal._tracing import (
+    Tensor,
+    has_tangent,
+    is_eager,
+    is_traced,
+    is_traced_scalar,
+    takes_op,
+    torch,
+)
 
-TORCH_OPS: dict[str, Any] = {}  # by name; foveal._torch fills it
+# A call's arguments by name. One that is left out is None, or False if it is a flag.
+Arguments: TypeAlias = dict[str, Any]
 
-_CONTEXT = ("stream", "allocate")
+# foveal._torch fills these, by name. torch's dispatcher takes longer than a short kernel, so each
+# functional op has an eager form that goes round it. That form takes `Arguments`.
+TORCH_OPS: dict[str, Any] = {}
+EAGER_OPS: dict[str, Any] = {}
 
 
 class Operation:
-    """A function of src/binding, which reads `inputs` and `options` and writes `outputs`.
+    """An operation of src/binding, whose table has `inputs`, `outputs` and `options` in this order.
 
     Args:
         options: the numbers and flags, as in a torch schema.
-        order: every name, "stream" and "allocate" among them, as the function reads them. The
-            default is the inputs, the outputs, the options and then those two.
         differentiable: the inputs to which its functional ops give a gradient.
-        export: the function's name, if it is not `name`.
+        export: the table's name, if it is not `name`.
     """
 
     def __init__(
@@ -32,61 +42,69 @@ class Operation:
         outputs: tuple[str, ...],
         options: str,
         *,
-        order: Sequence[str] | None = None,
         differentiable: tuple[str, ...] = (),
         export: str | None = None,
     ) -> None:
         self.name, self.inputs, self.outputs = name, inputs, outputs
+        self.export = export or name
         self.arrays = inputs + outputs
         self.options = parse_options(options)
         self.mutating_op = f"{name}_into"
+        self._defaults: Arguments = dict.fromkeys(self.arrays)
+        self._defaults |= {each: False if kind == "bool" else None for kind, each in self.options}
+        self.names = tuple(self._defaults)
         self._differentiable = differentiable
-        self._why_none = self._why_none_in_place = f"{export or name} has no backward pass"
+        self._why_none = self._why_none_in_place = f"{self.export} has no backward pass"
         if differentiable:
             self._why_none = f"only {', '.join(differentiable)} get one"
             self._why_none_in_place = "a call that writes into a given buffer has no backward pass"
-        self._export = export or name
-        names = (*self.arrays, *(option for _, option in self.options), *_CONTEXT)
-        places = range(len(names)) if order is None else [names.index(each) for each in order]
-        self._in_order = itemgetter(*places)
-        self._up_to_context = itemgetter(*places[: places.index(len(names) - len(_CONTEXT))])
 
-    def run(
-        self,
-        framework: Framework,
-        arrays: tuple[Array | None, ...],
-        options: tuple[Any, ...],
-        *,
-        direct: bool = False,
-    ) -> None:
-        """`arrays` holds the inputs, and then the outputs.
+    def takes_op(self, call: Arguments) -> bool:
+        """Whether torch has to see the call."""
+        first = call.get(self.inputs[0])
+        return isinstance(first, Tensor) and takes_op((first, *call.values()))
 
-        With `direct`, src/binding/direct.cpp has the function, and nothing follows the context.
-        """
-        if direct and type(arrays[0]) is Tensor and not is_traced():
-            call = _library.current.direct[self._export]
-            if call(*self._up_to_context(arrays + options)) is not None:
+    def run(self, call: Arguments) -> None:
+        """Writes the outputs that `call` has."""
+        if isinstance(call.get(self.inputs[0]), Tensor):
+            if not is_traced() and _library.current.direct[self.export](call):
                 return
-        if takes_op(arrays):
-            check_tensors(self.arrays, arrays, (), self._why_none_in_place)
-            TORCH_OPS[self.mutating_op](*arrays, *self._checked(options))
-        else:
-            self.launch(framework, arrays, options)
+            if self.takes_op(call):
+                arrays, options = self._in_order(call)
+                check_tensors(self.arrays, arrays, (), self._why_none_in_place)
+                TORCH_OPS[self.mutating_op](*arrays, *self._checked(options))
+                return
+        self._lend_and_call(call)
 
-    def compute(
-        self, op: str, inputs: tuple[Array | None, ...], options: tuple[Any, ...], *more: Any
-    ) -> Any:
+    def launch(self, call: Arguments) -> None:
+        """As `run`, for tensors, but unseen by torch."""
+        if not _library.current.direct[self.export](call):
+            self._lend_and_call(call)
+
+    def compute(self, op: str, call: Arguments, **more: Any) -> Any:
         """The results of a functional torch op, which takes `more` options of its own."""
+        arrays, options = self._in_order(call)
+        inputs = arrays[: len(self.inputs)]
         check_tensors(self.inputs, inputs, self._differentiable, self._why_none)
-        return TORCH_OPS[op](*inputs, *self._checked(options), *more)
+        if is_eager(inputs[0], call.values()):
+            return EAGER_OPS[op]({**call, **more})
+        return TORCH_OPS[op](*inputs, *self._checked(options), **more)
 
-    def launch(
-        self, framework: Framework, arrays: tuple[Array | None, ...], options: tuple[Any, ...]
-    ) -> None:
-        """Calls C++, unseen by torch."""
+    def _lend_and_call(self, call: Arguments) -> None:
+        """The general way, through tvm-ffi."""
+        arrays, options = self._in_order(call)
+        framework = framework_of(self.inputs[0], arrays[0])
         lent = framework.lend(self.arrays, arrays, len(self.outputs))
-        arguments = self._in_order((*lent, *options, *framework.context(arrays[0])))
-        framework.call_or_explain(self._export, arguments, self.arrays, arrays)
+        arguments = (*lent, *options, *framework.context(arrays[0]))
+        framework.call_or_explain(self.export, arguments, self.arrays, arrays)
+
+    def _in_order(self, call: Arguments) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """All the arrays, and all the options."""
+        values = tuple({**self._defaults, **call}.values())
+        if len(values) != len(self.names):
+            unknown = ", ".join([name for name in call if name not in self.names])
+            raise TypeError(f"{self.export} got unexpected arguments: {unknown}")
+        return values[: len(self.arrays)], values[len(self.arrays) :]
 
     def _checked(self, options: Sequence[Any]) -> list[Any]:
         """torch would read a tensor as a number, and refuses other types less clearly."""
@@ -97,8 +115,8 @@ class Operation:
 
 
 def parse_options(schema: str) -> tuple[tuple[str, str], ...]:
-    """(type, name) pairs."""
-    words = schema.replace(",", " ").split()
+    """(type, name) pairs. The names are interned, as src/binding/direct.cpp needs them."""
+    words = [sys.intern(word) for word in schema.replace(",", " ").split()]
     return tuple(zip(words[::2], words[1::2], strict=True))
 
 

@@ -3,12 +3,12 @@
 from typing import Any
 
 from foveal import _library
-from foveal._attention import Window, window_sides
+from foveal._attention import Window, unpack_window
 from foveal._frameworks import Array, Framework, framework_of
 from foveal._integers import integer
-from foveal._operation import Operation
-from foveal._quantize import Quantized, scale_array
-from foveal._tracing import Tensor, is_traced, takes_op
+from foveal._operation import Arguments, Operation
+from foveal._quantize import Quantized, unpack_quantized
+from foveal._tracing import Tensor, is_traced
 
 _MOST_BLOCKS = 2**23
 _ROWS = ("cu_seqlens_q", "prefix_lens")
@@ -16,6 +16,7 @@ _BATCH = ("block_table", "seq_lens", *_ROWS)
 _SCALES = ("k_scale", "v_scale")
 _CACHES = ("k_cache", "v_cache")
 _SELECTION = "SymInt request_tokens, SymInt topk, SymInt init_blocks, SymInt local_blocks"
+_DEFAULTS = {"request_tokens": 1, "topk": 0, "init_blocks": 0, "local_blocks": 1}
 ATTEND = Operation(
     "paged_attention",
     ("q", *_CACHES, *_BATCH, "blocks", "sinks", *_SCALES),
@@ -30,7 +31,9 @@ SELECT = Operation(
     f"{_SELECTION}, bool force_scores",
 )
 RANK = Operation("rank_blocks", ("scores", *_ROWS), ("out",), _SELECTION)
-APPEND = Operation("append_kv", ("k", "v", "slots", *_SCALES), (*_CACHES, *_SCALES), "")
+APPEND = Operation(
+    "append_kv", ("k", "v", "slots", *_SCALES), (*_CACHES, "new_k_scale", "new_v_scale"), ""
+)
 
 
 def paged_attention(
@@ -75,30 +78,26 @@ def paged_attention(
     Returns:
         out, or (out, lse).
     """
-    framework = framework_of("q", q)
-    if out is not None:
-        framework.adopt_output("out", out)
-    k_cache, k_scale = _unwrap(framework, q, k_cache)
-    v_cache, v_scale = _unwrap(framework, q, v_cache)
-    left, right = (None, None) if window is None else window_sides(window)
-    batch = (block_table, seq_lens, cu_seqlens_q, None)
-    inputs = (q, k_cache, v_cache, *batch, blocks, sinks, k_scale, v_scale)
-    options = (request_tokens, left, right, scale, softcap, False, False)
+    call = {
+        "q": q, "k_cache": k_cache, "v_cache": v_cache, "block_table": block_table,
+        "seq_lens": seq_lens, "cu_seqlens_q": cu_seqlens_q, "blocks": blocks, "sinks": sinks,
+        "out": out, "request_tokens": request_tokens, "scale": scale, "softcap": softcap,
+    }  # fmt: skip
+    framework = _prepare(call, window)
     if type(q) is Tensor and not is_traced():
-        direct = _library.current.direct["paged_attention"]
-        result = direct(*inputs, out, True if return_lse else None, *options)
+        result = _library.current.direct["paged_attention"](call, return_lse)
         if result is not None:
             return result
-    if out is None and takes_op(inputs):
-        results = ATTEND.compute("paged_attention", inputs, options)
+    if out is None and ATTEND.takes_op(call):
+        results = ATTEND.compute("paged_attention", call)
         return results if return_lse else results[0]
 
-    buffer = framework.empty_output(q, q, None) if out is None else out
-    lse = framework.empty_per_row(q) if return_lse else None
-    ATTEND.run(framework, (*inputs, buffer, lse), options)
+    call["out"] = framework.empty_output(q, q, None) if out is None else out
+    call["lse"] = framework.empty_per_row(q) if return_lse else None
+    ATTEND.run(call)
     if out is None:
-        out = framework.result(q, buffer)
-    return (out, framework.result(q, lse)) if return_lse else out
+        out = framework.result(q, call["out"])
+    return (out, framework.result(q, call["lse"])) if return_lse else out
 
 
 def paged_attention_into(
@@ -108,29 +107,29 @@ def paged_attention_into(
     block_table: Array,
     seq_lens: Array,
     *,
-    out: Array,
-    lse: Array | None = None,
-    cu_seqlens_q: Array | None = None,
-    prefix_lens: Array | None = None,
-    request_tokens: int = 1,
-    blocks: Array | None = None,
     window: Window | None = None,
-    scale: float | None = None,
-    softcap: float | None = None,
-    sinks: Array | None = None,
-    stop_at_live_count: bool = False,
-    keep_padding: bool = False,
+    **others: Any,
 ) -> None:
     """The C++ call, which allocates nothing. include/foveal/paged.h explains its arguments."""
-    framework = framework_of("q", q)
-    framework.adopt_output("out", out)
-    k_cache, k_scale = _unwrap(framework, q, k_cache)
-    v_cache, v_scale = _unwrap(framework, q, v_cache)
-    left, right = (None, None) if window is None else window_sides(window)
-    batch = (block_table, seq_lens, cu_seqlens_q, prefix_lens)
-    arrays = (q, k_cache, v_cache, *batch, blocks, sinks, k_scale, v_scale, out, lse)
-    options = (request_tokens, left, right, scale, softcap, stop_at_live_count, keep_padding)
-    ATTEND.run(framework, arrays, options, direct=True)
+    call = {
+        "q": q, "k_cache": k_cache, "v_cache": v_cache, "block_table": block_table,
+        "seq_lens": seq_lens, "request_tokens": 1, **others,
+    }  # fmt: skip
+    _prepare(call, window)
+    ATTEND.run(call)
+
+
+def _prepare(call: Arguments, window: Window | None) -> Framework:
+    """Makes these the arguments of `ATTEND`: any `Quantized` and window is taken apart."""
+    framework = framework_of("q", call["q"])
+    if call["out"] is not None:
+        framework.adopt_output("out", call["out"])
+    if isinstance(call["k_cache"], Quantized) or isinstance(call["v_cache"], Quantized):
+        unpack_quantized(call, "k_cache", "k_scale", framework, call["q"])
+        unpack_quantized(call, "v_cache", "v_scale", framework, call["q"])
+    if window is not None:
+        unpack_window(call, window)
+    return framework
 
 
 def select_blocks(
@@ -165,59 +164,36 @@ def select_blocks(
     """
     framework = framework_of("index_q", index_q)
     topk = integer("topk", topk)
-    inputs = (index_q, index_cache, block_table, seq_lens, cu_seqlens_q, None)
-    options = (request_tokens, topk, init_blocks, local_blocks, False)
+    call = {
+        "index_q": index_q, "index_cache": index_cache, "block_table": block_table,
+        "seq_lens": seq_lens, "cu_seqlens_q": cu_seqlens_q, "request_tokens": request_tokens,
+        "topk": topk, "init_blocks": init_blocks, "local_blocks": local_blocks,
+    }  # fmt: skip
     if out is not None:
         framework.adopt_output("out", out)
-    elif takes_op(inputs):
-        return SELECT.compute("select_blocks", inputs, options)
-    buffer = empty_lists(framework, index_q, topk) if out is None else out
-    SELECT.run(framework, (*inputs, buffer, None), options, direct=True)
-    return framework.result(index_q, buffer) if out is None else out
+    elif SELECT.takes_op(call):
+        return SELECT.compute("select_blocks", call)
+    call["out"] = empty_lists(framework, index_q, topk) if out is None else out
+    SELECT.run(call)
+    return framework.result(index_q, call["out"]) if out is None else out
 
 
 def select_blocks_into(
-    index_q: Array,
-    index_cache: Array,
-    block_table: Array,
-    seq_lens: Array,
-    *,
-    out: Array | None = None,
-    scores: Array | None = None,
-    cu_seqlens_q: Array | None = None,
-    prefix_lens: Array | None = None,
-    request_tokens: int = 1,
-    topk: int = 0,
-    init_blocks: int = 0,
-    local_blocks: int = 1,
-    force_scores: bool = False,
+    index_q: Array, index_cache: Array, block_table: Array, seq_lens: Array, **others: Any
 ) -> None:
     """The C++ call: it writes `out` [T, H, topk], or `scores` [T, H, blocks], or both."""
     framework = framework_of("index_q", index_q)
-    for name, buffer in (("out", out), ("scores", scores)):
-        if buffer is not None:
-            framework.adopt_output(name, buffer)
-    arrays = (index_q, index_cache, block_table, seq_lens, cu_seqlens_q, prefix_lens, out, scores)
-    options = (request_tokens, topk, init_blocks, local_blocks, force_scores)
-    SELECT.run(framework, arrays, options, direct=True)
+    for name in SELECT.outputs:
+        if others.get(name) is not None:
+            framework.adopt_output(name, others[name])
+    batch = {"block_table": block_table, "seq_lens": seq_lens}
+    SELECT.run({"index_q": index_q, "index_cache": index_cache, **batch, **_DEFAULTS, **others})
 
 
-def rank_blocks_into(
-    scores: Array,
-    prefix_lens: Array,
-    *,
-    out: Array,
-    topk: int,
-    cu_seqlens_q: Array | None = None,
-    request_tokens: int = 1,
-    init_blocks: int = 0,
-    local_blocks: int = 1,
-) -> None:
-    """The C++ call that turns unforced `scores` [T, H, blocks] into lists."""
-    framework = framework_of("scores", scores)
-    framework.adopt_output("out", out)
-    arrays = (scores, cu_seqlens_q, prefix_lens, out)
-    RANK.run(framework, arrays, (request_tokens, topk, init_blocks, local_blocks), direct=True)
+def rank_blocks_into(scores: Array, prefix_lens: Array, **others: Any) -> None:
+    """The C++ call that turns unforced `scores` [T, H, blocks] into lists, in `out`."""
+    framework_of("scores", scores).adopt_output("out", others["out"])
+    RANK.run({"scores": scores, "prefix_lens": prefix_lens, **_DEFAULTS, **others})
 
 
 def append_kv(
@@ -236,10 +212,10 @@ def append_kv(
         slots: [T]: page * page_size + slot, each at most once. A negative one skips its token.
     """
     framework = framework_of("k", k)
-    k_cache, k_given, k_found = _adopt_cache(framework, k, "k_cache", k_cache)
-    v_cache, v_given, v_found = _adopt_cache(framework, k, "v_cache", v_cache)
-    arrays = (k, v, slots, k_given, v_given, k_cache, v_cache, k_found, v_found)
-    APPEND.run(framework, arrays, (), direct=True)
+    call = {"k": k, "v": v, "slots": slots, "k_cache": k_cache, "v_cache": v_cache}
+    _adopt_cache(framework, call, "k_cache", "k_scale", "new_k_scale")
+    _adopt_cache(framework, call, "v_cache", "v_scale", "new_v_scale")
+    APPEND.run(call)
 
 
 def empty_lists(framework: Framework, index_q: Array, topk: int) -> Array:
@@ -247,20 +223,11 @@ def empty_lists(framework: Framework, index_q: Array, topk: int) -> Array:
     return framework.empty(index_q, (*tuple(index_q.shape)[:2], entries), "int32")
 
 
-def _unwrap(framework: Framework, like: Array, cache: Any) -> tuple[Array, Array | None]:
-    if not isinstance(cache, Quantized):
-        return cache, None
-    data, scale = cache
-    return data, scale if type(scale) is type(like) else scale_array(framework, like, scale)
-
-
-def _adopt_cache(
-    framework: Framework, like: Array, name: str, cache: Any
-) -> tuple[Array, Array | None, Array | None]:
-    """The cache's data, and its scale either as one to read or as one to find."""
-    data, scale = _unwrap(framework, like, cache)
+def _adopt_cache(framework: Framework, call: Arguments, name: str, given: str, found: str) -> None:
+    """The cache's scale becomes the argument `given`, or `found` if it is to be written."""
+    unpack_quantized(call, name, given, framework, call["k"])
+    data, scale = call[name], call.get(given)
     framework.adopt_output(name, data)
-    if scale is None or tuple(getattr(scale, "shape", ())) != (*tuple(data.shape)[:3], 1):
-        return data, scale, None
-    framework.adopt_output(f"{name}.scale", scale)
-    return data, None, scale
+    if scale is not None and tuple(getattr(scale, "shape", ())) == (*tuple(data.shape)[:3], 1):
+        framework.adopt_output(f"{name}.scale", scale)
+        call[found] = call.pop(given)

@@ -4,15 +4,14 @@ import math
 from typing import Any, NamedTuple
 
 from foveal._frameworks import FP8_TYPES, Array, DType, Framework, dtype_name, framework_of
-from foveal._operation import Operation
+from foveal._operation import Arguments, Operation
 from foveal._tracing import is_number, takes_op, torch
 
 _SHORT_NAMES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
-_ORDER = ("x", "scale", "out", "stream", "allocate", "find_scale")
 # One export, to which the scale is an output or an input.
-QUANTIZE = Operation("quantize", ("x",), ("scale", "out"), "bool find_scale", order=_ORDER)
+QUANTIZE = Operation("quantize", ("x",), ("scale", "out"), "bool find_scale")
 QUANTIZE_BY = Operation(
-    "quantize_by", ("x", "scale"), ("out",), "bool find_scale", order=_ORDER, export="quantize"
+    "quantize_by", ("x", "scale"), ("out",), "bool find_scale", export="quantize"
 )
 
 
@@ -59,12 +58,12 @@ def quantize(
         raise ValueError(f"scale must be positive and finite, got {scale}")
     scale = scale_array(framework, x, scale)
     if out is None and takes_op((x, scale)):
+        dtype = getattr(torch, name)
         if find_scale:
-            scale, out = QUANTIZE.compute(
-                "quantize", (x,), (True,), getattr(torch, name), scale_shape
-            )
+            call = {"x": x, "find_scale": True}
+            scale, out = QUANTIZE.compute("quantize", call, dtype=dtype, scale_shape=scale_shape)
         else:
-            out = QUANTIZE_BY.compute("quantize_by", (x, scale), (False,), getattr(torch, name))
+            out = QUANTIZE_BY.compute("quantize_by", {"x": x, "scale": scale}, dtype=dtype)
         return Quantized(out, scale)
 
     found_buffer = None
@@ -86,11 +85,22 @@ def quantize(
             raise TypeError(f"out must have the type of dtype, {name}, got {dtype_name(out.dtype)}")
     buffer = framework.empty(x, x.shape, name) if out is None else out
 
-    (QUANTIZE if find_scale else QUANTIZE_BY).run(framework, (x, scale, buffer), (find_scale,))
+    call = {"x": x, "scale": scale, "out": buffer, "find_scale": find_scale}
+    (QUANTIZE if find_scale else QUANTIZE_BY).run(call)
     return Quantized(
         framework.result(x, buffer) if out is None else out,
         scale if found_buffer is None else framework.result(x, found_buffer),
     )
+
+
+def unpack_quantized(
+    call: Arguments, name: str, scale_name: str, framework: Framework, like: Array
+) -> None:
+    """If `call[name]` is a `Quantized`, its data and its scale take its place."""
+    if isinstance(call[name], Quantized):
+        call[name], scale = call[name]
+        is_array = type(scale) is type(like)
+        call[scale_name] = scale if is_array else scale_array(framework, like, scale)
 
 
 def scale_array(framework: Framework, like: Array, scale: Any) -> Array:

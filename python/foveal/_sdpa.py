@@ -36,8 +36,9 @@ def scaled_dot_product_attention(
     """
     if dropout_p != 0:
         raise NotImplementedError(f"dropout_p is {dropout_p}, but foveal supports only 0")
-    for name, tensor in (("query", query), ("key", key), ("value", value)):
-        _require_matrices(name, tensor)
+    _require_matrices("query", query)
+    _require_matrices("key", key)
+    _require_matrices("value", value)
     q_offset = 0 if is_causal else None
     if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":
         if is_causal:
@@ -45,20 +46,28 @@ def scaled_dot_product_attention(
         q_offset = None if attn_mask.variant.name == "LOWER_RIGHT" else 0
         attn_mask, is_causal = None, True
 
-    device = query.device.type
+    device = "cuda" if query.is_cuda else query.device.type  # a `device` is slow to make
     if device != "meta" and torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
         query, key, value = (_autocast(x, dtype) for x in (query, key, value))
 
-    heads, kv_heads = _count_heads(query, key, value, enable_gqa)
-    batch = _broadcast_batch(query, key, value)
-    q = _tokens_first(query, batch, heads)
+    if _is_usual(query, key, value, enable_gqa):
+        *batch, heads, _, _ = query.shape
+        q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    else:
+        heads, kv_heads = _count_heads(query, key, value, enable_gqa)
+        batch = _broadcast_batch(query, key, value)
+        q = _tokens_first(query, batch, heads)
+        k, v = _tokens_first(key, batch, kv_heads), _tokens_first(value, batch, kv_heads)
+    if attn_mask is not None:
+        attn_mask = _mask(attn_mask, batch, (heads, query.shape[-2], key.shape[-2]))
+    strides = q.stride()
     out, _ = attend_any_size(
         q,
-        _tokens_first(key, batch, kv_heads),
-        _tokens_first(value, batch, kv_heads),
-        heads_first=q.stride(2) > q.stride(1),  # as the query lies
-        mask=_mask(attn_mask, batch, (heads, query.shape[-2], key.shape[-2])),
+        k,
+        v,
+        heads_first=strides[2] > strides[1],  # as the query lies
+        mask=attn_mask,
         causal=is_causal,
         q_offset=q_offset,
         scale=scale,
@@ -86,6 +95,15 @@ def _autocast(tensor: Array, dtype: Any) -> Array:
     """PyTorch's rule, which leaves fp64 and integers as they are."""
     is_eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
     return tensor.to(dtype) if is_eligible else tensor
+
+
+def _is_usual(query: Array, key: Array, value: Array, enable_gqa: bool) -> bool:
+    """Whether all have four axes, and none has to be broadcast or copied."""
+    q, k, v = query.shape, key.shape, value.shape
+    if not (len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]):
+        return False
+    has_heads = q[1] == k[1] or (enable_gqa and k[1] > 0 and q[1] % k[1] == 0)
+    return bool(has_heads and query.stride()[3] == key.stride()[3] == value.stride()[3] == 1)
 
 
 def _count_heads(query: Array, key: Array, value: Array, enable_gqa: bool) -> tuple[int, int]:
@@ -130,9 +148,7 @@ def _tokens_first(tensor: Array, batch: Sequence[int], heads: int) -> Array:
     return tensor.transpose(1, 2)
 
 
-def _mask(mask: Any, batch: Sequence[int], scores: tuple[int, int, int]) -> Array | None:
-    if mask is None:
-        return None
+def _mask(mask: Any, batch: Sequence[int], scores: tuple[int, int, int]) -> Array:
     if not isinstance(mask, Tensor):
         raise TypeError(f"attn_mask must be a torch.Tensor or None, got {type(mask).__name__}")
     if mask.requires_grad and torch.is_grad_enabled():

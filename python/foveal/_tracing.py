@@ -1,6 +1,6 @@
 """Whether torch has to see a call: to compile it, to record it, or to differentiate it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Real
 from typing import Any, TypeGuard
 
@@ -69,6 +69,21 @@ def takes_op(arrays: Sequence[Any]) -> bool:
         elif isinstance(array, Tensor):
             return True
     return bool(arrays[0].is_meta)
+
+
+def is_eager(first: Any, arguments: Iterable[Any]) -> bool:
+    """Whether nothing but autograd has to see a call, whose first tensor is `first`."""
+    if is_traced() or first.is_meta:
+        return False
+    for each in arguments:
+        if each is None:
+            continue
+        if type(each) is Tensor or type(each) is _Parameter:
+            if not torch._C._has_storage(each):  # such as a batch of gradients
+                return False
+        elif isinstance(each, Tensor):
+            return False
+    return True
 
 
 def note_write(tensor: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from foveal._frameworks import Array, Framework, framework_of
 from foveal._integers import integer, sides
-from foveal._operation import Operation, parse_options
+from foveal._operation import Arguments, Operation, parse_options
 from foveal._tracing import is_number, takes_op
 
 _AXES = ("time", "height", "width")
@@ -14,15 +14,12 @@ TILING_OPTIONS = (
     "SymInt tile_time, SymInt tile_height, SymInt tile_width, "
     "SymInt? grid_time, SymInt? grid_height, SymInt? grid_width"
 )
-TILING_NAMES = tuple(name for _, name in parse_options(TILING_OPTIONS))
-_INPUTS = ("q", "k", "v", "q_block_sizes", "kv_block_sizes", "blocks", "gate")
-_OUTPUTS = ("out", "lse", "selected")
+_TILING_NAMES = tuple(name for _, name in parse_options(TILING_OPTIONS))
 VIDEO = Operation(
     "video_sparse_attention",
-    _INPUTS,
-    _OUTPUTS,
+    ("q", "k", "v", "q_block_sizes", "kv_block_sizes", "blocks", "gate"),
+    ("out", "lse", "selected"),
     f"SymInt? topk, {TILING_OPTIONS}",
-    order=(*_INPUTS, *_OUTPUTS, "stream", "allocate", "topk", *TILING_NAMES),
     differentiable=("q", "k", "v", "gate"),
 )
 
@@ -98,13 +95,10 @@ class VideoCall:
         *,
         tile: Sequence[int],
         grid: Sequence[int] | None = None,
-        topk: int | None = None,
         sparsity: float | None = None,
-        gate: Array | float | None = None,
-        blocks: Array | None = None,
-        q_block_sizes: Array | None = None,
-        kv_block_sizes: Array | None = None,
+        **options: Any,
     ) -> None:
+        topk, blocks = options.get("topk"), options.get("blocks")
         self._framework = framework = framework_of("q", q)
         framework.require("k", k)
         tiling = tiling_options(tile, grid)
@@ -119,48 +113,52 @@ class VideoCall:
             topk = _topk_at(sparsity, key_tiles)
         elif topk is not None:
             topk = min(integer("topk", topk), key_tiles)
+        self._call = {"q": q, "k": k, "v": v, **options, "topk": topk, **tiling}
         if len(q.shape) == 4:  # or else C++ refuses it by name
-            gate = full_gate(framework, q, gate, q.shape[-1])
-        self.inputs = (q, k, v, q_block_sizes, kv_block_sizes, blocks, gate)
-        self._options = (topk, *tiling)
+            self._call["gate"] = full_gate(framework, q, options.get("gate"), q.shape[-1])
+        self.inputs = tuple(self._call.values())
 
     def run(self, out: Array | None, return_lse: bool, return_blocks: bool) -> list[Array | None]:
         """Returns out, the LSE and the selected blocks, or None for one that is not asked for."""
-        framework, q = self._framework, self.inputs[0]
+        framework, q = self._framework, self._call["q"]
         if out is not None:
             framework.adopt_output("out", out)
         buffers = (
             framework.empty_output(q, q, None) if out is None else out,
             framework.empty_per_row(q) if return_lse else None,
-            empty_selection(framework, q, self._options) if return_blocks else None,
+            empty_selection(framework, self._call) if return_blocks else None,
         )
-        VIDEO.run(framework, self.inputs + buffers, self._options)
+        VIDEO.run({**self._call, **dict(zip(VIDEO.outputs, buffers, strict=True))})
         others = [None if each is None else framework.result(q, each) for each in buffers[1:]]
         return [framework.result(q, buffers[0]) if out is None else out, *others]
 
     def compute(self, deterministic: bool, heads_first: bool = False) -> Any:
         """Calls the functional op. With `heads_first`, out lies in memory as [B, H, L, D]."""
-        self._framework.require("v", self.inputs[2])
-        return VIDEO.compute(VIDEO.name, self.inputs, self._options, heads_first, deterministic)
+        self._framework.require("v", self._call["v"])
+        return VIDEO.compute(
+            VIDEO.name, self._call, heads_first=heads_first, deterministic=deterministic
+        )
 
 
-def tiling_options(tile: Sequence[int], grid: Sequence[int] | None) -> tuple[Any, ...]:
+def tiling_options(tile: Sequence[int], grid: Sequence[int] | None) -> Arguments:
     tile = sides("tile", tile, _AXES)
-    return (*tile, *((None, None, None) if grid is None else sides("grid", grid, _AXES)))
+    values = (*tile, *((None, None, None) if grid is None else sides("grid", grid, _AXES)))
+    return dict(zip(_TILING_NAMES, values, strict=True))
 
 
-def empty_selection(framework: Framework, q: Array, options: Sequence[Any]) -> Array | None:
-    """A buffer for the tiles that a call with these options of `VIDEO` chooses, if it does."""
-    topk, *tiling = options
+def empty_selection(framework: Framework, call: Arguments) -> Array | None:
+    """A buffer for the tiles that a call of `VIDEO` chooses, if it does."""
+    q, topk = call["q"], call["topk"]
     if topk is None or len(q.shape) != 4:
         return None
     batch, _, heads, _ = q.shape
-    return framework.empty(q, (batch, heads, _count_tiles(q, tiling), max(topk, 0)), "int32")
+    return framework.empty(q, (batch, heads, _count_tiles(q, call), max(topk, 0)), "int32")
 
 
-def _count_tiles(tokens: Array, tiling: Sequence[Any]) -> int:
+def _count_tiles(tokens: Array, options: Arguments) -> int:
     """0 for lengths that C++ will refuse, so that nothing large is allocated for them."""
     length: int = tokens.shape[1] if len(tokens.shape) == 4 else 0
+    tiling = [options[name] for name in _TILING_NAMES]
     tile, grid = tiling[:3], tiling[3:]
     if grid[0] is None:
         return length // _volume(tile)

@@ -2,7 +2,7 @@
 if(NOT DEFINED Python_EXECUTABLE AND EXISTS ${PROJECT_SOURCE_DIR}/.venv/bin/python)
   set(Python_EXECUTABLE ${PROJECT_SOURCE_DIR}/.venv/bin/python)
 endif()
-find_package(Python REQUIRED COMPONENTS Interpreter)
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(
   COMMAND ${Python_EXECUTABLE} -m tvm_ffi.config --cmakedir
   OUTPUT_VARIABLE tvm_ffi_DIR
@@ -14,10 +14,9 @@ if(failed)
 endif()
 find_package(tvm_ffi CONFIG REQUIRED)
 
-add_library(foveal_binding OBJECT arguments.cpp caller_context.cpp calls.cpp direct.cpp
-                                  errors.cpp exports.cpp paged_exports.cpp xla_handler.cpp)
-target_sources(foveal_binding PRIVATE trace_exports.cpp)
-target_link_libraries(foveal_binding PUBLIC foveal_options tvm_ffi::shared ${CMAKE_DL_LIBS})
+add_library(foveal_binding OBJECT arguments.cpp caller_context.cpp direct.cpp errors.cpp exports.cpp
+                                  operations.cpp trace_exports.cpp xla_handler.cpp)
+target_link_libraries(foveal_binding PUBLIC foveal_options tvm_ffi::shared PRIVATE Python::Module)
 
 # One self-contained file, so that FOVEAL_LIBRARY can name a copy of it anywhere.
 function(foveal_add_binding target gpu_back_end)

@@ -93,91 +93,61 @@ void* first_element(const DLTensor& tensor) {
   return static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
 }
 
-const TVMFFIAny& Arguments::next(std::string_view name) {
-  if (values_.empty()) reject(ErrorKind::type, name, "given", "too few arguments");
-  const TVMFFIAny& value = values_.front();
-  values_ = values_.subspan(1);
-  return value;
-}
-
-bool Arguments::skip_none() {
-  if (values_.empty()) return true;
-  if (values_.front().type_index != kTVMFFINone) return false;
-  values_ = values_.subspan(1);
-  return true;
-}
-
-DLTensor& Arguments::dlpack_tensor(std::string_view name) {
-  const TVMFFIAny& value = next(name);
+DLTensor& dlpack_tensor(std::string_view name, const TVMFFIAny& value) {
   if (value.type_index == kTVMFFIDLTensorPtr) return *static_cast<DLTensor*>(value.v_ptr);
   if (value.type_index != kTVMFFITensor) reject(ErrorKind::type, name, "an array", describe(value));
   return *TVMFFITensorGetDLTensorPtr(value.v_obj);
 }
 
-Tensor Arguments::tensor(std::string_view name) {
-  const DLTensor& source = dlpack_tensor(name);
+void read(std::string_view name, const TVMFFIAny& value, Tensor& target) {
+  const DLTensor& source = dlpack_tensor(name, value);
   if (source.ndim > Tensor::kMaxRank) {
     reject(ErrorKind::value, name, "of rank " + std::to_string(Tensor::kMaxRank) + " at most",
            "rank " + std::to_string(source.ndim));
   }
-  Tensor result{.data = first_element(source),
-                .dtype = dtype_of(source.dtype, name),
-                .device = device_of(source.device, name),
-                .rank = source.ndim};
+  target.data = first_element(source);
+  target.dtype = dtype_of(source.dtype, name);
+  target.device = device_of(source.device, name);
+  target.rank = source.ndim;
   std::int64_t dense_stride = 1;
   for (int axis = source.ndim - 1; axis >= 0; --axis) {
-    result.shape[axis] = source.shape[axis];
-    result.strides[axis] = source.strides != nullptr
-                               ? signed_stride(source.strides[axis], result.dtype)
+    target.shape[axis] = source.shape[axis];
+    target.strides[axis] = source.strides != nullptr
+                               ? signed_stride(source.strides[axis], target.dtype)
                                : dense_stride;
     dense_stride *= source.shape[axis];
   }
-  return result;
 }
 
-bool Arguments::flag(std::string_view name) {
-  const TVMFFIAny& value = next(name);
+void read(std::string_view name, const TVMFFIAny& value, bool& target) {
   if (value.type_index != kTVMFFIBool && value.type_index != kTVMFFIInt) {
     reject(ErrorKind::type, name, "True or False", describe(value));
   }
-  return value.v_int64 != 0;
+  target = value.v_int64 != 0;
 }
 
-std::int64_t Arguments::integer(std::string_view name) {
-  const TVMFFIAny& value = next(name);
+void read(std::string_view name, const TVMFFIAny& value, std::int64_t& target) {
   if (value.type_index != kTVMFFIInt) {
     reject(ErrorKind::type, name, "a 64-bit integer", describe(value));
   }
-  return value.v_int64;
+  target = value.v_int64;
 }
 
-std::optional<Tensor> Arguments::optional_tensor(std::string_view name) {
-  if (skip_none()) return std::nullopt;
-  return tensor(name);
-}
-
-std::optional<std::int64_t> Arguments::optional_integer(std::string_view name) {
-  if (skip_none()) return std::nullopt;
-  return integer(name);
-}
-
-std::optional<float> Arguments::optional_number(std::string_view name) {
-  if (skip_none()) return std::nullopt;
-  const TVMFFIAny& value = next(name);
-  if (value.type_index == kTVMFFIInt) return static_cast<float>(value.v_int64);
-  if (value.type_index != kTVMFFIFloat) {
+void read(std::string_view name, const TVMFFIAny& value, float& target) {
+  if (value.type_index == kTVMFFINone) return;
+  if (value.type_index != kTVMFFIInt && value.type_index != kTVMFFIFloat) {
     reject(ErrorKind::type, name, "a number or None", describe(value));
   }
-  return static_cast<float>(value.v_float64);
+  target = value.type_index == kTVMFFIInt ? static_cast<float>(value.v_int64)
+                                          : static_cast<float>(value.v_float64);
 }
 
-TVMFFIObjectHandle Arguments::optional_function(std::string_view name) {
-  if (skip_none()) return nullptr;
-  const TVMFFIAny& value = next(name);
+void read(std::string_view name, const TVMFFIAny& value, Function& target) {
+  if (value.type_index == kTVMFFINone) return;
   if (value.type_index != kTVMFFIFunction) {
     reject(ErrorKind::type, name, "a function or None", describe(value));
   }
-  return value.v_obj;
+  target.handle = value.v_obj;
 }
 
 }  // namespace foveal::binding

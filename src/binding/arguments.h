@@ -4,7 +4,6 @@
 
 #include <tvm/ffi/c_api.h>
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -15,39 +14,43 @@
 
 namespace foveal::binding {
 
-// Reads arguments from left to right. `name` is what an error calls the argument. Optional ones
-// at the end may be left out, which is cheaper than passing None.
+struct Function {
+  TVMFFIObjectHandle handle = nullptr;
+};
+
+// `name` is what an error calls the argument. None leaves a float or a function as it is.
+DLTensor& dlpack_tensor(std::string_view name, const TVMFFIAny& value);
+void read(std::string_view name, const TVMFFIAny& value, Tensor& target);
+void read(std::string_view name, const TVMFFIAny& value, bool& target);
+void read(std::string_view name, const TVMFFIAny& value, std::int64_t& target);
+void read(std::string_view name, const TVMFFIAny& value, float& target);
+void read(std::string_view name, const TVMFFIAny& value, Function& target);
+
+template <class T>
+void read(std::string_view name, const TVMFFIAny& value, std::optional<T>& target) {
+  if (value.type_index != kTVMFFINone) read(name, value, target.emplace());
+}
+
+// Reads arguments from left to right. Those that are left out at the end are None.
 class Arguments {
  public:
   explicit Arguments(std::span<const TVMFFIAny> values) : values_(values) {}
 
-  DLTensor& dlpack_tensor(std::string_view name);
-  Tensor tensor(std::string_view name);
-  bool flag(std::string_view name);
-  std::int64_t integer(std::string_view name);
-  std::optional<Tensor> optional_tensor(std::string_view name);
-  std::optional<std::int64_t> optional_integer(std::string_view name);
-  std::optional<float> optional_number(std::string_view name);
-  TVMFFIObjectHandle optional_function(std::string_view name);
+  const TVMFFIAny& next() {
+    static constexpr TVMFFIAny kNone{};
+    return place_ < values_.size() ? values_[place_++] : kNone;
+  }
 
-  // `Count` integers, or as many Nones.
-  template <std::size_t Count>
-  std::optional<std::array<std::int64_t, Count>> optional_integers(std::string_view name) {
-    std::array<std::int64_t, Count> result{};
-    bool given = false;
-    for (std::int64_t& value : result) {
-      const auto entry = optional_integer(name);
-      given |= entry.has_value();
-      value = entry.value_or(0);
-    }
-    return given ? std::optional(result) : std::nullopt;
+  template <class T>
+  T take(std::string_view name) {
+    T result{};
+    read(name, next(), result);
+    return result;
   }
 
  private:
-  const TVMFFIAny& next(std::string_view name);
-  bool skip_none();
-
   std::span<const TVMFFIAny> values_;
+  std::size_t place_ = 0;
 };
 
 // The address of a tensor's first element.

@@ -4,6 +4,7 @@
 
 #include <bit>
 #include <cstdint>
+#include <optional>
 
 #include "binding/errors.h"
 #include "foveal/error.h"
@@ -12,12 +13,12 @@ namespace foveal::binding {
 
 CallerContext::CallerContext(Arguments& arguments, Device device)
     : device_{device.kind == DeviceKind::cuda ? kDLCUDA : kDLCPU, device.index} {
-  if (const auto address = arguments.optional_integer("stream")) {
+  if (const auto address = arguments.take<std::optional<std::int64_t>>("stream")) {
     stream_ = std::bit_cast<void*>(*address);
   } else if (device.kind == DeviceKind::cuda) {
     stream_ = TVMFFIEnvGetStream(device_.device_type, device_.device_id);
   }
-  allocator_ = arguments.optional_function("allocate");
+  allocator_ = arguments.take<Function>("allocate");
 }
 
 Context CallerContext::context() {
@@ -29,8 +30,8 @@ void* CallerContext::allocate(std::size_t bytes) {
   // An allocation takes microseconds, so one leaves room for the call's later small requests. An
   // allocator that the caller passed gets each request as it is, and so can guard its ends.
   constexpr std::size_t kSpareBytes = std::size_t{64} << 10;
-  if (allocator_ != nullptr || bytes + kAlignment > unused_bytes_) {
-    unused_bytes_ = bytes + kAlignment + (allocator_ == nullptr ? kSpareBytes : 0);
+  if (allocator_.handle != nullptr || bytes + kAlignment > unused_bytes_) {
+    unused_bytes_ = bytes + kAlignment + (allocator_.handle == nullptr ? kSpareBytes : 0);
     const auto& array =
         scratch_.emplace_back(new_byte_array(static_cast<std::int64_t>(unused_bytes_)));
     unused_ = first_element(*TVMFFITensorGetDLTensorPtr(array.get()));
@@ -42,7 +43,7 @@ void* CallerContext::allocate(std::size_t bytes) {
 }
 
 TVMFFIObjectHandle CallerContext::new_byte_array(std::int64_t bytes) const {
-  if (allocator_ == nullptr) {
+  if (allocator_.handle == nullptr) {
     DLTensor prototype{.data = nullptr,
                        .device = device_,
                        .ndim = 1,
@@ -58,7 +59,7 @@ TVMFFIObjectHandle CallerContext::new_byte_array(std::int64_t bytes) const {
   request.type_index = kTVMFFIInt;
   request.v_int64 = bytes;
   TVMFFIAny reply{};
-  check(TVMFFIFunctionCall(allocator_, &request, 1, &reply));
+  check(TVMFFIFunctionCall(allocator_.handle, &request, 1, &reply));
   if (reply.type_index != kTVMFFITensor) {
     throw Error(ErrorKind::runtime, "the scratch allocator did not return an array");
   }

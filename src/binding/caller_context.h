@@ -34,7 +34,7 @@ class CallerContext {
 
   DLDevice device_;
   void* stream_ = nullptr;
-  TVMFFIObjectHandle allocator_ = nullptr;
+  Function allocator_;
   std::vector<std::unique_ptr<void, Release>> scratch_;
   void* unused_ = nullptr;  // the rest of the last array
   std::size_t unused_bytes_ = 0;

@@ -1,40 +1,48 @@
-// Built-in functions that take plain torch tensors straight to an export. They do what
-// python/foveal and tvm-ffi do for such a call, in less than half the time.
+// Built-in functions that take plain torch tensors straight to an operation. They do what
+// python/foveal and tvm-ffi do for such a call, in a third of the time.
 //
-// Each has its export's arguments, up to the context. For anything unusual, and for any error, it
-// returns None: the caller then goes the general way, which serves that call or explains it.
+//   direct(call, **more)              runs the operation, and returns True
+//   direct(call, return_lse, **more)  allocates an attention's results, and returns them
+//
+// `call` is a dict. It and `more` hold the arguments under the names in the operation's table. For
+// anything unusual it returns None, and has done nothing: the caller then goes the general way.
+//
+// One library serves every Python, so this uses the limited API, and of that no macro which reads
+// an object's fields.
+#define Py_LIMITED_API 0x030A0000
+#include <Python.h>
 #include <tvm/ffi/c_api.h>
 #include <tvm/ffi/extra/c_env_api.h>
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <map>
+#include <memory>
 #include <span>
+#include <string>
 #include <string_view>
+#include <vector>
 
+#include "binding/errors.h"
 #include "binding/exports.h"
-#include "binding/python_abi.h"
+#include "binding/operation.h"
 
 namespace foveal::binding {
 namespace {
 
-// Places among an attention's arguments. Any export's first is a tensor on the call's device.
-constexpr std::size_t kQ = 0;
-constexpr std::size_t kV = 2;
-constexpr std::size_t kMostArguments = 20;
+constexpr std::size_t kMostFields = 64;
 
 // What `Library` passes, in its order. These last as long as the process.
 enum Known : std::uint8_t {
-  kNone,
-  kTrue,
-  kFalse,
-  kIntType,
-  kFloatType,
   kTensorType,
+  kParameterType,
   kExchangeCapsule,
   kRequiresGrad,  // the descriptor
   kIsNeg,         // bound to some tensor
+  kIsGradEnabled,
   kEmptyLike,
   kNewEmpty,
   kFloat32Keywords,
@@ -42,17 +50,19 @@ enum Known : std::uint8_t {
 };
 std::array<PyObject*, kKnownCount> known{};
 const DLPackExchangeAPI* torch = nullptr;
-// The C functions behind those two, since every tensor of every call is asked.
-PyDescriptorGet get_requires_grad = nullptr;
+// The C functions behind `requires_grad` and `is_neg`, since every tensor of every call is asked.
+descrgetfunc get_requires_grad = nullptr;
 PyCFunction is_neg = nullptr;
+
+using Reference = std::unique_ptr<PyObject, decltype([](PyObject* object) { Py_DecRef(object); })>;
 
 PyObject* new_reference(PyObject* object) {
   Py_IncRef(object);
   return object;
 }
 
-// For comparing with a known object, which stays alive without this reference.
-const PyObject* identity(PyObject* reference) {
+// For comparing with an object that stays alive without this reference.
+const void* identity(PyObject* reference) {
   Py_DecRef(reference);
   return reference;
 }
@@ -68,217 +78,229 @@ bool is_row_major(const DLTensor& tensor) {
 
 // like.new_empty(*shape, **keywords)
 PyObject* new_empty(PyObject* like, std::span<const std::int64_t> shape, PyObject* keywords) {
-  PyObject* const arguments = PyTuple_New(std::ssize(shape) + 1);
-  if (arguments == nullptr) return nullptr;
-  PyTuple_SetItem(arguments, 0, new_reference(like));
-  bool complete = true;
-  for (std::ptrdiff_t axis = 0; axis < std::ssize(shape) && complete; ++axis) {
-    PyObject* const extent = PyLong_FromLongLong(shape[static_cast<std::size_t>(axis)]);
-    complete = extent != nullptr && PyTuple_SetItem(arguments, axis + 1, extent) == 0;
+  const Reference arguments(PyTuple_New(std::ssize(shape) + 1));
+  if (!arguments) return nullptr;
+  Py_ssize_t place = 0;
+  PyTuple_SetItem(arguments.get(), place, new_reference(like));
+  for (const std::int64_t size : shape) {
+    PyObject* const item = PyLong_FromLongLong(size);
+    if (item == nullptr || PyTuple_SetItem(arguments.get(), ++place, item) != 0) return nullptr;
   }
-  PyObject* const result =
-      complete ? PyObject_Call(known[kNewEmpty], arguments, keywords) : nullptr;
-  Py_DecRef(arguments);
-  return result;
+  return PyObject_Call(known[kNewEmpty], arguments.get(), keywords);
 }
 
-// The export's arguments. Tensors are borrowed, so their Python objects must outlive `run`.
+// An operation's table, in Python's terms. A place that it lacks is `names.size()`.
+struct Places {
+  explicit Places(const Operation& operation) : function(operation.function) {
+    for (const Field& field : operation.fields) {
+      names.push_back(PyUnicode_InternFromString(std::string(field.name).c_str()));
+      defaults.emplace_back().type_index = field.is_flag ? kTVMFFIBool : kTVMFFINone;
+    }
+    const auto place_of = [&](std::string_view name) -> std::size_t {
+      return std::ranges::find(operation.fields, name, &Field::name) - operation.fields.begin();
+    };
+    v = std::min(place_of("v"), place_of("v_cache"));
+    out = place_of("out");
+    lse = place_of("lse");
+  }
+
+  Export* function;
+  std::vector<PyObject*> names;  // interned, so their addresses tell them apart
+  std::vector<TVMFFIAny> defaults;
+  std::size_t v, out, lse;
+};
+
+// An operation's arguments. Tensors are borrowed, so their Python objects must outlive `run`.
 class Call {
  public:
-  // False for an object that needs the general way.
-  bool set(std::size_t index, PyObject* object) {
-    TVMFFIAny& value = values_[index] = {};
-    if (object == known[kNone]) return true;
-    if (object == known[kTrue] || object == known[kFalse]) {
-      value.type_index = kTVMFFIBool;
-      value.v_int64 = object == known[kTrue] ? 1 : 0;
-      return true;
-    }
-    const PyObject* const type = identity(PyObject_Type(object));
-    if (type == known[kIntType]) {
-      int overflow = 0;
-      value.type_index = kTVMFFIInt;
-      value.v_int64 = PyLong_AsLongLongAndOverflow(object, &overflow);
-      return overflow == 0;
-    }
-    if (type == known[kFloatType]) {
-      value.type_index = kTVMFFIFloat;
-      value.v_float64 = PyFloat_AsDouble(object);
-      return true;
-    }
-    // DLPack would drop the sign of a lazily negated view.
-    return type == known[kTensorType] &&
-           identity(get_requires_grad(known[kRequiresGrad], object, nullptr)) == known[kFalse] &&
-           identity(is_neg(object, nullptr)) == known[kFalse] && set_tensor(index, object);
+  explicit Call(const Places& places) : places_(places) {
+    std::ranges::copy(places.defaults, values_.begin());
   }
 
-  // For a tensor that is known to be plain.
-  bool set_tensor(std::size_t index, PyObject* tensor) {
-    TVMFFIAny& value = values_[index] = {};
-    value.type_index = kTVMFFIDLTensorPtr;
-    value.v_ptr = &tensors_[index];
-    return torch->dltensor_from_py_object_no_sync(tensor, &tensors_[index]) == 0;
-  }
-
-  // All of the caller's arguments.
-  bool set_all(std::span<PyObject* const> objects) {
-    if (objects.empty() || objects.size() > kMostArguments) return false;
-    count_ = static_cast<std::int32_t>(objects.size());
-    for (std::size_t index = 0; index < objects.size(); ++index) {
-      if (!set(index, objects[index])) return false;
+  // False for a name or an object that needs the general way.
+  bool set(PyObject* name, PyObject* object) {
+    // Callers mostly keep to the table's order, so the search begins at the last name's place.
+    const std::size_t count = places_.names.size();
+    for (std::size_t tried = 0; tried < count; ++tried) {
+      if (places_.names[place_] == name) return set_at(place_, object);
+      if (++place_ == count) place_ = 0;
     }
-    return values_[kQ].type_index == kTVMFFIDLTensorPtr;
+    return object == Py_None;
   }
 
-  // Whether q and v tell the results' shapes, and q their type: FP8 does not.
-  [[nodiscard]] bool has_usual_inputs() const {
-    const auto is_usual = [&](std::size_t index) {
-      const DLTensor& tensor = tensors_[index];
-      return values_[index].type_index == kTVMFFIDLTensorPtr &&
-             (tensor.ndim == 3 || tensor.ndim == 4);
+  [[nodiscard]] bool is_tensor(std::size_t place) const {
+    return place < places_.names.size() && values_[place].type_index == kTVMFFIDLTensorPtr;
+  }
+
+  // Returns out, or (out, lse). A given `out` is used.
+  PyObject* attend(bool return_lse) {
+    // q and v must tell the results' shapes, and q their type: FP8 does not.
+    const auto is_usual = [&](std::size_t place) {
+      return is_tensor(place) && (tensors_[place].ndim == 3 || tensors_[place].ndim == 4);
     };
-    return is_usual(kQ) && is_usual(kV) && tensors_[kQ].dtype.bits > 8;
+    if (!is_usual(0) || !is_usual(places_.v) || tensors_[0].dtype.bits <= 8) return decline();
+
+    // An allocation that fails raises torch's own exception.
+    const bool has_out = is_tensor(places_.out);
+    Reference out(has_out ? new_reference(objects_[places_.out]) : new_out());
+    if (!out) return nullptr;
+    const Reference lse(return_lse ? new_lse() : nullptr);
+    if (return_lse && !lse) return nullptr;
+    if (!has_out && !set_tensor(places_.out, out.get())) return decline();
+    if (lse && !set_tensor(places_.lse, lse.get())) return decline();
+    if (!run()) return nullptr;
+    return lse ? PyTuple_Pack(2, out.get(), lse.get()) : out.release();
   }
 
-  [[nodiscard]] PyObject* new_out(PyObject* q) const {
-    const std::span<const std::int64_t> q_shape = shape(kQ);
-    const std::int64_t value_dim = shape(kV).back();
-    if (q_shape.back() == value_dim && is_row_major(tensors_[kQ])) {
-      return PyObject_CallFunctionObjArgs(known[kEmptyLike], q, nullptr);
-    }
-    std::array<std::int64_t, 4> out_shape{};
-    std::ranges::copy(q_shape, out_shape.begin());
-    out_shape[q_shape.size() - 1] = value_dim;
-    return new_empty(q, std::span(out_shape).first(q_shape.size()), nullptr);
-  }
-
-  [[nodiscard]] PyObject* new_lse(PyObject* q) const {
-    return new_empty(q, shape(kQ).first(shape(kQ).size() - 1), known[kFloat32Keywords]);
-  }
-
-  // With torch's stream and allocator, and without the GIL. False if the export refused.
-  [[nodiscard]] bool run(Export& function) const {
-    const auto [device_type, device_id] = tensors_[kQ].device;
-    const bool has_stream = device_type != kDLCPU;
+  // With torch's stream and allocator, and without the GIL. False with a Python exception set.
+  [[nodiscard]] bool run() {
+    const auto [device_type, device_id] = tensors_[0].device;
     void* stream = nullptr;
-    void* previous_stream = nullptr;
-    if (has_stream && (torch->current_work_stream(device_type, device_id, &stream) != 0 ||
-                       TVMFFIEnvSetStream(device_type, device_id, stream, &previous_stream) != 0)) {
+    if (device_type != kDLCPU && torch->current_work_stream(device_type, device_id, &stream) != 0) {
       return false;
     }
+    const std::size_t count = places_.names.size();
+    values_[count] = {};
+    values_[count].type_index = kTVMFFIInt;
+    values_[count].v_int64 = std::bit_cast<std::int64_t>(stream);
     DLPackManagedTensorAllocator previous_allocator = nullptr;
     TVMFFIEnvSetDLPackManagedTensorAllocator(torch->managed_tensor_allocator, 0,
                                              &previous_allocator);
     TVMFFIAny result{};
     PyThreadState* const thread = PyEval_SaveThread();
-    const int status = call(function, values_.data(), count_, &result);
+    const int status = call(*places_.function, values_.data(), count + 1, &result);
     PyEval_RestoreThread(thread);
     TVMFFIEnvSetDLPackManagedTensorAllocator(previous_allocator, 0, nullptr);
-    if (has_stream) TVMFFIEnvSetStream(device_type, device_id, previous_stream, nullptr);
-    return status == 0;
+    if (status == 0) return true;
+    const auto [kind, message] = RaisedError();
+    PyObject* const type = PyDict_GetItemString(PyEval_GetBuiltins(), kind.c_str());
+    PyErr_SetString(type != nullptr ? type : PyExc_RuntimeError, message.c_str());
+    return false;
+  }
+
+  static PyObject* decline() {
+    PyErr_Clear();
+    return new_reference(Py_None);
   }
 
  private:
-  [[nodiscard]] std::span<const std::int64_t> shape(std::size_t index) const {
-    return {tensors_[index].shape, static_cast<std::size_t>(tensors_[index].ndim)};
+  bool set_at(std::size_t place, PyObject* object) {
+    TVMFFIAny& value = values_[place] = {};
+    if (object == Py_None) return true;
+    if (object == Py_True || object == Py_False) {
+      value.type_index = kTVMFFIBool;
+      value.v_int64 = object == Py_True ? 1 : 0;
+      return true;
+    }
+    const void* const type = identity(PyObject_Type(object));
+    if (type == &PyLong_Type) {
+      int overflow = 0;
+      value.type_index = kTVMFFIInt;
+      value.v_int64 = PyLong_AsLongLongAndOverflow(object, &overflow);
+      return overflow == 0;
+    }
+    if (type == &PyFloat_Type) {
+      value.type_index = kTVMFFIFloat;
+      value.v_float64 = PyFloat_AsDouble(object);
+      return true;
+    }
+    // DLPack would drop the sign of a lazily negated view.
+    return (type == known[kTensorType] || type == known[kParameterType]) &&
+           (identity(get_requires_grad(known[kRequiresGrad], object, nullptr)) == Py_False ||
+            identity(PyObject_CallNoArgs(known[kIsGradEnabled])) == Py_False) &&
+           identity(is_neg(object, nullptr)) == Py_False && set_tensor(place, object);
   }
 
-  std::int32_t count_ = 0;
+  bool set_tensor(std::size_t place, PyObject* tensor) {
+    objects_[place] = tensor;
+    values_[place].type_index = kTVMFFIDLTensorPtr;
+    values_[place].v_ptr = &tensors_[place];
+    return torch->dltensor_from_py_object_no_sync(tensor, &tensors_[place]) == 0;
+  }
 
-  // Filled by `set`.
-  std::array<TVMFFIAny, kMostArguments> values_;
-  std::array<DLTensor, kMostArguments> tensors_;
+  [[nodiscard]] std::span<const std::int64_t> shape(std::size_t place) const {
+    return {tensors_[place].shape, static_cast<std::size_t>(tensors_[place].ndim)};
+  }
+
+  [[nodiscard]] PyObject* new_out() const {
+    const std::span<const std::int64_t> q_shape = shape(0);
+    const std::int64_t value_dim = shape(places_.v).back();
+    if (q_shape.back() == value_dim && is_row_major(tensors_[0])) {
+      return PyObject_CallFunctionObjArgs(known[kEmptyLike], objects_[0], nullptr);
+    }
+    std::array<std::int64_t, 4> out_shape{};
+    std::ranges::copy(q_shape, out_shape.begin());
+    out_shape[q_shape.size() - 1] = value_dim;
+    return new_empty(objects_[0], std::span(out_shape).first(q_shape.size()), nullptr);
+  }
+
+  [[nodiscard]] PyObject* new_lse() const {
+    return new_empty(objects_[0], shape(0).first(shape(0).size() - 1), known[kFloat32Keywords]);
+  }
+
+  const Places& places_;
+  std::size_t place_ = 0;
+  std::array<TVMFFIAny, kMostFields + 1> values_;  // and then the stream
+  // Only at the places of tensors.
+  std::array<PyObject*, kMostFields> objects_;
+  std::array<DLTensor, kMostFields> tensors_;
 };
 
-PyObject* decline() {
-  PyErr_Clear();
-  TVMFFIObjectHandle error = nullptr;
-  TVMFFIErrorMoveFromRaised(&error);
-  if (error != nullptr) TVMFFIObjectDecRef(error);
-  return new_reference(known[kNone]);
-}
-
-// Returns True.
-template <Export& kExport>
-PyObject* forward(PyObject* /*self*/, PyObject* const* arguments, std::ptrdiff_t given) {
-  Call call;
-  const bool ran = call.set_all({arguments, static_cast<std::size_t>(given)}) && call.run(kExport);
-  return ran ? new_reference(known[kTrue]) : decline();
-}
-
-// None for `out`, or True for `lse`, has it allocated. Returns out, or (out, lse) if it allocated
-// `lse`.
-template <Export& kExport, std::size_t kOut, std::size_t kLse>
-PyObject* attend(PyObject* /*self*/, PyObject* const* arguments, std::ptrdiff_t given) {
-  static_assert(kV < kOut && kOut < kLse);
-  const auto count = static_cast<std::size_t>(given);
-  Call call;
-  if (count <= kLse || !call.set_all({arguments, count}) || !call.has_usual_inputs()) {
-    return decline();
+PyObject* direct(PyObject* places, PyObject* const* arguments, Py_ssize_t count,
+                 PyObject* keywords) {
+  Call call(*static_cast<const Places*>(PyCapsule_GetPointer(places, nullptr)));
+  bool is_plain = count > 0;
+  const Py_ssize_t keyword_count = keywords == nullptr ? 0 : PyTuple_Size(keywords);
+  for (Py_ssize_t index = 0; is_plain && index < keyword_count; ++index) {
+    is_plain = call.set(PyTuple_GetItem(keywords, index), arguments[count + index]);
   }
-
-  // An allocation that fails raises torch's own exception.
-  const bool makes_out = arguments[kOut] == known[kNone];
-  const bool makes_lse = arguments[kLse] == known[kTrue];
-  PyObject* const out = makes_out ? call.new_out(arguments[kQ]) : new_reference(arguments[kOut]);
-  if (out == nullptr) return nullptr;
-  PyObject* const lse = makes_lse ? call.new_lse(arguments[kQ]) : nullptr;
-  PyObject* result = nullptr;
-  if (!makes_lse || lse != nullptr) {
-    const bool ready =
-        (!makes_out || call.set_tensor(kOut, out)) && (!makes_lse || call.set_tensor(kLse, lse));
-    if (!ready || !call.run(kExport)) {
-      result = decline();
-    } else {
-      result = makes_lse ? PyTuple_Pack(2, out, lse) : new_reference(out);
-    }
+  PyObject* name = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t next = 0; is_plain && PyDict_Next(arguments[0], &next, &name, &value) != 0;) {
+    is_plain = call.set(name, value);
   }
-  Py_DecRef(lse);
-  Py_DecRef(out);
-  return result;
+  if (!is_plain || !call.is_tensor(0)) return Call::decline();
+  if (count == 1) return call.run() ? new_reference(Py_True) : nullptr;
+  const int return_lse = PyObject_IsTrue(arguments[1]);
+  return return_lse < 0 ? nullptr : call.attend(return_lse != 0);
 }
 
-bool find_queries() {
-  PyObject* const descriptor_type = PyObject_Type(known[kRequiresGrad]);
-  get_requires_grad =
-      reinterpret_cast<PyDescriptorGet>(PyType_GetSlot(descriptor_type, kPyDescriptorGetSlot));
-  Py_DecRef(descriptor_type);
-  if (PyCFunction_GetFlags(known[kIsNeg]) != PyMethodDef::kNoArguments) return false;
+// False if this torch lacks something.
+bool learn(PyObject* objects) {
+  for (std::size_t index = 0; index < known.size(); ++index) {
+    known[index] = new_reference(PyTuple_GetItem(objects, static_cast<Py_ssize_t>(index)));
+  }
+  const Reference descriptor_type(PyObject_Type(known[kRequiresGrad]));
+  get_requires_grad = reinterpret_cast<descrgetfunc>(
+      PyType_GetSlot(reinterpret_cast<PyTypeObject*>(descriptor_type.get()), Py_tp_descr_get));
   is_neg = PyCFunction_GetFunction(known[kIsNeg]);
-  return get_requires_grad != nullptr;
+  const auto* const api = static_cast<const DLPackExchangeAPI*>(
+      PyCapsule_GetPointer(known[kExchangeCapsule], "dlpack_exchange_api"));
+  if (api != nullptr && api->header.version.major == DLPACK_MAJOR_VERSION &&
+      api->dltensor_from_py_object_no_sync != nullptr && get_requires_grad != nullptr &&
+      PyCFunction_GetFlags(known[kIsNeg]) == METH_NOARGS) {
+    torch = api;
+  }
+  return torch != nullptr;
 }
-
-std::array methods{
-    PyMethodDef{"attention", attend<attention, 3, 10>, PyMethodDef::kFastCall, nullptr},
-    PyMethodDef{"paged_attention", attend<paged_attention, 11, 12>, PyMethodDef::kFastCall,
-                nullptr},
-    PyMethodDef{"select_blocks", forward<select_blocks>, PyMethodDef::kFastCall, nullptr},
-    PyMethodDef{"rank_blocks", forward<rank_blocks>, PyMethodDef::kFastCall, nullptr},
-    PyMethodDef{"append_kv", forward<append_kv>, PyMethodDef::kFastCall, nullptr}};
 
 }  // namespace
 
-// Returns an export's built-in, or None if this torch cannot serve it. Python calls it through
+// Returns an operation's built-in, or None if this torch cannot serve it. Python calls it through
 // ctypes.
 extern "C" TVM_FFI_DLL_EXPORT PyObject* foveal_direct_call(const char* name, PyObject* objects) {
-  if (torch == nullptr) {
-    for (std::size_t index = 0; index < known.size(); ++index) {
-      known[index] = new_reference(PyTuple_GetItem(objects, static_cast<std::ptrdiff_t>(index)));
-    }
-    const auto* const table = static_cast<const DLPackExchangeAPI*>(
-        PyCapsule_GetPointer(known[kExchangeCapsule], "dlpack_exchange_api"));
-    if (table == nullptr || table->header.version.major != DLPACK_MAJOR_VERSION ||
-        table->dltensor_from_py_object_no_sync == nullptr || !find_queries()) {
-      return decline();
-    }
-    torch = table;
+  static std::map<std::string_view, Places> all_places;
+  static PyMethodDef method{"direct",
+                            reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(direct)),
+                            METH_FASTCALL | METH_KEYWORDS, nullptr};
+  const auto found = all_operations().find(name);
+  if (found == all_operations().end() || found->second.fields.size() > kMostFields) {
+    return PyErr_Format(PyExc_RuntimeError, "%s has no table that a direct call can hold", name);
   }
-  for (PyMethodDef& method : methods) {
-    if (std::string_view(method.name) == name) {
-      return PyCMethod_New(&method, nullptr, nullptr, nullptr);
-    }
-  }
-  return decline();
+  if (torch == nullptr && !learn(objects)) return Call::decline();
+  Places& places = all_places.try_emplace(found->first, found->second).first->second;
+  const Reference capsule(PyCapsule_New(&places, nullptr, nullptr));
+  return capsule ? PyCFunction_NewEx(&method, capsule.get(), nullptr) : nullptr;
 }
 
 }  // namespace foveal::binding

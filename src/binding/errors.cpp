@@ -41,6 +41,16 @@ int raise(std::string_view kind, std::string_view message) {
 
 }  // namespace
 
+RaisedError::RaisedError() {
+  TVMFFIObjectHandle raised = nullptr;
+  TVMFFIErrorMoveFromRaised(&raised);
+  if (raised == nullptr) return;
+  const TVMFFIErrorCell& error = *TVMFFIErrorGetCellPtr(raised);
+  kind.assign(error.kind.data, error.kind.size);
+  message.assign(error.message.data, error.message.size);
+  TVMFFIObjectDecRef(raised);
+}
+
 int raise_current_exception() noexcept {
   try {
     throw;

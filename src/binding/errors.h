@@ -2,6 +2,7 @@
 #pragma once
 
 #include <exception>
+#include <string>
 
 namespace foveal::binding {
 
@@ -11,6 +12,13 @@ class AlreadyRaised : public std::exception {};
 inline void check(int status) {
   if (status != 0) throw AlreadyRaised();
 }
+
+// Takes the error that was raised on this thread.
+struct RaisedError {
+  RaisedError();
+  std::string kind;  // the name of a Python exception
+  std::string message;
+};
 
 // Call it in a catch block. It returns the status that tells tvm-ffi to raise.
 int raise_current_exception() noexcept;

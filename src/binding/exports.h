@@ -3,7 +3,9 @@
 
 #include <tvm/ffi/c_api.h>
 
+#include <cstddef>
 #include <cstdint>
+#include <string_view>
 
 #include "binding/arguments.h"
 #include "binding/errors.h"
@@ -12,26 +14,28 @@ namespace foveal::binding {
 
 using Export = void(Arguments&, TVMFFIAny&);
 
-// For direct.cpp, which drops any error and has Python repeat the call the general way. A
-// `PendingError` would not come twice, so this keeps it for that second call.
-int call(Export& function, const TVMFFIAny* values, std::int32_t count, TVMFFIAny* result);
+// Runs an export for a caller that takes no exception, and returns tvm-ffi's status.
+inline int call(Export& function, const TVMFFIAny* values, std::size_t count, TVMFFIAny* result) {
+  try {
+    Arguments arguments({values, count});
+    function(arguments, *result);
+    return 0;
+  } catch (...) {
+    return raise_current_exception();
+  }
+}
 
-// The general way.
-int call_and_raise(Export& function, const TVMFFIAny* values, std::int32_t count,
-                   TVMFFIAny* result);
-
-// Those that direct.cpp calls too. It knows the places of their q, v, out and lse.
-Export attention;
-Export paged_attention;
-Export select_blocks;
-Export rank_blocks;
-Export append_kv;
+inline void set_string(TVMFFIAny& result, std::string_view text) {
+  const TVMFFIByteArray bytes{text.data(), text.size()};
+  check(TVMFFIStringFromByteArray(&bytes, &result));
+}
 
 }  // namespace foveal::binding
 
 // tvm-ffi finds a module's function by this prefix.
-#define FOVEAL_EXPORT(name)                                                                   \
+#define FOVEAL_EXPORT_AS(name, function)                                                      \
   extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void* /*self*/, const TVMFFIAny* values, \
                                                      std::int32_t count, TVMFFIAny* result) { \
-    return call_and_raise(name, values, count, result);                                       \
+    return call(function, values, static_cast<std::size_t>(count), result);                   \
   }
+#define FOVEAL_EXPORT(name) FOVEAL_EXPORT_AS(name, name)

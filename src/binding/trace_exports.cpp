@@ -6,38 +6,32 @@
 #include <string>
 
 #include "binding/arguments.h"
-#include "binding/errors.h"
 #include "binding/exports.h"
 #include "foveal/trace.h"
 
 namespace foveal::binding {
 namespace {
 
-void give(const std::string& text, TVMFFIAny& result) {
-  const TVMFFIByteArray bytes{text.data(), text.size()};
-  check(TVMFFIStringFromByteArray(&bytes, &result));
-}
-
 void start_trace(Arguments& /*arguments*/, TVMFFIAny& result) {
-  give(std::to_string(foveal::start_trace()), result);
+  set_string(result, std::to_string(foveal::start_trace()));
 }
 
 void stop_trace(Arguments& arguments, TVMFFIAny& result) {
   std::string text;
   for (const Launch& each :
-       foveal::stop_trace(static_cast<std::size_t>(arguments.integer("mark")))) {
+       foveal::stop_trace(static_cast<std::size_t>(arguments.take<std::int64_t>("mark")))) {
     text += each.route + '\t' + each.kernel + '\t' + each.plan;
     for (const int number : {each.blocks, each.threads, each.shared_bytes})
       text += '\t' + std::to_string(number);
     text += '\n';
   }
-  give(text, result);
+  set_string(result, text);
 }
 
 void compiled_kernels(Arguments& /*arguments*/, TVMFFIAny& result) {
   std::string text;
   for (const std::string& name : foveal::compiled_kernels()) text += name + '\n';
-  give(text, result);
+  set_string(result, text);
 }
 
 }  // namespace

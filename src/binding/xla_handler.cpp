@@ -1,13 +1,12 @@
-// Lets a compiled JAX program call any export, on XLA's stream and with XLA's allocator.
+// Lets a compiled JAX program call any operation, on XLA's stream and with XLA's allocator.
 //
-// A call's one attribute holds the export's name and then a word for each argument, as
+// A call's one attribute holds the operation's name and then a word for each argument, as
 // python/foveal/jax/_custom_call.py writes them:
 //
 //   a2, r0        an operand or a result, by its number
 //   b1, i5, f0.5  a flag, an integer or a number
 //   n, o          None, or an object of another type, for the export to refuse by name
 //   s, m          the stream and the allocator
-#include <dlfcn.h>
 #include <tvm/ffi/c_api.h>
 
 #include <algorithm>
@@ -24,6 +23,7 @@
 #include "binding/arguments.h"
 #include "binding/errors.h"
 #include "binding/exports.h"
+#include "binding/operation.h"
 #include "binding/xla_abi.h"
 #include "foveal/error.h"
 
@@ -81,18 +81,6 @@ std::string_view take_word(std::string_view& text) {
   text.remove_prefix(std::min(word.size() + 1, text.size()));
   if (word.empty()) reject_signature(text);
   return word;
-}
-
-TVMFFISafeCallType find_export(std::string_view name) {
-  // This library's own handle, since a process may hold several builds.
-  static void* const library = [] {
-    Dl_info place{};
-    dladdr(reinterpret_cast<void*>(&find_export), &place);
-    return dlopen(place.dli_fname, RTLD_NOW | RTLD_NOLOAD);
-  }();
-  void* const address = dlsym(library, ("__tvm_ffi_" + std::string(name)).c_str());
-  if (address == nullptr) reject_signature(name);
-  return reinterpret_cast<TVMFFISafeCallType>(address);
 }
 
 // One request for scratch. The export drops it on returning, when its kernels may still be queued:
@@ -155,12 +143,13 @@ class CustomCall {
     const auto& text = *static_cast<const xla::Text*>(attributes.items[0]);
     std::string_view signature(text.data, text.size);
 
-    const TVMFFISafeCallType function = find_export(take_word(signature));
+    const std::string_view name = take_word(signature);
+    const auto found = all_operations().find(name);
+    if (found == all_operations().end()) reject_signature(name);
     std::vector<TVMFFIAny> arguments;
     while (!signature.empty()) arguments.push_back(argument(take_word(signature)));
     TVMFFIAny result{};
-    check(
-        function(nullptr, arguments.data(), static_cast<std::int32_t>(arguments.size()), &result));
+    check(call(*found->second.function, arguments.data(), arguments.size(), &result));
   }
 
  private:
@@ -232,12 +221,7 @@ class CustomCall {
 // Call it in a catch block.
 xla::Failure* current_failure(const xla::Api& api) {
   raise_current_exception();
-  TVMFFIObjectHandle raised = nullptr;
-  TVMFFIErrorMoveFromRaised(&raised);
-  const Object owner(raised, TVMFFIObjectDecRef);
-  const TVMFFIErrorCell& error = *TVMFFIErrorGetCellPtr(raised);
-  const std::string_view kind(error.kind.data, error.kind.size);
-  const std::string message(error.message.data, error.message.size);
+  const auto [kind, message] = RaisedError();
   xla::CreateFailure request{.message = message.c_str()};
   if (kind == "ValueError" || kind == "TypeError") request.code = xla::Code::invalid_argument;
   if (kind == "NotImplementedError") request.code = xla::Code::unimplemented;
@@ -264,7 +248,7 @@ xla::Failure* handle(xla::CallFrame* frame) {
 
 // The address of the handler for XLA's CUDA platform, or else for its CPU platform.
 void xla_handler(Arguments& arguments, TVMFFIAny& result) {
-  const auto handler = arguments.flag("cuda") ? handle<kDLCUDA> : handle<kDLCPU>;
+  const auto handler = arguments.take<bool>("cuda") ? handle<kDLCUDA> : handle<kDLCPU>;
   result.type_index = kTVMFFIInt;
   result.v_int64 = std::bit_cast<std::int64_t>(handler);
 }

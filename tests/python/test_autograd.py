@@ -206,13 +206,13 @@ def test_d_out_may_have_any_strides(device, layer):
 @pytest.fixture
 def deterministic_flags(monkeypatch):
     """What each backward pass of `attention` tells C++."""
-    flags, export = [], _library.current.attention_backward
+    flags, direct = [], _library.current.direct["attention_backward"]
 
-    def spy(*arguments):
-        flags.append([x for x in arguments if isinstance(x, bool)][-1])
-        export(*arguments)
+    def spy(call):
+        flags.append(call["deterministic"])
+        return direct(call)
 
-    monkeypatch.setattr(_library.current, "attention_backward", spy)
+    monkeypatch.setitem(_library.current.direct, "attention_backward", spy)
     yield flags
     torch.use_deterministic_algorithms(False)
 

@@ -7,7 +7,7 @@ import pytest
 
 import foveal
 from foveal import BlockMask, reference
-from foveal._frameworks import framework_of
+from foveal._attention import attention_call
 from foveal.check.compare import GRADIENT_BOUNDS
 from support import assert_close, assert_same, qkv
 from torch_support import as_tensor, attention_in_fp64, gaussians, relative_error, torch
@@ -192,9 +192,8 @@ def test_a_window_that_hides_as_much_takes_the_place_of_inner_masks(options, nee
 
     flex = create_block_mask(band, None, None, 100, 110, "cpu", 16)
     mask, q = BlockMask.from_flex(flex), torch.empty(1, 100, 1, 8)
-    sight = (options.get("causal"), *options.get("window", (-1, -1)), options.get("q_offset"))
-    arrays = mask.arrays_for(framework_of("q", q), q, (*sight, None, None))
-    assert any(array is mask.inner for array in arrays) == needs_inner
+    _, call = attention_call(q, q, q, {"mask": mask, **options})
+    assert (call["inner"] is mask.inner) == needs_inner
     assert_as_flex(flex, mask, **options)
 
 

@@ -96,8 +96,8 @@ def test_bad_buffers_for_quantize():
     with pytest.raises(ValueError, match=r"^out overlaps x"):
         foveal.quantize(x, out=x.view(e4m3)[..., :16])
     with pytest.raises(ValueError, match=r"^scale overlaps x"):
-        foveal.quantize(x, out=Quantized(out, x[:1, :1, :, :1]))
-    with pytest.raises(ValueError, match=r"^out.scale .*\(1, 1, 3, 1\).*\(3,\)"):
+        foveal.quantize(x, out=Quantized(out, x[:, :1, :, :1]))
+    with pytest.raises(ValueError, match=r"^out.scale .*\(2, 1, 3, 1\).*\(3,\)"):
         foveal.quantize(x, out=Quantized(out, scales(3)))
     with pytest.raises(ValueError, match=r"^out .*scale is given"):
         foveal.quantize(x, scale=1.0, out=Quantized(out, scales(1, 1, 3, 1)))

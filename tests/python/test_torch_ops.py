@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import foveal
-from foveal._operation import TORCH_OPS
+from foveal._operation import EAGER_OPS, TORCH_OPS
 from foveal.compat import fastvideo_kernel, flash_attn, flash_attn_interface, flashinfer, sglang
 
 pytestmark = pytest.mark.filterwarnings("error:.*Dynamo")
@@ -51,7 +51,7 @@ def test_every_op_passes_opcheck(device):
     with Recorder() as recorder:
         for name in PROGRAMS:
             results_of(name, device, 130)
-    assert set(recorder.calls) == set(TORCH_OPS.values())
+    assert set(recorder.calls) >= set(TORCH_OPS.values())  # the drop-ins add one
     for op, arguments in recorder.calls.items():
         checks = ["test_faketensor", "test_autograd_registration"]
         if not has_fp8(arguments) and "quantize" not in op.name():  # which opcheck cannot compare
@@ -212,6 +212,7 @@ def test_subclasses_see_the_op_and_meta_tensors_get_shapes():
 def test_eager_inference_takes_no_op(monkeypatch):
     for op in TORCH_OPS:
         monkeypatch.setitem(TORCH_OPS, op, None)
+        monkeypatch.setitem(EAGER_OPS, op, None)
     with torch.no_grad():
         for program, make_inputs, _ in PROGRAMS.values():
             assert all(x.isfinite().all() for x in program(*make_inputs("cpu", 130)))
@@ -230,6 +231,7 @@ def test_eager_inference_takes_no_op(monkeypatch):
 )
 def test_bad_input_to_an_op(options, error, message):
     q, k, v = qkv("cpu", 9)
+    v = v.as_subclass(type("Subclass", (torch.Tensor,), {}))
     with pytest.raises(error, match=message):
         foveal.attention(q.requires_grad_(), k, v, **options)
 

@@ -37,7 +37,7 @@ def video_sparse_attention(call: Call, d_out: Tensor | None, *_: Tensor | None) 
     if d_out is None:
         return {}
     blocks = call.selected if call.blocks is None else call.blocks
-    has_gate = call.needs_gradient["gate"]
+    has_gate = call.needs_gradient.get("gate", False)
     d_q, d_k, d_v, d_gate = call_by_name(
         "video_sparse_attention_backward", call, d_out=d_out, blocks=blocks, gate_gradient=has_gate
     )

@@ -35,7 +35,7 @@ _BACKWARD = (
         "bool gate_gradient, bool heads_first",
     ),
 )
-_MUTATING = (
+OPERATIONS = (
     ATTENTION, ATTENTION_BACKWARD, VIDEO, VIDEO_BACKWARD, QUANTIZE, QUANTIZE_BY, ATTEND, SELECT,
     RANK, APPEND, DELTA_RULE,
 )  # fmt: skip
@@ -46,7 +46,7 @@ for allocate, operation, options in _BACKWARD:
     define_functional(
         operation.name, operation, operation.outputs, allocate, options, gradients.prepare_backward
     )
-for operation in _MUTATING:
+for operation in OPERATIONS:
     define_mutating(operation)
 merge.define()
 

@@ -1,5 +1,6 @@
 """How an `Operation` becomes torch ops: a mutating one, and functional ones that allocate."""
 
+import sys
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -7,8 +8,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from foveal._frameworks import framework_of
-from foveal._operation import TORCH_OPS, Operation, parse_options
+from foveal._operation import EAGER_OPS, TORCH_OPS, Arguments, Operation, parse_options
+from foveal._tracing import is_eager
 
 # A call's arguments, and after it its results too, by name.
 Call: TypeAlias = SimpleNamespace
@@ -18,6 +19,9 @@ Allocate: TypeAlias = Callable[[Call], dict[str, Tensor | None]]
 Backward: TypeAlias = Callable[..., dict[str, Any]]
 
 _LIBRARY = torch.library.Library("foveal", "DEF")
+# For each op, a kind of `Call` in which what was left out has its default.
+_CALLS: dict[str, type[Call]] = {}
+_DEFAULTS: dict[str, Arguments] = {}  # in the order of the op's parameters
 
 
 def _hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -35,7 +39,12 @@ def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., 
     _LIBRARY.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
     _LIBRARY.impl(name, _hidden_from_dynamo(run), "CompositeExplicitAutograd")
     torch.library.register_fake(f"foveal::{name}", fake, lib=_LIBRARY)
-    TORCH_OPS[name] = getattr(torch.ops.foveal, name).default
+    TORCH_OPS[name] = op = getattr(torch.ops.foveal, name).default
+    _DEFAULTS[name] = {
+        sys.intern(each.name): False if str(each.type) == "bool" else None
+        for each in op._schema.arguments
+    }
+    _CALLS[name] = type(name, (Call,), _DEFAULTS[name])
 
 
 def buffers_schema(names: Sequence[str]) -> list[str]:
@@ -47,16 +56,13 @@ def note_writes(buffers: Sequence[Tensor | None]) -> None:
 
 
 def define_mutating(operation: Operation) -> None:
-    count = len(operation.arrays)
-
     def run(*arguments: Any) -> None:
-        note_writes(arguments[len(operation.inputs) : count])
-        operation.launch(framework_of("", arguments[0]), arguments[:count], arguments[count:])
+        note_writes(arguments[len(operation.inputs) : len(operation.arrays)])
+        operation.launch(dict(zip(operation.names, arguments, strict=True)))
 
-    outputs = [f"new_{name}" if name in operation.inputs else name for name in operation.outputs]
     parameters = [
         *(f"Tensor? {name}" for name in operation.inputs),
-        *buffers_schema(outputs),
+        *buffers_schema(operation.outputs),
         *(f"{kind} {name}" for kind, name in operation.options),
     ]
     define(operation.mutating_op, f"({', '.join(parameters)}) -> ()", run, lambda *_: None)
@@ -78,6 +84,7 @@ def define_functional(
     parameters = [("Tensor?", each) for each in operation.inputs]
     parameters += [*operation.options, *parse_options(options)]
     names = [each for _, each in parameters]
+    own = [each for each in names if each not in operation.names]
 
     def returned(like: Tensor, buffers: dict[str, Tensor | None]) -> Any:
         tensors = [like.new_empty(0) if buffers[n] is None else buffers[n] for n in results]
@@ -86,20 +93,23 @@ def define_functional(
     def fake(*arguments: Any) -> Any:
         return returned(arguments[0], allocate(Call(**dict(zip(names, arguments, strict=True)))))
 
-    def run(*arguments: Any) -> Any:
-        call = Call(**dict(zip(names, arguments, strict=True)))
+    @_hidden_from_dynamo
+    def compute(arguments: Arguments) -> Any:
+        call = _CALLS[name](**arguments)
         if prepare is not None:
             prepare(call)
         buffers = allocate(call)
         values = vars(call) | buffers
-        operation.launch(
-            framework_of("", arguments[0]),
-            tuple(map(values.get, operation.arrays)),
-            tuple(values[each] for _, each in operation.options),
-        )
-        return returned(arguments[0], buffers)
+        for each in own:
+            values.pop(each, None)
+        operation.launch(values)
+        return returned(arguments[names[0]], buffers)
+
+    def run(*arguments: Any) -> Any:
+        return compute(dict(zip(names, arguments, strict=True)))
 
     define(name, functional_schema(parameters, results), run, fake)
+    EAGER_OPS[name] = compute
 
 
 def functional_schema(parameters: Sequence[tuple[str, str]], results: Sequence[str]) -> str:
@@ -109,33 +119,43 @@ def functional_schema(parameters: Sequence[tuple[str, str]], results: Sequence[s
 
 def call_by_name(name: str, call: Call, **others: Any) -> Any:
     """Calls an op with what it takes of `others`, or else of `call`."""
-    op = TORCH_OPS[name]
-    names = _parameter_names(op)
-    return op(*(others[each] if each in others else getattr(call, each) for each in names))
+    defaults = _DEFAULTS[name]
+    given = {key: value for key, value in (vars(call) | others).items() if key in defaults}
+    if is_eager(call.q, given.values()):
+        return EAGER_OPS[name](given)
+    return TORCH_OPS[name](*(defaults | given).values())
 
 
 def define_backward(name: str, backward: Backward, constants: tuple[str, ...] = ()) -> None:
     """Saves the op's tensors for `backward`. The results named in `constants` have no gradient."""
-    op = TORCH_OPS[name]
-    parameters = _parameter_names(op)
-    names = [*parameters, *(each.name for each in op._schema.returns)]
+    op, parameters = TORCH_OPS[name], tuple(_DEFAULTS[name])
+    results = [sys.intern(each.name) for each in op._schema.returns]
+
+    def save(ctx: Any, inputs: Sequence[str], arguments: Arguments, output: Any) -> None:
+        """`inputs` names what autograd takes for the call's inputs."""
+        values = arguments | dict(zip(results, output, strict=True))
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*[values[each] for each in constants])
+        tensors: list[Tensor] = []
+        places: dict[str, int | slice] = {}
+        others = {}
+        for key, value in values.items():
+            if value is None:
+                continue
+            if isinstance(value, Tensor):
+                places[key] = len(tensors)
+                tensors.append(value)
+            elif isinstance(value, list):  # of tensors
+                places[key] = slice(len(tensors), len(tensors) + len(value))
+                tensors += value
+            else:
+                others[key] = value
+        ctx.inputs, ctx.places, ctx.others = inputs, places, others
+        ctx.save_for_backward(*tensors)
 
     @_hidden_from_dynamo
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        values = dict(zip(names, (*inputs, *output), strict=True))
-        ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(values[each] for each in constants))
-        tensors: list[Tensor] = []
-        ctx.places = {}
-        for key, value in values.items():
-            if isinstance(value, Tensor):
-                ctx.places[key] = len(tensors)
-                tensors.append(value)
-            elif isinstance(value, list):  # of tensors
-                ctx.places[key] = slice(len(tensors), len(tensors) + len(value))
-                tensors += value
-        ctx.others = {key: value for key, value in values.items() if key not in ctx.places}
-        ctx.save_for_backward(*tensors)
+        save(ctx, parameters, dict(zip(parameters, inputs, strict=True)), output)
 
     @_hidden_from_dynamo
     def differentiate(ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
@@ -144,17 +164,32 @@ def define_backward(name: str, backward: Backward, constants: tuple[str, ...] = 
                 f"create_graph is True, but foveal's {name} has no second derivative"
             )
         tensors = ctx.saved_tensors
-        call = Call(**ctx.others, **{key: tensors[place] for key, place in ctx.places.items()})
-        call.needs_gradient = dict(zip(parameters, ctx.needs_input_grad, strict=True))
-        return tuple(map(backward(call, *gradients).get, parameters))
+        saved = {key: tensors[place] for key, place in ctx.places.items()}
+        call = _CALLS[name](**ctx.others, **saved)
+        call.needs_gradient = dict(zip(ctx.inputs, ctx.needs_input_grad, strict=True))
+        return tuple(map(backward(call, *gradients).get, ctx.inputs))
 
     torch.library.register_autograd(op, differentiate, setup_context=setup_context, lib=_LIBRARY)
+    if name in EAGER_OPS:
+        EAGER_OPS[name] = _with_autograd(name, EAGER_OPS[name], save, differentiate)
 
 
-_NAMES: dict[Any, list[str]] = {}
+def _with_autograd(
+    name: str, compute: Callable[..., Any], save: Callable[..., None], backward: Callable[..., Any]
+) -> Callable[[Arguments], Any]:
+    """An eager op, of whose arguments autograd sees only those that need a gradient."""
 
+    def forward(ctx: Any, arguments: Arguments, inputs: list[str], *_: Tensor) -> Any:
+        output = compute(arguments)
+        save(ctx, ("arguments", "inputs", *inputs), arguments, output)
+        return output
 
-def _parameter_names(op: Any) -> list[str]:
-    if op not in _NAMES:
-        _NAMES[op] = [each.name for each in op._schema.arguments]
-    return _NAMES[op]
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(f"foveal_{name}", (torch.autograd.Function,), methods)
+
+    @_hidden_from_dynamo
+    def apply(arguments: Arguments) -> Any:
+        inputs = [key for key, value in arguments.items() if getattr(value, "requires_grad", False)]
+        return function.apply(arguments, inputs, *[arguments[key] for key in inputs])
+
+    return apply

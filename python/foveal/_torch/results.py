@@ -1,7 +1,7 @@
 """What each functional op allocates. On fake tensors, this is all that it does."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from foveal._delta_rule import empty_state
 from foveal._frameworks import framework_of
 from foveal._paged import empty_lists
 from foveal._torch.registry import Call
-from foveal._video import VIDEO, empty_selection
+from foveal._video import empty_selection
 
 Buffers: TypeAlias = dict[str, Tensor | None]
 
@@ -29,11 +29,11 @@ def attention_backward(call: Call) -> Buffers:
 
 
 def video_sparse_attention(call: Call) -> Buffers:
-    q, options = call.q, [getattr(call, name) for _, name in VIDEO.options]
+    q = call.q
     return {
         "out": _empty(q, q.shape, None, call.heads_first),
         "lse": per_row(q),
-        "selected": empty_selection(framework_of("q", q), q, options),
+        "selected": empty_selection(framework_of("q", q), vars(call)),
     }
 
 
@@ -66,13 +66,13 @@ def delta_rule(call: Call) -> Buffers:
 
 
 def per_row(like: Tensor) -> Tensor:
-    return _empty(like, like.shape[:-1], torch.float32)
+    return _empty(like, [*like.shape][:-1], torch.float32)
 
 
 def _attention_output(call: Call) -> Tensor:
     q = call.q
     dtype = call.dtype or (torch.bfloat16 if q.dtype.itemsize == 1 else q.dtype)
-    return _empty(q, q.shape[:-1] + call.v.shape[-1:], dtype, call.heads_first)
+    return _empty(q, [*q.shape][:-1] + [*call.v.shape][-1:], dtype, call.heads_first)
 
 
 def _gradients(call: Call, dtype: torch.dtype | None) -> Buffers:
@@ -84,5 +84,6 @@ def _empty(
     like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None, heads_first: bool = False
 ) -> Tensor:
     if not heads_first:
-        return like.new_empty(shape, dtype=dtype)
+        sizes: Sequence[Any] = shape or [()]  # torch reads them faster one by one
+        return like.new_empty(*sizes, dtype=dtype)
     return torch.empty_permuted(shape, (0, 2, 1, 3), dtype=dtype or like.dtype, device=like.device)
