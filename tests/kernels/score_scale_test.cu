@@ -1,4 +1,4 @@
-#include "kernels/video/score_scale.cuh"
+#include "kernels/common/score_scale.cuh"
 
 #include <cmath>
 #include <cstdint>
@@ -14,7 +14,7 @@ namespace {
 using ScoreScale = KernelTest;
 
 struct Division {
-  gpu::video::ScoreScale scale;
+  gpu::ScoreScale scale;
   float divisor;
   std::uint32_t* agreements;
 };
@@ -25,7 +25,7 @@ void divide_every_number(Division division) {
   std::uint32_t agreements = 0;
   for (int bits = arch::thread_index(); bits < 0x10000; bits += 32) {
     const float x = arch::to_float(T{static_cast<std::uint16_t>(bits)});
-    const float quotient = gpu::video::scaled(x, division.scale);
+    const float quotient = gpu::scaled(x, division.scale);
     if (arch::pack<T>(quotient, 0) == arch::pack<T>(x / division.divisor, 0)) ++agreements;
   }
   arch::atomic_add(division.agreements, agreements);
@@ -34,8 +34,8 @@ void divide_every_number(Division division) {
 TEST_F(ScoreScale, RoundsAsTheQuotientDoes) {
   for (int head_dim = 8; head_dim <= 128; head_dim += 8) {
     const DeviceArray<std::uint32_t> agreements(1, 0);
-    const Division division{gpu::video::ScoreScale(head_dim),
-                            std::sqrt(static_cast<float>(head_dim)), agreements.data()};
+    const Division division{gpu::ScoreScale(head_dim), std::sqrt(static_cast<float>(head_dim)),
+                            agreements.data()};
     run<divide_every_number<Half>>({}, division);
     run<divide_every_number<BFloat16>>({}, division);
     EXPECT_EQ(agreements.read()[0], 2U * 0x10000) << head_dim;

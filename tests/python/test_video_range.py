@@ -156,3 +156,35 @@ def test_nan_in_padded_queries_that_have_no_d_out(back_end, dtype):
     q[:, idle] = gate[:, idle] = k[:, 97:128] = v[:, 97:128] = 0
     _, expected = gradients_of(back_end, d_out, q, k, v, gate=gate, **PADDED)
     assert (errors_of(actual, expected) < (6e-3 if dtype == "bfloat16" else 1e-3)).all()
+
+
+@in_both_layouts
+def test_fp16_gradients_that_fit_although_those_of_the_scores_do_not(back_end, tiling):
+    d_out, q, k, v = normals(4, tiling, heads=2, head_dim=64)
+    arrays = typed("float16", 2048 * d_out, q / 64, k[:, :, :1] / 64, 512 * v[:, :, :1])
+    actual, expected = gradients_of(back_end, *arrays, topk=1, **tiling)
+    assert 10**4 < max(np.abs(x).max() for x in expected[:3]) < 65504
+    assert (errors_of(actual, expected) < 1e-3).all()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("size", [8, 23, 3000])
+def test_gradients_through_large_coarse_scores(back_end, dtype, size):
+    """With no tile selected they are the coarse branch's alone. Rounding leaves many ties."""
+    tiling = {"q_block_sizes": np.full(6, 1), "kv_block_sizes": np.full(6, 1)}
+    d_out, q, k, v = normals(4, tiling)
+    arrays = typed(dtype, d_out / 64, size * (1 + q / 8), size * (1 + k / 256), v)
+    actual, expected = gradients_of(back_end, *arrays, topk=0, **tiling)
+    assert np.isfinite(reference.to_numpy(actual.q)).all()
+    assert (errors_of(actual[1:], expected[1:]) < (6e-3 if dtype == "bfloat16" else 1e-3)).all()
+
+
+@pytest.mark.parametrize(("k", "v"), [(23, 23), (-23, 1), (3000, 1)])
+def test_gradients_of_equal_fp16_tokens(back_end, k, v):
+    """Both branches weigh all keys alike, so each gives a value the mean of d_out."""
+    d_out = normals(1, {"grid": (4, 4, 8)})[0]
+    arrays = typed("float16", d_out, *(np.full(d_out.shape, x) for x in (abs(k), k, v)))
+    actual, _ = gradients_of(back_end, *arrays, grid=(4, 4, 8))
+    assert all(np.isfinite(reference.to_numpy(x)).all() for x in actual[:2])
+    means = reference.to_numpy(arrays[0]).mean(axis=1, keepdims=True)
+    assert reference.relative_error(actual.v, np.broadcast_to(2 * means, d_out.shape)) < 1e-3

@@ -12,6 +12,7 @@
 #include "kernels/backward/sm80/item.cuh"
 #include "kernels/backward/sm80/params.h"
 #include "kernels/backward/sm80/steps.cuh"
+#include "kernels/common/score_scale.cuh"
 #include "tile/elements.cuh"
 #include "tile/fragments.cuh"
 #include "tile/warp.cuh"
@@ -98,7 +99,7 @@ FOVEAL_DEVICE void find_logits(HalfStep& scores, HalfStep& slopes, const Pairs<O
     }
   }
   if (params.rounds_scores) {
-    scores.update([&](float score) { return rounded<T>(rounded<T>(score) * outer); });
+    scores.update([&](float score) { return coarse_score<T>(score, params.coarse_scale); });
   } else {
     scores.update([&](float score) { return arch::rounded_product(score, outer); });
   }

@@ -6,6 +6,7 @@
 #include "core/attention_problem.h"
 #include "core/views.h"
 #include "kernels/common/row_terms.h"
+#include "kernels/common/score_scale.h"
 #include "kernels/masks/pair_bits.h"
 #include "kernels/masks/tile_marks.h"
 #include "tile/logit_scale.h"
@@ -75,7 +76,8 @@ struct Params {
 
   tile::LogitScale scale{};
   bool rounds_scores = false;
-  bool plain_logits = true;  // no cap, bias or rounding
+  ScoreScale coarse_scale{problem.head_dim};  // for those
+  bool plain_logits = true;                   // no cap, bias or rounding
 
   Divisor group{};  // query heads for each KV head
   Divisor heads{};  // owned

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-namespace foveal::gpu::video {
+namespace foveal::gpu {
 
 // 1 / sqrt(head_dim) as a sum. Both parts are positive, so that an infinity stays one.
 struct ScoreScale {
@@ -14,4 +14,4 @@ struct ScoreScale {
         low(static_cast<float>(1 / double{std::sqrt(static_cast<float>(head_dim))} - high)) {}
 };
 
-}  // namespace foveal::gpu::video
+}  // namespace foveal::gpu

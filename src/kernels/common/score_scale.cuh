@@ -1,4 +1,4 @@
-// From the dot product of two means to their coarse score.
+// From the dot product of the means of two video tiles to their coarse score.
 #pragma once
 
 #include <type_traits>
@@ -6,10 +6,10 @@
 #include "arch/sm80/math.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/half.h"
-#include "kernels/video/score_scale.h"
+#include "kernels/common/score_scale.h"
 #include "tile/fragments.cuh"
 
-namespace foveal::gpu::video {
+namespace foveal::gpu {
 
 // Divides a 16-bit number by sqrt(head_dim) in two instructions. The result rounds to 16 bits as
 // the fp32 quotient does, which in fp16 a plain product with the reciprocal does not.
@@ -29,4 +29,4 @@ FOVEAL_DEVICE float coarse_score(float dot, ScoreScale scale) {
   return rounded_without_overflow<T>(scaled(rounded_without_overflow<T>(dot), scale));
 }
 
-}  // namespace foveal::gpu::video
+}  // namespace foveal::gpu
