@@ -48,7 +48,7 @@ class RouteScope {
     if (!recorder.is_on() || innermost == nullptr) return;
     std::string& plan = innermost->plan_ = {};
     for (const auto& [name, value] : choices)
-      plan += (plan.empty() ? "" : " ") + std::string(name) + "=" + std::to_string(value);
+      plan.append(plan.empty() ? 0 : 1, ' ').append(name).append("=").append(std::to_string(value));
   }
 
   static void describe(Launch& launch) {

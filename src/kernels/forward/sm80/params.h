@@ -37,8 +37,8 @@ struct Widths {
   // For K and V of `element_bytes`. The kernel checks it.
   [[nodiscard]] constexpr int most_shared_bytes(int element_bytes, int warps) const {
     constexpr int kNotesAndRows = 5 * 1024;
-    return kTileKeys * (head + value) * element_bytes + warps * warp_rows() * head * 2 +
-           kNotesAndRows;
+    const int row_bytes = std::max((head + value) * element_bytes, 256);  // a panel for each
+    return kTileKeys * row_bytes + warps * warp_rows() * head * 2 + kNotesAndRows;
   }
 };
 
