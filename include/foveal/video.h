@@ -32,6 +32,9 @@ struct VideoSparseAttentionArgs {
   std::optional<Tensor> gate{};      // of q's type; its axes but the last broadcast to out's
   std::optional<Tensor> selected{};  // receives topk's choice, ascending: int32 [B, H, tiles, topk]
   std::optional<Tensor> lse{};       // receives the fine stage's: fp32 [B, Lq, H]
+
+  // Receives the fine stage's output, as `out`. It spares a backward pass from finding that again.
+  std::optional<Tensor> fine{};
 };
 
 // out = gate * coarse + fine. Coarse is attention among the tiles' means. Fine is attention over

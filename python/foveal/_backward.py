@@ -19,7 +19,7 @@ ATTENTION_BACKWARD = Operation(
 )
 VIDEO_BACKWARD = Operation(
     "video_sparse_attention_backward",
-    (*VIDEO.inputs, "out", "lse", "d_out"),
+    (*VIDEO.inputs, "out", "fine", "lse", "d_out"),
     (*_GRADIENTS, "d_gate"),
     f"{TILING_OPTIONS}, bool deterministic",
 )
@@ -114,6 +114,7 @@ def video_sparse_attention_backward(
     lse: Array,
     *,
     blocks: Array,
+    fine: Array | None = None,
     grid: Sequence[int] | None = None,
     tile: Sequence[int] = (4, 4, 4),
     gate: Array | float | None = None,
@@ -129,6 +130,8 @@ def video_sparse_attention_backward(
         out: the forward call's result.
         lse: the forward call's, from `return_lse=True`.
         blocks: the forward call's choice, from `return_blocks=True`. It is a constant.
+        fine: what the forward call wrote to its `fine`. Without it, the fine stage runs again for
+            the query tiles in which the coarse term is large.
         deterministic: repeat bit for bit on a GPU too, which may be slower.
         grads: buffers (d_q, d_k, d_v) of the inputs' type, which are overwritten.
 
@@ -143,8 +146,8 @@ def video_sparse_attention_backward(
         gate = full_gate(framework, q, gate, q.shape[-1])
     call = {
         "q": q, "k": k, "v": v, "q_block_sizes": q_block_sizes, "kv_block_sizes": kv_block_sizes,
-        "blocks": blocks, "gate": gate, "out": out, "lse": lse, "d_out": d_out, **tiling,
-        "deterministic": deterministic,
+        "blocks": blocks, "gate": gate, "out": out, "fine": fine, "lse": lse, "d_out": d_out,
+        **tiling, "deterministic": deterministic,
     }  # fmt: skip
     if grads is None and VIDEO_BACKWARD.takes_op(call):
         d_q, d_k, d_v, d_gate = VIDEO_BACKWARD.compute(

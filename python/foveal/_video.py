@@ -7,7 +7,7 @@ from typing import Any
 from foveal._frameworks import Array, Framework, framework_of
 from foveal._integers import integer, sides
 from foveal._operation import Arguments, Operation, parse_options
-from foveal._tracing import is_number, takes_op
+from foveal._tracing import is_number, takes_op, torch
 
 _AXES = ("time", "height", "width")
 TILING_OPTIONS = (
@@ -18,7 +18,7 @@ _TILING_NAMES = tuple(name for _, name in parse_options(TILING_OPTIONS))
 VIDEO = Operation(
     "video_sparse_attention",
     ("q", "k", "v", "q_block_sizes", "kv_block_sizes", "blocks", "gate"),
-    ("out", "lse", "selected"),
+    ("out", "fine", "lse", "selected"),
     f"SymInt? topk, {TILING_OPTIONS}",
     differentiable=("q", "k", "v", "gate"),
 )
@@ -38,6 +38,7 @@ def video_sparse_attention(
     return_lse: bool = False,
     return_blocks: bool = False,
     out: Array | None = None,
+    fine: Array | None = None,
     q_block_sizes: Array | None = None,
     kv_block_sizes: Array | None = None,
     deterministic: bool = False,
@@ -61,6 +62,8 @@ def video_sparse_attention(
         return_lse: also return the fine stage's fp32 natural-log LSE, [B, Lq, H].
         return_blocks: also return the choice: int32 [B, H, query tiles, topk], or else `blocks`.
         out: a buffer for the output, of q's shape and type.
+        fine: a buffer like `out`, which receives the fine stage's output for
+            `video_sparse_attention_backward`. Autograd keeps that by itself.
         q_block_sizes: [query tiles]: the real tokens of each padded tile, which come first.
         kv_block_sizes: [key tiles], likewise.
         deterministic: torch's gradients repeat bit for bit, whatever torch's own setting.
@@ -72,10 +75,10 @@ def video_sparse_attention(
         q, k, v, grid=grid, tile=tile, topk=topk, sparsity=sparsity, gate=gate, blocks=blocks,
         q_block_sizes=q_block_sizes, kv_block_sizes=kv_block_sizes,
     )  # fmt: skip
-    if out is None and takes_op(call.inputs):
+    if out is None and fine is None and takes_op(call.inputs):
         out, lse, selected = call.compute(deterministic)
     else:
-        out, lse, selected = call.run(out, return_lse, return_blocks)
+        out, lse, selected = call.run(out, return_lse, return_blocks, fine)
     results = [out]
     if return_lse:
         results.append(lse)
@@ -114,30 +117,44 @@ class VideoCall:
         elif topk is not None:
             topk = min(integer("topk", topk), key_tiles)
         self._call = {"q": q, "k": k, "v": v, **options, "topk": topk, **tiling}
+        gate = options.get("gate")
+        self._has_coarse_term = not (isinstance(gate, int | float) and gate == 0)
         if len(q.shape) == 4:  # or else C++ refuses it by name
-            self._call["gate"] = full_gate(framework, q, options.get("gate"), q.shape[-1])
+            self._call["gate"] = full_gate(framework, q, gate, q.shape[-1])
         self.inputs = tuple(self._call.values())
 
-    def run(self, out: Array | None, return_lse: bool, return_blocks: bool) -> list[Array | None]:
+    def run(
+        self, out: Array | None, return_lse: bool, return_blocks: bool, fine: Array | None = None
+    ) -> list[Array | None]:
         """Returns out, the LSE and the selected blocks, or None for one that is not asked for."""
         framework, q = self._framework, self._call["q"]
-        if out is not None:
-            framework.adopt_output("out", out)
+        for name, buffer in (("out", out), ("fine", fine)):
+            if buffer is not None:
+                framework.adopt_output(name, buffer)
         buffers = (
             framework.empty_output(q, q, None) if out is None else out,
+            fine,
             framework.empty_per_row(q) if return_lse else None,
             empty_selection(framework, self._call) if return_blocks else None,
         )
         VIDEO.run({**self._call, **dict(zip(VIDEO.outputs, buffers, strict=True))})
-        others = [None if each is None else framework.result(q, each) for each in buffers[1:]]
+        others = [None if each is None else framework.result(q, each) for each in buffers[2:]]
         return [framework.result(q, buffers[0]) if out is None else out, *others]
 
     def compute(self, deterministic: bool, heads_first: bool = False) -> Any:
-        """Calls the functional op. With `heads_first`, out lies in memory as [B, H, L, D]."""
+        """As `run`, by the functional op. With `heads_first`, out is laid out as [B, H, L, D]."""
         self._framework.require("v", self._call["v"])
-        return VIDEO.compute(
-            VIDEO.name, self._call, heads_first=heads_first, deterministic=deterministic
+        trains = torch.is_grad_enabled() and any(
+            getattr(each, "requires_grad", False) for each in self.inputs
         )
+        out, _, lse, selected = VIDEO.compute(
+            VIDEO.name,
+            self._call,
+            heads_first=heads_first,
+            deterministic=deterministic,
+            keep_fine=trains and self._has_coarse_term,
+        )
+        return out, lse, selected
 
 
 def tiling_options(tile: Sequence[int], grid: Sequence[int] | None) -> Arguments:

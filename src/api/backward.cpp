@@ -147,6 +147,11 @@ void run(const VideoSparseAttentionArgs& forward, const VideoGradients& gradient
     problem.d_gate = add_gradient(outputs, d_gate, call.q, call.q);
   }
   problem.d_out = read_results(attention, forward, gradients.d_out, call.q.shape().values, outputs);
+  if (forward.fine) {
+    const Argument fine = call.fine(*forward.fine);
+    outputs.check_input(fine);
+    problem.video.fine = fine.rows(true);
+  }
   const Backend backend = call.finish(outputs, std::nullopt, context);
 
   if (call.k.empty()) return;

@@ -25,6 +25,7 @@ void run(const VideoSparseAttentionArgs& args, const Context& context) {
       outputs.add_softmax(call.q.shape().values, &args.out, pointer_to(args.lse), nullptr);
   std::optional<Argument> selected;
   if (args.selected) selected = outputs.add(Argument({"selected"}, *args.selected, kInt32Only));
+  if (args.fine) problem.fine = outputs.add(call.fine(*args.fine)).rows(true);
   const Backend backend = call.finish(outputs, selected, context);
 
   if (call.q.empty()) return;

@@ -168,6 +168,13 @@ VideoCall::VideoCall(const VideoSparseAttentionArgs& args, VideoProblem& problem
   attention.options.scale = checked_scale(std::nullopt, attention.head_dim);
 }
 
+Argument VideoCall::fine(const Tensor& tensor) const {
+  Argument argument({"fine"}, tensor, kFloatTypes);
+  argument.require_shape(q.shape().values, "the same as out");
+  argument.require_dtype_of(q);
+  return argument;
+}
+
 Backend VideoCall::finish(const Outputs& outputs, const std::optional<Argument>& selected,
                           const Context& context) const {
   const VideoSparseAttentionArgs& args = *args_;

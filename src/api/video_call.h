@@ -19,6 +19,9 @@ class VideoCall {
   [[nodiscard]] Backend finish(const Outputs& outputs, const std::optional<Argument>& selected,
                                const Context& context) const;
 
+  // Checks the shape and the type of the argument `fine`.
+  [[nodiscard]] Argument fine(const Tensor& tensor) const;
+
   Argument q;
   Argument k;
   Argument v;

@@ -98,7 +98,7 @@ FOVEAL_OPERATION(merge) {
 
 static void video_arrays(Table& table, VideoSparseAttentionArgs& args) {
   FOVEAL_FIELDS(args.q, args.k, args.v, args.q_block_sizes, args.kv_block_sizes, args.blocks,
-                args.gate, args.out, args.lse);
+                args.gate, args.out, args.fine, args.lse);
 }
 
 static void video_tiling(Table& table, VideoSparseAttentionArgs& args) {

@@ -1,5 +1,5 @@
-// Video attention's backward pass needs the fine stage's output, for delta = d_out . fine. It is
-// out - gate * coarse, but then carries the rounding of out, which grows with the coarse term.
+// Video attention's backward pass needs the fine stage's output, for delta = d_out . fine. If that
+// was not kept, it is out - gate * coarse, whose rounding error grows with the coarse term.
 // A query tile for which that matters is lost, and runs its fine stage again.
 #pragma once
 

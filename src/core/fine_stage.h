@@ -13,6 +13,7 @@ namespace foveal {
 struct CoarseTerm {
   const float* output = nullptr;  // [batch, head, row of blocks, channel]
   Rows gate{};                    // 1 if absent
+  Rows fine{};                    // if wanted: the result before that, in aligned rows
 
   [[nodiscard]] constexpr const float* row(const AttentionProblem& problem, int batch, int head,
                                            int block_row) const {

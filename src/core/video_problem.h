@@ -24,6 +24,7 @@ struct VideoProblem {
   Strides selected_strides{};        // `token` steps through query tiles
 
   Rows gate{};  // of q's type, with adjacent channels; its other strides may be 0
+  Rows fine{};  // if kept: the fine stage's output, of q's type. A backward pass reads it.
 };
 
 }  // namespace foveal

@@ -19,7 +19,7 @@ class Worker {
         kernels_(kernels),
         tile_(problem, key_tiles, kernels),
         lse_(problem.queries.volume),
-        fine_(lse_.size() * problem.attention.head_dim) {}
+        fine_(lse_.size() * problem.attention.head_dim + kMaxLanes) {}
 
   void run(std::int64_t index) {
     const AttentionProblem& attention = problem_.attention;
@@ -35,6 +35,10 @@ class Worker {
     }
     const TileTokens& queries = tile_.queries();
     kernels_.join_branches(problem_, queries, tile_.coarse().data(), fine_.data());
+    for (int slot = 0; problem_.fine.data != nullptr && slot < queries.count; ++slot) {
+      kernels_.store_row(problem_.fine, {batch, queries.tokens[slot], head}, attention.head_dim,
+                         fine_.data() + std::int64_t{slot} * attention.head_dim);
+    }
     const RowScalars& lse = attention.outputs.lse;
     for (int slot = 0; lse.data != nullptr && slot < queries.count; ++slot) {
       lse.data[lse.strides.offset(batch, queries.tokens[slot], head)] = lse_[slot];

@@ -76,6 +76,7 @@ class TileGradients {
   // Finds the fine stage's output and the coarse output's gradient, and writes the gate's.
   // Returns the sum of `rounding_excess`.
   float split_branches() {
+    const Rows& kept = problem_.video.fine;
     float excess = 0;
     const Rows& gate = problem_.video.gate;
     const float* coarse = tile_.coarse().data();
@@ -83,12 +84,13 @@ class TileGradients {
     for (int slot = 0; slot < tile_.queries().count; ++slot) {
       const RowIndex row = row_of(slot);
       float* fine = fine_.data() + slot * pitch_;
-      kernels_.load_row(fine_problem_.attention.outputs.out, row, width_, fine);
+      kernels_.load_row(kept.data != nullptr ? kept : fine_problem_.attention.outputs.out, row,
+                        width_, fine);
       kernels_.load_row(problem_.d_out, row, width_, d_out_.data());
       if (gate.data != nullptr) kernels_.load_row(gate, row, width_, gate_.data());
       for (int at = 0; at < width_; ++at) {
         const float out = fine[at];
-        fine[at] -= gate_[at] * coarse[at];
+        if (kept.data == nullptr) fine[at] -= gate_[at] * coarse[at];
         if (d_out_[at] != 0) {  // padding may hold NaN
           d_coarse_[at] += d_out_[at] * gate_[at];
           excess += rounding_excess(d_out_[at], out, fine[at]);

@@ -188,3 +188,18 @@ def test_gradients_of_equal_fp16_tokens(back_end, k, v):
     assert all(np.isfinite(reference.to_numpy(x)).all() for x in actual[:2])
     means = reference.to_numpy(arrays[0]).mean(axis=1, keepdims=True)
     assert reference.relative_error(actual.v, np.broadcast_to(2 * means, d_out.shape)) < 1e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "mean", "size", "bound"), [("float16", 2048, 1, 4e-3), ("bfloat16", 0, 30, 3e-2)]
+)
+def test_more_tiles_than_multiprocessors(gpu, dtype, mean, size, bound):
+    """Loss scaling, and gates that are large in every other tile of a head."""
+    tiling = {"grid": (9, 18, 22)}
+    d_out, q, k, v, gate = normals(5, tiling, heads=4)
+    gate[:, np.arange(9 * 18 * 22) % 22 // 4 % 2 == 0] *= size
+    shared = 0 if mean else 1
+    *arrays, gate = typed(dtype, mean + d_out, q, k + shared, v + shared, gate)
+    errors = errors_of(*gradients_of(gpu, *arrays, topk=7, gate=gate, **tiling))
+    assert (errors < bound).all(), errors

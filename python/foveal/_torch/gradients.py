@@ -33,6 +33,14 @@ def attention_state(
     return attention(call, d_out, torch.where(sees_keys, d_lse, 0))
 
 
+def choose_video_results(values: dict[str, Any]) -> None:
+    """A backward pass that has the fine stage's output does not read out, which can be freed."""
+    if values["keep_fine"]:
+        values["out"] = values["fine"]
+    else:
+        values["fine"] = None
+
+
 def video_sparse_attention(call: Call, d_out: Tensor | None, *_: Tensor | None) -> dict[str, Any]:
     if d_out is None:
         return {}

@@ -20,7 +20,12 @@ _FORWARD = (
         ("out", "row_max", "row_sum"),
         f"{_TYPED}, bool deterministic",
     ),
-    (results.video_sparse_attention, VIDEO, VIDEO.outputs, "bool heads_first, bool deterministic"),
+    (
+        results.video_sparse_attention,
+        VIDEO,
+        VIDEO.outputs,
+        "bool heads_first, bool deterministic, bool keep_fine",
+    ),
     (results.quantize, QUANTIZE, QUANTIZE.outputs, "ScalarType dtype, SymInt[] scale_shape"),
     (results.quantize_by, QUANTIZE_BY, QUANTIZE_BY.outputs, "ScalarType dtype"),
     (results.paged_attention, ATTEND, ATTEND.outputs, ""),
@@ -52,4 +57,9 @@ merge.define()
 
 define_backward("attention", gradients.attention)
 define_backward("attention_state", gradients.attention_state, constants=("row_max",))
-define_backward(VIDEO.name, gradients.video_sparse_attention, constants=("lse", "selected"))
+define_backward(
+    VIDEO.name,
+    gradients.video_sparse_attention,
+    constants=("fine", "lse", "selected"),
+    choose=gradients.choose_video_results,
+)

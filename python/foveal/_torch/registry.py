@@ -126,8 +126,16 @@ def call_by_name(name: str, call: Call, **others: Any) -> Any:
     return TORCH_OPS[name](*(defaults | given).values())
 
 
-def define_backward(name: str, backward: Backward, constants: tuple[str, ...] = ()) -> None:
-    """Saves the op's tensors for `backward`. The results named in `constants` have no gradient."""
+def define_backward(
+    name: str,
+    backward: Backward,
+    constants: tuple[str, ...] = (),
+    choose: Callable[[Arguments], None] | None = None,
+) -> None:
+    """Saves the op's tensors for `backward`. The results named in `constants` have no gradient.
+
+    `choose` may replace values, by name, before they are saved.
+    """
     op, parameters = TORCH_OPS[name], tuple(_DEFAULTS[name])
     results = [sys.intern(each.name) for each in op._schema.returns]
 
@@ -136,6 +144,8 @@ def define_backward(name: str, backward: Backward, constants: tuple[str, ...] = 
         values = arguments | dict(zip(results, output, strict=True))
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[values[each] for each in constants])
+        if choose is not None:
+            choose(values)
         tensors: list[Tensor] = []
         places: dict[str, int | slice] = {}
         others = {}

@@ -32,6 +32,7 @@ def video_sparse_attention(call: Call) -> Buffers:
     q = call.q
     return {
         "out": _empty(q, q.shape, None, call.heads_first),
+        "fine": _empty(q, q.shape, None, call.heads_first) if call.keep_fine else None,
         "lse": per_row(q),
         "selected": empty_selection(framework_of("q", q), vars(call)),
     }

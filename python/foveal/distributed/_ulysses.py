@@ -90,8 +90,11 @@ class _Trade:
 
 
 def _refuse_out(options: dict[str, Any]) -> None:
-    if options.get("out") is not None:
-        raise TypeError("out must be None, since the output arrives from other ranks; got a buffer")
+    for name in ("out", "fine"):
+        if options.get(name) is not None:
+            raise TypeError(
+                f"{name} must be None, since the output arrives from other ranks; got a buffer"
+            )
 
 
 def _trades(

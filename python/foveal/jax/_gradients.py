@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import foveal
-from foveal.jax._custom_call import is_array, trace, varying_like
+from foveal.jax._custom_call import Cell, is_array, trace, varying_like
 
 Arguments: TypeAlias = dict[str, Any]
 # Gives the call's results, and what else the backward pass takes.
@@ -19,8 +19,9 @@ Backward: TypeAlias = Callable[[Arguments, Arguments, Any], Arguments]
 
 def constants(operation: str, arguments: Arguments, but: Sequence[str] = ()) -> Arguments:
     """The same arguments. To differentiate with respect to one of them is an error."""
-    if arguments.get("out") is not None:
-        raise TypeError("out must be None, since JAX's arrays never change; got an array")
+    for name in ("out", "fine"):
+        if arguments.get(name) is not None:
+            raise TypeError(f"{name} must be None, since JAX's arrays never change; got an array")
 
     def guard(name: str, leaf: Any) -> Any:
         if not isinstance(leaf, jax.core.Tracer) or not jnp.issubdtype(leaf.dtype, jnp.floating):
@@ -108,11 +109,17 @@ def attention(arguments: Arguments, deterministic: bool) -> Any:
 def video_sparse_attention(arguments: Arguments, deterministic: bool) -> Any:
     asked = (True, arguments.get("return_lse", False), arguments.get("return_blocks", False))
 
+    def keeping_fine(**cells: Any) -> Any:
+        fine = Cell("fine", cells["q"].shape, cells["q"].dtype)
+        everything: Arguments = {"return_lse": True, "return_blocks": True, "fine": fine}
+        return *foveal.video_sparse_attention(**cells | everything), fine
+
     def forward(arguments: Arguments) -> tuple[Any, Arguments]:
-        everything = {"return_lse": True, "return_blocks": True}
-        out, lse, blocks = trace(foveal.video_sparse_attention, **arguments | everything)
+        out, lse, blocks, fine = trace(keeping_fine, **arguments)
         results = tuple(x for x, wanted in zip((out, lse, blocks), asked, strict=True) if wanted)
-        return results if len(results) > 1 else out, {"out": out, "lse": lse, "blocks": blocks}
+        # With fine, out is not read.
+        saved = {"out": fine, "fine": fine, "lse": lse, "blocks": blocks}
+        return results if len(results) > 1 else out, saved
 
     def backward(arguments: Arguments, saved: Arguments, d_results: Any) -> Arguments:
         if asked[1]:
@@ -121,7 +128,7 @@ def video_sparse_attention(arguments: Arguments, deterministic: bool) -> Any:
             )
         d_out = d_results[0] if asked[2] else d_results
         choice = ("topk", "sparsity", "blocks")
-        options = _without(arguments, *choice, "return_lse", "return_blocks", "out")
+        options = _without(arguments, *choice, "return_lse", "return_blocks", "out", "fine")
         gradients: Arguments = trace(
             foveal.video_sparse_attention_backward,
             d_out=d_out,

@@ -96,7 +96,8 @@ Needs needs_of(const AttentionProblem& problem) {
 Needs needs_of(const FineStage& stage) { return needs_of(stage.problem) | coarse_term; }
 
 Needs needs_of(const VideoProblem& problem) {
-  const auto& [attention, queries, keys, selects, topk, selected, selected_strides, gate] = problem;
+  const auto& [attention, queries, keys, selects, topk, selected, selected_strides, gate, fine] =
+      problem;
   return needs_of(attention);
 }
 

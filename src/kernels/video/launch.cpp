@@ -9,6 +9,7 @@
 #include "core/views.h"
 #include "foveal/context.h"
 #include "foveal/error.h"
+#include "kernels/common/aligned_gradients.h"
 #include "kernels/common/alignment.h"
 #include "kernels/common/audit/launch.h"
 #include "kernels/common/mappable_inputs.h"
@@ -42,8 +43,11 @@ void launch(const VideoProblem& problem, const Call& call) {
   fine.v = coarse.v;
   fine.blocks = coarse.blocks;
   fine.blocks.key_sizes = video.keys.sizes;
-  route.run({fine, video.keys.is_raster() ? video.keys : Tiling{}, {coarse.output, gate}},
-            call.unaudited());
+  const ResultRows kept(problem.fine, fine.out_shape(), context);
+  route.run(
+      {fine, video.keys.is_raster() ? video.keys : Tiling{}, {coarse.output, gate, kept.rows()}},
+      call.unaudited());
+  kept.deliver(context);
   audit::launch(problem, {call.log, audit::Start::early, call.target.num_sms, context.stream});
 }
 

@@ -19,6 +19,7 @@
 #include "tile/dequantize.cuh"
 #include "tile/elements.cuh"
 #include "tile/fragments.cuh"
+#include "tile/row_chunks.cuh"
 #include "tile/row_totals.cuh"
 #include "tile/warp.cuh"
 
@@ -39,6 +40,7 @@ class Epilogue {
     if (!S::kScaled && coarse.gate.data != nullptr)
       own_.load(staging_, coarse.gate, work_.q_batch, problem_.value_dim);
     finish_rows(state);
+    if (!S::kScaled && coarse.fine.data != nullptr) store_fine(state.output);
     if (!S::kScaled && coarse.output != nullptr) add_coarse_term(state.output);
 
     const Rows& out = problem_.outputs.out;
@@ -100,6 +102,20 @@ class Epilogue {
     const TilePlace<S::kWarpRows> place(tile::fragment_row(0), 0);
     const auto own = static_cast<unsigned>(channel);
     return reinterpret_cast<std::uint32_t*>(place.moved(&staging_, 8 * i, own / 8))[own % 8 / 2];
+  }
+
+  // The tile of Q holds the gates, so these rows do not pass through it.
+  FOVEAL_DEVICE void store_fine(const typename S::Output& output) const {
+    const auto address =
+        own_.exists
+            ? reinterpret_cast<std::uintptr_t>(own_.address(params_.coarse.fine, work_.out_batch))
+            : 0;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      auto* const target =
+          reinterpret_cast<typename S::Operand*>(arch::shuffle(address, tile::fragment_row(i)));
+      tile::store_chunks(target, target != nullptr ? problem_.value_dim : 0, output[i / 2], i % 2);
+    }
   }
 
   // A video's item has one head.

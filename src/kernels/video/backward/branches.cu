@@ -27,7 +27,7 @@ struct BranchParams {
   int list_length;
   Rows q;
   Rows d_out;
-  Rows out;
+  Rows out;  // the fine stage's, if it was kept
   RowScalars lse;
   Rows gate;
   Rows d_gate;
@@ -59,6 +59,7 @@ FOVEAL_DEVICE void split_row(const BranchParams& params, const TilePlace& place,
                              int token, const Channels& coarse, TileSums& sums) {
   const DType dtype = params.d_out.dtype;
   const bool in_row = place.channel < params.grid.width;
+  const bool subtracts = params.branches.lost_counts != nullptr;
   const bool gated = params.gate.data != nullptr;
   arch::Bytes16 stored_d_out{};
   arch::Bytes16 stored_gate{};
@@ -79,7 +80,7 @@ FOVEAL_DEVICE void split_row(const BranchParams& params, const TilePlace& place,
   for (int i = 0; i < kChannels; ++i) {
     const float gate = gated ? gates.values[i] : 1;
     const float out = fine.values[i];
-    fine.values[i] = arch::fma(-gate, coarse.values[i], out);
+    if (subtracts) fine.values[i] = arch::fma(-gate, coarse.values[i], out);
     excess += rounding_excess(d_out.values[i], out, fine.values[i]);
     d_gate.values[i] = d_out.values[i] * coarse.values[i];
     // Padding's gate may be NaN.
@@ -167,6 +168,7 @@ FOVEAL_KERNEL(kTileThreads, 4) void split_kernel(const FOVEAL_GRID_CONSTANT Bran
   store_channels(branches.coarse_d_out, place.offset(branches.coarse_d_out, place.tile), d_coarse);
   if (place.channel > 0) return;
   branches.coarse_terms.of_head(place.batch, place.head)[place.tile] = term;
+  if (branches.lost_counts == nullptr) return;
   branches.lost_counts[coarse_row] = is_lost(sums.excess) ? params.list_length : 0;
 }
 
@@ -174,15 +176,16 @@ FOVEAL_KERNEL(kTileThreads, 4) void split_kernel(const FOVEAL_GRID_CONSTANT Bran
 
 void split_branches(const VideoBackwardProblem& problem, const Branches& branches, void* stream) {
   const AttentionProblem& attention = problem.video.attention;
-  const BranchParams params{.grid = {problem.video.queries, attention.q_shape()},
-                            .list_length = attention.blocks.list_length,
-                            .q = attention.q,
-                            .d_out = problem.d_out,
-                            .out = attention.outputs.out,
-                            .lse = attention.outputs.lse,
-                            .gate = problem.video.gate,
-                            .d_gate = problem.d_gate,
-                            .branches = branches};
+  const BranchParams params{
+      .grid = {problem.video.queries, attention.q_shape()},
+      .list_length = attention.blocks.list_length,
+      .q = attention.q,
+      .d_out = problem.d_out,
+      .out = branches.lost_counts != nullptr ? attention.outputs.out : problem.video.fine,
+      .lse = attention.outputs.lse,
+      .gate = problem.video.gate,
+      .d_gate = problem.d_gate,
+      .branches = branches};
   arch::launch<split_kernel>(params.grid.launch_shape(sizeof(WarpSums)), stream, params);
 }
 

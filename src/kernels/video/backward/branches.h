@@ -20,7 +20,7 @@ struct Branches {
   Rows fine_q{};      // if wanted: q, with zeros in idle rows, where padding may hold NaN
   RowTerms fine_terms{};
   // [batch, head, query tile]: the lists' length if the tile's fine output cannot be had from out,
-  // which leaves its terms wrong, and otherwise 0.
+  // which leaves its terms wrong, and otherwise 0. Absent if the fine output was kept.
   std::int32_t* lost_counts = nullptr;
   Rows coarse_d_out{};  // for fp16 inputs it is fp32, with fp16's precision
   RowTerms coarse_terms{};

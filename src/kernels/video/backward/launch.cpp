@@ -93,6 +93,7 @@ void run_passes(const VideoBackwardProblem& problem, const Call& call) {
   coarse.d_out = room_for_rows(dtype, coarse_shape, context);
   coarse.gradients = room_for_gradients(DType::float32, coarse.attention, context);
 
+  const bool kept = video.fine.data != nullptr;
   const bool half = dtype == DType::float16;
   // Hopper's kernel multiplies an idle row that lies between busy ones by zero.
   const bool cleans_q = !raster && call.target.hopper;
@@ -102,12 +103,12 @@ void run_passes(const VideoBackwardProblem& problem, const Call& call) {
       .fine_d_out = raster ? fine.d_out : Rows{},
       .fine_q = cleans_q ? room_for_rows(dtype, fine_shape, context) : Rows{},
       .fine_terms = room_for_terms(fine.attention, context),
-      .lost_counts = scratch<std::int32_t>(context, tiles),
+      .lost_counts = kept ? nullptr : scratch<std::int32_t>(context, tiles),
       .coarse_d_out = half ? room_for_rows(DType::float32, coarse_shape, context) : coarse.d_out,
       .coarse_terms = room_for_terms(coarse.attention, context)};
   split_branches(problem, branches, context.stream);
   if (cleans_q) fine.attention.q = branches.fine_q;
-  redo_lost_tiles(fine, branches.lost_counts, branches.fine_terms, call);
+  if (!kept) redo_lost_tiles(fine, branches.lost_counts, branches.fine_terms, call);
 
   const Gains gains =
       half ? apply_gains(branches.coarse_d_out, coarse, branches.coarse_terms, context) : Gains{};
@@ -132,8 +133,9 @@ void launch(const VideoBackwardProblem& problem, const Call& call) {
   aligned.gradients = results.rows();
   aligned.d_gate = d_gate.rows();
   align_inputs(aligned.video.attention, aligned.d_out, context);
-  Rows& gate = aligned.video.gate;
-  if (gate.data != nullptr) gate = mappable(gate, out_shape, context);
+  for (Rows* rows : {&aligned.video.gate, &aligned.video.fine}) {
+    if (rows->data != nullptr) *rows = mappable(*rows, out_shape, context);
+  }
 
   run_passes(aligned, call.unaudited());
   results.deliver(context);

@@ -88,6 +88,7 @@ struct WarpRows {
     }
     output.scale_rows(totals.factors);
     if constexpr (sizeof(T) > 1) {
+      if (params.coarse.fine.data != nullptr) store_fine<T>(output);
       if (params.coarse.output != nullptr) add_coarse_term<T>(output);
     }
     tile::with_writable_elements(outputs.out.data, outputs.out.dtype, [&](auto* data) {
@@ -139,6 +140,16 @@ struct WarpRows {
       chunks.load(row, static_cast<const T*>(rows.data) + offset(rows, row), width_of(row, width));
     }
     return chunks;
+  }
+
+  template <class T, int Columns>
+  FOVEAL_DEVICE void store_fine(const tile::Accumulator<Columns>& output) const {
+    const Rows& fine = params.coarse.fine;
+#pragma unroll
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      tile::store_chunks(static_cast<T*>(fine.data) + offset(fine, row),
+                         width_of(row, problem().value_dim), output, row);
+    }
   }
 
   // A video's part has one head.
