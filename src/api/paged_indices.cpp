@@ -72,8 +72,7 @@ constexpr const char* kTableLimit = "as block_table has no more columns";
 void check_list(const PagedProblem& problem, const BlockLists& lists, const HostBatch& batch,
                 int request_idx, const Request& request, int row, int kv_head) {
   const int token = request.rows.first + row;
-  const int first_key = request.key_start(row, problem.options.window_left);
-  const int end_key = request.key_end(row);
+  const auto [first_key, end_key] = request.visible_keys(problem.options, row);
   for (int entry = 0; entry < lists.live_entries(end_key); ++entry) {
     const std::int64_t value = lists.value(token, kv_head, entry);
     if (value >= batch.columns()) {
@@ -95,8 +94,9 @@ void check_index_values(const PagedProblem& problem, const PagedAttentionArgs& a
   const HostBatch batch(problem.batch, &args.block_table, kTableLimit, reader);
   if (!args.blocks) {
     return batch.for_each_request([&](int index, const Request& request) {
-      batch.require_pages(index, request.key_start(0, problem.options.window_left),
-                          request.key_end(request.rows.count - 1));
+      const auto [first_key, end_key] =
+          request.visible_keys(problem.options, 0, request.rows.count);
+      batch.require_pages(index, first_key, end_key);
     });
   }
   const HostTable entries = reader.table("blocks", *args.blocks);

@@ -3,8 +3,10 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <limits>
 
 #include "core/attention_problem.h"
+#include "core/score_options.h"
 #include "core/views.h"
 
 namespace foveal {
@@ -40,19 +42,54 @@ struct Band {
   }
 };
 
+// Positions among the keys, from `begin` up to `end`. They may lie far outside the sequence.
+struct Reach {
+  std::int64_t begin;
+  std::int64_t end;
+
+  // An edge far outside the keys acts like one just outside, which fits an int.
+  [[nodiscard]] constexpr Span clamped(int low, int high) const {
+    return {static_cast<int>(std::clamp<std::int64_t>(begin, low, high)),
+            static_cast<int>(std::clamp<std::int64_t>(end, low, high))};
+  }
+};
+
+// From the start of the window of the query at `position` to the end of the last query's.
+// It is always inlined so that cpu/simd may call it.
+[[gnu::always_inline]] constexpr Reach window_at(const ScoreOptions& options, std::int64_t position,
+                                                 int queries = 1) {
+  return {position - options.window_left, position + options.window_right + queries};
+}
+
+// The most keys that so many neighbouring queries see between them, if the keys never run out.
+constexpr std::int64_t most_keys_seen(const ScoreOptions& options, std::int64_t queries) {
+  return options.window_left + options.window_right + queries;
+}
+
+// For the decode kernels, which work out their causal windows in 32 bits.
+constexpr int narrow_window_left(const ScoreOptions& options) {
+  return static_cast<int>(
+      std::min<std::int64_t>(options.window_left, std::numeric_limits<int>::max()));
+}
+
 constexpr bool has_window(const AttentionProblem& problem) {
   return problem.options.window_left < kUnbounded || problem.options.window_right < kUnbounded;
 }
 
-// From the start of the first query's window to the end of the last one's.
+// Those of the sequence's keys that some of the queries see.
 constexpr TokenRange keys_in_window(const AttentionProblem& problem, const Sequence& sequence,
                                     TokenRange queries) {
-  const auto clamped = [&](std::int64_t key) {
-    return static_cast<int>(std::clamp<std::int64_t>(key, 0, sequence.keys.count));
-  };
-  const std::int64_t position = sequence.q_offset + queries.first;
-  const int first = clamped(position - problem.options.window_left);
-  return {first, clamped(position + queries.count + problem.options.window_right) - first};
+  const Span keys = window_at(problem.options, sequence.q_offset + queries.first, queries.count)
+                        .clamped(0, sequence.keys.count);
+  return {keys.begin, keys.size()};
+}
+
+// From the sequence's live queries towards its keys.
+constexpr Band band_of(const AttentionProblem& problem, const Sequence& sequence) {
+  const Reach first = window_at(problem.options, sequence.q_offset);
+  const auto [low, high] =
+      Reach{first.begin, first.end - 1}.clamped(-sequence.live_queries, sequence.keys.count);
+  return {low, high};
 }
 
 }  // namespace foveal

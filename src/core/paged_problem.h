@@ -6,6 +6,8 @@
 #include <cstdint>
 
 #include "core/attention_problem.h"
+#include "core/geometry.h"
+#include "core/score_options.h"
 #include "core/views.h"
 #include "foveal/tensor.h"
 
@@ -25,13 +27,21 @@ struct Request {
   int keys = 0;            // later slots may hold NaN
   int first_position = 0;  // of its first row among its keys; may be negative
 
-  // Of the request's row `index`: it can see the keys from `key_start` to before `key_end`.
-  [[nodiscard]] constexpr int key_start(int index, std::int64_t window_left) const {
-    return static_cast<int>(
-        std::clamp<std::int64_t>(first_position + index - window_left, 0, keys));
-  }
+  // The request's row `index` sees no key from this one on.
   [[nodiscard]] constexpr int key_end(int index) const {
     return std::clamp(first_position + index + 1, 0, keys);
+  }
+
+  // What some of its `count` rows from `index` see.
+  [[nodiscard]] constexpr Span visible_keys(const ScoreOptions& options, int index,
+                                            int count = 1) const {
+    return {window_at(options, first_position + index).clamped(0, keys).begin,
+            key_end(index + count - 1)};
+  }
+
+  [[nodiscard]] constexpr Sequence sequence() const {
+    return {
+        .rows = rows, .live_queries = rows.count, .keys = {0, keys}, .q_offset = first_position};
   }
 };
 
@@ -63,6 +73,17 @@ struct PagedBatch {
     const int keys = seq_lens.clamped(index, 0, most_keys());
     return {rows, keys,
             prefix_lens.present() ? prefix_lens.clamped(index, 0, most_keys()) : keys - rows.count};
+  }
+
+  // For the dense kernels: without offsets, each request is a batch entry of q and the outputs.
+  [[nodiscard]] constexpr Sequence sequence(int index) const {
+    Sequence result = request(index).sequence();
+    result.kv_batch = index;
+    if (!cu_seqlens_q.present()) {
+      result.q_batch = index;
+      result.rows.first = 0;
+    }
+    return result;
   }
 
   [[nodiscard]] constexpr std::int64_t table_entry(int request_idx, int column) const {
@@ -122,6 +143,10 @@ struct PagedProblem {
   ScoreOptions options{.window_right = 0};
   bool writes_padding = true;  // rows of no request get 0 and -inf, instead of being left alone
 };
+
+constexpr bool has_window(const PagedProblem& problem) {
+  return problem.options.window_left < problem.batch.most_keys();
+}
 
 // `select_blocks`. A block's score is the largest product of the token's query with a key in it
 // that the token can see. At least one of `blocks` and `scores` is present.

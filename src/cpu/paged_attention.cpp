@@ -30,11 +30,7 @@ AttentionProblem as_attention(const PagedProblem& paged) {
 }
 
 PlacedSequence as_sequence(const PagedProblem& paged, const RequestPages& entry) {
-  const Request& request = entry.request;
-  return {.sequence = {.rows = request.rows,
-                       .live_queries = request.rows.count,
-                       .keys = {0, request.keys},
-                       .q_offset = request.first_position},
+  return {.sequence = entry.request.sequence(),
           .paging = {.pages = entry.pages.data(),
                      .page_shift = paged.batch.page_shift,
                      .k_scale = varies_by_key(paged.k.scale) ? paged.k.scale : Scales{},

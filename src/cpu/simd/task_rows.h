@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/attention_problem.h"
+#include "core/geometry.h"
 #include "cpu/kernels.h"
 #include "cpu/simd/elements.h"
 #include "cpu/simd/row_total.h"
@@ -112,9 +113,9 @@ class TaskRows {
     for (int row = 0; row < task.row_count; ++row) {
       query_[row] = query;
       head_[row] = task.first_head + member;
-      const std::int64_t position = sequence.q_offset + query;
-      first_key_[row] = first_key_from(position - problem.options.window_left);
-      end_key_[row] = first_key_from(position + problem.options.window_right + 1);
+      const Reach window = window_at(problem.options, sequence.q_offset + query);
+      first_key_[row] = first_key_from(window.begin);
+      end_key_[row] = first_key_from(window.end);
       totals_[row].clear(problem.value_dim);
       if (query < sequence.live_queries) ++live_count_;
       if (++member == group) {

@@ -6,6 +6,7 @@
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
 #include "core/backward_problem.h"
+#include "core/tile_slots.h"
 #include "core/views.h"
 #include "foveal/context.h"
 #include "kernels/backward/sinks.cuh"
@@ -23,12 +24,8 @@ FOVEAL_DEVICE Sequence sequence_at(const AttentionProblem& problem, const IndexV
                                    const RunRow& row) {
   if (problem.batch == 0) return {};
   if (!offsets.present()) return problem.sequence(row.batch);
-  int low = 0;
-  for (int high = problem.batch; high - low > 1;) {
-    const int middle = (low + high) >> 1;
-    (offsets[middle] <= row.token ? low : high) = middle;
-  }
-  return problem.sequence(low);
+  return problem.sequence(
+      last_start_by(row.token, problem.batch, [&](int index) { return offsets[index]; }));
 }
 
 FOVEAL_DEVICE void clear_row(const Rows& rows, const RunRow& row, int width) {

@@ -5,6 +5,7 @@
 
 #include "arch/sm80/thread.cuh"
 #include "core/paged_problem.h"
+#include "core/tile_slots.h"
 
 namespace foveal::gpu {
 
@@ -14,22 +15,11 @@ struct TokenOwner {
   int key_end = 0;  // of the token
 };
 
-// The last request whose `start_of` is at or before `place`, if those rise; or else the first.
-template <class StartOf>
-FOVEAL_DEVICE int last_request_from(const PagedBatch& batch, int place, const StartOf& start_of) {
-  int low = 0;
-  for (int high = batch.requests; high - low > 1;) {
-    const int middle = (low + high) >> 1;
-    (start_of(middle) <= place ? low : high) = middle;
-  }
-  return low;
-}
-
 FOVEAL_DEVICE int find_request(const PagedBatch& batch, int token) {
   if (!batch.cu_seqlens_q.present()) {
     return std::min(token / batch.request_tokens, batch.requests - 1);
   }
-  return last_request_from(batch, token, [&](int index) { return batch.cu_seqlens_q[index]; });
+  return last_start_by(token, batch.requests, [&](int index) { return batch.cu_seqlens_q[index]; });
 }
 
 FOVEAL_DEVICE TokenOwner owner_of(const PagedBatch& batch, int token) {

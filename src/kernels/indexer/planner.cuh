@@ -12,6 +12,7 @@
 #include "arch/sm80/math.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/paged_problem.h"
+#include "core/tile_slots.h"
 #include "kernels/indexer/params.h"
 #include "kernels/indexer/storage.cuh"
 #include "tile/ring.cuh"
@@ -45,12 +46,7 @@ struct RequestTiles {
 
   // The last tile that starts no later than `offset`, or 0.
   [[nodiscard]] FOVEAL_DEVICE int tile_at(Cost offset) const {
-    int low = 0;
-    for (int high = count; high - low > 1;) {
-      const int middle = (low + high) >> 1;
-      (before(middle) <= offset ? low : high) = middle;
-    }
-    return low;
+    return last_start_by(offset, count, [&](int tile) { return before(tile); });
   }
 };
 

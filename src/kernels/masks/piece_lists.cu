@@ -14,12 +14,14 @@
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
 #include "core/block_pattern.h"
+#include "core/geometry.h"
 #include "core/tiling.h"
 #include "core/views.h"
 #include "foveal/context.h"
 #include "foveal/tensor.h"
 #include "kernels/common/alignment.h"
 #include "kernels/common/scratch.h"
+#include "kernels/masks/bit_range.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::piece_lists {
@@ -160,11 +162,6 @@ FOVEAL_DEVICE int find_piece(const ListedPiece* pieces, int count, int key) {
   return low;
 }
 
-// Those of a piece's keys that come before its key number `end`, which may lie outside it.
-FOVEAL_DEVICE std::uint32_t bits_below(Count end) {
-  return (1U << std::clamp<Count>(end, 0, Count{kPieceKeys})) - 1;
-}
-
 // A thread takes one piece of one row of one entry at a time.
 FOVEAL_KERNEL(kInnerThreads, 4)
 void join_inner_kernel(const FOVEAL_GRID_CONSTANT ListParams params) {
@@ -186,7 +183,7 @@ void join_inner_kernel(const FOVEAL_GRID_CONSTANT ListParams params) {
     const int column = blocks.column(row, entry);
     if (column < 0) continue;
     const TokenRange keys = params.keys_of(column);
-    std::uint32_t bits = bits_below(keys.count - key);
+    std::uint32_t bits = bits_between(0, std::min(keys.count - key, int{kPieceKeys}));
     if (const std::uint8_t* inner = blocks.inner_of(row, entry)) {
       inner += blocks.inner_strides.offset(0, token, key);
 #pragma unroll
@@ -225,8 +222,8 @@ void find_sights_kernel(const FOVEAL_GRID_CONSTANT SightParams params) {
 #pragma unroll 8
     for (int token = 0; token < tokens; ++token) {
       const std::uint32_t bits = rows[token].halves[piece / 2 % 2] >> piece % 2 * kPieceKeys;
-      by_some |= bits & bits_below(position + token + problem.options.window_right + 1) &
-                 ~bits_below(position + token - problem.options.window_left);
+      const Span seen = window_at(problem.options, position + token).clamped(0, kPieceKeys);
+      by_some |= bits & bits_between(seen.begin, seen.end);
       by_all &= bits;
     }
     plan.sights[batch * plan.sight_batch_stride + place] = {static_cast<std::uint16_t>(by_some),

@@ -56,15 +56,11 @@ struct Findings {
 // Clears the keys that lie in no window of the tokens from `first` up to `end`.
 FOVEAL_DEVICE void keep_windows(arch::Bytes16& bits, const AttentionProblem& problem,
                                 const Sequence& sequence, int first, int end, int first_key) {
-  const auto in_span = [&](std::int64_t offset) {
-    return static_cast<int>(
-        std::clamp<std::int64_t>(sequence.q_offset + offset - first_key, 0, int{kSpanKeys}));
-  };
-  const int begin_key = in_span(first - problem.options.window_left);
-  const int end_key = in_span(end + problem.options.window_right);
+  const Span keys = window_at(problem.options, sequence.q_offset + first - first_key, end - first)
+                        .clamped(0, kSpanKeys);
 #pragma unroll
   for (int j = 0; j < kChunkWords; ++j)
-    bits.words[j] &= tile::every_eighth_from(j, begin_key) & ~tile::every_eighth_from(j, end_key);
+    bits.words[j] &= tile::every_eighth_from(j, keys.begin) & ~tile::every_eighth_from(j, keys.end);
 }
 
 // Over every `stride`-th row from `first`. Rows past the live ones do not count: the dense kernel

@@ -9,11 +9,13 @@
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
+#include "core/geometry.h"
 #include "core/merge_problem.h"
 #include "foveal/context.h"
 #include "foveal/tensor.h"
 #include "kernels/common/alignment.h"
 #include "kernels/common/scratch.h"
+#include "kernels/masks/bit_range.cuh"
 #include "tile/elements.cuh"
 #include "tile/key_bits.h"
 #include "tile/warp.cuh"
@@ -85,12 +87,9 @@ FOVEAL_DEVICE std::uint32_t keys_in_range(const SummaryParams& params, const Seq
                                           int token, int first) {
   if (params.shape.tokens == 1) return ~0U;
   if (token >= sequence.live_queries) return 0;
-  const auto bits_from = [&](std::int64_t key) {
-    return ~0U << std::clamp<std::int64_t>(key - first, 0, int{kSpanWords});
-  };
-  const std::int64_t position = sequence.q_offset + token;
-  return bits_from(position - params.problem.options.window_left) &
-         ~bits_from(position + params.problem.options.window_right + 1);
+  const Span keys =
+      window_at(params.problem.options, sequence.q_offset + token - first).clamped(0, kSpanWords);
+  return bits_between(keys.begin, keys.end);
 }
 
 // Gives lane p (and p + 8, ...) the span's word p.

@@ -7,6 +7,8 @@
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
+#include "core/geometry.h"
+#include "core/tile_slots.h"
 #include "core/views.h"
 #include "kernels/backward/sm80/params.h"
 #include "kernels/backward/sm90/geometry.h"
@@ -33,8 +35,7 @@ struct Item {
   Tokens streamed;
   int begin;  // the tile's owned tokens
   int end;
-  int low;  // the window: owned token i meets the streamed tokens from i + low to i + high
-  int high;
+  Band band;  // from the owned tokens towards the streamed ones
   int split;
 
   // The tokens of a step that lie from the window's start for one owned token to its end for
@@ -42,28 +43,9 @@ struct Item {
   [[nodiscard]] FOVEAL_DEVICE std::uint32_t in_window(int step, int low_token,
                                                       int high_token) const {
     const int first = step * kStepRows;
-    return bits_between(low_token + low - first, high_token + high + 1 - first);
+    return bits_between(low_token + band.low - first, high_token + band.high + 1 - first);
   }
 };
-
-struct SequenceTile {
-  int sequence;
-  int tile;  // may lie outside the sequence
-};
-
-// Packed sequence s has the slots from offsets[s] / kTileRows + s, which are enough for its tiles.
-FOVEAL_DEVICE SequenceTile find_packed_tile(const IndexVector& offsets, int sequences, int tokens,
-                                            int slot) {
-  const auto first_slot = [&](int sequence) {
-    return offsets.clamped(sequence, 0, tokens) / kTileRows + sequence;
-  };
-  int low = 0;
-  for (int high = sequences; high - low > 1;) {
-    const int middle = (low + high) >> 1;
-    (first_slot(middle) <= slot ? low : high) = middle;
-  }
-  return {low, slot - first_slot(low)};
-}
 
 // Blocks go head by head, for L2, and under a causal mask the longest first.
 template <bool OwnsKeys>
@@ -73,12 +55,13 @@ FOVEAL_DEVICE Item find_item(const Params& params, int index) {
   const int place = index % params.tiles;
   const int head_idx = line / params.splits;
   const int head = head_idx % params.heads;
-  SequenceTile found{head_idx / params.heads,
-                     params.first_tile + (OwnsKeys ? place : params.tiles.value() - 1 - place)};
+  TilePlace found{head_idx / params.heads,
+                  params.first_tile + (OwnsKeys ? place : params.tiles.value() - 1 - place)};
   const IndexVector& offsets = OwnsKeys ? problem.cu_seqlens_k : problem.cu_seqlens_q;
   if (offsets.present()) {
-    found = find_packed_tile(offsets, problem.batch,
-                             OwnsKeys ? problem.kv_tokens : problem.q_tokens, found.tile);
+    found =
+        find_packed_tile(offsets, problem.batch, OwnsKeys ? problem.kv_tokens : problem.q_tokens,
+                         kTileRows, found.tile_idx);
   }
 
   const Sequence sequence = problem.sequence(found.sequence);
@@ -88,19 +71,14 @@ FOVEAL_DEVICE Item find_item(const Params& params, int index) {
                     sequence.keys.count};
   const Tokens owned = OwnsKeys ? keys : queries;
   const Tokens streamed = OwnsKeys ? queries : keys;
-  const auto bounded = [&](std::int64_t distance) {
-    return static_cast<int>(std::clamp<std::int64_t>(distance, -owned.count, streamed.count));
-  };
-  const std::int64_t left = sequence.q_offset - problem.options.window_left;
-  const std::int64_t right = sequence.q_offset + problem.options.window_right;
-  const bool exists = found.tile >= 0 && found.tile < ceil_div(owned.count, kTileRows);
-  const int begin = exists ? found.tile * kTileRows : owned.count;
+  const Band band = band_of(problem, sequence);
+  const bool exists = found.tile_idx >= 0 && found.tile_idx < ceil_div(owned.count, kTileRows);
+  const int begin = exists ? found.tile_idx * kTileRows : owned.count;
   return {.owned = owned,
           .streamed = streamed,
           .begin = begin,
           .end = std::min(begin + kTileRows, owned.count),
-          .low = bounded(OwnsKeys ? -right : left),
-          .high = bounded(OwnsKeys ? -left : right),
+          .band = OwnsKeys ? band.reversed() : band,
           .split = line % params.splits};
 }
 

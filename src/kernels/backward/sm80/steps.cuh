@@ -60,8 +60,8 @@ enum class Sweep : std::uint8_t {
 template <bool OwnsKeys>
 FOVEAL_DEVICE void start_list(StepList& list, const Params& params, const Item& item, Sweep sweep) {
   const int members = OwnsKeys ? params.group.value() : 1;
-  const int first = std::max(item.begin + item.low, 0) / kStepRows * members;
-  const int end_token = std::clamp(item.end + item.high, 0, item.streamed.count);
+  const int first = std::max(item.begin + item.band.low, 0) / kStepRows * members;
+  const int end_token = std::clamp(item.end + item.band.high, 0, item.streamed.count);
   const int end = ceil_div(end_token, kStepRows) * members;
   const int share = (std::max(end - first, 0) + params.splits.value() - 1) / params.splits;
   const bool all = sweep == Sweep::kMeasuring;

@@ -8,6 +8,7 @@
 #include "arch/sm80/thread.cuh"
 #include "core/attention_problem.h"
 #include "core/paged_problem.h"
+#include "core/score_options.h"
 #include "kernels/common/audit/log.h"
 #include "kernels/common/audit/team.cuh"
 #include "kernels/common/token_owner.cuh"
@@ -37,15 +38,14 @@ FOVEAL_DEVICE void check_requests(const PagedBatch& batch, const Log& log, const
 }
 
 // The pages of all keys that a request's rows can see. Spare warps share a request's columns.
-FOVEAL_DEVICE void check_pages(const PagedBatch& batch, std::int64_t window_left, const Log& log,
+FOVEAL_DEVICE void check_pages(const PagedBatch& batch, const ScoreOptions& options, const Log& log,
                                const Team& team) {
   if (batch.requests == 0) return;
   const int parts = std::max(team.warps / batch.requests, 1);
   team.each_to_a_warp(batch.requests * parts, [&](int item) {
     const int index = item / parts;
     const Request request = batch.request(index);
-    const int begin = request.key_start(0, window_left);
-    const int end = request.key_end(request.rows.count - 1);
+    const auto [begin, end] = request.visible_keys(options, 0, request.rows.count);
     if (request.rows.count == 0 || begin >= end) return;
     const bool found = Team{item % parts, parts}.finds(
         begin >> batch.page_shift, ((end - 1) >> batch.page_shift) + 1,
@@ -60,7 +60,7 @@ FOVEAL_DEVICE void check_lists(const PagedProblem& problem, const Log& log, cons
   team.each_to_a_warp(batch.tokens, [&](int token) {
     const TokenOwner owner = owner_of(batch, token);
     const int begin =
-        owner.request.key_start(token - owner.request.rows.first, problem.options.window_left);
+        owner.request.visible_keys(problem.options, token - owner.request.rows.first).begin;
     const int entries = problem.lists.live_entries(owner.key_end);
 #pragma unroll 1
     for (std::int64_t place = tile::lane_index(); place < std::int64_t{problem.kv_heads} * entries;
@@ -82,14 +82,14 @@ FOVEAL_DEVICE void check(const PagedProblem& problem, const Log& log, const Team
   if (problem.lists.present()) {
     check_lists(problem, log, team);
   } else {
-    check_pages(problem.batch, problem.options.window_left, log, team);
+    check_pages(problem.batch, problem.options, log, team);
   }
 }
 
 // For a problem with a table.
 FOVEAL_DEVICE void check(const SelectProblem& problem, const Log& log, const Team& team) {
   check_requests(problem.batch, log, team);
-  check_pages(problem.batch, kUnbounded, log, team);
+  check_pages(problem.batch, ScoreOptions{}, log, team);
 }
 
 }  // namespace foveal::gpu::audit

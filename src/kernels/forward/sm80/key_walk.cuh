@@ -13,6 +13,7 @@
 #include "kernels/forward/sm80/params.h"
 #include "kernels/forward/sm80/storage.cuh"
 #include "kernels/forward/sm80/work.cuh"
+#include "kernels/masks/bit_range.cuh"
 #include "kernels/masks/piece_lists.h"
 #include "tile/key_bits.h"
 #include "tile/warp.cuh"
@@ -29,17 +30,13 @@ struct Piece {
   int flags = 0;
 };
 
-FOVEAL_DEVICE std::uint32_t bits_from(int first) {
-  return arch::shift_left(~0U, std::max(first, 0));
-}
-
 // Those of the `keys` from `first_key` that lie in the item's range.
 FOVEAL_DEVICE Piece clipped_piece(const Work& work, int first_key, int keys) {
-  return {.first_key = first_key,
-          .present = bits_from(work.key_begin - first_key) &
-                     ~bits_from(std::min(work.key_end - first_key, keys)),
-          .batch = work.kv_batch,
-          .token = work.kv_origin + first_key};
+  return {
+      .first_key = first_key,
+      .present = bits_between(work.key_begin - first_key, std::min(work.key_end - first_key, keys)),
+      .batch = work.kv_batch,
+      .token = work.kv_origin + first_key};
 }
 
 // The first word of the span that holds `key`; see key_bits.h.
@@ -77,7 +74,7 @@ FOVEAL_DEVICE void find_pages(Piece& piece, const PagedBatch& batch, const Work&
   piece.token &= batch.page_size() - 1;
 #pragma unroll 1
   for (int key = 0; key < kPieceKeys; key += batch.page_size()) {
-    const std::uint32_t in_page = bits_from(key) & ~bits_from(key + batch.page_size());
+    const std::uint32_t in_page = bits_between(key, key + batch.page_size());
     if ((piece.present & in_page) == 0) continue;
     piece.batch = batch.page(work.kv_batch, (piece.first_key + key) >> batch.page_shift);
     if (piece.batch < 0) piece.present &= ~in_page;
@@ -105,8 +102,8 @@ FOVEAL_DEVICE Piece find_piece(const Params& params, const Work& work, int numbe
   if (piece.present != kWholePiece) piece.flags |= Note::kHoles | Note::kScattered;
   if (params.scatters_all) piece.flags |= Note::kScattered;
   const std::uint32_t seen_by_all =
-      bits_from(work.window_begin + work.live_tokens - 1 - piece.first_key) &
-      ~bits_from(work.window_end - piece.first_key);
+      bits_between(work.window.begin + work.live_tokens - 1 - piece.first_key,
+                   work.window.end - piece.first_key);
   if ((piece.present & ~seen_by_all) != 0) piece.flags |= Note::kEdge;
   return piece;
 }

@@ -69,8 +69,8 @@ FOVEAL_DEVICE void hide_keys(typename S::Scores& scores, const Params& params, c
     keep([&](int row) {
       const Work& work = shared.work;
       const int token = seeing_token(params, work, row);
-      return tile::VisibleColumns::between(column_of(note, work.window_begin + token),
-                                           column_of(note, work.window_end + token));
+      return tile::VisibleColumns::between(column_of(note, work.window.begin + token),
+                                           column_of(note, work.window.end + token));
     });
   }
   if ((note.flags & Note::kMasked) != 0) {

@@ -11,7 +11,9 @@
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
+#include "core/geometry.h"
 #include "core/paged_problem.h"
+#include "core/tile_slots.h"
 #include "core/tiling.h"
 #include "kernels/forward/sm80/params.h"
 #include "kernels/masks/piece_lists.h"
@@ -34,10 +36,9 @@ struct Work {
   int tokens;
   int live_tokens;  // the others see no key
 
-  // Token t sees the keys from window_begin + t up to window_end + t. Keys count from the
+  // Token t sees the keys from window.begin + t up to window.end + t. Keys count from the
   // sequence's first, which is token `kv_origin`.
-  int window_begin;
-  int window_end;
+  Span window;
   int key_begin;  // of what any token sees
   int key_end;
   int kv_origin;
@@ -48,19 +49,14 @@ struct Work {
   int end_tile;
 };
 
-struct PackedPlace {
-  int sequence_idx;
-  int item_idx;
-};
-
-// A packed batch has the rows before its first offset, its sequences, and the rest. The items of
-// the n-th of those start at number first_token / item_tokens + n, which leaves a few numbers
-// unused, but needs no sums. A whole warp searches.
-FOVEAL_DEVICE PackedPlace find_packed(const Params& params, int number) {
+// `find_packed_tile` by a whole warp, which waits for a fifth as many loads. The rows before the
+// first offset take the first slots, and the rows after the last one come last.
+FOVEAL_DEVICE TilePlace find_packed(const Params& params, int number) {
   const AttentionProblem& problem = params.problem;
   const auto start_of = [&](int n) {
     if (n == 0) return 0;
-    return problem.cu_seqlens_q.clamped(n - 1, 0, problem.q_tokens) / params.plan.item_tokens + n;
+    return first_packed_slot(n, problem.cu_seqlens_q.clamped(n - 1, 0, problem.q_tokens),
+                             params.plan.item_tokens);
   };
   int low = 0;
   for (int count = problem.sequence_count(); count > 1;) {
@@ -78,15 +74,9 @@ FOVEAL_DEVICE PackedPlace find_packed(const Params& params, int number) {
 FOVEAL_DEVICE Sequence sequence_of(const Params& params, int index) {
   if (params.walk != Walk::kPages) return params.problem.sequence(index);
   if (index >= params.problem.batch) return {};
-  const Request request = params.pages.batch.request(index);
-  const bool packed = params.problem.cu_seqlens_q.present();
-  if (packed && request.rows.count <= params.pages.short_rows) return {};
-  return {.q_batch = packed ? 0 : index,
-          .kv_batch = index,
-          .rows = {packed ? request.rows.first : 0, request.rows.count},
-          .live_queries = request.rows.count,
-          .keys = {0, request.keys},
-          .q_offset = request.first_position};
+  const Sequence sequence = params.pages.batch.sequence(index);
+  const bool packed = params.pages.batch.cu_seqlens_q.present();
+  return packed && sequence.rows.count <= params.pages.short_rows ? Sequence{} : sequence;
 }
 
 // Returns the place of the item's first token in its sequence, which means nothing in a raster.
@@ -118,14 +108,9 @@ FOVEAL_DEVICE void find_keys(Work& work, const Params& params, const Sequence& s
                              std::int64_t position, int split) {
   const Plan& plan = params.plan;
   const int keys = sequence.keys.count;
-  // A window's edge far outside the keys acts like one just outside, which fits an int.
-  const auto near_keys = [&](std::int64_t key) {
-    return static_cast<int>(std::clamp<std::int64_t>(key, -work.tokens, keys));
-  };
-  work.window_begin = near_keys(position - params.problem.options.window_left);
-  work.window_end = near_keys(position + params.problem.options.window_right + 1);
-  work.key_begin = std::max(work.window_begin, 0);
-  work.key_end = std::min(work.window_end + work.live_tokens - 1, keys);
+  work.window = window_at(params.problem.options, position).clamped(-work.tokens, keys);
+  work.key_begin = std::max(work.window.begin, 0);
+  work.key_end = std::min(work.window.end + work.live_tokens - 1, keys);
   work.kv_origin = sequence.keys.first;
   if (work.live_tokens == 0 || work.key_end <= work.key_begin) return;
 
@@ -160,10 +145,10 @@ FOVEAL_DEVICE Work find_work(const Params& params) {
   work.item_idx = plan.first_item + plan.unit_items.value() - 1 - rank;
   const bool packed = problem.cu_seqlens_q.present();
   if (packed) {
-    const PackedPlace place = find_packed(params, work.item_idx);
-    if (place.item_idx < 0) return work;  // only under offsets that fall
-    work.sequence_idx = place.sequence_idx;
-    work.item_idx = std::min(place.item_idx, problem.q_tokens / plan.item_tokens + 1);
+    const TilePlace place = find_packed(params, work.item_idx);
+    if (place.tile_idx < 0) return work;  // only under offsets that fall
+    work.sequence_idx = place.sequence;
+    work.item_idx = std::min(place.tile_idx, problem.q_tokens / plan.item_tokens + 1);
   }
   const Sequence sequence = sequence_of(params, work.sequence_idx);
   work.q_batch = sequence.q_batch;

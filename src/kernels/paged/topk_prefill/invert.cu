@@ -71,8 +71,8 @@ FOVEAL_DEVICE Link narrow_link(const Plan& plan, const EdgeName& name, Link link
   const int block =
       problem.lists.block(name.token, name.pack / plan.kv_head_packs, name.entry, owner.key_end);
   const auto first_key = [&](int row) {
-    return std::max(
-        owner.request.key_start(row, problem.options.window_left) - block * kListBlockKeys, 0);
+    return std::max(owner.request.visible_keys(problem.options, row).begin - block * kListBlockKeys,
+                    0);
   };
   const int first = first_key(name.token - owner.request.rows.first);
   if (first >= link.visible) return without_edge(Link::kSkipped);

@@ -29,10 +29,6 @@ struct KeySpan {
   [[nodiscard]] constexpr int end() const { return bits & 0xFF; }
 };
 
-constexpr bool has_window(const PagedProblem& problem) {
-  return problem.options.window_left < problem.batch.most_keys();
-}
-
 // An edge, in the order of the lists: [pack, token, entry].
 struct alignas(16) Link {
   static constexpr int kSkipped = -1;  // padding, a repeat, or a block that the token cannot see

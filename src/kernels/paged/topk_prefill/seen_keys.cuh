@@ -6,7 +6,7 @@
 
 #include "arch/sm80/thread.cuh"
 #include "core/paged_problem.h"
-#include "kernels/paged/bits_below.cuh"
+#include "kernels/masks/bit_range.cuh"
 #include "kernels/paged/topk_prefill/params.h"
 #include "tile/warp.cuh"
 
@@ -34,7 +34,7 @@ FOVEAL_DEVICE std::uint32_t find_unseen_keys(const Pass& pass, const Run& run) {
 #pragma unroll
     for (int i = 0; i < kLaneKeys; ++i) {
       const int before = i * tile::kWarpThreads;
-      seen[i] |= bits_below(span.end() - before) & ~bits_below(span.first() - before);
+      seen[i] |= bits_between(span.first() - before, span.end() - before);
     }
   }
 

@@ -3,6 +3,7 @@
 
 #include "core/arithmetic.h"
 #include "core/paged_problem.h"
+#include "core/tile_slots.h"
 #include "kernels/common/unions.h"
 
 namespace foveal::gpu::paged::unions {
@@ -15,15 +16,14 @@ inline constexpr int kMostSteps = 256;
 // does over a step.
 inline constexpr int kStepRows = 43;
 
-// An item for each KV head and place. A request's tiles of tokens have the places from
-// first_row / tile_tokens + request, which leaves a few unused, but needs no sums.
+// An item for each KV head and place. Places are the slots of a packed batch's tiles of tokens.
 struct Items {
   dense::UnionItem* all = nullptr;
   Divisor tile_tokens{};
   Divisor places{};
 
   [[nodiscard]] constexpr int first_place(int request_idx, int first_row) const {
-    return first_row / tile_tokens + request_idx;
+    return first_packed_slot(request_idx, first_row, tile_tokens);
   }
 
   // Whether the dense kernel serves a request's row.

@@ -17,10 +17,12 @@
 #include "core/attention_problem.h"
 #include "core/block_pattern.h"
 #include "core/geometry.h"
+#include "core/tile_slots.h"
 #include "core/views.h"
 #include "foveal/context.h"
 #include "foveal/error.h"
 #include "kernels/common/scratch.h"
+#include "kernels/masks/bit_range.cuh"
 #include "kernels/masks/seen_keys.h"
 #include "tile/warp.cuh"
 
@@ -53,44 +55,23 @@ using Staging = Bytes16[kWarps][kRunChannels];
 
 struct GroupKeys {
   int first_token;
-  std::uint32_t live;  // a bit for each key that counts
+  std::uint32_t live;  // a bit for each key that counts; those past the group mean nothing
 };
 
 // The bits of the keys in `range`, for the group that starts at `first_key`.
 FOVEAL_DEVICE std::uint32_t group_bits(const TokenRange& range, int first_key) {
-  const auto below = [&](int key) {
-    const int count = key - first_key;
-    return count <= 0 ? 0U : (1U << (count < kGroupKeys ? count : kGroupKeys)) - 1;
-  };
-  return below(range.first + range.count) & ~below(range.first);
+  return bits_between(range.first - first_key, range.first + range.count - first_key);
 }
 
-FOVEAL_DEVICE int packed_start(const AttentionProblem& problem, int sequence_idx) {
-  return first_packed_group(sequence_idx,
-                            problem.cu_seqlens_k.clamped(sequence_idx, 0, problem.kv_tokens));
-}
-
-// The last packed sequence that starts at or before `group`, or else the first.
-FOVEAL_DEVICE int packed_owner(const AttentionProblem& problem, int group) {
-  int low = 0;
-  for (int end = problem.batch; end - low > 1;) {
-    const int middle = low + (end - low) / 2;
-    if (packed_start(problem, middle) <= group) {
-      low = middle;
-    } else {
-      end = middle;
-    }
-  }
-  return low;
-}
-
-FOVEAL_DEVICE GroupKeys find_keys(const TransposeParams& params, int batch, int head, int group) {
+FOVEAL_DEVICE GroupKeys find_keys(const TransposeParams& params, int batch, int head, int slot) {
   const AttentionProblem& problem = params.problem;
-  const bool packed = problem.cu_seqlens_k.present();
-  const int sequence_idx = packed ? packed_owner(problem, group) : batch;
+  const IndexVector& offsets = problem.cu_seqlens_k;
+  const auto [sequence_idx, group] =
+      offsets.present()
+          ? find_packed_tile(offsets, problem.batch, problem.kv_tokens, kGroupKeys, slot)
+          : TilePlace{batch, slot};
   const Sequence sequence = problem.sequence(sequence_idx);
   const TokenRange keys = sequence.keys;
-  if (packed) group -= first_packed_group(sequence_idx, keys.first);
   if (group < 0 || group >= ceil_div(keys.count, kGroupKeys)) return {0, 0};
 
   const int first_key = group * kGroupKeys;

@@ -13,17 +13,13 @@
 #include <cstdint>
 
 #include "core/attention_problem.h"
+#include "core/tile_slots.h"
 #include "foveal/context.h"
 #include "kernels/masks/seen_keys.h"
 
 namespace foveal::gpu {
 
 inline constexpr int kGroupKeys = 16;
-
-// A packed sequence starts a new group, and each one before it may have left a group part full.
-constexpr int first_packed_group(int sequence_idx, int first_key) {
-  return first_key / kGroupKeys + sequence_idx;
-}
 
 struct TransposedValues {
   const std::uint8_t* data = nullptr;
@@ -36,8 +32,9 @@ struct TransposedValues {
                                                    int sequence_idx, const Sequence& sequence,
                                                    int kv_head) const {
     return margin_groups + kv_head * head_stride +
-           (problem.cu_seqlens_k.present() ? first_packed_group(sequence_idx, sequence.keys.first)
-                                           : sequence.kv_batch * batch_stride);
+           (problem.cu_seqlens_k.present()
+                ? first_packed_slot(sequence_idx, sequence.keys.first, int{kGroupKeys})
+                : sequence.kv_batch * batch_stride);
   }
 };
 

@@ -7,12 +7,12 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdint>
 #include <limits>
 
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
 #include "core/block_pattern.h"
+#include "core/geometry.h"
 #include "core/tiling.h"
 #include "core/views.h"
 
@@ -51,10 +51,9 @@ struct RowPart {
   [[nodiscard]] constexpr int first_token() const { return box.first_token + first_slot; }
 };
 
-// Token t of a sequence sees the keys from begin + t up to end + t, if it is live.
+// Token t of a sequence sees the keys from window.begin + t up to window.end + t, if it is live.
 struct Sight {
-  int begin = 0;
-  int end = 0;
+  Span window{};
   int live_tokens = 0;
   int keys = 0;
 };
@@ -120,14 +119,11 @@ struct Layout {
 
   [[nodiscard]] constexpr Sight sight(int batch) const {
     const Sequence sequence = problem.sequence(batch);
-    // An edge far outside the keys acts like one just outside, which fits an int.
-    const auto near_keys = [&](std::int64_t key) {
-      return static_cast<int>(std::clamp<std::int64_t>(key, -kMaxTokens, sequence.keys.count));
-    };
-    return {.begin = near_keys(sequence.q_offset - problem.options.window_left),
-            .end = near_keys(sequence.q_offset + problem.options.window_right + 1),
-            .live_tokens = sequence.live_queries,
-            .keys = sequence.keys.count};
+    return {
+        .window =
+            window_at(problem.options, sequence.q_offset).clamped(-kMaxTokens, sequence.keys.count),
+        .live_tokens = sequence.live_queries,
+        .keys = sequence.keys.count};
   }
 };
 

@@ -57,8 +57,8 @@ FOVEAL_DEVICE void describe_rows(const Params& params, int batch, int kv_head, i
   int clear_end = kMaxKeys;
   if (rows.tokens > 0) {
     const int last = rows.first_token() + rows.tokens - 1;
-    clear_begin = sight.begin + last;
-    clear_end = last < sight.live_tokens ? sight.end + rows.first_token() : 0;
+    clear_begin = sight.window.begin + last;
+    clear_end = last < sight.live_tokens ? sight.window.end + rows.first_token() : 0;
   }
 #pragma unroll
   for (int distance = 2; distance < tile::kWarpThreads; distance *= 2) {

@@ -132,8 +132,8 @@ class Planner {
     const int warp = warp_ * kTileWarps + tile::lane_index() / kWarpLanes;
     const RowPart rows = layout_.part(unit % params_.kv_heads, item, warp);
     const int live = std::min(rows.tokens, sight.live_tokens - rows.first_token());
-    const int key_begin = sight.begin + rows.first_token();
-    const int key_end = sight.end + rows.first_token() + live - 1;
+    const int key_begin = sight.window.begin + rows.first_token();
+    const int key_end = sight.window.end + rows.first_token() + live - 1;
     if (live <= 0 || key_end <= 0) return {};
     if (params_.clips_columns && tile::lane_index() % kWarpLanes == 0) {
       shared_.key_begin[warp] = key_begin;

@@ -55,8 +55,8 @@ struct WarpRows {
       // A spare row's query is zero. Letting it see keys keeps it off the slow path.
       const int own = token(row);
       const bool spare = own == Work::kNoToken;
-      const int begin = spare ? 0 : work.sight.begin + own;
-      int end = spare ? kMaxKeys : work.sight.end + own;
+      const int begin = spare ? 0 : work.sight.window.begin + own;
+      int end = spare ? kMaxKeys : work.sight.window.end + own;
       if (own >= work.sight.live_tokens) end = 0;
 #pragma unroll
       for (int index = 0; index < kStepPieces; ++index) {

@@ -13,6 +13,7 @@
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
+#include "core/geometry.h"
 #include "core/paged_problem.h"
 #include "kernels/common/unions.h"
 #include "kernels/forward/sm90/dense/params.h"
@@ -111,14 +112,7 @@ class Scheduler {
 
   [[nodiscard]] FOVEAL_DEVICE Sequence ragged_sequence(int index) const {
     if (Fp8 || !params_.pages.present()) return params_.problem.sequence(index);
-    const Request request = params_.pages.batch.request(index);
-    const bool packed = params_.problem.cu_seqlens_q.present();
-    return {.q_batch = packed ? 0 : index,
-            .kv_batch = index,
-            .rows = {packed ? request.rows.first : 0, request.rows.count},
-            .live_queries = request.rows.count,
-            .keys = {0, request.keys},
-            .q_offset = request.first_position};
+    return params_.pages.batch.sequence(index);
   }
 
   FOVEAL_DEVICE void fill(Work& work, Place place) const {
@@ -142,20 +136,14 @@ class Scheduler {
     work.tokens = std::clamp(sequence.rows.count - block_first, 0, plan.block_tokens);
     work.live_tokens = std::clamp(sequence.live_queries - block_first, 0, plan.block_tokens);
 
-    // A window's edge far outside the keys acts like one just outside, which fits an int.
-    const auto near_keys = [&](std::int64_t key) {
-      return static_cast<int>(
-          std::clamp<std::int64_t>(key, -plan.block_tokens, sequence.keys.count));
-    };
-    const std::int64_t position = sequence.q_offset + block_first;
-    const int window_begin = near_keys(position - problem.options.window_left);
-    const int window_end = near_keys(position + problem.options.window_right + 1);
-    work.window_begin = window_begin;
-    work.window_end = window_end;
+    const Span window = window_at(problem.options, sequence.q_offset + block_first)
+                            .clamped(-plan.block_tokens, sequence.keys.count);
+    work.window_begin = window.begin;
+    work.window_end = window.end;
 
     const int live = std::min(sequence.live_queries - block_first, plan.block_tokens);
-    int begin = std::max(window_begin, 0);
-    int end = live > 0 ? std::clamp(window_end + live - 1, begin, sequence.keys.count) : begin;
+    int begin = std::max(window.begin, 0);
+    int end = live > 0 ? std::clamp(window.end + live - 1, begin, sequence.keys.count) : begin;
     if (problem.blocks.present() && end > begin) [[unlikely]] {
       // Tiles then coincide with blocks. The summary hides the keys past the sequence's end.
       begin -= begin % TileKeys;

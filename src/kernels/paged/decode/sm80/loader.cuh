@@ -9,7 +9,7 @@
 #include "arch/sm80/thread.cuh"
 #include "core/paged_problem.h"
 #include "kernels/common/stored_index.cuh"
-#include "kernels/paged/bits_below.cuh"
+#include "kernels/masks/bit_range.cuh"
 #include "kernels/paged/decode/sm80/params.h"
 #include "kernels/paged/decode/sm80/stages.cuh"
 #include "kernels/paged/decode/sm80/storage.cuh"
@@ -83,7 +83,7 @@ class Loader {
   [[nodiscard]] FOVEAL_DEVICE bool is_seen(int key) const {
     const Request& tile = share_.item.tile;
     const int own_token = key - tile.first_position;
-    const std::uint32_t later = tokens_ & ~bits_below(own_token);
+    const std::uint32_t later = tokens_ & ~bits_between(0, own_token);
     return key < tile.keys && later != 0 &&
            arch::lowest_bit(later) - own_token <= params_.window_left;
   }

@@ -154,7 +154,7 @@ struct KeyRange {
   int end;
 };
 
-// Of the tile's token `index`. It is `Request`'s range, in a third of the instructions.
+// Of the tile's token `index`. It is `Request::visible_keys`, in a third of the instructions.
 constexpr KeyRange visible_keys(const Params& params, const Request& tile, int index) {
   const int position = std::max(tile.first_position + index, -1);
   const int end = std::min(position + 1, int{tile.keys});

@@ -53,6 +53,7 @@ class StepFinder {
 
   [[nodiscard]] FOVEAL_DEVICE Steps find() const {
     const int lane = tile::lane_index();
+    // `Request::visible_keys` in 32 bits, since the first copy waits for this.
     const int end = std::min(std::max(length_, 0), lookup_.columns * kListBlockKeys);
     const int begin = std::max(end - 1 - lookup_.window_left, 0);
     const auto blocks = ceil_div<unsigned>(end, kListBlockKeys);

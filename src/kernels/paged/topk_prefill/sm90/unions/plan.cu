@@ -10,7 +10,7 @@
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
 #include "core/paged_problem.h"
-#include "kernels/common/token_owner.cuh"
+#include "core/tile_slots.h"
 #include "kernels/common/unions.h"
 #include "kernels/paged/topk_prefill/union_params.h"
 #include "tile/warp.cuh"
@@ -43,7 +43,7 @@ class Uniter {
   FOVEAL_DEVICE dense::UnionItem unite(int kv_head, int place, int first_step) {
     const PagedProblem& problem = params_.problem;
     const Items& items = params_.items;
-    const int request_idx = last_request_from(problem.batch, place, [&](int index) {
+    const int request_idx = last_start_by(place, problem.batch.requests, [&](int index) {
       return items.first_place(index, problem.batch.request(index).rows.first);
     });
     const Request request = problem.batch.request(request_idx);
