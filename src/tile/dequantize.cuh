@@ -9,7 +9,6 @@
 #include "arch/sm80/math.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/half.h"
-#include "tile/fragments.cuh"
 
 namespace foveal::tile {
 
@@ -22,16 +21,6 @@ FOVEAL_DEVICE void dequantize(std::uint32_t word, std::uint32_t& low, std::uint3
     high = arch::permute_bytes(word, 0, 0x0404 | (Order & 0xF00) >> 4 | (Order & 0xF000));
   } else {
     arch::dequantize_e4m3(Order == 0x3210 ? word : arch::permute_bytes(word, 0, Order), low, high);
-  }
-}
-
-// Each product is rounded once.
-template <int Count>
-FOVEAL_DEVICE void scale_halves(std::uint32_t (&pairs)[Count], float factor) {
-#pragma unroll
-  for (int i = 0; i < Count; ++i) {
-    pairs[i] =
-        arch::pack<Half>(unpack<Half>(pairs[i], 0) * factor, unpack<Half>(pairs[i], 1) * factor);
   }
 }
 

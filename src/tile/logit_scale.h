@@ -18,6 +18,12 @@ struct LogitScale {
   }
 
   [[nodiscard]] constexpr bool capped() const { return inner != 0; }
+
+  // For scores that must first be multiplied by `factor`.
+  [[nodiscard]] constexpr LogitScale times(float factor) const {
+    if (capped()) return {outer, outer_log2, inner * factor};
+    return {outer * factor, outer_log2 * factor};
+  }
 };
 
 }  // namespace foveal::tile

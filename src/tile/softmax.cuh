@@ -7,35 +7,15 @@
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
 #include "tile/fragments.cuh"
-#include "tile/logit_scale.h"
+#include "tile/logits.cuh"
 #include "tile/row_result.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::tile {
 
-// Transforms of a score.
-struct Unchanged {
-  FOVEAL_DEVICE float operator()(float score) const { return score; }
-};
-
-struct Softcap {
-  float scale;  // the softmax's scale over the cap; the cap then takes the scale's place
-
-  FOVEAL_DEVICE float operator()(float score) const { return arch::tanh(score * scale); }
-};
-
-// Applies the cap if `capped`, and returns the positive factor that still turns the scores into
-// logits. That is 1 if `as_logits`.
-template <int Columns>
-FOVEAL_DEVICE float prepare_scores(Accumulator<Columns>& scores, const LogitScale& scale,
-                                   bool capped, bool as_logits) {
-  if (capped) scores.update(Softcap{scale.inner});
-  if (as_logits || scale.outer <= 0) [[unlikely]] {
-    scores.update([&](float score) { return arch::rounded_product(score, scale.outer); });
-    return 1;
-  }
-  return scale.outer;
-}
+// One fused multiply-add both scales and shifts, but it cancels only to within the shift's
+// rounding. Past this (a bias may be -FLT_MAX), the two are done apart.
+inline constexpr float kLargestFusedShift = 4096;
 
 // Weights of type T are raised by this power of two; see fp8_softmax.cuh.
 template <class T>
@@ -109,7 +89,7 @@ struct OnlineSoftmax {
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
       const float maximum = choose(row, arch::rounded_product(scores.row_max(row), scale));
-      shift[row] = maximum == -kInfinity ? 0 : maximum;
+      shift[row] = shift_for(maximum);
       rescale[row] = arch::exp2((reference[row] - shift[row]) * kLog2E);
       reference[row] = maximum;
       stale_intercept[row] =
@@ -159,10 +139,6 @@ struct OnlineSoftmax {
   }
 
  private:
-  // One fused multiply-add both scales and shifts, but it cancels only to within the shift's
-  // rounding. A larger shift (a bias may be -FLT_MAX) is subtracted first.
-  static constexpr float kLargestFusedShift = 4096;
-
   template <class T>
   FOVEAL_DEVICE static float intercept_of(float shift) {
     return kLiftBits<T> == 0 ? shift * -kLog2E : arch::fma(shift, -kLog2E, kLiftBits<T>);

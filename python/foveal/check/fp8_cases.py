@@ -94,16 +94,14 @@ def weight_range() -> Iterator[Attention]:
 
 
 def shared_keys() -> Iterator[Attention]:
-    """With so many rows for each key, the portable kernels widen K and V beforehand.
-
-    Without an LSE, they also fold the scale into Q.
-    """
+    """With so many rows for each key, the portable kernels widen K and V beforehand."""
     shape: Options = {"queries": 130, "keys": 200, "heads": 16, "kv_heads": 1}
     kinds: dict[str, Options] = {
         "causal": {"causal": True, "value_dim": 48, "sinks": "float32"},
         "lengths": {"scales": (None, None, None), "kv_lens": [150]},
         "split": {"keys": 1100, "head_dim": 16},
         "state": {"state": True},
+        "no-lse": {"lse": False},
         "softcap": {"softcap": 4.0},
         "bias": {"mask": masks.additive("float32", masks.random("hk"))},
         "jumps-up": {"trend": lambda j: j // 70 * 12, "score_size": 24},
@@ -118,10 +116,7 @@ def shared_keys() -> Iterator[Attention]:
         sizes: Options = {"queries": 6000 // heads, "keys": 330, "heads": heads}
         kinds[f"blocks-{heads}-heads"] = sizes | {"blocks": Pattern(16, "bsr", uneven(0.4))}
     for kind, options in kinds.items():
-        case = Attention(f"shared-keys-{kind}", **shape | options)
-        yield case
-        if not case.state:
-            yield replace(case, name=f"{case.name}-no-lse", lse=False)
+        yield Attention(f"shared-keys-{kind}", **shape | options)
 
 
 def outputs() -> Iterator[Attention]:

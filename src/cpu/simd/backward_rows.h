@@ -11,6 +11,7 @@
 
 #include "core/backward_problem.h"
 #include "core/large_lse.h"
+#include "core/score_options.h"
 #include "cpu/kernels.h"
 #include "cpu/simd/elements.h"
 #include "cpu/simd/panel.h"
@@ -197,7 +198,7 @@ class BackwardKernel {
       with_count<kPanelVectors>((count + kLanes - 1) / kLanes, [&]<int kVectors>(Count<kVectors>) {
         multiply_panel<kVectors>(first, tile.size());
         for (int v = 0, place = first / kLanes; v < kVectors; ++v, ++place) {
-          if (problem_->attention.options.softcap > 0) cap_scores(place, tile.size());
+          if (changes_scores(problem_->attention.options)) find_logits(place, tile.size());
           mask_.apply(v, weights_, place);
           measures_[place].add(weights_, d_scores_, place, norms, tile.size());
         }
@@ -316,9 +317,10 @@ class BackwardKernel {
   }
 
   // Not inlined, so that a row is measured and weighed with the same bits.
-  [[gnu::noinline]] void cap_scores(int place, int keys) {
-    const float cap = problem_->attention.options.softcap;
-    for (int key = 0; key < keys; ++key) weights_[key][place] = capped(weights_[key][place], cap);
+  [[gnu::noinline]] void find_logits(int place, int keys) {
+    const ScoreOptions options = problem_->attention.options;
+    for (int key = 0; key < keys; ++key)
+      weights_[key][place] = to_logit(weights_[key][place], options);
   }
 
   // Turns one vector of rows' scores into P, and their d_out v^T into dS without the scale. What is
@@ -328,11 +330,11 @@ class BackwardKernel {
     const Floats lse = load(lse_ + first_row);
     const Floats reference = load(references_ + first_row);
     Floats delta = load(delta_ + first_row);
-    if (const float cap = problem_->attention.options.softcap; cap > 0) {
-      cap_scores(place, keys);
+    if (const ScoreOptions options = problem_->attention.options; changes_scores(options)) {
+      find_logits(place, keys);
       for (int key = 0; key < keys; ++key) {
-        const Floats tanh = weights_[key][place] / cap;
-        d_scores_[key][place] = (d_scores_[key][place] - delta) * (1 - tanh * tanh);
+        d_scores_[key][place] =
+            (d_scores_[key][place] - delta) * logit_derivative(weights_[key][place], options);
       }
       delta = Floats{};
     }

@@ -149,7 +149,7 @@ class FewRowsKernel {
     Floats score = sum_each(square) * key_scales * problem.options.scale;
 
     const int at = first - tile.first;
-    if (problem.options.softcap > 0) score = capped(score, problem.options.softcap);
+    if (changes_scores(problem.options)) score = to_logit(score, problem.options);
     if (rows_->has_mask()) score = biased(score, load(state.bias + at));
     const KeyRange seen = rows_->seen_by_any(row, 1).within(tile);
     store(state.scores + at,

@@ -9,6 +9,7 @@
 
 #include <cstdint>
 
+#include "core/score_options.h"
 #include "cpu/kernels.h"
 #include "cpu/simd/elements.h"
 #include "cpu/simd/panel.h"
@@ -149,12 +150,12 @@ class ManyRowsKernel {
     }
   }
 
-  // Applies the softcap, the mask and the window.
+  // Turns scores into logits, and applies the mask and the window.
   void adjust_scores(const Panel& panel, int count) {
-    const float cap = rows_->problem().options.softcap;
+    const ScoreOptions options = rows_->problem().options;
     for (int v = 0; v < panel.vectors; ++v) {
-      if (cap > 0) {
-        for (int key = 0; key < count; ++key) scores_[key][v] = capped(scores_[key][v], cap);
+      if (changes_scores(options)) {
+        for (int key = 0; key < count; ++key) scores_[key][v] = to_logit(scores_[key][v], options);
       }
       mask_.apply(v, scores_, v);
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/arithmetic.h"
+#include "core/score_options.h"
 #include "cpu/simd/vector.h"
 
 namespace foveal::cpu::FOVEAL_ISA {
@@ -50,18 +51,27 @@ FOVEAL_INLINE Exponential exponential(Floats x) {
 
 FOVEAL_INLINE Floats exp_of(Floats x) { return exponential(x).value(); }
 
+// Unless it does, scaled scores are logits already, and the next two functions do not apply.
+FOVEAL_INLINE bool changes_scores(const ScoreOptions& options) { return options.softcap > 0; }
+
 // cap * tanh(score / cap). It goes through e^x - 1, so that small scores keep their precision.
-FOVEAL_INLINE Floats capped(Floats score, float cap) {
+FOVEAL_INLINE Floats to_logit(Floats score, const ScoreOptions& options) {
   const Words sign = bits_as<Words>(score) & 0x80000000U;
   const auto size = bits_as<Floats>(bits_as<Words>(score) ^ sign);
-  const Exponential parts = exponential(size / cap * -2);
+  const Exponential parts = exponential(size / options.softcap * -2);
   const Floats shortfall = (1 - parts.power) - parts.power * parts.excess;
-  return bits_as<Floats>(bits_as<Words>(shortfall / (2 - shortfall) * cap) | sign);
+  return bits_as<Floats>(bits_as<Words>(shortfall / (2 - shortfall) * options.softcap) | sign);
 }
 
-// A bias of -inf hides the key even if its score is NaN.
-FOVEAL_INLINE Floats biased(Floats score, Floats bias) {
-  return bias == -kInfinity ? bias : score + bias;
+// By the score, from the result of `to_logit`.
+FOVEAL_INLINE Floats logit_derivative(Floats logit, const ScoreOptions& options) {
+  const Floats tanh = logit / options.softcap;
+  return 1 - tanh * tanh;
+}
+
+// A bias of -inf hides the key even if its logit is NaN.
+FOVEAL_INLINE Floats biased(Floats logit, Floats bias) {
+  return bias == -kInfinity ? bias : logit + bias;
 }
 
 FOVEAL_INLINE Floats hidden_outside(Floats score, Ints key, Ints first_key, Ints end_key) {

@@ -45,12 +45,6 @@ FOVEAL_DEVICE float maximum_of(const StateStack& stack, int state, const GridRow
   return value == kInfinity ? -kInfinity : value;
 }
 
-FOVEAL_DEVICE float weight_of(const StateStack& stack, int state, const GridRow& row,
-                              float reference) {
-  const float maximum = maximum_of(stack, state, row);
-  return maximum == -kInfinity ? 0 : arch::exp2((maximum - reference) * kLog2E);
-}
-
 FOVEAL_DEVICE tile::RowResult merge_statistics(const MergeParams& params, const GridRow& row) {
   float maximum = -kInfinity;
   for (int i = 0; i < params.stack_count; ++i) {
@@ -65,7 +59,7 @@ FOVEAL_DEVICE tile::RowResult merge_statistics(const MergeParams& params, const 
   for (int i = 0; i < params.stack_count; ++i) {
     const StateStack& stack = params.stacks[i];
     for (int state = tile::lane_index(); state < stack.count; state += tile::kWarpThreads) {
-      const float weight = weight_of(stack, state, row, maximum);
+      const float weight = tile::weight_of(maximum_of(stack, state, row), maximum);
       const float own_sum =
           stack.row_sum.data == nullptr
               ? 1
@@ -82,7 +76,8 @@ template <int Columns, class T>
 FOVEAL_DEVICE void add_stack(float (&total)[Columns], const T* first, const StateStack& stack,
                              const GridRow& row, float reference) {
   for (int base = 0; base < stack.count; base += tile::kWarpThreads) {
-    const float own_weight = weight_of(stack, base + tile::lane_index(), row, reference);
+    const float own_weight =
+        tile::weight_of(maximum_of(stack, base + tile::lane_index(), row), reference);
     const int states = std::min(stack.count - base, int{tile::kWarpThreads});
 #pragma unroll 8
     for (int state = 0; state < states; ++state) {

@@ -15,6 +15,7 @@
 #include "kernels/common/score_scale.cuh"
 #include "tile/elements.cuh"
 #include "tile/fragments.cuh"
+#include "tile/logits.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::backward::sm80 {
@@ -48,6 +49,15 @@ class Pairs {
   // `index` is that of a value of a HalfStep.
   [[nodiscard]] FOVEAL_DEVICE bool visible(int index) const {
     return (visible_[index / 2 % 2] >> column_of(index) & 1) != 0;
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE tile::ScorePlace place(const Item& item, int row, int column) const {
+    const int owned = nearest_token(item, row);
+    const int streamed =
+        candidate_.step * kStepRows + first_column_ - tile::fragment_column() + column;
+    const Tokens& queries = OwnsKeys ? item.streamed : item.owned;
+    return {queries.batch, queries.first + (OwnsKeys ? streamed : owned),
+            candidate_.query_head(item), OwnsKeys ? owned : streamed};
   }
 
   FOVEAL_DEVICE void add_bias(HalfStep& logits, const ElementMask& bias, const Item& item) const {
@@ -88,21 +98,14 @@ FOVEAL_DEVICE float rounded(float value) {
 template <class T, bool OwnsKeys>
 FOVEAL_DEVICE void find_logits(HalfStep& scores, HalfStep& slopes, const Pairs<OwnsKeys>& pairs,
                                const Params& params, const Item& item) {
-  const float outer = params.scale.outer;
-  slopes.update([](float /*slope*/) { return 1.0F; });
-  if (params.scale.capped()) {
-#pragma unroll
-    for (int i = 0; i < HalfStep::kValues; ++i) {
-      const float capped = arch::tanh(scores.values[i] * params.scale.inner);
-      slopes.values[i] = arch::fma(-capped, capped, 1);
-      scores.values[i] = capped;
+  const auto place = [&](int row, int column) { return pairs.place(item, row, column); };
+  tile::differentiate_logits(scores, slopes, params.scale, place, [&](float factor) {
+    if (params.rounds_scores) {
+      scores.update([&](float score) { return coarse_score<T>(score, params.coarse_scale); });
+    } else {
+      scores.update([&](float score) { return arch::rounded_product(score, factor); });
     }
-  }
-  if (params.rounds_scores) {
-    scores.update([&](float score) { return coarse_score<T>(score, params.coarse_scale); });
-  } else {
-    scores.update([&](float score) { return arch::rounded_product(score, outer); });
-  }
+  });
   const ElementMask& mask = params.problem.mask;
   if (mask.data != nullptr && mask.dtype != DType::boolean) pairs.add_bias(scores, mask, item);
 }

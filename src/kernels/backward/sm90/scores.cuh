@@ -13,6 +13,7 @@
 #include "kernels/common/row_terms.h"
 #include "tile/fragments.cuh"
 #include "tile/logit_scale.h"
+#include "tile/logits.cuh"
 #include "tile/products.cuh"
 #include "tile/warp.cuh"
 
@@ -55,8 +56,8 @@ struct Weights {
     delta.each_score([&](int i, float term) { d_weights[i] -= term; });
     if (scale.capped()) [[unlikely]] {
       Terms(lse2_of).each_score([&](int i, float term) {
-        scores[i] = arch::tanh(scores[i] * scale.inner);
-        d_weights[i] *= arch::fma(scores[i], -scores[i], 1);
+        scores[i] = tile::Softcap{scale.inner}(scores[i]);
+        d_weights[i] *= tile::Softcap::derivative(scores[i]);
         exponentiate(i, term);
       });
     }

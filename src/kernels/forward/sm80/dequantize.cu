@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <type_traits>
 
 #include "arch/launch.cuh"
 #include "arch/runtime.h"
@@ -82,7 +81,6 @@ FOVEAL_DEVICE void dequantize_run(const DequantizeParams& params, const Side& si
     tile::dequantize<T, 0x3210>(bits[i].elements[0], wide.words[0], wide.words[1]);
     tile::dequantize<T, 0x3210>(bits[i].elements[1], wide.words[2], wide.words[3]);
     tile::convert<Half, Wide>(wide.words);
-    if constexpr (std::is_same_v<Wide, Half>) tile::scale_halves(wide.words, kDequantizedKeyGain);
     if (token_of(i) < params.tokens)
       arch::store_global(static_cast<Wide*>(side.target.data) + offset_in(side.target, i), wide);
   }

@@ -10,9 +10,9 @@ namespace foveal::gpu::forward::sm80 {
 bool dequantizes_first(const AttentionProblem& problem);
 
 // Queues a kernel that writes K and V to scratch memory, and returns the problem with those. K is
-// fp16, times kDequantizedKeyGain, and V bf16, both exactly. Each head's tokens are adjacent, and
-// padded with zeros to the instance's width. With `inputs_ready`, it runs beside the previous
-// kernel, which must have waited for the inputs.
+// fp16 and V bf16, both exactly. Each head's tokens are adjacent, and padded with zeros to the
+// instance's width. With `inputs_ready`, it runs beside the previous kernel, which must have waited
+// for the inputs.
 AttentionProblem with_dequantized_keys(AttentionProblem problem, bool inputs_ready,
                                        const Context& context);
 

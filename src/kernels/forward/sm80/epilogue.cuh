@@ -16,7 +16,6 @@
 #include "kernels/forward/sm80/queries.cuh"
 #include "kernels/forward/sm80/storage.cuh"
 #include "kernels/forward/sm80/warp_state.cuh"
-#include "tile/dequantize.cuh"
 #include "tile/elements.cuh"
 #include "tile/fragments.cuh"
 #include "tile/row_chunks.cuh"
@@ -61,10 +60,10 @@ class Epilogue {
     float value_scale = 1;
     if (S::kScaled && work_.live_tokens > 0) {
       value_scale = params_.pages.scales_vary
-                        ? tile::inverse_of(state.value_gain)
+                        ? state.value_gain.inverse()
                         : problem_.v_scale.at(work_.sequence_idx, 0, work_.kv_head);
     }
-    if constexpr (S::kWeighsLate) {
+    if constexpr (S::kDequantized) {
       constexpr float kRaise = 1 << kHeadroomBits;
       value_scale *= kRaise;
 #pragma unroll

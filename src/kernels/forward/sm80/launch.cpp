@@ -77,15 +77,6 @@ void find_key_strides(Params& params) {
   params.key_stride_bytes = {stride_of(params.problem.k), stride_of(params.problem.v)};
 }
 
-// Q holds the scale unless `adjusts_all`. Its rounding would show in an LSE, and the scores must
-// stay finite when the scale is divided out again.
-void choose_folding(Params& params) {
-  constexpr float kLeastScale = 0x1p-40F;
-  if (params.problem.outputs.lse.data != nullptr || params.scale.outer < kLeastScale)
-    params.adjusts_all = true;
-  if (!params.adjusts_all) params.folded_row_scale = 1 / params.scale.outer_log2;
-}
-
 // `params` has the problem, with aligned inputs, and what its walk needs but for a mask's summary.
 void run(Params params, Splitting splitting, const Call& call) {
   const Context& context = call.context;
@@ -94,8 +85,7 @@ void run(Params params, Splitting splitting, const Call& call) {
   const Packing packing = params.coarse.output != nullptr ? Packing::kNever : Packing::kIfCheaper;
   params.plan = make_plan(problem, params.walk, splitting, packing, call.target);
   params.group_heads = Divisor(problem.heads / problem.kv_heads);
-  const bool dequantized = params.walk != Walk::kPages && dequantizes_first(problem);
-  if (dequantized)
+  if (params.walk != Walk::kPages && dequantizes_first(problem))
     params.problem = with_dequantized_keys(problem, params.walk == Walk::kLists, context);
   find_key_strides(params);
   params.scale = tile::LogitScale::of(problem.options);
@@ -107,7 +97,6 @@ void run(Params params, Splitting splitting, const Call& call) {
                        params.mask.bias.data != nullptr || params.pages.scales_vary;
   // A merge takes any reference for the maximum, unless its own result is a state.
   params.always_exact = !problem.outputs.normalized() || params.pages.scales_vary;
-  if (dequantized) choose_folding(params);
 
   const int splits = params.plan.splits.value();
   trace::RouteScope::note_plan(

@@ -99,17 +99,12 @@ struct Params {
   piece_lists::PieceLists lists{};
   Tiling raster{};  // of a video's queries; its volume is 0 unless they are in raster order
   CoarseTerm coarse{};
-  float folded_row_scale = 0;  // of a row whose scores are logits in base 2; see queries.cuh
   audit::Sequences audited{};
 };
 
 // Defined in kernel.cuh, and compiled once for each entry of kWidths and element size.
 template <int WidthsIdx, bool Fp8>
 void launch_instance(const Params& params, void* stream);
-
-// Dequantized keys are this much smaller than the stored ones, which is exact. Scaled queries are
-// then as much larger, and clear of fp16's subnormal numbers.
-inline constexpr float kDequantizedKeyGain = 0x1p-8F;
 
 // For FP8 inputs after `with_dequantized_keys`.
 template <int WidthsIdx>

@@ -43,7 +43,7 @@ struct KeptPlaces {
   }
 };
 
-// Adds Q K^T to `scores`. Calls `meanwhile` a quarter of the way through.
+// Calls `meanwhile` a quarter of the way through.
 template <class S, class Action>
 FOVEAL_DEVICE void score(typename S::Scores& scores, S& shared, const KeptPlaces<S>& kept, int warp,
                          const Action& meanwhile) {
@@ -51,6 +51,8 @@ FOVEAL_DEVICE void score(typename S::Scores& scores, S& shared, const KeptPlaces
   const auto q_place =
       S::kDequantized ? TilePlace<S::kWarpRows>(kept.rows) : row_place<S::kWarpRows>(lane);
   const auto k_place = S::kDequantized ? kept.keys : key_place<S>(lane);
+#pragma unroll
+  for (int band = 0; band < S::kBands; ++band) scores[band] = {};
 #pragma unroll
   for (int step = 0; step < S::kHeadDim / 16; ++step) {
     if (step == S::kHeadDim / 64) meanwhile();

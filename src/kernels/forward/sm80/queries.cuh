@@ -27,7 +27,7 @@ FOVEAL_DEVICE int seeing_token(const Params& params, const Work& work, int row) 
   return std::min(row / params.plan.packed_heads, work.live_tokens - 1);
 }
 
-// The warp's row that has this lane's number.
+// A row of the warp, by default the one that has this lane's number.
 template <class S>
 struct LaneRow {
   int row;  // in the item
@@ -36,13 +36,14 @@ struct LaneRow {
   bool exists;
   bool live;
 
-  FOVEAL_DEVICE LaneRow(const Params& params, const Work& work, int warp)
-      : row(warp * S::kWarpRows + tile::lane_index() % S::kWarpRows),
+  FOVEAL_DEVICE LaneRow(const Params& params, const Work& work, int warp,
+                        int lane = tile::lane_index())
+      : row(warp * S::kWarpRows + lane % S::kWarpRows),
         head(work.first_head + row % params.plan.packed_heads) {
     const int index = row / params.plan.packed_heads;
     const int slot = work.first_slot + index;
     token = params.raster.volume > 0 ? work.box.token(slot) : work.box.first_token + slot;
-    exists = index < work.tokens && tile::lane_index() < S::kWarpRows;
+    exists = index < work.tokens && lane < S::kWarpRows;
     live = exists && index < work.live_tokens;
   }
 
@@ -73,32 +74,20 @@ FOVEAL_DEVICE const void* find_mask_row(const Params& params, const Work& work,
          bias.strides.offset(work.q_batch, slot, own.head) * size_of(bias.dtype);
 }
 
-// Of a row that holds its elements as T.
-template <class T, class Tile>
-FOVEAL_DEVICE float largest_in(Tile& queries, int row) {
-  constexpr int kChunks = Tile::kPanels * tile::kPanelChunks * sizeof(T) / 2;
-  constexpr int kWordElements = 4 / sizeof(T);
-  float largest = 0;
-#pragma unroll 2
-  for (int chunk = 0; chunk < kChunks; ++chunk) {
-    const arch::Bytes16 bits = *queries.chunk(row, chunk);
-#pragma unroll
-    for (int i = 0; i < 4 * kWordElements; ++i) {
-      const std::uint32_t own =
-          bits.words[i / kWordElements] >> 8 * sizeof(T) * (i % kWordElements);
-      largest =
-          arch::max(largest, arch::abs(arch::to_float(T{static_cast<decltype(T::bits)>(own)})));
-    }
-  }
-  return largest;
-}
-
 // From bf16 to fp16, in place. Returns the gain, with which that is exact down to 2^-31 of the
 // row's largest element.
 template <class Tile>
 FOVEAL_DEVICE float narrow_exponents(Tile& queries, int row) {
   constexpr int kChunks = Tile::kPanels * tile::kPanelChunks;
-  const float gain = tile::gain_for(largest_in<BFloat16>(queries, row));
+  float largest = 0;
+#pragma unroll 2
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+    const arch::Bytes16 bits = *queries.chunk(row, chunk);
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      largest = arch::max(largest, arch::abs(tile::unpack<BFloat16>(bits.words[i / 2], i % 2)));
+  }
+  const float gain = tile::gain_for(largest);
 #pragma unroll 2
   for (int chunk = 0; chunk < kChunks; ++chunk) {
     arch::Bytes16 bits = *queries.chunk(row, chunk);
@@ -112,18 +101,9 @@ FOVEAL_DEVICE float narrow_exponents(Tile& queries, int row) {
   return gain;
 }
 
+// From T to fp16, in place and in order.
 template <class T, class Tile>
-FOVEAL_DEVICE bool fits_fp16(Tile& queries, int row, float factor) {
-  constexpr float kLargestHalf = 65504;
-  if (T::kLargest * arch::abs(factor) <= kLargestHalf) return true;
-  return largest_in<T>(queries, row) * arch::abs(factor) <= kLargestHalf;
-}
-
-// From T to fp16, in place and in order. It multiplies by `factor` if that fits, and says whether
-// it did.
-template <class T, class Tile>
-FOVEAL_DEVICE bool dequantize_row(Tile& queries, int row, float factor) {
-  const bool fits = fits_fp16<T>(queries, row, factor);
+FOVEAL_DEVICE void dequantize_row(Tile& queries, int row) {
 #pragma unroll 2
   for (int step = Tile::kPanels * tile::kPanelChunks / 2 - 1; step >= 0; --step) {
     const arch::Bytes16 bits = *queries.chunk(row, step);
@@ -132,11 +112,9 @@ FOVEAL_DEVICE bool dequantize_row(Tile& queries, int row, float factor) {
       arch::Bytes16 wide;
       tile::dequantize<T, 0x3210>(bits.words[2 * half], wide.words[0], wide.words[1]);
       tile::dequantize<T, 0x3210>(bits.words[2 * half + 1], wide.words[2], wide.words[3]);
-      tile::scale_halves(wide.words, fits ? factor : 1);
       *queries.chunk(row, 2 * step + half) = wide;
     }
   }
-  return fits;
 }
 
 // Into fp16 in the order of products.cuh, for keys that the loop dequantizes.
@@ -178,13 +156,8 @@ FOVEAL_DEVICE void match_fp8_keys(const Params& params, S& shared, const LaneRow
   float scale = problem.q_scale.at(work.sequence_idx, 0, own.head);
   if (!params.pages.scales_vary) scale *= problem.k_scale.at(work.sequence_idx, 0, work.kv_head);
   if constexpr (S::kDequantized) {
-    // fp16 has seven bits more than FP8, so Q can hold the scale, which saves the loop a step.
-    scale /= kDequantizedKeyGain;
-    const bool folds = !params.adjusts_all && !params.always_exact;
-    const float factor = folds ? scale * params.scale.outer_log2 : 1;
-    const bool fits = problem.q.dtype == E4M3::kDType ? dequantize_row<E4M3>(queries, row, factor)
-                                                      : dequantize_row<E5M2>(queries, row, factor);
-    if (folds && fits) scale = params.folded_row_scale;
+    problem.q.dtype == E4M3::kDType ? dequantize_row<E4M3>(queries, row)
+                                    : dequantize_row<E5M2>(queries, row);
   } else {
     if (problem.q.dtype == DType::bfloat16)
       scale *= tile::inverse_of(narrow_exponents(queries, row));

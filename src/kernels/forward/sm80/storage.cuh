@@ -84,7 +84,6 @@ struct Storage {
   static constexpr bool kScaled = kFp8 || kDequantized;     // the inputs have scales
   using Operand = std::conditional_t<kFp8, Half, Element>;  // of Q K^T
   using Weight = std::conditional_t<kDequantized, BFloat16, Operand>;  // and of P V
-  static constexpr bool kWeighsLate = kDequantized;                    // see warp_state.cuh
   static constexpr int kHeadDim = kWidths[WidthsIdx].head;
   static constexpr int kValueDim = kWidths[WidthsIdx].value;
   static constexpr int kWarpRows = kWidths[WidthsIdx].warp_rows();
@@ -103,7 +102,6 @@ struct Storage {
   const void* mask_rows[kMostWarps * kWarpRows];  // each row's bits or biases
   float row_scales[kMostWarps * kWarpRows];       // with FP8, what makes each row's scores real
   float row_references[kMostWarps * kWarpRows];   // with dequantized keys; see warp_state.cuh
-  float row_starts[kMostWarps * kWarpRows];       // likewise
 
   static constexpr int bytes(int warps) { return sizeof(Storage) + warps * sizeof(QTile); }
 

@@ -2,15 +2,11 @@
 //
 // Weights are taken against an old maximum, so each tile must show that they stay in range before
 // it adds to the output. One way is to find them all, and look at their sum, but the warp then has
-// no product under way during the exponentials. Weights in bf16 have the range for another: they
-// are all lowered by some bits, so that the signs of their exponents tell, and are found late,
-// among the instructions of the second product.
-//
-// With dequantized keys, Q usually holds the scale (queries.cuh). The first product then starts
-// from minus the reference, and its results are those exponents as they stand.
+// no product under way during the exponentials. With dequantized keys, weights are bf16, which has
+// the range for another: they are all lowered by some bits, so that the signs of their exponents
+// tell, and are found late, among the instructions of the second product.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 
 #include "arch/sm80/math.cuh"
@@ -20,11 +16,15 @@
 #include "core/views.h"
 #include "kernels/forward/sm80/params.h"
 #include "kernels/forward/sm80/products.cuh"
+#include "kernels/forward/sm80/queries.cuh"
 #include "kernels/forward/sm80/storage.cuh"
 #include "kernels/forward/sm80/visibility.cuh"
 #include "kernels/masks/piece_lists.h"
-#include "tile/dequantize.cuh"
+#include "tile/elements.cuh"
 #include "tile/fragments.cuh"
+#include "tile/key_scales.cuh"
+#include "tile/logits.cuh"
+#include "tile/row_result.cuh"
 #include "tile/softmax.cuh"
 #include "tile/warp.cuh"
 
@@ -53,6 +53,10 @@ struct KeyScales {
   [[nodiscard]] FOVEAL_DEVICE float at(int group, int side) const {
     return arch::shuffle(halves[group / 4], group % 4 * 8 + tile::fragment_column() + side);
   }
+
+  [[nodiscard]] FOVEAL_DEVICE tile::Vector<float, 4> of_step(int step) const {
+    return {{at(2 * step, 0), at(2 * step, 1), at(2 * step + 1, 0), at(2 * step + 1, 1)}};
+  }
 };
 
 template <class S>
@@ -66,13 +70,13 @@ class WarpState {
 
   typename S::Output output{};
   tile::OnlineSoftmax softmax[S::kBands]{};
-  float value_gain = tile::gain_for(0);  // on the output, if the values' scales vary
+  tile::ValueGain value_gain;  // if the values' scales vary
 
   FOVEAL_DEVICE WarpState(const Params& params, S& shared, int warp)
       : params_(params), shared_(shared), warp_(warp) {
 #pragma unroll
     for (int band = 0; band < S::kBands; ++band) softmax[band].reset();
-    if constexpr (S::kDequantized) store_references(false);
+    if constexpr (S::kDequantized) store_references();
   }
 
   // The loop for dequantized keys has no registers for the references, so they wait in shared
@@ -91,29 +95,33 @@ class WarpState {
   template <class Action>
   FOVEAL_DEVICE bool weigh(Weighed& weighed, const Note& note, int flags, const Action& meanwhile) {
     typename S::Scores& scores = weighed.scores;
-    start(scores);
     score(scores, shared_, places_, warp_, meanwhile);
-    if constexpr (S::kDequantized) flags = note.flags;  // so that they hold no register until now
+    if constexpr (S::kDequantized) {
+      flags = note.flags;  // so that they hold no register until now
+      recall_references();
+    }
     const bool exact = exact_;
     float slopes[kRows];
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      slopes[i] = params_.scale.outer_log2 * (S::kFp8 ? row_scale(i) : 1);
+      slopes[i] = params_.scale.outer_log2 * (S::kScaled ? row_scale(i) : 1);
       // Found anew, so that it holds no register during the products.
       softmax[i / 2].stale_intercept[i % 2] = softmax[i / 2].reference[i % 2] * -kLog2E;
     }
     if ((flags & Note::kHides) != 0 || params_.adjusts_all || exact) [[unlikely]] {
       float scale = adjust(scores, note, flags);
-      if constexpr (S::kDequantized) recall_references();
+      if constexpr (S::kDequantized) {
+        arch::sync_warp();  // or the compiler keeps the first copies through `adjust`
+        recall_references();
+      }
       if (exact) scale = move_references(scores, scale);
 #pragma unroll
       for (int i = 0; i < kRows; ++i) slopes[i] = scale * kLog2E;
-      if constexpr (S::kDequantized) find_exponents(scores, slopes, exact || params_.adjusts_all);
     }
     float sums[kRows];
     bool in_range;
-    if constexpr (S::kWeighsLate) {
-      in_range = are_negative(scores);
+    if constexpr (S::kDequantized) {
+      in_range = find_exponents(scores, slopes);
 #pragma unroll
       for (int step = 0; step < kEarlySteps; ++step) weigh_step(weighed, step, step == 0, sums);
     } else {
@@ -122,10 +130,6 @@ class WarpState {
     }
     if (arch::any_lane(!exact && !in_range)) [[unlikely]] {
       exact_ = true;
-      if constexpr (S::kDequantized) {
-        recall_references();
-        store_references(false);
-      }
       return false;
     }
     add_sums(sums);
@@ -138,19 +142,16 @@ class WarpState {
   FOVEAL_DEVICE void add(Weighed& weighed) {
     float sums[kRows];
     add_values(output, weighed.weights, shared_, places_, [&](int step) {
-      if (S::kWeighsLate && step >= kEarlySteps)
+      if (S::kDequantized && step >= kEarlySteps)
         weigh_step(weighed, step, step == kEarlySteps, sums);
     });
-    if constexpr (S::kWeighsLate) add_sums(sums);
+    if constexpr (S::kDequantized) add_sums(sums);
   }
 
  private:
   static constexpr int kRows = S::kThreadRows;
   // Of 16 keys, with late weights: the second product needs some to start on.
   static constexpr int kEarlySteps = 1;
-  // One fused multiply-add both scales and shifts, but it cancels only to within the shift's
-  // rounding.
-  static constexpr float kLargestFusedShift = 4096;
 
   FOVEAL_DEVICE float row_scale(int i) const {
     return shared_.row_scales[warp_ * S::kWarpRows + tile::fragment_row(i)];
@@ -160,18 +161,11 @@ class WarpState {
     return shared_.row_references[warp_ * S::kWarpRows + tile::fragment_row(i)];
   }
 
-  FOVEAL_DEVICE float& stored_start(int i) const {
-    return shared_.row_starts[warp_ * S::kWarpRows + tile::fragment_row(i)];
-  }
-
-  // The next product starts from them if `starts`, and else from zero.
-  FOVEAL_DEVICE void store_references(bool starts) const {
+  FOVEAL_DEVICE void store_references() const {
     arch::sync_warp();
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      if (tile::fragment_column() != 0) continue;
-      stored_reference(i) = softmax[i / 2].reference[i % 2];
-      stored_start(i) = starts ? late_intercept(i) : 0;
+      if (tile::fragment_column() == 0) stored_reference(i) = softmax[i / 2].reference[i % 2];
     }
     arch::sync_warp();
   }
@@ -195,40 +189,19 @@ class WarpState {
     for (int i = 0; i < kRows; ++i) softmax[i / 2].partial_sum[i % 2] += sums[i];
   }
 
-  FOVEAL_DEVICE void start(typename S::Scores& scores) const {
-#pragma unroll
-    for (int place = 0; place < 2 * kRows; ++place) {
-      const int i = place / 2;
-      // Read for each side, or every instruction would get a copy of its own.
-      const float start = S::kDequantized ? static_cast<volatile float&>(stored_start(i)) : 0;
-#pragma unroll
-      for (int group = 0; group < kTileKeys / 8; ++group)
-        scores[i / 2].at(i % 2, group, place % 2) = start;
-    }
-  }
-
-  [[nodiscard]] FOVEAL_DEVICE float late_intercept(int i) const {
-    return softmax[i / 2].stale_intercept[i % 2] - kHeadroomBits;
-  }
-
-  FOVEAL_DEVICE void find_exponents(typename S::Scores& scores, const float (&slopes)[kRows],
-                                    bool started_from_zero) const {
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      const float intercept = started_from_zero ? late_intercept(i) : 0;
-      scores[i / 2].update_row(i % 2,
-                               [&](float score) { return arch::fma(score, slopes[i], intercept); });
-    }
-  }
-
-  FOVEAL_DEVICE static bool are_negative(const typename S::Scores& exponents) {
+  // Turns the scores into exponents, and returns whether all of this thread's are negative.
+  FOVEAL_DEVICE bool find_exponents(typename S::Scores& scores,
+                                    const float (&slopes)[kRows]) const {
     std::uint32_t signs[kRows];
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
+      const float intercept = softmax[i / 2].stale_intercept[i % 2] - kHeadroomBits;
+      scores[i / 2].update_row(i % 2,
+                               [&](float score) { return arch::fma(score, slopes[i], intercept); });
       signs[i] = ~0U;
 #pragma unroll
       for (int own = 0; own < kTileKeys / tile::kRowLanes; ++own)
-        signs[i] &= arch::float_bits(exponents[i / 2].at(i % 2, own / 2, own % 2));
+        signs[i] &= arch::float_bits(scores[i / 2].at(i % 2, own / 2, own % 2));
       signs[0] &= signs[i];
     }
     return signs[0] >> 31 != 0;
@@ -243,11 +216,19 @@ class WarpState {
         scores[band].scale_rows({row_scale(2 * band), row_scale(2 * band + 1)});
     }
     if (params_.adjusts_all) {
-      if (S::kFp8 && params_.pages.scales_vary) scale_keys(scores, note);
+      if (S::kFp8 && params_.pages.scales_vary) {
+        tile::scale_keys<S::kBands>(
+            scores, KeyScales(params_.problem.k_scale, params_.pages.batch, shared_.work, note));
+      }
 #pragma unroll
       for (int band = 0; band < S::kBands; ++band) {
-        scale = tile::prepare_scores(scores[band], params_.scale, params_.scale.capped(),
-                                     params_.mask.bias.data != nullptr);
+        const auto place = [&](int row, int column) -> tile::ScorePlace {
+          const LaneRow<S> own(params_, shared_.work, warp_, tile::fragment_row(2 * band + row));
+          return {shared_.work.q_batch, own.token, own.head,
+                  note.first_keys[column / kPieceKeys] + column % kPieceKeys};
+        };
+        scale = tile::to_logits(scores[band], params_.scale, params_.scale.capped(),
+                                params_.mask.bias.data != nullptr, place);
       }
     }
     if ((flags & Note::kHides) != 0) hide_keys(scores, params_, shared_, note, warp_);
@@ -285,19 +266,17 @@ class WarpState {
       tile::OnlineSoftmax& band = softmax[i / 2];
       const float old = band.reference[i % 2];
       const float top = arch::max(old, arch::rounded_product(scores[i / 2].row_max(i % 2), scale));
-      shifts[i] = top == -kInfinity ? 0 : top;
+      shifts[i] = tile::shift_for(top);
       factors[i] = arch::exp2((old - shifts[i]) * kLog2E);
       band.reference[i % 2] = top;
       band.partial_sum[i % 2] *= factors[i];
       band.stale_intercept[i % 2] = shifts[i] * -kLog2E;
       moved = moved || (top != old && old != -kInfinity);
-      huge = huge || arch::abs(shifts[i]) > kLargestFusedShift;
-      unfit = unfit || arch::abs(top) > kLargestFusedShift;
-      if (S::kDequantized && !params_.adjusts_all && row_scale(i) != params_.folded_row_scale)
-        unfit = true;
+      huge = huge || arch::abs(shifts[i]) > tile::kLargestFusedShift;
+      unfit = unfit || arch::abs(top) > tile::kLargestFusedShift;
     }
+    if constexpr (S::kDequantized) store_references();
     exact_ = params_.always_exact || arch::any_lane(unfit);
-    if constexpr (S::kDequantized) store_references(!exact_ && !params_.adjusts_all);
     if (arch::any_lane(moved)) {
 #pragma unroll
       for (int i = 0; i < kRows; i += 2) output[i / 2].scale_rows({factors[i], factors[i + 1]});
@@ -312,26 +291,9 @@ class WarpState {
     return 1;
   }
 
-  FOVEAL_DEVICE void scale_keys(typename S::Scores& scores, const Note& note) const {
-    const KeyScales scales(params_.problem.k_scale, params_.pages.batch, shared_.work, note);
-#pragma unroll
-    for (int step = 0; step < kTileKeys / 16; ++step) {
-      const float factors[] = {scales.at(2 * step, 0), scales.at(2 * step, 1),
-                               scales.at(2 * step + 1, 0), scales.at(2 * step + 1, 1)};
-#pragma unroll
-      for (int band = 0; band < S::kBands; ++band) scores[band].scale_columns(step, factors);
-    }
-  }
-
-  // The values' scales go into the weights, with a gain that keeps those in fp16's range.
   FOVEAL_DEVICE void scale_values(typename S::Weights& weights, const Note& note) {
     KeyScales scales(params_.problem.v_scale, params_.pages.batch, shared_.work, note);
-    const float largest = tile::max_over_lanes<tile::kWarpThreads>(
-        arch::max(arch::abs(scales.halves[0]), arch::abs(scales.halves[1])));
-    const float old_gain = value_gain;
-    value_gain = std::min(old_gain, tile::gain_for(largest));
-    scales.halves[0] *= value_gain;
-    scales.halves[1] *= value_gain;
+    const float factor = value_gain.apply<tile::kWarpThreads>(scales.halves);
 #pragma unroll
     for (int group = 0; group < kTileKeys / 8; ++group) {
       const float factors[] = {scales.at(group, 0), scales.at(group, 1)};
@@ -342,8 +304,7 @@ class WarpState {
                  band.at(i % 2, group, 1) * factors[1]);
       }
     }
-    if (value_gain == old_gain) return;
-    const float factor = value_gain * tile::inverse_of(old_gain);
+    if (factor == 1) return;
 #pragma unroll
     for (int band = 0; band < S::kBands; ++band) output[band].scale_rows({factor, factor});
   }

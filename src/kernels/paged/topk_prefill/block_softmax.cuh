@@ -11,7 +11,10 @@
 #include "kernels/paged/topk_prefill/partials.h"
 #include "tile/elements.cuh"
 #include "tile/fragments.cuh"
+#include "tile/key_scales.cuh"
 #include "tile/logit_scale.h"
+#include "tile/logits.cuh"
+#include "tile/row_result.cuh"
 #include "tile/softmax.cuh"
 #include "tile/warp.cuh"
 
@@ -60,12 +63,10 @@ class BlockSoftmax {
   FOVEAL_DEVICE void weigh(Weights& weights, BlockScores& scores, const tile::LogitScale& scale,
                            const Hide& hide) {
     if (k_varies_) [[unlikely]] {
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        scores.scale_columns(step, k_scales_.of_step(step).elements);
-      }
+      tile::scale_keys(&scores, k_scales_);
     }
-    const float slope = prepare(scores, scale);
+    const float slope = tile::to_logits<tile::LogBase::kTwo>(
+        scores, scale.times(k_common_), scale.capped(), false, tile::NoPlace{});
     hide();
     exponents_ = find_exponents(scores, slope);
     if (v_varies_) [[unlikely]] {
@@ -84,9 +85,6 @@ class BlockSoftmax {
 
  private:
   static constexpr int kSteps = kListBlockKeys / 16;
-  // One fused multiply-add both scales and shifts, but it cancels only to within the shift's
-  // rounding. Past this, the scores are scaled first.
-  static constexpr float kLargestFusedShift = 4096;
 
   // A row's weights are 2^(score * slope - shift).
   struct Exponents {
@@ -94,27 +92,14 @@ class BlockSoftmax {
     float shift[tile::kThreadRows];
   };
 
-  // Applies the cap, and returns the positive factor that turns the scores into logits in base 2.
-  FOVEAL_DEVICE float prepare(BlockScores& scores, const tile::LogitScale& scale) const {
-    if (scale.capped()) {
-      scores.update(tile::Softcap{scale.inner * k_common_});
-      return scale.outer_log2;
-    }
-    if (scale.outer <= 0) [[unlikely]] {
-      scores.update([&](float score) { return arch::rounded_product(score, scale.outer); });
-      return kLog2E * k_common_;
-    }
-    return scale.outer_log2 * k_common_;
-  }
-
   FOVEAL_DEVICE static Exponents find_exponents(BlockScores& scores, float slope) {
     Exponents found{{slope, slope}, {}};
     bool huge[tile::kThreadRows];
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
       const float maximum = arch::rounded_product(scores.row_max(row), slope);
-      found.shift[row] = maximum == -kInfinity ? 0 : maximum;
-      huge[row] = arch::abs(found.shift[row]) > kLargestFusedShift;
+      found.shift[row] = tile::shift_for(maximum);
+      huge[row] = arch::abs(found.shift[row]) > tile::kLargestFusedShift;
     }
     if (arch::any_lane(huge[0] || huge[1])) [[unlikely]] {
       scores.scale_rows({huge[0] ? slope : 1, huge[1] ? slope : 1});

@@ -1,6 +1,5 @@
 // Joins each query row's partial results, in the order of its list. Four lanes take a row.
 #include <cstdint>
-#include <limits>
 
 #include "arch/launch.cuh"
 #include "arch/sm80/math.cuh"
@@ -54,7 +53,7 @@ class RowSum {
   }
 
   [[nodiscard]] FOVEAL_DEVICE tile::RowResult result() const {
-    return {.reference = level_ * kLn2, .sum = sum_};
+    return {.reference = total_.reference * kLn2, .sum = total_.sum};
   }
 
   // Columns 8 * index + fragment_column() and the next.
@@ -70,21 +69,20 @@ class RowSum {
   static constexpr int kBatch = Part::kChunks > 3 ? 2 : 4;  // results on their way, for each row
 
   FOVEAL_DEVICE void add(const Part (&parts)[kBatch]) {
-    float level = level_;
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) level = arch::max(level, parts[i].scale.level);
-    const float rescale = arch::exp2(level_ - level);
-    level_ = level;
-    sum_ *= rescale;
+    // Each part has been normalized, so its weights sum to 1.
+    const auto statistics_of = [&](int i) {
+      return i == 0 ? total_ : tile::Statistics{parts[i - 1].scale.level, 1};
+    };
+    float weights[1 + kBatch];
+    total_ = tile::join<tile::LogBase::kTwo, 1 + kBatch>(
+        statistics_of, [&](int i, float weight) { weights[i] = weight; });
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const float weight = arch::exp2(parts[i].scale.level - level);
-      const float factor = weight * parts[i].scale.factor;
-      sum_ += weight;
+      const float factor = weights[1 + i] * parts[i].scale.factor;
       if (parts[i].is_bfloat16()) [[unlikely]] {
-        add_values<BFloat16>(parts[i], -factor, i == 0 ? rescale : 1);
+        add_values<BFloat16>(parts[i], -factor, i == 0 ? weights[0] : 1);
       } else {
-        add_values<Half>(parts[i], factor, i == 0 ? rescale : 1);
+        add_values<Half>(parts[i], factor, i == 0 ? weights[0] : 1);
       }
     }
   }
@@ -99,8 +97,7 @@ class RowSum {
     }
   }
 
-  float level_ = std::numeric_limits<float>::lowest();
-  float sum_ = 0;
+  tile::Statistics total_;
   float values_[Part::kPairs][2] = {};
 };
 

@@ -17,6 +17,7 @@
 #include "kernels/forward/sm90/block_sparse/warp_rows.cuh"
 #include "tile/fp8_softmax.cuh"
 #include "tile/fragments.cuh"
+#include "tile/logits.cuh"
 #include "tile/long_sum.cuh"
 #include "tile/products.cuh"
 #include "tile/ring.cuh"
@@ -191,7 +192,8 @@ class Consumer {
 
   FOVEAL_DEVICE void weigh_exactly(Weights& weights, Scores& scores, Note note) {
     if constexpr (kFp8) scores.scale_rows(input_scales_);
-    const float scale = tile::prepare_scores(scores, params_.scale, params_.scale.capped(), false);
+    const float scale =
+        tile::to_logits(scores, params_.scale, params_.scale.capped(), false, tile::NoPlace{});
     hide(scores, note);
     float rescale[tile::kThreadRows];
     softmax_.weigh(weights, scores, scale, rescale);

@@ -18,6 +18,7 @@
 #include "kernels/forward/sm90/dense/warp_rows.cuh"
 #include "tile/fp8_softmax.cuh"
 #include "tile/fragments.cuh"
+#include "tile/logits.cuh"
 #include "tile/masks.cuh"
 #include "tile/products.cuh"
 #include "tile/ring.cuh"
@@ -277,7 +278,7 @@ class Consumer {
     }
     const bool biased = !Shared::kPlainScores && noted(TileNote::kMasked) &&
                         params_.mask_summary.bias.data != nullptr;
-    const float scale = tile::prepare_scores(scores_, params_.scale, capped(), biased);
+    const float scale = tile::to_logits(scores_, params_.scale, capped(), biased, tile::NoPlace{});
     if (biased) {
       rows().template add_bias<std::conditional_t<kFp8, float, T>>(scores_, note_.first_key);
     } else if (noted(TileNote::kEdge | TileNote::kMasked)) {

@@ -3,14 +3,13 @@
 
 #include <cstdint>
 
-#include "arch/sm80/math.cuh"
 #include "arch/sm80/thread.cuh"
-#include "core/arithmetic.h"
 #include "foveal/tensor.h"
 #include "kernels/paged/decode/sm80/params.h"
 #include "kernels/paged/decode/sm80/results.cuh"
 #include "kernels/paged/decode/sm80/storage.cuh"
 #include "tile/elements.cuh"
+#include "tile/row_result.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::paged::decode::sm80 {
@@ -25,20 +24,15 @@ FOVEAL_DEVICE void write_row(const Params& params, const Share& share, const War
   const int warp_row = row % tile::kWarpRows;
   const int first_channel = arch::thread_index() % kRowThreads * kQuadChannels;
 
-  Statistics parts[kWarps];
-  Statistics total{-kInfinity, 0};
-#pragma unroll
-  for (int slice = 0; slice < kWarps; ++slice) {
-    parts[slice] = slice < slices ? results[slice].statistics[warp_row] : Statistics{-kInfinity, 0};
-    total.maximum = arch::max(total.maximum, parts[slice].maximum);
-  }
   constexpr int kQuads = S::kHeadDim / (kRowThreads * kQuadChannels);
   float values[kQuads][kQuadChannels] = {};
-#pragma unroll
-  for (int slice = 0; slice < kWarps; ++slice) {
-    if (slice >= slices) break;
-    const float weight = arch::exp2(parts[slice].maximum - shift_for(total.maximum));
-    total.sum += weight * parts[slice].sum;
+  const auto statistics_of = [&](int slice) -> tile::Statistics {
+    if (slice >= slices) return {};
+    const Statistics stored = results[slice].statistics[warp_row];
+    return {stored.maximum, stored.sum};
+  };
+  const auto add = [&](int slice, float weight) {
+    if (slice >= slices) return;
 #pragma unroll
     for (int quad = 0; quad < kQuads; ++quad) {
       const auto part = tile::load_vector<kQuadChannels>(
@@ -46,7 +40,8 @@ FOVEAL_DEVICE void write_row(const Params& params, const Share& share, const War
 #pragma unroll
       for (int i = 0; i < kQuadChannels; ++i) values[quad][i] += weight * part.elements[i];
     }
-  }
+  };
+  const tile::Statistics total = tile::join<tile::LogBase::kTwo, kWarps>(statistics_of, add);
 
   const auto store = [&](void* data, DType dtype, std::int64_t offset) {
 #pragma unroll
@@ -57,7 +52,7 @@ FOVEAL_DEVICE void write_row(const Params& params, const Share& share, const War
   };
   if (share.item.splits > 1) {
     const std::int64_t partial_row = share.partial_row(params.plan, share.item.split, row);
-    if (first_channel == 0) params.partial_statistics[partial_row] = total;
+    if (first_channel == 0) params.partial_statistics[partial_row] = {total.reference, total.sum};
     store(params.partial_rows, DType::float32, partial_row * problem.head_dim);
     return;
   }

@@ -4,7 +4,6 @@
 #include <cstdint>
 
 #include "arch/launch.cuh"
-#include "arch/sm80/math.cuh"
 #include "arch/sm80/overlap.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
@@ -13,6 +12,7 @@
 #include "kernels/paged/decode/sm80/params.h"
 #include "kernels/paged/decode/sm80/results.cuh"
 #include "tile/elements.cuh"
+#include "tile/row_result.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::paged::decode::sm80 {
@@ -33,30 +33,25 @@ struct MergeParams {
 };
 
 struct Quad {
-  Statistics statistics{-kInfinity, 0};
+  tile::Statistics statistics;
   tile::Vector<float, kQuadChannels> values{};
 };
 
 template <int Count>
 FOVEAL_DEVICE Quad join(const Quad (&parts)[Count]) {
   Quad total;
+  total.statistics = tile::join<tile::LogBase::kTwo, Count>(
+      [&](int part) { return parts[part].statistics; },
+      [&](int part, float weight) {
 #pragma unroll
-  for (int part = 0; part < Count; ++part)
-    total.statistics.maximum = arch::max(total.statistics.maximum, parts[part].statistics.maximum);
-  const float shift = shift_for(total.statistics.maximum);
-#pragma unroll
-  for (int part = 0; part < Count; ++part) {
-    const float weight = arch::exp2(parts[part].statistics.maximum - shift);
-    total.statistics.sum += weight * parts[part].statistics.sum;
-#pragma unroll
-    for (int i = 0; i < kQuadChannels; ++i)
-      total.values.elements[i] += weight * parts[part].values.elements[i];
-  }
+        for (int i = 0; i < kQuadChannels; ++i)
+          total.values.elements[i] += weight * parts[part].values.elements[i];
+      });
   return total;
 }
 
 FOVEAL_DEVICE Quad from_lane(const Quad& own, int distance) {
-  Quad other{{arch::shuffle_xor(own.statistics.maximum, distance),
+  Quad other{{arch::shuffle_xor(own.statistics.reference, distance),
               arch::shuffle_xor(own.statistics.sum, distance)}};
 #pragma unroll
   for (int i = 0; i < kQuadChannels; ++i)
@@ -73,7 +68,10 @@ FOVEAL_DEVICE Quad join_splits(const MergeParams& params, const Statistics* stat
     Quad parts[kSplitsAtOnce + 1];
 #pragma unroll
     for (int i = 0; i < kSplitsAtOnce; ++i) {
-      if (i < count) parts[i] = {*statistics, tile::load_vector<kQuadChannels>(values)};
+      if (i < count) {
+        const Statistics stored = *statistics;
+        parts[i] = {{stored.maximum, stored.sum}, tile::load_vector<kQuadChannels>(values)};
+      }
       statistics += params.statistics_stride;
       values += params.values_stride;
     }

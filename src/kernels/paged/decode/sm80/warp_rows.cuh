@@ -13,17 +13,16 @@
 #include "kernels/paged/bits_below.cuh"
 #include "kernels/paged/decode/sm80/params.h"
 #include "kernels/paged/decode/sm80/products.cuh"
-#include "kernels/paged/decode/sm80/results.cuh"
 #include "kernels/paged/decode/sm80/storage.cuh"
 #include "tile/dequantize.cuh"
 #include "tile/elements.cuh"
 #include "tile/fragments.cuh"
+#include "tile/key_scales.cuh"
+#include "tile/logits.cuh"
+#include "tile/row_result.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::paged::decode::sm80 {
-
-using tile::gain_for;
-using tile::inverse_of;
 
 template <class S>
 class WarpRows {
@@ -45,15 +44,13 @@ class WarpRows {
     }
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
-      // Spare rows repeat the last, so they need no mask of their own.
-      const int tile_row = std::min(first_row_ + tile::fragment_row(row), share_.rows - 1);
-      const int token = tile_row / params_.plan.tile_heads;
+      const int token = tile_row(row) / params_.plan.tile_heads;
       keys_[row] = visible_keys(params_, share_.item.tile, token);
       token_bit_[row] = 1U << (token & 31);
       score_scale_[row] = scale;
       load_row(row, static_cast<const std::uint16_t*>(problem.q.data) +
-                        problem.q.strides.offset(0, share_.token(params_.plan, tile_row),
-                                                 share_.head(params_.plan, tile_row)));
+                        problem.q.strides.offset(0, share_.token(params_.plan, tile_row(row)),
+                                                 share_.head(params_.plan, tile_row(row))));
     }
     if (S::kFp8 && problem.q.dtype == BFloat16::kDType) convert_queries();
   }
@@ -68,7 +65,7 @@ class WarpRows {
 
   FOVEAL_DEVICE void store(WarpResult<S>& result) {
     if constexpr (S::kFp8) {
-      const float factor = params_.scales_vary ? inverse_of(value_gain_) : value_scale_;
+      const float factor = params_.scales_vary ? value_gain_.inverse() : value_scale_;
       // A head's scale may be NaN if none of its keys is seen.
       const auto own = [&](int row) { return maximum_[row] == -kInfinity ? 0 : factor; };
       out_.scale_rows({own(0), own(1)});
@@ -85,6 +82,11 @@ class WarpRows {
  private:
   using Scores = tile::Accumulator<S::kStepKeys>;
   static constexpr int kQuerySteps = Queries<S>::kSteps;
+
+  // Spare rows repeat the last, so they need no mask of their own.
+  [[nodiscard]] FOVEAL_DEVICE int tile_row(int row) const {
+    return std::min(first_row_ + tile::fragment_row(row), share_.rows - 1);
+  }
 
   FOVEAL_DEVICE void load_row(int row, const std::uint16_t* query) {
 #pragma unroll
@@ -115,11 +117,11 @@ class WarpRows {
         largest = arch::max(largest,
                             arch::max(arch::abs(element(group, 0)), arch::abs(element(group, 1))));
       }
-      const float gain = gain_for(tile::max_over_lanes<tile::kRowLanes>(largest));
+      const float gain = tile::gain_for(tile::max_over_lanes<tile::kRowLanes>(largest));
 #pragma unroll
       for (int group = 0; group < 2 * kQuerySteps; ++group)
         queries_.set(row, group, element(group, 0) * gain, element(group, 1) * gain);
-      score_scale_[row] *= inverse_of(gain);
+      score_scale_[row] *= tile::inverse_of(gain);
     }
   }
 
@@ -137,10 +139,9 @@ class WarpRows {
 
     Scores scores = score<S>(queries_, step.k);
     scores.scale_rows(score_scale_);
-    if (scales_vary) scale_keys(scores, own_scales(scales.k));
+    if (scales_vary) tile::scale_keys(&scores, own_scales(scales.k));
     if (masked || params_.scale.capped()) [[unlikely]] {
-      if (params_.scale.capped())
-        scores.update([&](float logit) { return arch::tanh(logit) * params_.scale.outer_log2; });
+      if (params_.scale.capped()) cap(scores, note);
       hide_keys(scores, visible);
     }
 
@@ -153,9 +154,23 @@ class WarpRows {
     add_values<S>(out_, weights, step.v);
   }
 
+  FOVEAL_DEVICE void cap(Scores& scores, StepNote note) const {
+    const auto place = [&](int row, int column) -> tile::ScorePlace {
+      return {0, share_.token(params_.plan, tile_row(row)),
+              share_.head(params_.plan, tile_row(row)), note.first_key + column};
+    };
+    auto rest = params_.scale;
+    rest.inner = 1;  // it went into `score_scale_`
+    tile::to_logits<tile::LogBase::kTwo>(scores, rest, true, true, place);
+  }
+
   // One for each of this lane's columns of the scores.
   struct KeyScales {
     float values[S::kStepKeys / 4];
+
+    [[nodiscard]] FOVEAL_DEVICE tile::Vector<float, 4> of_step(int step) const {
+      return {{values[4 * step], values[4 * step + 1], values[4 * step + 2], values[4 * step + 3]}};
+    }
   };
 
   FOVEAL_DEVICE static KeyScales own_scales(const float* scales) {
@@ -169,27 +184,12 @@ class WarpRows {
     return own;
   }
 
-  FOVEAL_DEVICE static void scale_keys(Scores& scores, const KeyScales& scales) {
-#pragma unroll
-    for (int i = 0; i < Scores::kValues; ++i) scores.values[i] *= scales.values[i / 4 * 2 + i % 2];
-  }
-
-  // The values' scales go into the weights, with a gain that keeps those in fp16's range.
   FOVEAL_DEVICE void scale_values(Scores& weights, KeyScales scales,
                                   float (&rescale)[tile::kThreadRows]) {
-    float largest = 0;
+    const float factor = value_gain_.apply<tile::kRowLanes>(scales.values);
 #pragma unroll
-    for (int i = 0; i < S::kStepKeys / 4; ++i)
-      largest = arch::max(largest, arch::abs(scales.values[i]));
-    const float gain =
-        std::min(value_gain_, gain_for(tile::max_over_lanes<tile::kRowLanes>(largest)));
-#pragma unroll
-    for (int row = 0; row < tile::kThreadRows; ++row)
-      rescale[row] *= gain * inverse_of(value_gain_);
-    value_gain_ = gain;
-#pragma unroll
-    for (int i = 0; i < S::kStepKeys / 4; ++i) scales.values[i] *= gain;
-    scale_keys(weights, scales);
+    for (int row = 0; row < tile::kThreadRows; ++row) rescale[row] *= factor;
+    tile::scale_keys(&weights, scales);
   }
 
   FOVEAL_DEVICE static void hide_keys(Scores& logits,
@@ -206,7 +206,7 @@ class WarpRows {
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
       const float maximum = arch::max(maximum_[row], logits.row_max(row));
-      const float shift = shift_for(maximum);
+      const float shift = tile::shift_for(maximum);
       rescale[row] = maximum == maximum_[row] ? 1 : arch::exp2(maximum_[row] - shift);
       maximum_[row] = maximum;
       sum_[row] *= rescale[row];
@@ -233,7 +233,7 @@ class WarpRows {
   tile::Accumulator<S::kHeadDim> out_{};
   float maximum_[tile::kThreadRows] = {-kInfinity, -kInfinity};
   float sum_[tile::kThreadRows]{};  // over this lane's columns
-  float value_gain_ = gain_for(0);
+  tile::ValueGain value_gain_;
 };
 
 }  // namespace foveal::gpu::paged::decode::sm80

@@ -30,24 +30,17 @@ class RowShare {
 #pragma unroll 1
     for (int done = 0; done < count; done += kPartsAtOnce) {
       const PartialRow<HeadDim>* parts[kPartsAtOnce];
-      Statistics statistics[kPartsAtOnce];
-      float reference = total_.reference;
+      tile::Statistics statistics[1 + kPartsAtOnce] = {total_};
 #pragma unroll
       for (int i = 0; i < kPartsAtOnce; ++i) {
         parts[i] = reinterpret_cast<const PartialRow<HeadDim>*>(
             reinterpret_cast<const char*>(first) + ((done + i) & (count - 1)) * stride);
-        statistics[i] = parts[i]->statistics;
-        reference = arch::max(reference, statistics[i].reference);
+        const Statistics stored = parts[i]->statistics;
+        statistics[1 + i] = {i < count ? stored.reference : -kInfinity, stored.sum};
       }
-      const float shift = reference == -kInfinity ? 0 : reference;
-      scale(arch::exp2((total_.reference - shift) * kLog2E));
-      total_.reference = reference;
-#pragma unroll
-      for (int i = 0; i < kPartsAtOnce; ++i) {
-        const float weight = i < count ? arch::exp2((statistics[i].reference - shift) * kLog2E) : 0;
-        total_.sum += weight * statistics[i].sum;
-        add(*parts[i], weight);
-      }
+      total_ = tile::join<tile::LogBase::kE, 1 + kPartsAtOnce>(
+          [&](int i) { return statistics[i]; },
+          [&](int i, float weight) { i == 0 ? scale(weight) : add(*parts[i - 1], weight); });
     }
   }
 
@@ -98,7 +91,6 @@ class RowShare {
   }
 
   FOVEAL_DEVICE void scale(float factor) {
-    total_.sum *= factor;
 #pragma unroll
     for (int i = 0; i < 4 * kQuads; ++i) values_[i / 4][i % 4] *= factor;
   }
@@ -113,7 +105,7 @@ class RowShare {
     }
   }
 
-  Statistics total_{-kInfinity, 0};
+  tile::Statistics total_;
   float values_[kQuads][4] = {};
 };
 

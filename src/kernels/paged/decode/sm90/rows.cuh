@@ -15,6 +15,7 @@
 #include "tile/elements.cuh"
 #include "tile/fragments.cuh"
 #include "tile/logit_scale.h"
+#include "tile/logits.cuh"
 #include "tile/products.cuh"
 #include "tile/row_result.cuh"
 #include "tile/shared_tile.cuh"
@@ -74,7 +75,7 @@ class WarpRows {
   FOVEAL_DEVICE void attend(Step<HeadDim>& step, KeyRange keys, const tile::LogitScale& scale,
                             const Wait& await_values) {
     Scores scores = score(step.k);
-    const float factor = tile::prepare_scores(scores, scale, scale.capped(), false);
+    const float factor = tile::to_logits(scores, scale, scale.capped(), false, tile::NoPlace{});
     const std::uint32_t visible =
         (arch::shift_left(~0U, keys.begin) & ~arch::shift_left(~0U, keys.end)) >>
         tile::fragment_column();

@@ -1,0 +1,70 @@
+// From scores to logits, and the derivative of that. Every attention kernel goes through this file.
+#pragma once
+
+#include "arch/sm80/math.cuh"
+#include "arch/sm80/thread.cuh"
+#include "tile/fragments.cuh"
+#include "tile/logit_scale.h"
+#include "tile/row_result.cuh"
+
+namespace foveal::tile {
+
+// A score's row in q, and its key, which counts from the sequence's first. A kernel passes
+// `place(row, column)`, for its thread's row 0 or 1, and pays only where an option calls that.
+struct ScorePlace {
+  int batch;
+  int token;
+  int head;
+  int key;
+};
+
+// From a kernel that cannot tell. Its route must declare no option that depends on the place.
+struct NoPlace {};
+
+// Transforms of one score, for the loops that weave them among their exponentials.
+struct Unchanged {
+  FOVEAL_DEVICE float operator()(float score) const { return score; }
+};
+
+struct Softcap {
+  float inner;
+
+  FOVEAL_DEVICE float operator()(float score) const { return arch::tanh(score * inner); }
+
+  // The logit's derivative by the scaled score, from the transform's result.
+  FOVEAL_DEVICE static float derivative(float capped) { return arch::fma(capped, -capped, 1); }
+};
+
+// Applies the cap if `capped`, and returns the positive factor that still turns the scores into
+// logits, so that the softmax can fuse it with its shift. That is 1 if `whole`, as a bias needs.
+template <LogBase Base = LogBase::kE, int Columns>
+FOVEAL_DEVICE float to_logits(Accumulator<Columns>& scores, const LogitScale& scale, bool capped,
+                              bool whole, const auto& /*place*/) {
+  if (capped) scores.update(Softcap{scale.inner});
+  const float& outer = Base == LogBase::kTwo ? scale.outer_log2 : scale.outer;
+  if (whole || outer <= 0) [[unlikely]] {
+    scores.update([&](float score) { return arch::rounded_product(score, outer); });
+    return 1;
+  }
+  return outer;
+}
+
+// Whole logits for the backward pass, and their derivatives by the scaled scores.
+// `multiply(factor)` scales the scores, with the rounding that the forward pass had.
+template <int Columns, class Multiply>
+FOVEAL_DEVICE void differentiate_logits(Accumulator<Columns>& scores,
+                                        Accumulator<Columns>& derivatives, const LogitScale& scale,
+                                        const auto& /*place*/, const Multiply& multiply) {
+  const float outer = scale.outer;
+  derivatives.update([](float /*unset*/) { return 1.0F; });
+  if (scale.capped()) {
+#pragma unroll
+    for (int i = 0; i < Accumulator<Columns>::kValues; ++i) {
+      scores.values[i] = Softcap{scale.inner}(scores.values[i]);
+      derivatives.values[i] = Softcap::derivative(scores.values[i]);
+    }
+  }
+  multiply(outer);
+}
+
+}  // namespace foveal::tile
