@@ -103,11 +103,6 @@ void set(const Tensor& tensor, const Index& index, double value) {
   }
 }
 
-double rounded(double value, DType dtype) {
-  if (dtype == DType::float32) return static_cast<float>(value);
-  return format_of(dtype).decode(format_of(dtype).encode(value));
-}
-
 std::vector<Index> indices_of(const Tensor& tensor) {
   std::vector<Index> indices;
   for_each_index(tensor, [&](const Index& index) { indices.push_back(index); });

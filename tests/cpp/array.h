@@ -20,9 +20,6 @@ inline constexpr double kInf = std::numeric_limits<double>::infinity();
 double get(const Tensor& tensor, const Index& index);
 void set(const Tensor& tensor, const Index& index, double value);
 
-// The nearest number of a floating-point type.
-double rounded(double value, DType dtype);
-
 // Every index of the tensor, and its values, in row-major order.
 std::vector<Index> indices_of(const Tensor& tensor);
 std::vector<double> values_of(const Tensor& tensor);

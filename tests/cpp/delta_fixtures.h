@@ -1,13 +1,9 @@
 #pragma once
 
-#include <cmath>
 #include <cstdint>
-#include <optional>
 #include <vector>
 
-#include "delta_reference.h"
 #include "fixtures.h"
-#include "reference.h"
 
 namespace foveal::test {
 
@@ -35,23 +31,13 @@ class DeltaArrays : public Arrays {
             .normalize_qk = true,
             .sigmoid_beta = true,
             .decay = {.kind = DecayKind::softplus,
-                      .A_log = mapped(gaussian({s.value_heads}), [](double x) { return x - 3; }),
+                      .A_log = filled({s.value_heads}, -3),
                       .dt_bias = gaussian({s.value_heads, s.key_dim})}};
   }
 
-  DeltaRuleArgs with_states(DeltaRuleArgs args) {
-    const std::int64_t count = args.cu_seqlens ? args.cu_seqlens->shape[0] - 1 : args.q.shape[0];
-    args.initial_state = states(count);
-    args.final_state = blank_states(count);
-    return args;
-  }
-
-  // These two suit the last `make_args`.
+  // It suits the last `make_args`.
   Tensor states(std::int64_t count, DType dtype = DType::float32) {
     return gaussian({count, shape_.value_heads, shape_.value_dim, shape_.key_dim}, dtype);
-  }
-  Tensor blank_states(std::int64_t count) {
-    return poisoned({count, shape_.value_heads, shape_.value_dim, shape_.key_dim});
   }
 
   // Takes a batch of one apart into sequences.
@@ -73,49 +59,8 @@ class DeltaArrays : public Arrays {
     return tensor;
   }
 
-  template <class Function>
-  static Tensor mapped(const Tensor& tensor, Function function) {
-    for (const Index& at : indices_of(tensor)) set(tensor, at, function(get(tensor, at)));
-    return tensor;
-  }
-
  private:
   DeltaShape shape_;
 };
-
-inline double delta_bound(DType dtype) {
-  return dtype == DType::float32 ? 1e-5 : error_bound(dtype);
-}
-
-// Slot by slot. One that must not be written is compared exactly, NaN included.
-inline void expect_states(const char* name, const std::optional<Tensor>& pool,
-                          const std::vector<double>& before, const std::vector<double>& expected) {
-  const auto same = [](double a, double b) { return a == b || (std::isnan(a) && std::isnan(b)); };
-  for (std::int64_t slot = 0; pool && slot < pool->shape[0]; ++slot) {
-    const Tensor state = selected(*pool, 0, slot);
-    const std::int64_t size = std::ssize(expected) / pool->shape[0];
-    const std::vector wanted(expected.begin() + slot * size, expected.begin() + (slot + 1) * size);
-    if (std::equal(wanted.begin(), wanted.end(), before.begin() + slot * size, same)) {
-      EXPECT_TRUE(std::ranges::equal(values_of(state), wanted, same)) << name << ' ' << slot;
-    } else {
-      EXPECT_LE(error_of(state, wanted), delta_bound(pool->dtype)) << name << ' ' << slot;
-    }
-  }
-}
-
-// Makes the call, and compares all that it writes with the reference.
-inline void expect_delta_rule(const DeltaRuleArgs& args) {
-  const auto contents = [](const auto& pool) {
-    return pool ? values_of(*pool) : std::vector<double>{};
-  };
-  const ExpectedDelta before{
-      {}, contents(args.final_state), contents(args.chunk_states), contents(args.step_states)};
-  const ExpectedDelta expected = reference_delta_rule(args);
-  delta_rule(args);
-  EXPECT_LE(error_of(args.out, expected.out), delta_bound(args.out.dtype));
-  expect_states("final_state", args.final_state, before.final_state, expected.final_state);
-  expect_states("chunk_states", args.chunk_states, before.chunk_states, expected.chunk_states);
-  expect_states("step_states", args.step_states, before.step_states, expected.step_states);
-}
 
 }  // namespace foveal::test

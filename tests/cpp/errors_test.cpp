@@ -219,6 +219,28 @@ TEST_F(MergeErrors, InPlaceMustBeExact) {
          {"out overlaps states[1].acc"});
 }
 
+using QuantizeErrors = ApiTest;
+
+TEST_F(QuantizeErrors, LeaveTheOutputAlone) {
+  const Tensor x = gaussian({5, 2, 8});
+  const Tensor out = filled({5, 2, 8}, 7, DType::float8_e4m3);
+  expect_error([&] { quantize({x, poisoned({5, 2, 8}), poisoned({})}); }, kType,
+               {"out has dtype float32", "float8_e4m3"});
+  expect_error([&] { quantize({x, out, poisoned({3, 1})}); }, kValue, {"scale has shape [3, 1]"});
+  expect_error([&] { quantize({x, out, poisoned({5, 2, 1})}); }, kValue,
+               {"scale has shape [5, 2, 1]", "tokens"});
+  EXPECT_EQ(values_of(out), std::vector<double>(80, 7));
+}
+
+using VideoErrors = ApiTest;
+
+TEST_F(VideoErrors, NoTilesAreChosen) {
+  const AttentionArgs args = make_args({.queries = 64, .keys = 64});
+  expect_error(
+      [&] { video_sparse_attention({args.q, args.k, args.v, args.out, VideoShape{4, 4, 4}}); },
+      kValue, {"neither topk nor blocks"});
+}
+
 TEST(TensorContiguous, IsRowMajorAndRefusesBadShapes) {
   const Tensor tensor =
       Tensor::contiguous(nullptr, DType::float16, {2, 3, 8}, {DeviceKind::cuda, 1});

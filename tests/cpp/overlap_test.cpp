@@ -2,7 +2,6 @@
 #include <random>
 
 #include "fixtures.h"
-#include "reference.h"
 
 namespace foveal::test {
 namespace {
@@ -18,9 +17,10 @@ TEST_F(Overlap, InterleavedViewsOfOneBufferAreApart) {
                              .k = selected(buffer, axis, 1),
                              .v = selected(buffer, axis, 3),
                              .out = selected(buffer, axis, 2)};
-    const Expected expected = reference_attention(args);
+    const Tensor apart = poisoned({2, 40, 3, 16});
+    attention({args.q, args.k, args.v, apart});
     attention(args);
-    EXPECT_LE(error_of(args.out, expected.out), error_bound(DType::float32));
+    EXPECT_EQ(values_of(args.out), values_of(apart));
   }
 }
 

@@ -30,16 +30,6 @@ inline Tensor present(const std::optional<Tensor>& tensor) {
   return *tensor;
 }
 
-inline std::int64_t integer_at(const Tensor& tensor, const Index& index) {
-  return static_cast<std::int64_t>(get(tensor, index));
-}
-
-// The index of a request's key in its cache, for this head and channel.
-inline Index place_of(const Tensor& cache, const Tensor& table, std::int64_t request,
-                      std::int64_t key, std::int64_t head = 0, std::int64_t channel = 0) {
-  return {integer_at(table, {request, key / cache.shape[1]}), key % cache.shape[1], head, channel};
-}
-
 class PagedArrays : protected Arrays {
  public:
   // Pages are shuffled. Unused slots and the outputs hold NaN, and unused table entries no page.

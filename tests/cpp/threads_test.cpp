@@ -8,6 +8,8 @@
 #include <thread>
 #include <vector>
 
+#include "backward_fixtures.h"
+#include "delta_fixtures.h"
 #include "fixtures.h"
 #include "paged_fixtures.h"
 
@@ -26,7 +28,7 @@ std::vector<float> result_of(AttentionArgs args) {
   return out;
 }
 
-class Threads : public InstructionSetTest {
+class Threads : public BackwardTest<InstructionSetTest> {
  protected:
   void TearDown() override { set_cpu_threads(threads_before_); }
 
@@ -105,6 +107,44 @@ TEST_P(Threads, TheirNumberDoesNotChangeABitOfAPagedCall) {
   });
   args.blocks = sliced(present(selection.out), 1, 0, 1);
   expect_one_result(attend);
+}
+
+TEST_P(Threads, TheirNumberDoesNotChangeABitOfAGradient) {
+  const auto all_of = [](const auto& gradients) {
+    return std::vector{values_of(gradients.d_q), values_of(gradients.d_k),
+                       values_of(gradients.d_v)};
+  };
+  AttentionArgs args = make_args({1, 512, 512, 4, 1, 16});
+  args.causal = true;
+  const AttentionGradients gradients = gradients_for(args);
+  for (const bool sparse : {false, true}) {
+    if (sparse) args.block_mask = {16, 16, gaussian({1, 4, 32, 32}, DType::boolean)};
+    attention(args);
+    expect_one_result([&] {
+      attention_backward(args, gradients);
+      return all_of(gradients);
+    });
+  }
+
+  VideoSparseAttentionArgs video = video_args({1, 512, 512, 4, 1, 16}, 8, 8);
+  video.grid = {8, 8, 8};
+  const VideoGradients video_gradients = gradients_for(video);
+  video_sparse_attention(video);
+  expect_one_result([&] {
+    video_sparse_attention_backward(video, video_gradients);
+    return all_of(video_gradients);
+  });
+}
+
+TEST_P(Threads, TheirNumberDoesNotChangeABitOfTheDeltaRule) {
+  DeltaArrays arrays;
+  const DeltaRuleArgs args = arrays.make_args(
+      {.batch = 1, .tokens = 200, .value_heads = 1, .key_dim = 128, .value_dim = 100});
+  expect_one_result([&] {
+    fill(args.out, kNaN);
+    delta_rule(args);
+    return values_of(args.out);
+  });
 }
 
 TEST_P(Threads, TheRestOfTheBatchDoesNotChangeABit) {
