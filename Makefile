@@ -22,7 +22,7 @@ OPTIONS = -DFOVEAL_ARCHITECTURES=$(ARCHITECTURES) $(CMAKE_ARGS)
 CPP_FILES = $(shell find examples include src tests \
   -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: run test lint lint-python lint-cpp format check-install check-wheel release-wheel
+.PHONY: run test lint lint-python lint-cpp format check-install release-wheel
 .PHONY: library programs packages configure configure-tests clean
 .PRECIOUS: .venv/installed-%
 
@@ -54,8 +54,6 @@ format: .venv/installed-lint
 # After the library, so that ccache has its objects.
 check-install: library
 	CMAKE_ARGS='$(OPTIONS)' tests/install/run.sh
-
-check-wheel: check-install
 
 release-wheel: .venv/installed-wheel
 	CMAKE_ARGS='$(CMAKE_ARGS) -DFOVEAL_CUDA=ON -DFOVEAL_ARCHITECTURES=release' tools/build_wheel.sh dist

@@ -12,24 +12,34 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+ROOT = Path(__file__).resolve().parents[1]
+INSTANCES = ROOT / "src/kernels/forward/sm90/dense/instances.h"
+
+
+def is_repeated_instance(file: Path, build: Path) -> bool:
+    """The dense instances share their source, so the first with some flags stands for the rest."""
+    if not file.is_relative_to(build):
+        return False
+    configs = re.findall(r"^ *Config{(.*?)}", INSTANCES.read_text(), re.M | re.S)
+    flags = [set(re.findall(r"(\w+) = true", config)) for config in configs]
+    index = int(file.stem.removeprefix("dense_"))
+    return flags[index] in flags[:index]
+
 
 def commands_to_check(build: Path, pattern: str) -> list[dict[str, str]]:
     entries = json.loads((build / "compile_commands.json").read_text())
     by_file = {e["file"]: e for e in entries if "nvcc" not in e["command"].split()[0]}
-    # The generated instances of a kernel share all their source, so one of each kind stands for
-    # the rest: the first is 16-bit, and the last two are for FP8 and for unions.
-    generated = [file for file in by_file if Path(file).is_relative_to(build)]
     return [
         entry
         for file, entry in by_file.items()
-        if file not in generated[1:-2] and re.search(pattern, file)
+        if not is_repeated_instance(Path(file), build) and re.search(pattern, file)
     ]
 
 
 def main(build: str, pattern: str = "") -> int:
     commands = commands_to_check(Path(build).resolve(), pattern)
     program = Path(sys.executable).with_name("clang-tidy")
-    configuration = Path(__file__).resolve().parents[1] / ".clang-tidy"
+    configuration = ROOT / ".clang-tidy"
     with tempfile.TemporaryDirectory() as database, ThreadPoolExecutor(os.cpu_count()) as pool:
         Path(database, "compile_commands.json").write_text(json.dumps(commands))
 

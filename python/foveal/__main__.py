@@ -37,11 +37,14 @@ def _add_check_arguments(check: argparse.ArgumentParser) -> None:
         "pattern",
         nargs="?",
         default="",
-        help="a regular expression to find in the names of cases, or of operations with --random",
+        help="a regular expression for the names of all cases, or of operations with --random",
     )
     check.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU if there is one")
-    modes = check.add_argument_group("the soak test").add_mutually_exclusive_group()
-    modes.add_argument("--random", type=float, metavar="SECONDS", help="draw calls for this long")
+    modes = check.add_mutually_exclusive_group()
+    modes.add_argument("--all", action="store_true", help="run every case, and not only a sample")
+    modes.add_argument(
+        "--random", type=float, metavar="SECONDS", help="draw random calls for this long"
+    )
     modes.add_argument(
         "--random-calls", type=_natural, metavar="COUNT", help="draw this many calls"
     )
@@ -61,7 +64,7 @@ def _natural(text: str) -> int:
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    from foveal.check import back_end_of, run_cases, soak
+    from foveal.check import back_end_of, cases_for, run_cases, sample, soak
 
     try:
         wanted = re.compile(arguments.pattern)
@@ -75,7 +78,10 @@ def _check(arguments: argparse.Namespace) -> int:
     if arguments.seed is not None or arguments.size:
         raise SystemExit("--seed and --size need --random or --random-calls")
     if arguments.replay is None:
-        return run_cases(back_end, wanted)
+        cases = [case for case in cases_for(back_end) if wanted.search(case.name)]
+        if not cases:
+            raise SystemExit(f"no case for the {back_end} has {wanted.pattern!r} in its name")
+        return run_cases(back_end, cases if arguments.all or arguments.pattern else sample(cases))
     if arguments.pattern:
         raise SystemExit(f"--replay takes no pattern, got {arguments.pattern!r}")
     return soak.replay(arguments.replay, back_end)

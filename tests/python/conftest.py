@@ -80,6 +80,15 @@ def kernel_set(request, monkeypatch):
     monkeypatch.setenv("FOVEAL_KERNELS", request.param)
 
 
+@pytest.fixture(params=["baseline", "avx2", "avx512"])
+def instruction_set(request, monkeypatch):
+    monkeypatch.setenv("FOVEAL_CPU_ISA", request.param)
+    try:
+        assert foveal.info().cpu_instruction_set == request.param
+    except ValueError as error:  # this processor lacks it
+        pytest.skip(str(error))
+
+
 @pytest.fixture
 def device(back_end):
     """Where a torch tensor must be to reach each back end."""

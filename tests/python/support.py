@@ -49,6 +49,19 @@ def reports(operation, argument):
         foveal.raise_pending_errors()
 
 
+def has_hopper_kernels():
+    return any(device.endswith("Hopper's kernels") for device in foveal.info().devices[:1])
+
+
+@contextlib.contextmanager
+def takes(back_end, route):
+    """A call inside must take this route, if the back end has it."""
+    with foveal.trace() as launches:
+        yield launches
+    if back_end.name != "cpu" and ("sm90" not in route or has_hopper_kernels()):
+        assert route in {launch.route for launch in launches}
+
+
 @contextlib.contextmanager
 def plain_cpu():
     yield BackEnd("cpu", Host())

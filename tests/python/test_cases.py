@@ -1,77 +1,111 @@
-"""The list of `python -m foveal check`, on each back end."""
+"""The list of `python -m foveal check` on each back end, and that it reaches every kernel."""
 
+import functools
 import itertools
 import os
+import re
+from unittest import mock
 
 import pytest
 
-from case_sample import RARE, sample, seconds, traits
-from foveal.check import Unavailable, cases_for, device_for
+import foveal
+from foveal._launches import compiled_kernels
+from foveal.check import Unavailable, cases_for, device_for, route_names, sample
 from foveal.check.memory import Host
-from support import emulated
+from support import emulated, has_hopper_kernels
 
-EMULATOR_CASES = cases_for("emulator")
-EMULATOR_SECONDS = {"best": 45, "portable": 40}  # as `case_sample` estimates them
+EVERYTHING = os.environ.get("FOVEAL_ALL_CASES") == "1"
+KERNEL_SETS = ("best", "portable")
 ORDERS = ("random", "early", "random", "late")
 
 
-def each_case(back_end):
-    return pytest.mark.parametrize("case", cases_for(back_end), ids=lambda case: case.name)
+def each(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
 
 
-@each_case("cpu")
+def wider_sample(back_end):
+    """Between them, the cases named for a head size or a row count meet each kernel instance."""
+    cases = cases_for(back_end)
+    names = {case.name for case in sample(cases)}
+    names |= {case.name for case in cases if EVERYTHING or re.search("head-|^rows-", case.name)}
+    return [case for case in cases if case.name in names]
+
+
+@each(cases_for("cpu"))
 def test_cpu(case):
     case.check(Host())
 
 
+@pytest.mark.parametrize("instruction_set", ["baseline", "avx2"], indirect=True)
+@each(wider_sample("cpu"))
+def test_older_cpus(case, instruction_set):
+    case.check(Host())
+
+
+CASES = {case.name: case for back_end in ("emulator", "gpu") for case in cases_for(back_end)}
+
+
+@functools.cache
+def launches_of(back_end, name, kernels, order="late", num_sms=4):
+    """Checks a case, and gives its routes and kernels."""
+    settings = {"KERNELS": kernels, "EMULATOR_ORDER": order, "EMULATOR_SMS": num_sms}
+    settings = {f"FOVEAL_{setting}": str(value) for setting, value in settings.items()}
+    with mock.patch.dict(os.environ, settings), foveal.trace() as launches:
+        CASES[name].check(device_for(back_end, CASES[name]))
+    return {(launch.route, launch.kernel) for launch in launches}
+
+
+def assert_every_route_and_kernel_runs(back_end, runs):
+    """After the tests of the cases, this only looks their launches up."""
+    sampled = {case.name for case in sample(cases_for(back_end))}
+    routes, kernels = set(), set()
+    for name, *settings in runs:
+        for route, kernel in launches_of(back_end, name, *settings):
+            kernels.add(kernel)
+            if name in sampled:
+                routes.add(route)
+    assert route_names() - routes == set()
+    assert set(compiled_kernels()) - kernels == set()
+
+
 def emulator_runs():
-    """A sample, which takes turns at the orders, or with FOVEAL_ALL_CASES=1 everything."""
-    everything = os.environ.get("FOVEAL_ALL_CASES") == "1"
-    for kernels, budget in EMULATOR_SECONDS.items():
-        cases = EMULATOR_CASES if everything else sample(EMULATOR_CASES, budget, kernels)
-        for case, turn in zip(cases, itertools.cycle(ORDERS)):
-            for order in dict.fromkeys(ORDERS) if everything else [turn]:
-                yield pytest.param(case, kernels, order, id=f"{case.name}-{kernels}-{order}")
+    """The cases take turns at the orders."""
+    cases = wider_sample("emulator")
+    for first, kernels in enumerate(KERNEL_SETS):
+        for case, turn in zip(cases, itertools.cycle(ORDERS[first:] + ORDERS[:first])):
+            for order in dict.fromkeys(ORDERS) if EVERYTHING else [turn]:
+                yield case.name, kernels, order, 4
+        for case in cases_for("emulator"):
+            if case.name.startswith("delta-long"):  # more SMs split it into more segments
+                yield case.name, kernels, "late", 52
 
 
 @pytest.mark.emulator
-@pytest.mark.parametrize(("case", "setting", "order"), list(emulator_runs()))
-def test_emulator(case, setting, order, monkeypatch):
-    monkeypatch.setenv("FOVEAL_KERNELS", setting)
-    monkeypatch.setenv("FOVEAL_EMULATOR_ORDER", order)
-    with emulated() as back_end:
-        case.check(back_end.device)
-
-
-def test_the_sample_meets_every_instance_and_option():
-    def met(cases):
-        return set().union(*map(traits, cases))
-
-    few = sample(EMULATOR_CASES, 0, "seed")
-    assert met(few) == met(EMULATOR_CASES)
-    assert {case.name for case in few} >= RARE
-    assert sum(map(seconds, few)) < sum(map(seconds, EMULATOR_CASES)) / 2
+@pytest.mark.parametrize(("name", "setting", "order", "num_sms"), list(emulator_runs()))
+def test_emulator(name, setting, order, num_sms):
+    with emulated():
+        launches_of("emulator", name, setting, order, num_sms)
 
 
 @pytest.mark.emulator
-@pytest.mark.usefixtures("kernel_set")
-@pytest.mark.parametrize(
-    "case",
-    [case for case in EMULATOR_CASES if case.name.startswith("delta-long")],
-    ids=lambda case: case.name,
-)
-def test_emulator_cuts_sequences_into_several_segments(case, monkeypatch):
-    monkeypatch.setenv("FOVEAL_EMULATOR_SMS", "52")
-    with emulated() as back_end:
-        case.check(back_end.device)
+def test_every_route_and_kernel_runs_on_the_emulator():
+    with emulated():
+        assert_every_route_and_kernel_runs("emulator", emulator_runs())
 
 
 @pytest.mark.gpu
-@pytest.mark.usefixtures("kernel_set")
-@each_case("gpu")
-def test_gpu(case):
+@pytest.mark.parametrize("setting", KERNEL_SETS)
+@each(cases_for("gpu"))
+def test_gpu(case, setting):
     try:
-        device = device_for("gpu", case)
+        launches_of("gpu", case.name, setting)
     except Unavailable as reason:
         pytest.skip(str(reason))
-    case.check(device)
+
+
+@pytest.mark.gpu
+def test_every_route_and_kernel_runs_on_the_gpu(gpu):
+    if not has_hopper_kernels():
+        pytest.skip("only Hopper runs both sets of kernels")
+    names = [case.name for case in cases_for("gpu") if not case.has_negative_strides]
+    assert_every_route_and_kernel_runs("gpu", itertools.product(names, KERNEL_SETS))

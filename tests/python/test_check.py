@@ -13,6 +13,7 @@ from foveal.check.memory import Host, Layout, TorchDevice
 from foveal.check.patterns import Pattern
 from foveal.check.selection import require_top_blocks
 from foveal.check.video_case import VideoCase
+from support import emulated
 
 CASE = AttentionCase("case", queries=90, keys=60, causal=True, state=True, out_layout=Layout(gap=8))
 
@@ -126,6 +127,25 @@ def test_the_command_goes_on_after_a_failure(monkeypatch, capsys):
     assert main(command) == 1
     lines = [line.split()[:3] for line in capsys.readouterr().out.splitlines()]
     assert lines[:2] == [["1/2", "dsv4", "FAIL"], ["2/2", "merge-2-parts", "ok"]]
+
+
+def test_the_command_runs_a_sample_unless_it_is_asked_for_more(monkeypatch, capsys):
+    names = ["a-1-causal", "a-2-causal", "a-2-window", "b-causal", "b-large-1", "b-large-window"]
+    cases = [AttentionCase(name, queries=20, keys=20) for name in names]
+    monkeypatch.setattr("foveal.check.all_cases", lambda: cases)
+    for arguments, run in (([], [0, 2, 3, 4]), (["--all"], range(6)), (["causal"], [0, 1, 3])):
+        assert main(["check", "--device", "cpu", *arguments]) == 0
+        *lines, _ = capsys.readouterr().out.splitlines()
+        assert [line.split()[1] for line in lines] == [names[index] for index in run]
+
+
+@pytest.mark.emulator
+def test_the_command_names_the_routes_that_it_reached(capsys):
+    with emulated():
+        assert main(["check", "dsv4|delta-length-1/"]) == 0
+    assert capsys.readouterr().out.endswith(
+        "reached 2 routes: delta/recurrent forward/sm90/dense\n"
+    )
 
 
 @pytest.mark.parametrize(("pattern", "reason"), [("nothing-at-all", "no case"), ("(", "regular")])

@@ -142,13 +142,6 @@ def test_rejected_drafts_leave_no_trace(back_end):
     assert_same(to_numpy(pool)[[1, 3]], states(6)[[1, 3]])
 
 
-@pytest.mark.parametrize("tokens", [1, 700])
-def test_results_repeat_bit_for_bit(back_end, tokens):
-    arrays = put(back_end, inputs((1, tokens), heads=1))
-    for first, second in zip(*(foveal.delta_rule(**arrays) for _ in range(2)), strict=True):
-        assert_same(first, second)
-
-
 @pytest.mark.parametrize("tokens", [2, 100])
 def test_a_nan_gate_is_not_hidden(back_end, tokens):
     arrays = inputs((2, tokens))

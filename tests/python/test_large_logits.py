@@ -201,6 +201,11 @@ def test_shares_of_the_keys(device, level, with_statistics):
     assert_match(actual, differentiate(math_attention, *tensors, mask=mask), BF16)
 
 
+def test_sinks_and_statistics_on_each_instruction_set(instruction_set):
+    test_a_sink_ties_with_huge_logits_and_the_lse_has_a_gradient("cpu", -1e9)
+    test_shares_of_the_keys("cpu", -1e9, with_statistics=True)
+
+
 def test_the_reference_under_the_lowest_bias():
     d_out, q, k, v = tensors = inputs("cpu", FP32)
     options = {"mask": row_bias(LOWEST, q, 150), "sinks": torch.tensor([LOWEST, 0.5])}

@@ -1,7 +1,5 @@
 """Bad input to the calls on a paged cache raises before any write, or on a GPU does no harm."""
 
-from contextlib import nullcontext
-
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
@@ -239,26 +237,6 @@ def test_the_gpu_refuses_what_it_has_no_kernel_for(kernels, function):
         )
 
 
-WILD = [4, 2**31 - 1, 2**32, 2**63 - 1, -(2**63)]
-
-
-@pytest.mark.parametrize("wild", WILD)
-def test_on_the_gpu_a_wild_page_or_block_is_hidden(kernels, wild):
-    table = {"block_table": np.array([[wild, 0], [1, wild]])}
-    blocks = {"blocks": np.tile([wild, 1, 0], (3, 2, 1))}
-    for function, changes in (
-        ("paged_attention", table),
-        ("paged_attention", blocks),
-        ("paged_attention", table | blocks),
-        ("select_blocks", table),
-    ):
-        arguments = good(function) | changes
-        pads = changes is blocks and wild < 0
-        with nullcontext() if pads else reports(function, "(block_table|blocks)"):
-            out = run_guarded(kernels, function, arguments)["out"]
-        assert_right(function, out, arguments)
-
-
 @pytest.mark.parametrize("function", ["paged_attention", "select_blocks"])
 @pytest.mark.parametrize(
     "changes",
@@ -274,14 +252,3 @@ def test_on_the_gpu_wild_lengths_stay_in_bounds(kernels, function, changes):
     with reports(function, *changes):
         out = run_guarded(kernels, function, good(function) | changes)["out"]
     assert (np.abs(out.astype(float)) < 10).all()  # the guards hold NaN or a huge index
-
-
-@pytest.mark.parametrize("wild", [512, *WILD[1:]])
-def test_on_the_gpu_a_wild_slot_is_skipped(kernels, wild):
-    arguments = good("append_kv") | {"slots": np.array([wild, 129, wild])}
-    with nullcontext() if wild < 0 else reports("append_kv", "slots"):
-        after = run_guarded(kernels, "append_kv", arguments)
-    for name in "kv":
-        expected = arguments[f"{name}_cache"].copy()
-        expected[1, 1] = arguments[name][1]
-        assert_same(after[f"{name}_cache"], expected)

@@ -9,6 +9,7 @@ from foveal.check.paged.attention_case import PagedCase
 from foveal.check.paged.batch import decode
 from foveal.check.paged.caches import PER_SLOT
 from foveal.check.paged.lists import drawn, ranked
+from support import takes
 
 SPLIT = {
     "a stage each": {"requests": decode(2200), "lists": ranked(16), "index_dtype": "int64"},
@@ -25,22 +26,27 @@ SPLIT = {
 @pytest.mark.parametrize("name", SPLIT)
 def test_splits_for_a_whole_gpu(kernels, monkeypatch, name):
     monkeypatch.setenv("FOVEAL_EMULATOR_SMS", "132")
-    PagedCase(name, kv_heads=1, **SPLIT[name]).run(kernels.device)
+    with takes(kernels, "paged/decode/sm80"):
+        PagedCase(name, kv_heads=1, **SPLIT[name]).run(kernels.device)
 
 
 def test_more_requests_than_are_cut_at_once(kernels, monkeypatch):
     monkeypatch.setenv("FOVEAL_EMULATOR_SMS", "16")
     requests = decode(2500, *ragged(280, 30, 1), 3000, 5)
-    PagedCase("many", requests=requests, kv_heads=1, head_dim=32, page_size=8).run(kernels.device)
+    case = PagedCase("many", requests=requests, kv_heads=1, head_dim=32, page_size=8)
+    with takes(kernels, "paged/decode/sm80"):
+        case.run(kernels.device)
 
 
 def test_a_list_longer_than_a_round(kernels):
     shape = {"requests": decode(15_000), "kv_heads": 1, "head_dim": 32, "spare_columns": 3}
-    PagedCase("long", lists=drawn(200, negative=5, future=3), **shape).run(kernels.device)
+    with takes(kernels, "paged/decode/sm80"):
+        PagedCase("long", lists=drawn(200, negative=5, future=3), **shape).run(kernels.device)
 
 
-def assert_matches(case, device, arrays):
-    compare(case.results(device, arrays), case.expected(arrays), BOUNDS[case.dtype], 0)
+def assert_matches(case, kernels, arrays):
+    with takes(kernels, "paged/decode/sm80"):
+        compare(case.results(kernels.device, arrays), case.expected(arrays), BOUNDS[case.dtype], 0)
 
 
 @pytest.mark.parametrize("exponent", [-70, 70])
@@ -48,7 +54,7 @@ def test_an_fp8_cache_keeps_the_range_of_bfloat16_queries(kernels, exponent):
     case = PagedCase("queries", fp8="e4m3", scale=2.0**-exponent / 11)
     arrays = case.inputs()
     arrays["q"] *= 2.0**exponent
-    assert_matches(case, kernels.device, arrays)
+    assert_matches(case, kernels, arrays)
 
 
 @pytest.mark.parametrize("size", [1e-15, 1e15])
@@ -58,4 +64,4 @@ def test_scales_of_values_may_be_anything(kernels, size):
     scales = arrays["v_cache_scale"]
     rng = np.random.default_rng(0)
     scales *= rng.choice([-1, 0, 1], scales.shape) * 2.0 ** rng.integers(-12, 12, scales.shape)
-    assert_matches(case, kernels.device, arrays)
+    assert_matches(case, kernels, arrays)

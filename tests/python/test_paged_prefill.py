@@ -4,6 +4,7 @@ import pytest
 
 from foveal.check.paged.attention_case import PagedCase
 from foveal.check.paged.batch import decode
+from support import takes
 
 LONG_AMONG_SHORT = {"requests": [(2, 300), (60, 2500), (1, 0)], "margins": (2, 3)}
 SPLIT = {
@@ -19,7 +20,8 @@ SPLIT = {
 @pytest.mark.parametrize("name", SPLIT)
 def test_splits_for_a_whole_gpu(kernels, monkeypatch, name):
     monkeypatch.setenv("FOVEAL_EMULATOR_SMS", "132")
-    PagedCase(name, kv_heads=1, **SPLIT[name]).run(kernels.device)
+    with takes(kernels, "paged/prefill/sm90"):
+        PagedCase(name, kv_heads=1, **SPLIT[name]).run(kernels.device)
 
 
 @pytest.mark.parametrize("order", ["early", "late", "random"])
@@ -27,4 +29,5 @@ def test_splits_for_a_whole_gpu(kernels, monkeypatch, name):
 def test_keys_and_values_share_a_ring(kernels, monkeypatch, order, head_dim):
     monkeypatch.setenv("FOVEAL_EMULATOR_ORDER", order)
     shape = {"requests": [(100, 901), (70, 75)], "page_size": 16, "kv_heads": 1}
-    PagedCase("ring", head_dim=head_dim, **shape).run(kernels.device)
+    with takes(kernels, "paged/prefill/sm90"):
+        PagedCase("ring", head_dim=head_dim, **shape).run(kernels.device)

@@ -10,8 +10,9 @@ from foveal.check.compare import BOUNDS, compare
 from foveal.check.paged.attention_case import PagedCase
 from foveal.check.paged.batch import decode
 from foveal.check.paged.lists import drawn, fixed, ranked
-from support import reports
+from support import reports, takes
 
+ROUTE = "paged/decode/sm90"
 ONE = {"requests": decode(2300), "kv_heads": 1, "lists": ranked(16)}
 EDGES = decode(0, 1, 31, 33, 128, 129, 500)
 
@@ -39,7 +40,8 @@ def test_clusters_and_rings(kernels, monkeypatch, name):
     multiprocessors, shape = SHAPES[name]
     monkeypatch.setenv("FOVEAL_EMULATOR_SMS", str(multiprocessors))
     monkeypatch.setenv("FOVEAL_EMULATOR_ORDER", ORDERS[name])
-    PagedCase(name, **shape).run(kernels.device)
+    with takes(kernels, ROUTE):
+        PagedCase(name, **shape).run(kernels.device)
 
 
 def test_a_page_outside_the_cache_is_hidden(kernels):
@@ -47,17 +49,5 @@ def test_a_page_outside_the_cache_is_hidden(kernels):
     arrays = case.inputs()
     expected = case.expected(arrays | {"blocks": np.array([[[1, 3, 5]]], np.int32)})
     arrays["block_table"][0, [0, 2, 4]] = -1, len(arrays["k_cache"]), 2**31 - 1
-    with reports("paged_attention", "block_table"):
+    with reports("paged_attention", "block_table"), takes(kernels, ROUTE):
         compare(case.results(kernels.device, arrays), expected, BOUNDS[case.dtype], 0)
-
-
-def test_the_order_of_events_changes_no_bit(kernels, monkeypatch):
-    monkeypatch.setenv("FOVEAL_EMULATOR_SMS", "132")
-    case = PagedCase("repeats", **ONE)
-    arrays = case.inputs()
-    results = []
-    for order in ("early", "late", "random"):
-        monkeypatch.setenv("FOVEAL_EMULATOR_ORDER", order)
-        results.append(case.results(kernels.device, arrays))
-    for other in results[1:]:
-        np.testing.assert_equal(other, results[0])

@@ -15,7 +15,7 @@ from foveal.check.paged.batch import decode
 from foveal.check.paged.caches import CACHES, PER_SLOT
 from foveal.check.paged.lists import drawn, mostly_empty, ranked
 from foveal.check.paged.select_case import SelectCase
-from support import assert_close, assert_same
+from support import assert_close, assert_same, has_hopper_kernels, takes
 
 
 def abandoning(inner):
@@ -107,14 +107,28 @@ ROUTES = {
 }
 
 
-@pytest.mark.parametrize("route", ROUTES)
-def test_each_route(back_end, kernel_set, route):
-    options = ROUTES[route]
-    if back_end.name == "gpu" and route.startswith("united"):
+def route_of(name, case):
+    hopper = has_hopper_kernels()
+    if name.startswith("drafts"):
+        return "paged/decode/sm80"
+    if name == "single":
+        return "paged/decode/sm90" if hopper else "paged/decode/sm80"
+    if not case.lists:
+        return "paged/prefill/sm90" if hopper and not case.fp8 else "paged/prefill/sm80"
+    if not hopper or case.window is not None:
+        return "paged/topk_prefill/sm80"
+    return "paged/topk_prefill/sm90" + "/unions" * name.startswith("united")
+
+
+@pytest.mark.parametrize("name", ROUTES)
+def test_each_route(back_end, kernel_set, name):
+    options = ROUTES[name]
+    if back_end.name == "gpu" and name.startswith("united"):
         options = options | {"copies": 16}  # enough tiles to fill the card
-    case = PagedCase(route, kv_heads=1, **options)
-    for chosen in (slice(None), slice(1)):
-        assert_unseen_does_not_count(back_end, case, chosen)
+    case = PagedCase(name, kv_heads=1, **options)
+    with takes(back_end, route_of(name, case)):
+        for chosen in (slice(None), slice(1)):
+            assert_unseen_does_not_count(back_end, case, chosen)
 
 
 options = st.fixed_dictionaries(

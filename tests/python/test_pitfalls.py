@@ -6,7 +6,7 @@ from ml_dtypes import bfloat16
 
 import foveal
 from foveal import State, reference
-from support import assert_attends, assert_close, assert_lse_close, assert_same, qkv
+from support import assert_close, assert_lse_close, assert_same, qkv
 
 
 def test_rows_that_see_no_key_give_zero_and_minus_infinity(back_end):
@@ -34,18 +34,6 @@ def test_merging_empty_results_is_empty_and_changes_no_other(back_end, parts):
     assert_lse_close(merged.lse, lse)
 
 
-def test_nan_in_unused_slots_does_not_reach_the_output(back_end):
-    q, k, v = qkv((4, 1), (4, 128), heads=8, kv_heads=8)
-    lengths = [32, 64, 96, 48]
-    expected = [
-        reference.attention(q[[b]], k[[b], :n], v[[b], :n])[0] for b, n in enumerate(lengths)
-    ]
-    for b, n in enumerate(lengths):
-        k[b, n:] = v[b, n:] = np.nan
-    out = foveal.attention(*map(back_end.put, (q, k, v)), kv_lens=back_end.put(lengths, np.int32))
-    assert_close(out, expected)
-
-
 @pytest.mark.parametrize("block", [1, 4, 16, 64])
 @pytest.mark.parametrize("dtype", ["bfloat16", "e4m3"])
 def test_nan_in_absent_blocks_does_not_reach_the_output(back_end, block, dtype):
@@ -71,20 +59,6 @@ def test_a_packed_neighbours_nan_stays_its_own(back_end, poison):
     )
     healthy = np.r_[:50, 70:150]
     assert_close(reference.to_numpy(out)[healthy], expected[healthy])
-
-
-@pytest.mark.parametrize("head_dim", [72, 80, 96, 136])
-def test_unusual_head_sizes(back_end, head_dim):
-    assert_attends(*back_end.qkv(head_dim=head_dim), causal=True)
-
-
-@pytest.mark.parametrize("head_dim", [72, 80, 96, 136])
-def test_unusual_head_sizes_under_a_block_mask(back_end, head_dim):
-    q, k, v = back_end.qkv(head_dim=head_dim)
-    keep = np.tri(3, 5, 2, bool)[None, None]
-    out = foveal.attention(q, k, v, mask=foveal.BlockMask.from_blocks(back_end.put(keep), block=16))
-    mask = reference.mask_from_blocks(keep, shape=(40, 70), block=16)
-    assert_close(out, reference.attention(q, k, v, mask=mask))
 
 
 @pytest.mark.parametrize("head_dim", [72, 80, 96, 136])

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
+from autograd_support import plain_attention
 from foveal import reference
 from foveal.check.video_case import VideoCase
 from support import qkv
-
-torch = pytest.importorskip("torch")
+from torch_support import torch
 
 
 def leaves(*arrays):
@@ -16,17 +16,6 @@ def leaves(*arrays):
 
 def like(x, seed):
     return torch.from_numpy(np.random.default_rng(seed).standard_normal(tuple(x.shape)))
-
-
-def attend(q, k, v, bias, softcap=None, sinks=None):
-    """Returns out and the LSE, with heads after tokens as in q."""
-    k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
-    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / q.shape[-1] ** 0.5
-    scores = (softcap * torch.tanh(scores / softcap) if softcap else scores) + bias
-    lse = scores.logsumexp(-1)
-    if sinks is not None:
-        lse = torch.logaddexp(lse, sinks[:, None])
-    return torch.einsum("bhqk,bkhd->bqhd", (scores - lse[..., None]).exp(), v), lse.mT
 
 
 def assert_agree(actual, expected):
@@ -39,7 +28,7 @@ def test_attention_with_every_option():
     bias = like(torch.empty(2, 4, 40, 70), 1)
     distance = torch.arange(70) - torch.arange(30, 70)[:, None]
     hidden = (distance > 0) | (distance < -20)
-    out, lse = attend(q, k, v, bias.masked_fill(hidden, -np.inf), 1.5, sinks)
+    out, lse = plain_attention(q, k, v, visible=~hidden, bias=bias, softcap=1.5, sinks=sinks)
     d_out, d_lse = like(out, 2), like(lse, 3)
     expected = torch.autograd.grad((out, lse), (q, k, v, sinks), (d_out, d_lse))
     options = {"mask": bias, "window": (20, 0), "softcap": 1.5, "sinks": sinks}
@@ -49,7 +38,7 @@ def test_attention_with_every_option():
 
 def test_parts_of_the_keys_get_their_share():
     q, k, v = leaves(*qkv(head_dim=8))
-    out, lse = attend(q, k, v, 0)
+    out, lse = plain_attention(q, k, v)
     d_out = like(out, 1)
     first, last = (
         reference.attention_backward(d_out, q, k[:, part], v[:, part], out, lse)
@@ -64,7 +53,7 @@ def test_packed_sequences_and_what_is_outside_them():
     offsets = {"cu_seqlens_q": [1, 4, 8], "cu_seqlens_k": [0, 5, 19]}
     parts = [np.s_[1:4, 0:5], np.s_[4:8, 5:19]]
     d_out = like(q, 1)
-    outs = [attend(q[None, rows], k[None, keys], v[None, keys], 0)[0][0] for rows, keys in parts]
+    outs = [plain_attention(q[None, i], k[None, j], v[None, j])[0][0] for i, j in parts]
     expected = torch.autograd.grad(torch.cat(outs), (q, k, v), d_out[1:8])
     d_out[[0, 8]] = np.nan
     results = reference.attention(q, k, v, return_lse=True, **offsets)
@@ -100,7 +89,7 @@ def test_video_attention(tiling):
     scores = rounded(rounded(means(q, real_rows) @ means(k, real_keys).mT) / 8**0.5)
     coarse = torch.einsum("tl,bhtd->blhd", rows, scores.softmax(-1) @ means(v, real_keys))
     chosen = torch.zeros_like(scores).scatter(-1, torch.tensor(blocks), 1).detach()
-    out = gate * coarse + attend(q, k, v, (rows.T @ chosen @ real_keys).log())[0]
+    out = gate * coarse + plain_attention(q, k, v, visible=rows.T @ chosen @ real_keys)[0]
 
     d_out = like(out, 1)
     actual = reference.video_sparse_attention_backward(

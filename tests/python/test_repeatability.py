@@ -1,16 +1,71 @@
-"""What earlier kernels left in shared memory must not change a result's bits."""
+"""Neither the order of events nor what earlier kernels left behind may change a result's bits."""
+
+import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import foveal
 from foveal import reference
-from foveal.check.case import FP8_TYPES
+from foveal.check.attention_case import AttentionCase
+from foveal.check.case import FP8_TYPES, Case
+from foveal.check.delta_case import DeltaCase
+from foveal.check.paged.attention_case import PagedCase
+from foveal.check.paged.batch import decode
+from foveal.check.paged.lists import ranked
+from foveal.check.patterns import Pattern
+from foveal.check.quantize_case import QuantizeCase
+from foveal.check.video_case import VideoCase
 from support import assert_close, assert_same, emulated, qkv
 from torch_support import coin_flips, gaussians, torch
 
 # They do not divide a tile's 64 rows, so some rows get no query.
 GROUPS = [3, 5, 7]
+
+
+FP32 = {"out_dtype": "float32", "heads": 4, "kv_heads": 2}
+SPARSE = {"batch": 2, "queries": 200, "keys": 512, **FP32}
+TOKENS = {"requests": decode(2100, 700, 130), "kv_heads": 1}
+MIXED = {"requests": [(2, 900), (140, 1000), (1, 300)], "kv_heads": 1}
+CASES = [
+    AttentionCase("causal", batch=3, queries=300, keys=300, causal=True, **FP32),
+    AttentionCase("split-kv", queries=1, keys=3000, **FP32),
+    AttentionCase("blocks-64", blocks=Pattern(64), **SPARSE),
+    AttentionCase("blocks-4", blocks=Pattern(4), **SPARSE),
+    AttentionCase("fp8-blocks-64", dtype="e4m3", blocks=Pattern(64), **SPARSE),
+    VideoCase("video", grid=(5, 7, 9), topk=4),
+    QuantizeCase("quantize", shape=(2, 700, 4, 64)),
+    DeltaCase("delta-step", tokens=1, heads=1),
+    DeltaCase("delta-chunks", tokens=700, heads=1, key_dim=64),
+    PagedCase("decode", **TOKENS),
+    PagedCase("mixed", **MIXED),
+    PagedCase("topk-decode", lists=ranked(5, common=1), **TOKENS),
+    PagedCase("topk-mixed", lists=ranked(5, common=1), **MIXED),
+    PagedCase("topk-cluster", lists=ranked(16), requests=decode(2300), kv_heads=1),
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_the_order_of_events_changes_no_bit(back_end, case, monkeypatch):
+    turns, repeat = itertools.count(), Case.repeat
+
+    def in_turns(self, call, *others):
+        def in_another_order():
+            turn = next(turns)
+            monkeypatch.setenv("FOVEAL_EMULATOR_ORDER", ("early", "late", "random")[min(turn, 2)])
+            monkeypatch.setenv("FOVEAL_EMULATOR_SEED", str(turn))
+            return call()
+
+        return repeat(self, in_another_order, *others)
+
+    monkeypatch.setattr(Case, "repeat", in_turns)
+    monkeypatch.setenv("FOVEAL_EMULATOR_SMS", "132" if case.name == "topk-cluster" else "4")
+    case = replace(case, calls=20 if back_end.name == "gpu" else 4)
+    if back_end.name == "gpu" and case.name.endswith(("decode", "mixed")):
+        case = replace(case, copies=32)  # enough for the routes of a large call
+    case.check(back_end.device)
+    assert next(turns) == case.calls
 
 
 def masked(kind, keep):

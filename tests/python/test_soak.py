@@ -23,7 +23,7 @@ from support import EMULATED_LIBRARY
 
 torch = pytest.importorskip("torch")
 
-CALLS_A_SHARE = {"cpu": 25, "emulator": 12, "gpu": 3}
+CALLS_A_SHARE = {"cpu": 25, "emulator": 16, "gpu": 3}
 CASE = AttentionCase("case", queries=40, keys=60, calls=2, computed_on="cpu")
 
 

@@ -3,6 +3,7 @@
 import importlib.util
 import re
 import time
+from collections.abc import Iterable, Sequence
 
 import foveal
 from foveal.check.case import BackEnd, Case
@@ -10,11 +11,32 @@ from foveal.check.cases import all_cases
 from foveal.check.compare import Mismatch
 from foveal.check.memory import CuPyDevice, Device, Host, TorchDevice, Unavailable
 
-__all__ = ["Mismatch", "Unavailable", "back_end_of", "cases_for", "device_for", "run_cases"]
+__all__ = [
+    "Mismatch",
+    "Unavailable",
+    "back_end_of",
+    "cases_for",
+    "device_for",
+    "run_cases",
+    "sample",
+]
 
 
 def cases_for(back_end: BackEnd) -> list[Case]:
     return [case for case in all_cases() if case.suits(back_end)]
+
+
+def sample(cases: Iterable[Case]) -> list[Case]:
+    """Names spell options out, so this takes each case whose name has a word new to its family."""
+    chosen, met = [], set[tuple[type, str, str]]()
+    for case in cases:
+        words = re.findall(r"\b[a-z]\w*", case.name)
+        # A large case takes long, so one stands for all those of its family.
+        traits = {(type(case), words[0], word) for word in {"large"} & {*words} or words}
+        if not traits <= met:
+            chosen.append(case)
+            met |= traits
+    return chosen
 
 
 def device_for(back_end: BackEnd, case: Case) -> Device:
@@ -39,19 +61,22 @@ def back_end_of(device: str | None) -> BackEnd:
     return "gpu" if info.devices and device != "cpu" else "cpu"
 
 
-def run_cases(back_end: BackEnd, wanted: re.Pattern[str]) -> int:
-    """Prints a line for each case whose name matches, and returns an exit status."""
-    cases = [case for case in cases_for(back_end) if wanted.search(case.name)]
-    if not cases:
-        raise SystemExit(f"no case for the {back_end} has {wanted.pattern!r} in its name")
+def route_names() -> set[str]:
+    """Of both sets of kernels. `info` gives each with the options that it supports."""
+    return {line.partition(":")[0] for line in foveal.info().kernels if ":" in line}
 
+
+def run_cases(back_end: BackEnd, cases: Sequence[Case]) -> int:
+    """Prints a line for each case, and returns an exit status."""
     start = time.monotonic()
-    failed, skipped = [], 0
+    failed, skipped, routes = [], 0, set[str]()
     for number, case in enumerate(cases, 1):
         progress = f"{number}/{len(cases)}"
         print(f"{progress:>9} {case.name:<44}", end=" ", flush=True)  # first, to show what hangs
         try:
-            print(f"ok    error {case.check(device_for(back_end, case)):.1e}")
+            with foveal.trace() as launches:
+                print(f"ok    error {case.check(device_for(back_end, case)):.1e}")
+            routes |= {launch.route for launch in launches}
         except Unavailable as reason:
             print(f"skip  {reason}")
             skipped += 1
@@ -66,4 +91,7 @@ def run_cases(back_end: BackEnd, wanted: re.Pattern[str]) -> int:
     )
     if failed:
         print("failed:", *failed)
+    if back_end != "cpu":
+        reached = sorted(routes & route_names())
+        print(f"reached {len(reached)} routes:", *reached)
     return 0 if passed and not failed else 1

@@ -214,6 +214,19 @@ def short_rows() -> Iterator[Attention]:
         )
 
 
+def many_heads() -> Iterator[Attention]:
+    """On the CPU, a group's heads may straddle tasks, and KV heads may share a pattern's plan."""
+    for queries, heads in ((70, 7), (3, 200)):
+        inner = Pattern((queries, 16), "bsr", inner=True)
+        yield Attention(
+            f"bsr-group-{heads}", blocks=inner, queries=queries, heads=heads, kv_heads=1
+        )
+    for share in (0.5, 0.025):
+        shared = Pattern((2, 1), keep=uneven(share, "b"))
+        shape: Options = {"batch": 3, "queries": 200, "keys": 50, "heads": 12, "kv_heads": 6}
+        yield Attention(f"block-2x1-shared-{share}", blocks=shared, head_dim=8, **shape)
+
+
 def large() -> Iterator[Attention]:
     """More work than an H100's 132 multiprocessors take at once."""
     shape: Options = {"queries": 1500, "keys": 1500, "heads": 1, "copies": 25, "head_dim": 128}
@@ -234,4 +247,5 @@ def all_cases() -> list[Attention]:
     turns = itertools.cycle([*itertools.product((128, 64), types), (128, "bfloat16")])
     for family in (block_shapes, forms, densities, options, bsr, short_rows, gathered):
         cases += [case.taking_turn(*next(turns)) for case in family()]
-    return [*cases, *large()]
+    tight = (*block_shapes(), *options(), *bsr(), *many_heads())
+    return [*cases, *(case.typed("float32") for case in tight), *large()]

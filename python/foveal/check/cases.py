@@ -280,6 +280,18 @@ def outputs() -> Iterator[Attention]:
         yield Attention(f"out-{short}-unaligned", out_layout=UNALIGNED, value_dim=24, **both)
 
 
+def on_the_cpu() -> Iterator[Attention]:
+    """Its vectors have up to 16 lanes, and it has one kernel for few rows and one for many."""
+    for size, queries in itertools.product(range(8, 257, 8), (3, 17)):
+        sizes: Options = {"head_dim": size, "value_dim": 264 - size, "keys": 19, "heads": 1}
+        yield Attention(f"head-{size}-rows-{queries}", queries=queries, **sizes)
+    for rows in range(1, 101):
+        yield Attention(f"rows-{rows}", queries=rows, keys=101 - rows, heads=1, head_dim=16)
+    yield Attention("softcap-huge", softcap=1e6)
+    yield Attention("mask-no-keys", keys=0, mask=masks.random())
+    yield Attention("length-20000-keys", queries=50, keys=20_000, heads=1, head_dim=8)
+
+
 def large() -> Iterator[Attention]:
     """More work than an H100's 132 multiprocessors take at once."""
     square: Options = {"queries": 900, "keys": 900, "heads": 3, "copies": 13}
@@ -335,6 +347,7 @@ def all_cases() -> list[Case]:
 
     # The shape and types of the un-normalised attention in the dsv4 package.
     cases.append(Attention("dsv4", queries=128, keys=128, heads=1, state=True))
+    cases += [case.typed("float32") for case in on_the_cpu()]
     cases += [*large(), *merges(), *block_cases.all_cases(), *video_cases.all_cases()]
 
     # FP8 differs in its loads and products, and meets the options that are nearest to those.

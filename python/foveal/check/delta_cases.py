@@ -183,7 +183,7 @@ def head_sizes() -> Iterator[Delta]:
     for (size, per_channel), (phase, options) in itertools.product(
         itertools.product((64, 128), (True, False)), PHASES.items()
     ):
-        name = f"{'kda' if per_channel else 'gdn'}-{size}-{phase}"
+        name = f"{'kda' if per_channel else 'gdn'}-head-{size}-{phase}"
         yield Delta(name, key_dim=size, per_channel=per_channel, a_log=(1.5, -4), **options)
 
 
@@ -199,6 +199,25 @@ def odd_head_sizes() -> Iterator[Delta]:
             state_layout=KEYS_FIRST if turn % 2 else Layout(),
             dtype=list(SHORT_NAMES)[turn % 3 - 1],
         )
+
+
+def state_forms() -> Iterator[Delta]:
+    """The recurrent kernel has an instance for each width of key and each way to reach a state."""
+    layouts = {"values-first": Layout(), "keys-first": KEYS_FIRST, "unaligned": UNALIGNED}
+    for key_dim, dtype, (kind, layout), steps in itertools.product(
+        (40, 128, 200), ("float32", "bfloat16"), layouts.items(), (None, "buffer")
+    ):
+        name = f"head-{key_dim}-{SHORT_NAMES[dtype]}-state-{kind}{'-steps' * bool(steps)}"
+        state: Options = {"state_dtype": dtype, "state_layout": layout, "steps": steps}
+        yield Delta(name, key_dim=key_dim, value_dim=48, tokens=3, batch=2, **state)
+
+
+def in_fp32() -> Iterator[Delta]:
+    """Under its far tighter bound."""
+    exact: Options = {"dtype": "float32", "heads": 1, "key_dim": 64, "value_dim": 4}
+    yield Delta("20000-tokens", tokens=20_000, **constant(-1e-4), **exact, **GDN)
+    yield Delta("repeated-key", tokens=500, repeated_key=True, beta=0.98, a_log=SLOW, **exact)
+    yield Delta("no-batch", batch=0, **exact)
 
 
 def long() -> Iterator[Delta]:
@@ -236,7 +255,7 @@ def large() -> Iterator[Delta]:
 
 def all_cases() -> list[Delta]:
     cases = [replace(case, dtype=dtype) for case in head_sizes() for dtype in SHORT_NAMES]
-    cases += [*odd_head_sizes(), *long(), *large()]
+    cases += [*odd_head_sizes(), *state_forms(), *in_fp32(), *long(), *large()]
 
     # The rest take turns at the 16-bit kernels. In fp32, they are held to a far tighter bound.
     turns = itertools.cycle(

@@ -20,6 +20,11 @@ def head_sizes() -> Iterator[Attention]:
         sizes: Options = {"head_dim": d, "value_dim": dv}
         yield Attention(f"{name}-long", queries=205, keys=421, **sizes)
         yield Attention(f"{name}-short", queries=7, keys=700, heads=8, kv_heads=2, **sizes)
+    for size in (64, 128):
+        yield Attention(f"block-head-{size}", blocks=Pattern(padded=True), head_dim=size)
+    for size in (64, 128, 256):
+        shared: Options = {"queries": 130, "keys": 200, "heads": 16, "kv_heads": 1}
+        yield Attention(f"shared-keys-head-{size}", head_dim=size, **shared)
 
 
 def options_by_head_size() -> Iterator[Attention]:

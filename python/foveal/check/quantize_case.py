@@ -102,7 +102,6 @@ def _layouts_and_shapes() -> Iterator[QuantizeCase]:
         yield QuantizeCase(f"width-{width}", shape=(2, 50, 3, width), per="batch_head")
     yield QuantizeCase("one-token", shape=(1, 1, 1, 64))
     yield QuantizeCase("no-tokens", shape=(2, 0, 3, 64))
-    yield QuantizeCase("many-tokens", shape=(1, 3001, 2, 64))
     yield QuantizeCase("many-heads", shape=(3, 5, 70, 32), per="batch_head")
     given = {"tensor": (), "head": (3, 1), "batch-head": (2, 1, 3, 1), "token": (2, 37, 3, 1)}
     for kind, shape in given.items():
@@ -124,6 +123,8 @@ def all_cases() -> list[QuantizeCase]:
     types = list(itertools.product(SHORT_NAMES, FP8_TYPES))
     basic = [QuantizeCase(f"per-{per}", per=per) for per in ("tensor", "head", "batch_head")]
     basic += [QuantizeCase("special", values="special"), QuantizeCase("edges", values="edges")]
+    for kind, layout in {"long": ROW_MAJOR, "long-unaligned": UNALIGNED}.items():
+        basic.append(QuantizeCase(f"head-64-{kind}", shape=(1, 3001, 2, 64), layout=layout))
     cases = [_typed(case, *pair) for case in basic for pair in types]
     turns = itertools.cycle(types)
     return cases + [_typed(case, *next(turns)) for case in _layouts_and_shapes()]

@@ -129,4 +129,9 @@ def all_cases() -> list[Video]:
         if case.head_dim != Video.head_dim:
             head_dim, dtype = case.head_dim, case.dtype
         cases.append(_typed(case, "float16" if case.has_negative_strides else dtype, head_dim))
+    # So many scores spill from shared memory.
+    for dtype, size in itertools.product(("bfloat16", "float16"), (8, 72)):
+        many = Video(f"among-4200-head-{size}", topk=9, contrast=0, heads=1, **padded(1, 4200))
+        cases.append(_typed(many, dtype, size))
+    cases += [_typed(case, "float32", 24) for case in (*padded_tiles(), *given_blocks())]
     return cases + [_typed(case, case.dtype, case.head_dim) for case in large()]

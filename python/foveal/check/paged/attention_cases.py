@@ -256,6 +256,12 @@ def all_cases() -> list[Paged]:
     listed += [replace(case, lists=ranked(16, common=1)) for case in large()]
     cases = _typed("paged", [*common, *large(), *page_sizes(), *windows(), *paged_tiles()])
     cases += _typed("topk", [*listed, *with_own_lists, *copied])
+    for size, fp8 in ((64, "e5m2"), (256, "e4m3")):
+        cases.append(Paged(f"head-{size}-{fp8}", head_dim=size, fp8=fp8).named("paged", "float16"))
+    alike = Paged("union-head-128", lists=ranked(2), requests=[(48, 300)], group=16, kv_heads=1)
+    cases += [alike.named("topk", dtype) for dtype in ("bfloat16", "float16")]
+    wide = Paged("group-200", requests=[(2, 130)], group=200, kv_heads=1, lists=fixed(1))
+    cases.append(wide.named("topk", "float32"))
     for case in _beyond_float16():
         cases.append(case.named("paged", "bfloat16"))
         cases.append(replace(case, lists=ranked(3)).named("topk", "bfloat16"))

@@ -119,4 +119,5 @@ def all_cases() -> list[Select]:
     cases = [*batches(), *sizes(), *ranking(), *forms(), *layouts()]
     turns = itertools.cycle(("bfloat16", "float16", "bfloat16"))
     typed = [case.named("select", next(turns)) for case in (*cases, *large())]
+    typed.append(Select("head-256-mixed", head_dim=256, **MIXED).named("select", "float16"))
     return typed + [case.named("select", "float32") for case in cases[::4]]

@@ -33,6 +33,7 @@ OPERATIONS: dict[str, tuple[Callable[[Dice, str], Case], int]] = {
 }
 KERNELS = ("best", "portable")
 _ORDERS = ("early", "late", "random")  # the emulator's
+_NUM_SMS = ("4", "4", "1", "7", "132")  # the emulator's too; planners split a call by it
 _CALLS: dict[BackEnd, int] = {"cpu": 2, "emulator": 2, "gpu": 4}
 
 
@@ -70,6 +71,7 @@ class RandomCall:
         case, rng = self.case(back_end), np.random.default_rng([self.seed, 1])
         device = FencedDevice(str(case.computed_on), rng, case.has_negative_strides)
         settings = {"FOVEAL_KERNELS": self.kernels, "FOVEAL_EMULATOR_ORDER": rng.choice(_ORDERS)}
+        settings["FOVEAL_EMULATOR_SMS"] = rng.choice(_NUM_SMS)
         # The other calls take the short way from torch, which has torch's allocator.
         scratch = device.guarding_scratch() if rng.random() < 0.6 else contextlib.nullcontext()
         with mock.patch.dict(os.environ, settings), allowing_for_chance(), scratch:

@@ -1,16 +1,14 @@
-"""The calls on a paged cache over random options, repeated, and with indices out of range."""
+"""The calls on a paged cache with indices out of range, and the checker of those calls."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import foveal
 from foveal import reference
 from foveal.check import Mismatch
-from foveal.check.case import HEADS_FIRST, arrays_of, read_results
+from foveal.check.case import arrays_of, read_results
 from foveal.check.memory import ROW_MAJOR, Host, Placed
 from foveal.check.paged import attention_case
 from foveal.check.paged.append_case import AppendCase
@@ -19,7 +17,7 @@ from foveal.check.paged.batch import decode
 from foveal.check.paged.caches import PER_SLOT
 from foveal.check.paged.lists import drawn, fixed, ranked
 from foveal.check.paged.select_case import SelectCase
-from support import assert_close, assert_same, reports
+from support import assert_close, reports
 
 BATCHES = {"decode": decode(2100, 700, 130), "mixed": [(2, 900), (140, 1000), (1, 300)]}
 each_batch = pytest.mark.parametrize("requests", BATCHES.values(), ids=list(BATCHES))
@@ -32,76 +30,12 @@ def copies_for(back_end):
     return 32 if back_end.name == "gpu" else 1
 
 
-row_counts = st.integers(0, 9) | st.integers(0, 150)
-batches = st.fixed_dictionaries(
-    {
-        "name": st.integers(0, 1000).map("seed {}".format),
-        "dtype": st.sampled_from(["bfloat16", "float16"]),
-        "head_dim": st.just(128) | st.integers(1, 16).map(lambda n: 16 * n),
-        # The first request has enough rows to make the relative error steady.
-        "requests": st.lists(st.tuples(row_counts, st.integers(0, 900)), max_size=3).map(
-            lambda others: [(8, 300), *others]
-        ),
-        "margins": st.tuples(st.integers(0, 2), st.integers(0, 2)),
-        "index_dtype": st.sampled_from(["int32", "int64"]),
-        "cache_layout": st.sampled_from([ROW_MAJOR, HEADS_FIRST]),
-    }
-)
-attention_options = st.fixed_dictionaries(
-    {"group": st.integers(2, 9), "kv_heads": st.integers(1, 2), "joined": st.booleans()},
-    optional={
-        "fp8": st.sampled_from(["e4m3", "e5m2"]),
-        "scales": st.tuples(*[st.sampled_from([None, "", "h", "p", "pth"])] * 2),
-        "window": st.integers(0, 400),
-        "softcap": st.just(3.0),
-        "sinks": st.just("float32"),
-    },
-)
-list_makers = st.builds(drawn, st.integers(3, 20), st.integers(0, 1), st.integers(0, 2))
-
-
-@settings(max_examples=20)
-@given(batches, attention_options, st.integers(0, 9))
-def test_any_attention(back_end, batch, options, page_shift):
-    PagedCase(**batch, **options, page_size=2**page_shift).run(back_end.device)
-
-
-@settings(max_examples=20)
-@given(batches, attention_options, list_makers)
-def test_any_attention_with_lists(back_end, batch, options, lists):
-    PagedCase(**batch, **options, lists=lists).run(back_end.device)
-
-
-@settings(max_examples=20)
-@given(
-    batches, st.integers(1, 7), st.integers(1, 9), st.tuples(*[st.integers(0, 3)] * 2), st.data()
-)
-def test_any_selection(back_end, batch, heads, topk, forced, data):
-    options = {"heads": heads, "topk": topk, "init_blocks": forced[0], "local_blocks": forced[1]}
-    options["scores"] = data.draw(st.sampled_from(["gaussian", "ties"]))
-    options["form"] = data.draw(st.sampled_from(["lists", "both"]))
-    SelectCase(**batch, **options).run(back_end.device)
-
-
-@each_batch
-@each_kind
-def test_results_repeat_bit_for_bit(back_end, requests, lists, monkeypatch):
-    copies = copies_for(back_end)
-    case = PagedCase("repeat", requests=requests, lists=lists, kv_heads=1, copies=copies)
-    arrays = case.inputs()
-    first = case.results(back_end.device, arrays)
-    for order in ("early", "late", "random"):
-        monkeypatch.setenv("FOVEAL_EMULATOR_ORDER", order)
-        for name, values in case.results(back_end.device, arrays).items():
-            assert_same(values, first[name])
-
-
 def test_what_must_not_count_is_nan():
     case = PagedCase("nan", requests=[(2, 300)], lists=fixed(2, 3, 0), fp8="e4m3", scales=PER_SLOT)
     arrays = case.inputs()
     for name in ("k_cache", "v_cache", "k_cache_scale", "v_cache_scale"):
         finite = np.isfinite(reference.to_numpy(arrays[name]))[:, :, 0, 0].sum(axis=1)
-        assert finite[arrays["block_table"][0, :3]].tolist() == [128, 0, 44]
+        assert finite[arrays["block_table"][0, [0, 2]]].tolist() == [128, 44]
         assert finite.sum() == 172
 
 

@@ -1,0 +1,112 @@
+"""Which route a call takes, on each set of kernels."""
+
+from dataclasses import replace
+
+import pytest
+
+from foveal.check import masks, route_names
+from foveal.check.attention_case import AttentionCase
+from foveal.check.backward.attention_case import BackwardCase
+from foveal.check.backward.video_case import VideoBackwardCase
+from foveal.check.delta_case import DeltaCase
+from foveal.check.paged.attention_case import PagedCase
+from foveal.check.paged.batch import decode
+from foveal.check.paged.lists import ranked
+from foveal.check.paged.select_case import SelectCase
+from foveal.check.patterns import Pattern, uneven
+from foveal.check.video_case import VideoCase
+from support import emulated, takes
+
+RARE_BLOCKS = Pattern(64, "bsr", uneven(0.05))
+SPARSE = AttentionCase("sparse", blocks=RARE_BLOCKS, queries=128, keys=5000, heads=1)
+BACKWARD = BackwardCase("backward", queries=128)
+TOKENS = PagedCase("tokens", requests=decode(300, 640), lists=ranked(3))
+PROMPT = PagedCase("prompt", requests=[(64, 400)], group=16, kv_heads=1)
+TOPK = replace(PROMPT, lists=ranked(2))
+SELECT = SelectCase("select")
+DELTA = DeltaCase("delta", heads=1)
+
+# A call, its route on Hopper and its portable one. Then changes to it, and the route that takes
+# over on Hopper, where the first does not declare the option or fit the size.
+ROUTES = [
+    (AttentionCase("dense"), "forward/sm90/dense", "forward/sm80/dense"),
+    (
+        SPARSE,
+        "forward/sm90/block_sparse",
+        "forward/sm80/gather",
+        ({"blocks": replace(RARE_BLOCKS, inner=True)}, "forward/sm80/gather"),
+    ),
+    (VideoCase("video"), "forward/sm90/block_sparse", "forward/sm80/gather"),
+    (VideoCase("coarse"), "video", "video"),
+    (VideoBackwardCase("video-backward"), "video/backward", "video/backward"),
+    (
+        BACKWARD,
+        "backward/sm90/one_pass",
+        "backward/sm80",
+        ({"deterministic": True}, "backward/sm90/two_pass"),
+        ({"blocks": Pattern()}, "backward/sm90/two_pass"),
+        ({"blocks": Pattern(64, "bsr", inner=True)}, "backward/sm80"),
+        ({"mask": masks.random()}, "backward/sm80"),
+        ({"mask": masks.additive("float32")}, "backward/sm80"),
+    ),
+    (
+        TOKENS,
+        "paged/decode/sm90",
+        "paged/decode/sm80",
+        ({"fp8": "e4m3"}, "paged/decode/sm80"),
+        ({"margins": (0, 1)}, "paged/decode/sm80"),
+        ({"prefix_lens": [299, 600]}, "paged/decode/sm80"),
+        ({"lists": None}, "paged/decode/sm80"),
+    ),
+    (PROMPT, "paged/prefill/sm90", "paged/prefill/sm80", ({"fp8": "e4m3"}, "paged/prefill/sm80")),
+    (
+        TOPK,
+        "paged/topk_prefill/sm90/unions",
+        "paged/topk_prefill/sm80",
+        ({"softcap": 3.0}, "paged/topk_prefill/sm90"),
+        ({"fp8": "e4m3"}, "paged/topk_prefill/sm90"),
+        ({"window": 100}, "paged/topk_prefill/sm80"),
+    ),
+    (
+        SELECT,
+        "indexer/sm90",
+        "indexer/sm80",
+        ({"dtype": "float32"}, "indexer/fp32"),
+        ({"form": "ranking", "prefix_lens": [299, 76, 639]}, "indexer/rank"),
+    ),
+    (
+        DELTA,
+        "delta/chunked/sm90",
+        "delta/chunked/sm80",
+        ({"dtype": "float32"}, "delta/recurrent"),
+        ({"beta_per_channel": True}, "delta/recurrent"),
+        ({"steps": "buffer", "key_dim": 64}, "delta/recurrent"),
+        ({"tokens": 1}, "delta/recurrent"),
+    ),
+]
+
+
+def calls():
+    for case, hopper, portable, *others in ROUTES:
+        yield pytest.param(case, "best", hopper, id=f"{case.name}-best")
+        yield pytest.param(case, "portable", portable, id=f"{case.name}-portable")
+        for changes, route in others:
+            name = "-".join([case.name, *changes])
+            yield pytest.param(replace(case, **changes), "best", route, id=name)
+
+
+@pytest.mark.parametrize(("case", "setting", "route"), list(calls()))
+def test_a_call_takes_its_route(kernels, monkeypatch, case, setting, route):
+    monkeypatch.setenv("FOVEAL_KERNELS", setting)
+    if kernels.name == "gpu" and case.name == "prompt":
+        case = replace(case, copies=24)  # every SM must get a union
+    with takes(kernels, route) as launches:
+        case.check(kernels.device)
+    if route.endswith("sm80") or setting == "portable":
+        assert not any("sm90" in launch.route for launch in launches)
+
+
+@pytest.mark.emulator
+def test_every_route_has_a_call():
+    with emulated():
+        assert {call.values[2] for call in calls()} == route_names()
