@@ -7,6 +7,7 @@ keys'. Kernels sweep the keys in opposite orders, so each meets some of these pl
 import pytest
 
 import foveal
+from support import takes
 from torch_support import attention_in_fp64, gaussians, relative_error, torch
 
 FP8 = torch.float8_e4m3fn
@@ -56,10 +57,11 @@ def unsplit(monkeypatch):
 @pytest.mark.parametrize("gathered", [False, True], ids=["dense", "gathered"])
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize(("gap", "spread"), [(10, 0.1), (12, 1)])
-def test_faint_keys_count(device, place, gathered, gap, spread):
+def test_faint_keys_count(back_end, device, place, gathered, gap, spread):
     keys = 4096 if len(PLACES[place]) == 1 else 8192
     q, k, v = inputs(device, keys, 64, sinks_at(PLACES[place], keys, gap), spread)
-    out = foveal.attention(q, k, v, mask=whole_blocks(q, k) if gathered else None)
+    with takes(back_end, "forward/sm90/block_sparse" if gathered else "forward/sm90/dense"):
+        out = foveal.attention(q, k, v, mask=whole_blocks(q, k) if gathered else None)
     assert error_of(out, q, k, v) <= BOUND
 
 
