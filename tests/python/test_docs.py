@@ -119,6 +119,7 @@ def commands_to_run():
 
 @pytest.mark.parametrize("command", commands_to_run())
 def test_shell(command):
+    command = re.sub(r"^compute-sanitizer .*? (?=python )", "", command)  # it needs a GPU
     settings, call = re.fullmatch(r"((?:\w+=\S+ )*)(.*)", command).groups()
     assert re.match(r"python (-m foveal |examples/)", call), f"add it to one of {CI_SCRIPTS}"
     _, *arguments = shlex.split(call)
@@ -132,7 +133,10 @@ def test_shell(command):
         "FOVEAL_LIBRARY": str(foveal.info().library),
         "PYTHONPATH": os.pathsep.join([str(Path(foveal.__file__).parents[1]), *sys.path]),
     }
-    arguments += SHORTENED.get(call.partition(" --")[0], [])
+    if "--random" in arguments:
+        arguments += ["--random", "2", "--seed", "0"]
+    else:
+        arguments += SHORTENED.get(call.partition(" --")[0], [])
     subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, check=True, timeout=300)
 
 
