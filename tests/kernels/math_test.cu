@@ -23,7 +23,7 @@ struct Evaluation {
   float exp2, log2, reciprocal, reciprocal_sqrt, tanh, fma, abs, unfused, max, half, bfloat16;
   float max_or_nan;
   std::uint32_t halves, bfloat16s, max_halves, shifted, funnel, permuted;
-  std::uint32_t chosen;
+  std::uint32_t chosen, half_products, bfloat16_products;
   int lowest_bit, bit_count;
 };
 
@@ -47,6 +47,8 @@ FOVEAL_KERNEL(32, 1) void evaluate_all(Evaluation* it) {
   it->halves = arch::pack<Half>(a, b);
   it->bfloat16s = arch::pack<BFloat16>(a, b);
   it->max_halves = arch::max_halves(a_bits, arch::float_bits(b));
+  it->half_products = arch::multiply_pairs<Half>(a_bits, arch::float_bits(b));
+  it->bfloat16_products = arch::multiply_pairs<BFloat16>(a_bits, arch::float_bits(b));
   it->shifted = arch::shift_left(a_bits, arch::float_bits(b));
   it->funnel = arch::funnel_shift_right(a_bits, arch::float_bits(b), arch::float_bits(c));
   it->lowest_bit = arch::lowest_bit(a_bits | 0x80000000U);
@@ -115,6 +117,11 @@ TEST_F(Math, MaxIgnoresOneNaN) {
   EXPECT_EQ(evaluate(3, 2).max, 3);
   EXPECT_EQ(evaluate(kNaN, -kInfinity).max, -kInfinity);
   EXPECT_EQ(evaluate(-1, kNaN).max, -1);
+}
+
+TEST_F(Math, PairsMultiplySideBySide) {  // 2 * 3, and -1 * 0
+  EXPECT_EQ(evaluate_bits(0x4000'BC00, 0x4200'0000).half_products, 0x4600'8000U);
+  EXPECT_EQ(evaluate_bits(0x4000'BF80, 0x4040'0000).bfloat16_products, 0x40C0'8000U);
 }
 
 TEST_F(Math, MaxHalvesComparesEachHalfAsANumber) {

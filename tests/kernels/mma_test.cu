@@ -23,7 +23,7 @@ FOVEAL_DEVICE std::uint32_t pair_at(const std::uint16_t* matrix, int row, int k)
   return matrix[16 * row + k] | std::uint32_t{matrix[16 * row + k + 1]} << 16;
 }
 
-// The fragments are those that the PTX manual gives for mma.m16n8k16.
+// The fragments are those that the PTX manual gives for mma.m16n8k16 and m16n8k8.
 template <class T>
 FOVEAL_KERNEL(32, 1)
 void add_product(WarpProductParams params) {
@@ -36,6 +36,8 @@ void add_product(WarpProductParams params) {
   float d[4];
   for (int i = 0; i < 4; ++i) d[i] = params.d[place(i)];
   arch::mma<T>(d, a, pair_at(params.b, group, first), pair_at(params.b, group, first + 8));
+  for (int half = 0; half < 2; ++half)  // the same product again, in two parts
+    arch::mma_k8<T>(d, a[2 * half], a[2 * half + 1], pair_at(params.b, group, first + 8 * half));
   for (int i = 0; i < 4; ++i) params.d[place(i)] = d[i];
 }
 
@@ -50,7 +52,7 @@ void check_product() {
   run<add_product<T>>(
       {}, WarpProductParams{.a = a_elements.data(), .b = b_elements.data(), .d = d.data()});
   const std::vector<float> product = reference_product(a, b);
-  EXPECT_EQ(d.read(), tabulate<float>(16 * 8, [&](int i) { return start[i] + product[i]; }));
+  EXPECT_EQ(d.read(), tabulate<float>(16 * 8, [&](int i) { return start[i] + 2 * product[i]; }));
 }
 
 TEST_F(WarpProducts, HalvesAddToTheAccumulator) { check_product<Half>(); }

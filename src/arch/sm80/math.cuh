@@ -120,6 +120,18 @@ FOVEAL_DEVICE std::uint32_t to_halves(std::uint16_t pair) {
   return halves;
 }
 
+// The rounded products of two pairs of T, which is Half or BFloat16.
+template <class T>
+FOVEAL_DEVICE std::uint32_t multiply_pairs(std::uint32_t a, std::uint32_t b) {
+  std::uint32_t pair;
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  } else {  // sm_80 has no plain product of these, and adding -0 changes nothing
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(0x80008000U));
+  }
+  return pair;
+}
+
 // The larger of each of two pairs of Half. Unlike `max`, it keeps a NaN.
 FOVEAL_DEVICE std::uint32_t max_halves(std::uint32_t a, std::uint32_t b) {
   std::uint32_t pair;

@@ -1,15 +1,12 @@
 // Prepares a chunk's tiles and products when each channel has its own decay (KDA). One warp does
 // it.
-//
-// A product needs e^(G_i - G_j) split into a factor for i and one for j. Both are taken against the
-// middle of the chunk's whole decay, and a floor on each token's gate keeps them in range.
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "arch/sm80/math.cuh"
 #include "arch/sm80/memory.cuh"
-#include "arch/sm80/mma.cuh"
 #include "arch/sm80/store_matrices.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
@@ -18,18 +15,17 @@
 #include "foveal/delta_rule.h"
 #include "foveal/tensor.h"
 #include "kernels/delta/chunked/chunk_system.cuh"
+#include "kernels/delta/chunked/halving.cuh"
 #include "kernels/delta/chunked/params.h"
 #include "kernels/delta/chunked/storage.cuh"
 #include "tile/fragments.cuh"
+#include "tile/shared_tile.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::delta::chunked {
 
-// In base 2. A token that should erase a channel leaves 1.2e-4 of it, a thirtieth of bf16's step.
-// The factors then stay within 2^+-104, which leaves 2^23 for q and k themselves.
-inline constexpr float kGateFloor = -13;
-// Gates are summed on the tensor cores, in fp16; this lifts slow ones out of its subnormal range.
-inline constexpr float kGateUnit = 64;
+// In base 2. It only keeps gates finite: its decay is 0.
+inline constexpr float kGateFloor = -1000;
 
 // What the activation multiplies g + dt_bias by first.
 FOVEAL_DEVICE float gate_input_scale(const DeltaGate& gate, float rate) {
@@ -45,6 +41,26 @@ FOVEAL_DEVICE float softplus2(float x) {
   ratio = arch::fma(ratio, small, 1.4421283F);
   return arch::fma(ratio, small, arch::max(x, 0));
 }
+
+// As `SharedTile::fragment`, for a loop over steps: only a XOR and a panel change with the step.
+class LaneAddress {
+ public:
+  FOVEAL_DEVICE explicit LaneAddress(int row)
+      : first_bytes_(row * tile::kPanelBytes +
+                     ((tile::lane_index() / 16) ^ (row % tile::kSwizzleRows)) * tile::kChunkBytes) {
+  }
+
+  template <class Tile>
+  FOVEAL_DEVICE arch::Bytes16* in(Tile& tile, unsigned step) const {
+    constexpr unsigned kPanelSteps = tile::kPanelChunks / 2;
+    auto* const panel = reinterpret_cast<char*>(tile.panel_row(step / kPanelSteps, 0));
+    const unsigned bytes = first_bytes_ ^ (step % kPanelSteps * 2 * tile::kChunkBytes);
+    return reinterpret_cast<arch::Bytes16*>(panel + bytes);
+  }
+
+ private:
+  unsigned first_bytes_;
+};
 
 template <class Shared>
 class ChannelDecay {
@@ -64,6 +80,9 @@ class ChannelDecay {
  private:
   using T = typename Shared::Element;
   static constexpr int kSteps = Shared::kKeyDim / 16;
+  // Distances, in chunks of 16 bytes.
+  static constexpr int kEightRows = 8 * tile::kPanelChunks;
+  static constexpr int kEndKeyChunks = kChunkTokens * 2 * kSteps;
 
   // Gates are the right operand of their sum, so of 32 channels a thread has every eighth, and of
   // each of those four tokens.
@@ -74,7 +93,7 @@ class ChannelDecay {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Fragment words;
-      arch::load_transposed_matrices(words, tiles_.end_keys[0].fragment(0, 2 * panel + half));
+      arch::load_transposed_matrices(words, gates_.in(tiles_.end_keys[0], 2 * panel + half));
 #pragma unroll
       for (int i = 0; i < 8; ++i)
         gates.values[8 * half + i] = tile::unpack<Gate>(words[i / 2], i % 2);
@@ -126,104 +145,99 @@ class ChannelDecay {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         packed.steps[half][i] = arch::max_halves(packed.steps[half][i], floor);
-      arch::store_matrices(tiles_.end_keys[0].fragment(0, 2 * panel + half), packed.steps[half]);
+      arch::store_matrices(gates_.in(tiles_.end_keys[0], 2 * panel + half), packed.steps[half]);
     }
   }
 
-  // Row i weighs token j by `sign(i, j)` halves, and a token past the chunk's end by nothing.
-  template <class Sign>
-  FOVEAL_DEVICE static tile::Operand<Half, kChunkTokens> token_weights(int tokens,
-                                                                       const Sign& sign) {
-    tile::Operand<Half, kChunkTokens> weights;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const auto weight = [&](int side) {
-        const int token = 8 * (i / 2) + tile::fragment_column() + side;
-        return token < tokens ? sign(tile::fragment_row(i % 2), token) * (0.5F / kGateUnit) : 0;
-      };
-      weights.set(i % 2, i / 2, weight(0), weight(1));
-    }
-    return weights;
+  FOVEAL_DEVICE static std::uint32_t to_bfloat16s(std::uint32_t word) {
+    if constexpr (std::is_same_v<T, BFloat16>) return word;
+    return arch::pack<BFloat16>(tile::unpack<T>(word, 0), tile::unpack<T>(word, 1));
   }
 
-  FOVEAL_DEVICE ChunkProducts decay_tiles(int tokens) {
-    const auto from_middle =
-        token_weights(tokens, [](int i, int j) { return j <= i ? 1.0F : -1.0F; });
-    const auto half_total = token_weights(tokens, [](int, int) { return 1.0F; });
-    ChunkProducts products;
-    TokenMatrix key_squares{};
-    TokenMatrix query_squares{};
+  // The chunk's tokens, by 16 channels.
+  struct Step {
+    int index;
+    arch::Bytes16* readers;
+    arch::Bytes16* end_keys;
+    Fragment gates;
+    Fragment halves[2];  // of the tokens: q and k of 8 channels, and of the next 8
+
+    [[nodiscard]] FOVEAL_DEVICE Patch patch(int half, int group) const {
+      return {halves[half][2 * group], halves[half][2 * group + 1], gates[2 * group + half]};
+    }
+  };
+
+  template <class Body>
+  FOVEAL_DEVICE void for_each_step(const Body& body) {
 #pragma unroll 2
-    for (int step = 0; step < kSteps; ++step) {
-      arch::Bytes16* const query_address = tiles_.readers.fragment(0, step);
-      arch::Bytes16* const key_address = tiles_.readers.fragment(kChunkTokens, step);
-      Fragment gates;
-      Fragment queries;
-      Fragment keys;
-      arch::load_matrices(gates, tiles_.end_keys[0].fragment(0, step));
-      arch::load_matrices(queries, query_address);
-      arch::load_matrices(keys, key_address);
-      add_products<T>(query_squares, queries, queries);
-      add_products<T>(key_squares, keys, keys);
-
-      TokenMatrix exponent{};
-      TokenMatrix half_exponent{};
-      Four half_decay;
-      Four decay;
-#pragma unroll
-      for (int group = 0; group < 2; ++group) {
-        arch::mma<Half>(exponent.values + 4 * group, from_middle.steps[0], gates[2 * group],
-                        gates[2 * group + 1]);
-        arch::mma<Half>(half_exponent.values + 4 * group, half_total.steps[0], gates[2 * group],
-                        gates[2 * group + 1]);
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        half_decay.elements[i] = arch::exp2(half_exponent.at(0, i / 2, i % 2));
-        decay.elements[i] = half_decay.elements[i] * half_decay.elements[i];
-      }
-      factors_.decay[step].by_lane[tile::lane_index() % tile::kRowLanes] = decay;
-
-      // Each is rounded twice over: against the middle for the products, and against the chunk's
-      // start or end for the state.
-      TokenMatrix later_query;
-      TokenMatrix later_key;
-      TokenMatrix earlier_key;
-#pragma unroll
-      for (int i = 0; i < TokenMatrix::kValues; ++i) {
-        const float since_middle = arch::exp2(exponent.values[i]);
-        const float key = tile::unpack<T>(keys[i / 2], i % 2);
-        later_query.values[i] = tile::unpack<T>(queries[i / 2], i % 2) * since_middle;
-        later_key.values[i] = key * since_middle;
-        earlier_key.values[i] = key * arch::exp2(-exponent.values[i]);
-      }
-      const auto earlier = rounded(earlier_key);
-      add_products<BFloat16>(products.query_key, rounded(later_query).steps[0], earlier.steps[0]);
-      add_products<BFloat16>(products.key_key, rounded(later_key).steps[0], earlier.steps[0]);
-      later_query.scale_columns(0, half_decay.elements);
-      later_key.scale_columns(0, half_decay.elements);
-      earlier_key.scale_columns(0, half_decay.elements);
-      arch::store_matrices(query_address, rounded(later_query).steps[0]);
-      arch::store_matrices(key_address, rounded(later_key).steps[0]);
-      store_end_keys(step, earlier_key);
+    for (int index = 0; index < kSteps; ++index) {
+      Step step;
+      step.index = index;
+      step.readers = readers_.in(tiles_.readers, index);
+      step.end_keys = gates_.in(tiles_.end_keys[0], index);
+      arch::load_matrices(step.gates, step.end_keys);
+      arch::load_matrices(step.halves[0], step.readers);
+      arch::load_matrices(step.halves[1], step.readers + kEightRows);
+      body(step);
     }
+  }
+
+  // In two passes, since one would not fit in the registers.
+  FOVEAL_DEVICE ChunkProducts decay_tiles(int tokens) {
+    const GateSums sums(tokens);
+    HalvedProducts<T> halved;
+    for_each_step([&](const Step& step) {
 #pragma unroll
-    for (int row = 0; row < tile::kThreadRows; ++row) {
-      products.key_squares[row] = diagonal(key_squares, row);
-      products.query_squares[row] = diagonal(query_squares, row);
-    }
+      for (int group = 0; group < 2; ++group)
+        halved.add({step.patch(0, group), step.patch(1, group)}, sums);
+    });
+    const ChunkProducts products = halved.gather();
+
+    // The last token's decay from the start is the whole chunk's.
+    const int last_lane = lane_ - (tile::kWarpThreads - tile::kRowLanes);
+    for_each_step([&](const Step& step) {
+      const Four from_start = store_decayed(step, sums);
+      if (last_lane >= 0) factors_.decay[step.index].by_lane[last_lane] = from_start;
+    });
     return products;
   }
 
-  FOVEAL_DEVICE void store_end_keys(int step, TokenMatrix keys) {
-    const auto coarse = rounded(keys);
+  // q and k under their decays replace the raw ones, and the end keys replace the gates.
+  FOVEAL_DEVICE static Four store_decayed(const Step& step, const GateSums& sums) {
+    Fragment readers[2];
+    Fragment end_keys[2];  // rounded, and their rounding errors
+    Four total;
 #pragma unroll
-    for (int i = 0; i < TokenMatrix::kValues; ++i)
-      keys.values[i] -= tile::unpack<BFloat16>(coarse.steps[0][i / 2], i % 2);
-    arch::store_matrices(tiles_.end_keys[0].fragment(0, step), coarse.steps[0]);
-    arch::store_matrices(tiles_.end_keys[1].fragment(0, step), rounded(keys).steps[0]);
+    for (int group = 0; group < 2; ++group) {
+      const Patches patches{step.patch(0, group), step.patch(1, group)};
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const Decays decays = sums.to_chunk_ends(half, patches);
+        const Patch from_start = decayed<T>(patches[half], decays, 0);
+        readers[half][2 * group] = to_bfloat16s(from_start.queries);
+        readers[half][2 * group + 1] = to_bfloat16s(from_start.keys);
+        total.elements[2 * group] = decays.values[0];
+        total.elements[2 * group + 1] = decays.values[1];
+
+        const float left = tile::unpack<T>(patches[half].keys, 0) * decays.values[2];
+        const float right = tile::unpack<T>(patches[half].keys, 1) * decays.values[3];
+        const std::uint32_t coarse = arch::pack<BFloat16>(left, right);
+        end_keys[0][2 * group + half] = coarse;
+        end_keys[1][2 * group + half] = arch::pack<BFloat16>(
+            left - tile::unpack<BFloat16>(coarse, 0), right - tile::unpack<BFloat16>(coarse, 1));
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      arch::store_matrices(step.readers + i * kEightRows, readers[i]);
+      arch::store_matrices(step.end_keys + i * kEndKeyChunks, end_keys[i]);
+    }
+    return total;
   }
 
+  int lane_ = tile::lane_index();
+  LaneAddress gates_{lane_ % kChunkTokens};
+  LaneAddress readers_{lane_ / 8 % 2 * kChunkTokens + lane_ % 8};  // 8 queries, then their keys
   Shared& shared_;
   typename Shared::Tiles& tiles_;
   typename Shared::Factors& factors_;

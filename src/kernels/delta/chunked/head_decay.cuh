@@ -52,8 +52,8 @@ FOVEAL_DEVICE ChunkProducts plain_products(typename Shared::Tiles& tiles) {
 // Lane j has token j's log decay, or 0 past the chunk's end.
 template <class Factors>
 FOVEAL_DEVICE void apply_head_decay(ChunkProducts& products, Factors& factors, float gate) {
-  // A floor keeps differences of sums from cancelling, and lets -inf through as a reset.
-  constexpr float kFloor = -20;
+  // The floor's decay is 0 in fp32. A stronger gate would only cancel digits in the differences.
+  constexpr float kFloor = -90;
   const float exponent = tile::running_sum((gate < kFloor ? kFloor : gate) * kLog2E);
   const float total = arch::shuffle(exponent, kChunkTokens - 1);
   const int lane = tile::lane_index();

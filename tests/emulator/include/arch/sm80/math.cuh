@@ -68,6 +68,15 @@ std::uint32_t to_halves(std::uint16_t pair) {
                     to_float(T{static_cast<std::uint8_t>(pair >> 8)}));
 }
 
+template <class T>
+std::uint32_t multiply_pairs(std::uint32_t a, std::uint32_t b) {
+  const auto product = [&](int shift) {
+    return to_float(T{static_cast<std::uint16_t>(a >> shift)}) *
+           to_float(T{static_cast<std::uint16_t>(b >> shift)});
+  };
+  return pack<T>(product(0), product(16));
+}
+
 inline std::uint32_t max_halves(std::uint32_t a, std::uint32_t b) {
   const auto larger = [&](int shift) {
     const float x = to_float(Half{static_cast<std::uint16_t>(a >> shift)});

@@ -21,4 +21,9 @@ void mma(float* d, const std::uint32_t (&a)[4], std::uint32_t b_low, std::uint32
   emulator::mma(std::is_same_v<T, Half>, d, a, b_low, b_high);
 }
 
+template <class T>
+void mma_k8(float* d, std::uint32_t a_top, std::uint32_t a_bottom, std::uint32_t b) {
+  mma<T>(d, {a_top, a_bottom, 0, 0}, b, 0);
+}
+
 }  // namespace foveal::arch
