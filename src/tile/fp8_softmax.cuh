@@ -110,7 +110,7 @@ class Fp8Softmax : private OnlineSoftmax {
 
   // Against the peak, which is the row's maximum if every tile went through `weigh`.
   [[nodiscard]] FOVEAL_DEVICE RowResult own_row() const {
-    OnlineSoftmax whole = *this;
+    OnlineSoftmax whole = static_cast<const OnlineSoftmax&>(*this);
     whole.add(strong_sum_);
     const RowResult own = whole.own_row();
     const float peak = lane_index() % 2 != 0 ? peak_[1] : peak_[0];

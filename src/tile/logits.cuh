@@ -3,8 +3,10 @@
 
 #include "arch/sm80/math.cuh"
 #include "arch/sm80/thread.cuh"
+#include "core/arithmetic.h"
 #include "tile/fragments.cuh"
 #include "tile/logit_scale.h"
+#include "tile/masks.cuh"
 #include "tile/row_result.cuh"
 
 namespace foveal::tile {
@@ -47,6 +49,24 @@ FOVEAL_DEVICE float to_logits(Accumulator<Columns>& scores, const LogitScale& sc
     return 1;
   }
   return outer;
+}
+
+// `bias` points to the tile's first column. Only visible columns are read.
+template <int Columns, class T>
+FOVEAL_DEVICE void add_bias(Accumulator<Columns>& logits, int row, const VisibleColumns& visible,
+                            const T* bias) {
+  bias += fragment_column();
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+#pragma unroll
+    for (int group = 0; group < Accumulator<Columns>::kGroups; ++group) {
+      T stored = hidden_bias<T>();
+      if (visible.has(group, side)) stored = bias[8 * group + side];
+      const float addend = arch::to_float(stored);
+      float& logit = logits.at(row, group, side);
+      logit = addend == -kInfinity ? addend : logit + addend;
+    }
+  }
 }
 
 // Whole logits for the backward pass, and their derivatives by the scaled scores.

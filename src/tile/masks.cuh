@@ -1,4 +1,4 @@
-// Masks and biases, applied to a tile of logits.
+// Masks, applied to a tile of logits.
 #pragma once
 
 #include <algorithm>
@@ -78,24 +78,6 @@ FOVEAL_DEVICE T hidden_bias() {
     return -kInfinity;
   } else {
     return {std::is_same_v<T, Half> ? std::uint16_t{0xFC00} : std::uint16_t{0xFF80}};
-  }
-}
-
-// `bias` points to the tile's first column. Only visible columns are read.
-template <int Columns, class T>
-FOVEAL_DEVICE void add_bias(Accumulator<Columns>& logits, int row, const VisibleColumns& visible,
-                            const T* bias) {
-  bias += fragment_column();
-#pragma unroll
-  for (int side = 0; side < 2; ++side) {
-#pragma unroll
-    for (int group = 0; group < Accumulator<Columns>::kGroups; ++group) {
-      T stored = hidden_bias<T>();
-      if (visible.has(group, side)) stored = bias[8 * group + side];
-      const float addend = arch::to_float(stored);
-      float& logit = logits.at(row, group, side);
-      logit = addend == -kInfinity ? addend : logit + addend;
-    }
   }
 }
 

@@ -10,6 +10,7 @@
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
+#include "core/geometry.h"
 #include "core/half.h"
 #include "core/views.h"
 #include "foveal/context.h"
@@ -123,8 +124,7 @@ double rows_per_key(const AttentionProblem& problem) {
       static_cast<double>(problem.q_shape().batch) * problem.q_tokens / problem.batch;
   const double keys =
       static_cast<double>(problem.k_shape().batch) * problem.kv_tokens / problem.batch;
-  const double reach =
-      static_cast<double>(problem.options.window_left + problem.options.window_right + 1) / keys;
+  const double reach = static_cast<double>(most_keys_seen(problem.options, 1)) / keys;
   const double density = problem.blocks.present() ? plan::density_of(problem.blocks) : 1;
   return tokens * std::min(reach, 1.0) * density * problem.heads / problem.kv_heads;
 }

@@ -80,7 +80,7 @@ Cut cut_rows(const AttentionProblem& problem, Walk walk, Packing packing = Packi
 
 int choose_splits(const AttentionProblem& problem, Walk walk, Count items, Count slots) {
   Count keys = std::min(plan::typical_tokens(problem, problem.cu_seqlens_k, problem.kv_tokens),
-                        problem.options.window_left + problem.options.window_right + kTileKeys);
+                        most_keys_seen(problem.options, kTileKeys));
   if (walk == Walk::kLists)
     keys = std::llround(problem.kv_tokens * plan::density_of(problem.blocks));
   const plan::Splitting splitting{items, keys / kTileKeys,

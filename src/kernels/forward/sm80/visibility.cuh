@@ -14,6 +14,7 @@
 #include "tile/elements.cuh"
 #include "tile/fragments.cuh"
 #include "tile/key_bits.h"
+#include "tile/logits.cuh"
 #include "tile/masks.cuh"
 
 namespace foveal::gpu::forward::sm80 {

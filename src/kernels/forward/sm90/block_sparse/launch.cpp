@@ -56,8 +56,8 @@ bool windows_leave_gaps(const Layout& layout) {
   if (is_fp8(problem.q.dtype)) return false;
   const RowGroup& group = layout.groups.front();
   const int rows_between = (kItemTiles * group.tile_parts - 2) / group.row_parts;
-  return std::int64_t{rows_between} * problem.blocks.block_rows >
-         problem.options.window_left + problem.options.window_right;
+  return std::int64_t{rows_between} * problem.blocks.block_rows >=
+         most_keys_seen(problem.options, 1);
 }
 
 KeyMaps key_maps(const Rows& rows, const RowsShape& shape) {

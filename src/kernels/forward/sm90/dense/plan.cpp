@@ -34,8 +34,7 @@ struct Lengths {
 
 Lengths typical_lengths(const AttentionProblem& problem) {
   const Count queries = plan::typical_tokens(problem, problem.cu_seqlens_q, problem.q_tokens);
-  const Count window =
-      problem.options.window_left + problem.options.window_right + std::min<Count>(queries, 128);
+  const Count window = most_keys_seen(problem.options, std::min<Count>(queries, 128));
   return {queries,
           std::min(plan::typical_tokens(problem, problem.cu_seqlens_k, problem.kv_tokens), window)};
 }

@@ -10,6 +10,7 @@
 #include "kernels/forward/sm90/dense/params.h"
 #include "kernels/forward/sm90/dense/storage.cuh"
 #include "tile/fragments.cuh"
+#include "tile/logits.cuh"
 #include "tile/masks.cuh"
 #include "tile/warp.cuh"
 

@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
-#include <limits>
 
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
+#include "core/geometry.h"
 #include "core/half.h"
 #include "core/paged_problem.h"
 #include "core/trace.h"
@@ -36,7 +36,7 @@ int padded_head_dim(const PagedProblem& problem) {
 
 int most_stages(const PagedProblem& problem, int stage_keys) {
   std::int64_t keys = problem.batch.most_keys();
-  keys = std::min(keys, problem.options.window_left + stage_keys);
+  keys = std::min(keys, most_keys_seen(problem.options, stage_keys));
   if (problem.lists.present())
     keys = std::min(keys, std::int64_t{problem.lists.length} * kListBlockKeys);
   return static_cast<int>(ceil_div<std::int64_t>(keys, stage_keys));
@@ -119,8 +119,7 @@ void launch_up_to(int short_rows, const PagedProblem& problem, const Call& call)
                 .plan = shape_tiles(problem, short_rows, call.target),
                 .scale = tile::LogitScale::of(problem.options),
                 .list_length = Divisor(std::max(problem.lists.length, 1)),
-                .window_left = static_cast<int>(std::min<std::int64_t>(
-                    problem.options.window_left, std::numeric_limits<int>::max())),
+                .window_left = narrow_window_left(problem.options),
                 .scales_vary = problem.k.scale.vary() || problem.v.scale.vary(),
                 .log = call.log};
   Plan& plan = params.plan;

@@ -7,6 +7,7 @@
 #include "arch/sm80/async_copy.cuh"
 #include "arch/sm80/math.cuh"
 #include "arch/sm80/thread.cuh"
+#include "core/geometry.h"
 #include "core/paged_problem.h"
 #include "kernels/common/stored_index.cuh"
 #include "kernels/masks/bit_range.cuh"
@@ -42,7 +43,7 @@ class Loader {
       wanted_ = has_key && is_seen(key);
       page_ = {wanted_ ? stage.page : -1, 0};
     } else {
-      const KeyRange keys = tile_keys(params_, share_.item.tile);
+      const Span keys = tile_keys(params_, share_.item.tile);
       wanted_ = has_key && key >= keys.begin && key < keys.end;
       const unsigned column = key >> batch.page_shift;
       page_ = StoredIndex::load(

@@ -9,6 +9,7 @@
 #include <cstdint>
 
 #include "core/arithmetic.h"
+#include "core/geometry.h"
 #include "core/paged_problem.h"
 #include "kernels/common/audit/log.h"
 #include "tile/logit_scale.h"
@@ -149,20 +150,15 @@ struct Share {
   }
 };
 
-struct KeyRange {
-  int begin;
-  int end;
-};
-
 // Of the tile's token `index`. It is `Request::visible_keys`, in a third of the instructions.
-constexpr KeyRange visible_keys(const Params& params, const Request& tile, int index) {
+constexpr Span visible_keys(const Params& params, const Request& tile, int index) {
   const int position = std::max(tile.first_position + index, -1);
   const int end = std::min(position + 1, int{tile.keys});
   return {std::min(std::max(position - params.window_left, 0), end), end};
 }
 
 // No row of the tile sees any other.
-constexpr KeyRange tile_keys(const Params& params, const Request& tile) {
+constexpr Span tile_keys(const Params& params, const Request& tile) {
   return {visible_keys(params, tile, 0).begin, visible_keys(params, tile, tile.rows.count - 1).end};
 }
 

@@ -8,6 +8,7 @@
 #include "arch/sm80/memory.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
+#include "core/geometry.h"
 #include "core/paged_problem.h"
 #include "kernels/common/audit/log.h"
 #include "kernels/common/stored_index.cuh"
@@ -49,7 +50,7 @@ class Stages {
       all = gather_blocks(round) * kBlockStages;
       first_ = 0;
     } else {
-      const KeyRange keys = tile_keys(params_, share_.item.tile);
+      const Span keys = tile_keys(params_, share_.item.tile);
       first_ = static_cast<unsigned>(keys.begin) / S::kStageKeys;
       all = ceil_div<unsigned>(keys.end, S::kStageKeys) - first_;
     }
@@ -96,7 +97,7 @@ class Stages {
 
   // -1 if the entry's token sees no key in it.
   [[nodiscard]] FOVEAL_DEVICE int block_of(const Entry& entry) const {
-    const KeyRange keys = visible_keys(params_, share_.item.tile, entry.token);
+    const Span keys = visible_keys(params_, share_.item.tile, entry.token);
     const int block = entry.value.below(ceil_div<unsigned>(keys.end, kListBlockKeys));
     return is_live(entry) && (block + 1) * kListBlockKeys > keys.begin ? block : -1;
   }

@@ -8,9 +8,10 @@
 #include "arch/sm80/memory.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
+#include "core/geometry.h"
 #include "core/half.h"
 #include "core/paged_problem.h"
-#include "kernels/paged/bits_below.cuh"
+#include "kernels/masks/bit_range.cuh"
 #include "kernels/paged/decode/sm80/params.h"
 #include "kernels/paged/decode/sm80/products.cuh"
 #include "kernels/paged/decode/sm80/storage.cuh"
@@ -129,12 +130,12 @@ class WarpRows {
     std::uint32_t visible[tile::kThreadRows];
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
-      const std::uint32_t in_range = bits_below(keys_[row].end - note.first_key) &
-                                     ~bits_below(keys_[row].begin - note.first_key);
+      const std::uint32_t in_range =
+          bits_between(keys_[row].begin - note.first_key, keys_[row].end - note.first_key);
       visible[row] = (note.tokens & token_bit_[row]) != 0 ? note.present & in_range : 0;
     }
     if (!arch::any_lane((visible[0] | visible[1]) != 0)) return;
-    const bool masked = arch::any_lane((visible[0] & visible[1]) != bits_below(S::kStepKeys));
+    const bool masked = arch::any_lane((visible[0] & visible[1]) != bits_between(0, S::kStepKeys));
     const bool scales_vary = S::kFp8 && params_.scales_vary;
 
     Scores scores = score<S>(queries_, step.k);
@@ -225,7 +226,7 @@ class WarpRows {
   int first_step_;
 
   Queries<S> queries_{};
-  KeyRange keys_[tile::kThreadRows]{};
+  Span keys_[tile::kThreadRows]{};
   std::uint32_t token_bit_[tile::kThreadRows]{};
   float score_scale_[tile::kThreadRows]{};
   float value_scale_ = 1;

@@ -19,6 +19,7 @@
 #include "arch/sm90/memory.cuh"
 #include "arch/sm90/streaming.cuh"
 #include "arch/sm90/tma.cuh"
+#include "core/geometry.h"
 #include "core/half.h"
 #include "kernels/paged/decode/sm90/merge.cuh"
 #include "kernels/paged/decode/sm90/params.h"
@@ -104,7 +105,7 @@ void single_token_kernel(const FOVEAL_GRID_CONSTANT Params params) {
 #pragma unroll 1
   for (int slot = 0; to_attend != 0;) {
     const int lane = take_lane(to_attend);
-    const KeyRange keys{arch::shuffle(steps.keys.begin, lane), arch::shuffle(steps.keys.end, lane)};
+    const Span keys{arch::shuffle(steps.keys.begin, lane), arch::shuffle(steps.keys.end, lane)};
     arch::wait(full[slot].k, parity);
     rows.attend(slots[slot].step, keys, params.scale, [&] { arch::wait(full[slot].v, parity); });
     if (to_copy != 0) arch::fence_async_proxy();  // or the next copy could overtake its loads

@@ -9,6 +9,7 @@
 #include "arch/sm90/launch_clusters.h"
 #include "arch/sm90/tensor_map.h"
 #include "core/arithmetic.h"
+#include "core/geometry.h"
 #include "core/paged_problem.h"
 #include "core/views.h"
 #include "foveal/tensor.h"
@@ -53,8 +54,7 @@ Lookup make_lookup(const PagedProblem& problem) {
           .entries = lists.length,
           .columns = batch.table_columns,
           .pages = batch.pages,
-          .window_left = static_cast<int>(
-              std::min<std::int64_t>(problem.options.window_left, batch.most_keys())),
+          .window_left = narrow_window_left(problem.options),
           .stops_at_live_count = lists.stops_at_live_count};
 }
 

@@ -9,6 +9,7 @@
 #include "arch/sm80/mma.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
+#include "core/geometry.h"
 #include "kernels/paged/decode/sm90/params.h"
 #include "kernels/paged/decode/sm90/steps.cuh"
 #include "kernels/paged/decode/sm90/storage.cuh"
@@ -72,7 +73,7 @@ class WarpRows {
   }
 
   template <class Wait>
-  FOVEAL_DEVICE void attend(Step<HeadDim>& step, KeyRange keys, const tile::LogitScale& scale,
+  FOVEAL_DEVICE void attend(Step<HeadDim>& step, Span keys, const tile::LogitScale& scale,
                             const Wait& await_values) {
     Scores scores = score(step.k);
     const float factor = tile::to_logits(scores, scale, scale.capped(), false, tile::NoPlace{});
@@ -132,7 +133,7 @@ class WarpRows {
   }
 
   // A hidden slot may hold NaN, so the nearest visible key stands in for it, with its weight of 0.
-  FOVEAL_DEVICE void add_values(const Weights& weights, StepTile<HeadDim>& values, KeyRange keys) {
+  FOVEAL_DEVICE void add_values(const Weights& weights, StepTile<HeadDim>& values, Span keys) {
     const int lane = tile::lane_index();
 #pragma unroll
     for (int step = 0; step < Weights::kSteps; ++step) {

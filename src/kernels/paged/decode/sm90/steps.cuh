@@ -8,6 +8,7 @@
 #include "arch/sm80/math.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
+#include "core/geometry.h"
 #include "core/paged_problem.h"
 #include "kernels/common/audit/log.h"
 #include "kernels/paged/decode/sm90/params.h"
@@ -16,16 +17,10 @@
 
 namespace foveal::gpu::paged::decode::sm90 {
 
-// Of a step's keys, the token sees those from `begin` to before `end`.
-struct KeyRange {
-  int begin;
-  int end;
-};
-
 struct Steps {
   std::uint32_t lanes;  // whose entries the warp takes
   int page;
-  KeyRange keys;
+  Span keys;        // those of the step that the token sees
   bool lacks_page;  // the warp would take this lane's entry, but the cache has no such page
 };
 
@@ -66,7 +61,7 @@ class StepFinder {
 
     // The scout's block is -1, so its range is empty but ends within the step.
     const int first_key = block * kListBlockKeys + (role_.warp & (kWarps - 1)) * kStepKeys;
-    const KeyRange keys{std::max(begin - first_key, 0), std::min(end - first_key, int{kStepKeys})};
+    const Span keys{std::max(begin - first_key, 0), std::min(end - first_key, int{kStepKeys})};
     const bool in_cache = static_cast<unsigned>(page) < static_cast<unsigned>(lookup_.pages);
     const bool wanted = own && first && keys.begin < keys.end;
     return {arch::ballot(wanted && in_cache), page, keys, wanted && !in_cache};
