@@ -62,6 +62,11 @@ struct PagedBatch {
   [[nodiscard]] constexpr int page_size() const { return 1 << page_shift; }
   [[nodiscard]] constexpr int most_keys() const { return table_columns << page_shift; }
 
+  // `prefix_lens` may put a request's rows past its last key.
+  [[nodiscard]] constexpr std::int64_t most_positions() const {
+    return std::int64_t{most_keys()} + (prefix_lens.present() ? tokens : 0);
+  }
+
   [[nodiscard]] constexpr Request request(int index) const {
     const TokenRange rows = cu_seqlens_q.present()
                                 ? token_range(cu_seqlens_q, index, tokens)
@@ -145,7 +150,7 @@ struct PagedProblem {
 };
 
 constexpr bool has_window(const PagedProblem& problem) {
-  return problem.options.window_left < problem.batch.most_keys();
+  return problem.options.window_left < problem.batch.most_positions();
 }
 
 // `select_blocks`. A block's score is the largest product of the token's query with a key in it

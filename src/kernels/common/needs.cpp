@@ -28,9 +28,9 @@ Needs needs_of(DType dtype) {
 }
 
 // A window that reaches past every key is none.
-Needs needs_of(const ScoreOptions& options, std::int64_t most_keys = kUnbounded) {
+Needs needs_of(const ScoreOptions& options, std::int64_t positions = kUnbounded) {
   const auto& [scale, cap, left, right, sink_logits] = options;
-  return when(cap > 0, softcap) | when(left < most_keys, window) |
+  return when(cap > 0, softcap) | when(left < positions, window) |
          when(right < kUnbounded, causal) | when(sink_logits.data != nullptr, sinks);
 }
 
@@ -115,7 +115,7 @@ Needs needs_of(const PagedProblem& problem) {
   const auto& [device, batch, heads, kv_heads, head_dim, q, k, v, block_lists, outputs, options,
                writes_padding] = problem;
   return needs_of(batch) | needs_of(k.rows.dtype) | needs_of(outputs) |
-         needs_of(options, batch.most_keys()) | when(block_lists.present(), lists) |
+         needs_of(options, batch.most_positions()) | when(block_lists.present(), lists) |
          when(!writes_padding, keep_padding);
 }
 
