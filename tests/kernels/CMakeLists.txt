@@ -7,7 +7,8 @@ set(FOVEAL_PRIMITIVE_TESTS
 list(TRANSFORM FOVEAL_PRIMITIVE_TESTS PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/")
 
 set_source_files_properties(${FOVEAL_PRIMITIVE_TESTS} PROPERTIES LANGUAGE CXX)
-add_executable(foveal_primitives_emulated ${FOVEAL_PRIMITIVE_TESTS} emulated_device.cpp)
+add_executable(foveal_primitives_emulated ${FOVEAL_PRIMITIVE_TESTS} emulated_device.cpp
+  routes_test.cpp)
 target_link_libraries(foveal_primitives_emulated PRIVATE
   foveal_gpu_emulated foveal_emulator GTest::gtest_main)
 foreach(order early late random)
