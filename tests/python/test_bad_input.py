@@ -46,7 +46,7 @@ BAD_VALUES = [
 BAD_TYPES = [
     ({"q": [[1.0]]}, r"^q .*list"),
     ({"k": None}, r"^k .*None"),
-    ({"v": 3}, r"^v .*int"),
+    ({"v": 3}, r"^v must be .*, got (int|3)$"),
     ({"kv_lens": [7, 7]}, r"^kv_lens .*list"),
     ({"q": zeros(2, 5, 4, 16, dtype=np.float64)}, r"^q .*float64"),
     ({"q": zeros(2, 5, 4, 16, dtype=np.int32)}, r"^q .*int32"),

@@ -79,7 +79,7 @@ def masks(kind, device, heads, length):
         from torch.nn.attention.flex_attention import create_block_mask, create_mask
 
         def near(_batch, head, query, key):
-            return (query - key).abs() <= 30 - 3 * head
+            return (query - key).abs() <= 14 - head  # no block is full, so each head has its own
 
         sizes = (length, length, device)
         mask = foveal.BlockMask.from_flex(create_block_mask(near, 1, 1, *sizes, 16))
