@@ -1,12 +1,18 @@
 // Prepares a chunk's tiles and products when each channel has its own decay (KDA). One warp does
 // it.
+//
+// A product needs e^(G_i - G_j) split into a factor for i and one for j. Both are taken against a
+// constant, which serves until a channel has decayed by 2^-208 within the chunk. Tokens from there
+// on are steep, and get their products by halving, which costs more. Either way, no later gate has
+// a part in a token's bits.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
-#include <type_traits>
 
 #include "arch/sm80/math.cuh"
 #include "arch/sm80/memory.cuh"
+#include "arch/sm80/mma.cuh"
 #include "arch/sm80/store_matrices.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
@@ -26,6 +32,8 @@ namespace foveal::gpu::delta::chunked {
 
 // In base 2. It only keeps gates finite: its decay is 0.
 inline constexpr float kGateFloor = -1000;
+// The two factors stay within 2^+-kAnchor, which leaves 2^23 for q and k themselves.
+inline constexpr float kAnchor = 104;
 
 // What the activation multiplies g + dt_bias by first.
 FOVEAL_DEVICE float gate_input_scale(const DeltaGate& gate, float rate) {
@@ -71,18 +79,30 @@ class ChannelDecay {
   // `rate` is exp(A_log).
   FOVEAL_DEVICE ChunkProducts prepare(const DeltaProblem& problem, float rate, int tokens) {
     // The loops stay rolled: eight warps at different places in long code would thrash its cache.
+    float least = 0;
 #pragma unroll 1
-    for (int panel = 0; panel < kSteps / 2; ++panel) activate_gates(problem, rate, panel);
+    for (int panel = 0; panel < kSteps / 2; ++panel)
+      least = std::min(least, activate_gates(problem, rate, panel));
     arch::sync_warp();
-    return decay_tiles(tokens);
+
+    const Weights weights(tokens);
+    SteepRows steep;
+    if (arch::any_lane(least < 1 - 2 * kAnchor)) [[unlikely]]
+      find_steep_rows(steep, weights);
+    ChunkProducts products = decay_tiles(weights);
+#pragma unroll
+    for (int i = 0; i < TokenMatrix::kValues; ++i) {
+      if (!steep.rows[i / 2 % 2]) continue;
+      products.query_key.values[i] = steep.query_key.values[i];
+      products.key_key.values[i] = steep.key_key.values[i];
+    }
+    return products;
   }
 
  private:
   using T = typename Shared::Element;
   static constexpr int kSteps = Shared::kKeyDim / 16;
-  // Distances, in chunks of 16 bytes.
-  static constexpr int kEightRows = 8 * tile::kPanelChunks;
-  static constexpr int kEndKeyChunks = kChunkTokens * 2 * kSteps;
+  static constexpr int kKeysBelow = kChunkTokens * tile::kPanelChunks;  // the queries, in `readers`
 
   // Gates are the right operand of their sum, so of 32 channels a thread has every eighth, and of
   // each of those four tokens.
@@ -93,7 +113,7 @@ class ChannelDecay {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Fragment words;
-      arch::load_transposed_matrices(words, gates_.in(tiles_.end_keys[0], 2 * panel + half));
+      arch::load_transposed_matrices(words, address_.in(tiles_.end_keys[0], 2 * panel + half));
 #pragma unroll
       for (int i = 0; i < 8; ++i)
         gates.values[8 * half + i] = tile::unpack<Gate>(words[i / 2], i % 2);
@@ -113,7 +133,8 @@ class ChannelDecay {
   }
 
   // Leaves 32 channels' log decays, in base 2 and times kGateUnit, where 16-bit gates arrive.
-  FOVEAL_DEVICE void activate_gates(const DeltaProblem& problem, float rate, int panel) {
+  // Returns the least of their sums over the chunk, of this thread's channels.
+  FOVEAL_DEVICE float activate_gates(const DeltaProblem& problem, float rate, int panel) {
     Gates gates;
     if (problem.g.dtype == DType::bfloat16) {
       load_narrow_gates<BFloat16>(gates, panel);
@@ -140,104 +161,155 @@ class ChannelDecay {
     const std::uint32_t floor = arch::pack<Half>(kGateFloor * kGateUnit, kGateFloor * kGateUnit);
     tile::Operand<Half, 32> packed;
     packed.round(gates);
+    const std::uint32_t all = arch::pack<Half>(1 / kGateUnit, 1 / kGateUnit);
+    float least = 0;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         packed.steps[half][i] = arch::max_halves(packed.steps[half][i], floor);
-      arch::store_matrices(gates_.in(tiles_.end_keys[0], 2 * panel + half), packed.steps[half]);
+      arch::store_matrices(address_.in(tiles_.end_keys[0], 2 * panel + half), packed.steps[half]);
+      float sums[4]{};
+      arch::mma<Half>(sums,
+                      {packed.steps[half][0], packed.steps[half][2], packed.steps[half][1],
+                       packed.steps[half][3]},
+                      all, all);
+      least = std::min({least, sums[0], sums[2]});
     }
+    return least;
   }
 
-  FOVEAL_DEVICE static std::uint32_t to_bfloat16s(std::uint32_t word) {
-    if constexpr (std::is_same_v<T, BFloat16>) return word;
-    return arch::pack<BFloat16>(tile::unpack<T>(word, 0), tile::unpack<T>(word, 1));
-  }
+  // For the sums from the chunk's start through each token, and from the next token to its end.
+  // Tokens past the end do not decay. Nothing follows the last row, so that gets the whole sum.
+  struct Weights {
+    Fragment from_start;
+    Fragment to_end;
 
-  // The chunk's tokens, by 16 channels.
-  struct Step {
-    int index;
-    arch::Bytes16* readers;
-    arch::Bytes16* end_keys;
-    Fragment gates;
-    Fragment halves[2];  // of the tokens: q and k of 8 channels, and of the next 8
-
-    [[nodiscard]] FOVEAL_DEVICE Patch patch(int half, int group) const {
-      return {halves[half][2 * group], halves[half][2 * group + 1], gates[2 * group + half]};
+    FOVEAL_DEVICE explicit Weights(int tokens) {
+#pragma unroll
+      for (int word = 0; word < 4; ++word) {
+        const auto weights = [&](const auto& counts) {
+          return gate_weights([&](int i, int t) {
+            const int gate = word / 2 * 8 + t;
+            return gate < tokens && counts(word % 2 * 8 + i, gate);
+          });
+        };
+        from_start[word] = weights([](int i, int t) { return t <= i; });
+        to_end[word] = weights([](int i, int t) { return t > i || i == kChunkTokens - 1; });
+      }
     }
   };
 
-  template <class Body>
-  FOVEAL_DEVICE void for_each_step(const Body& body) {
-#pragma unroll 2
-    for (int index = 0; index < kSteps; ++index) {
-      Step step;
-      step.index = index;
-      step.readers = readers_.in(tiles_.readers, index);
-      step.end_keys = gates_.in(tiles_.end_keys[0], index);
-      arch::load_matrices(step.gates, step.end_keys);
-      arch::load_matrices(step.halves[0], step.readers);
-      arch::load_matrices(step.halves[1], step.readers + kEightRows);
-      body(step);
-    }
+  FOVEAL_DEVICE static TokenMatrix sum(const Fragment& weights, const Fragment& gates,
+                                       float start) {
+    TokenMatrix sums{};
+    sums.update([&](float) { return start; });
+#pragma unroll
+    for (int group = 0; group < 2; ++group)
+      arch::mma<Half>(sums.values + 4 * group, weights, gates[2 * group], gates[2 * group + 1]);
+    return sums;
   }
 
-  // In two passes, since one would not fit in the registers.
-  FOVEAL_DEVICE ChunkProducts decay_tiles(int tokens) {
-    const GateSums sums(tokens);
-    HalvedProducts<T> halved;
-    for_each_step([&](const Step& step) {
-#pragma unroll
-      for (int group = 0; group < 2; ++group)
-        halved.add({step.patch(0, group), step.patch(1, group)}, sums);
-    });
-    const ChunkProducts products = halved.gather();
+  FOVEAL_DEVICE Channels load_channels(int step) {
+    Channels channels;
+    arch::load_matrices(channels.gates, address_.in(tiles_.end_keys[0], step));
+    arch::load_matrices(channels.queries, address_.in(tiles_.readers, step));
+    arch::load_matrices(channels.keys, address_.in(tiles_.readers, step) + kKeysBelow);
+    return channels;
+  }
 
-    // The last token's decay from the start is the whole chunk's.
-    const int last_lane = lane_ - (tile::kWarpThreads - tile::kRowLanes);
-    for_each_step([&](const Step& step) {
-      const Four from_start = store_decayed(step, sums);
-      if (last_lane >= 0) factors_.decay[step.index].by_lane[last_lane] = from_start;
-    });
+  struct SteepRows {
+    bool rows[tile::kThreadRows]{};
+    TokenMatrix query_key{};
+    TokenMatrix key_key{};
+  };
+
+  FOVEAL_DEVICE void find_steep_rows(SteepRows& steep, const Weights& weights) {
+    HalvedProducts<T> products;
+    float deepest[tile::kThreadRows]{};
+#pragma unroll 1
+    for (int step = 0; step < kSteps; ++step) {
+      const Channels channels = load_channels(step);
+      products.add(channels);
+      const TokenMatrix sums = sum(weights.from_start, channels.gates, 0);
+#pragma unroll
+      for (int i = 0; i < TokenMatrix::kValues; ++i)
+        deepest[i / 2 % 2] = arch::max(deepest[i / 2 % 2], -sums.values[i]);
+    }
+    products.store(steep.query_key, steep.key_key);
+#pragma unroll
+    for (int row = 0; row < tile::kThreadRows; ++row)
+      steep.rows[row] = tile::max_over_lanes<tile::kRowLanes>(deepest[row]) > 2 * kAnchor;
+  }
+
+  // Also puts q and k under their decays in place of the raw ones, and the end keys over the gates.
+  FOVEAL_DEVICE ChunkProducts decay_tiles(const Weights& weights) {
+    const bool has_last_row = lane_ >= tile::kWarpThreads - tile::kRowLanes;
+    ChunkProducts products;
+    TokenMatrix key_squares{};
+    TokenMatrix query_squares{};
+#pragma unroll 2
+    for (int step = 0; step < kSteps; ++step) {
+      const auto [queries, keys, gates] = load_channels(step);
+      add_products<T>(query_squares, queries, queries);
+      add_products<T>(key_squares, keys, keys);
+
+      const TokenMatrix exponent = sum(weights.from_start, gates, kAnchor);
+      TokenMatrix end_keys = sum(weights.to_end, gates, 0);
+      TokenMatrix later_query;
+      TokenMatrix later_key;
+      TokenMatrix earlier_key;
+      Four total;
+#pragma unroll
+      for (int i = 0; i < TokenMatrix::kValues; ++i) {
+        const float since_start = arch::exp2(exponent.values[i]);
+        const float key = tile::unpack<T>(keys[i / 2], i % 2);
+        later_query.values[i] = tile::unpack<T>(queries[i / 2], i % 2) * since_start;
+        later_key.values[i] = key * since_start;
+        earlier_key.values[i] = key * arch::exp2(-exponent.values[i]);
+        const float to_end = arch::exp2(end_keys.values[i]);
+        const bool is_second_row = i / 2 % 2 == 1;
+        if (is_second_row) total.elements[i / 4 * 2 + i % 2] = to_end;
+        end_keys.values[i] = is_second_row && has_last_row ? key : key * to_end;
+      }
+      if (has_last_row) factors_.decay[step].by_lane[lane_ % tile::kRowLanes] = total;
+      const auto earlier = rounded(earlier_key);
+      arch::Bytes16* const readers = address_.in(tiles_.readers, step);
+      add_and_store(products.query_key, later_query, earlier.steps[0], readers);
+      add_and_store(products.key_key, later_key, earlier.steps[0], readers + kKeysBelow);
+      store_end_keys(step, end_keys);
+    }
+#pragma unroll
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      products.key_squares[row] = diagonal(key_squares, row);
+      products.query_squares[row] = diagonal(query_squares, row);
+    }
     return products;
   }
 
-  // q and k under their decays replace the raw ones, and the end keys replace the gates.
-  FOVEAL_DEVICE static Four store_decayed(const Step& step, const GateSums& sums) {
-    Fragment readers[2];
-    Fragment end_keys[2];  // rounded, and their rounding errors
-    Four total;
+  // Taking the anchor out of the rounded rows is exact.
+  FOVEAL_DEVICE static void add_and_store(TokenMatrix& product, const TokenMatrix& later,
+                                          const Fragment& earlier, void* address) {
+    static_assert(kAnchor == 104);
+    auto rows = rounded(later);
+    add_products<BFloat16>(product, rows.steps[0], earlier);
 #pragma unroll
-    for (int group = 0; group < 2; ++group) {
-      const Patches patches{step.patch(0, group), step.patch(1, group)};
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const Decays decays = sums.to_chunk_ends(half, patches);
-        const Patch from_start = decayed<T>(patches[half], decays, 0);
-        readers[half][2 * group] = to_bfloat16s(from_start.queries);
-        readers[half][2 * group + 1] = to_bfloat16s(from_start.keys);
-        total.elements[2 * group] = decays.values[0];
-        total.elements[2 * group + 1] = decays.values[1];
+    for (std::uint32_t& word : rows.steps[0])
+      word = arch::multiply_pairs<BFloat16>(word, arch::pack<BFloat16>(0x1p-104F, 0x1p-104F));
+    arch::store_matrices(address, rows.steps[0]);
+  }
 
-        const float left = tile::unpack<T>(patches[half].keys, 0) * decays.values[2];
-        const float right = tile::unpack<T>(patches[half].keys, 1) * decays.values[3];
-        const std::uint32_t coarse = arch::pack<BFloat16>(left, right);
-        end_keys[0][2 * group + half] = coarse;
-        end_keys[1][2 * group + half] = arch::pack<BFloat16>(
-            left - tile::unpack<BFloat16>(coarse, 0), right - tile::unpack<BFloat16>(coarse, 1));
-      }
-    }
+  FOVEAL_DEVICE void store_end_keys(int step, TokenMatrix keys) {
+    const auto coarse = rounded(keys);
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      arch::store_matrices(step.readers + i * kEightRows, readers[i]);
-      arch::store_matrices(step.end_keys + i * kEndKeyChunks, end_keys[i]);
-    }
-    return total;
+    for (int i = 0; i < TokenMatrix::kValues; ++i)
+      keys.values[i] -= tile::unpack<BFloat16>(coarse.steps[0][i / 2], i % 2);
+    arch::store_matrices(address_.in(tiles_.end_keys[0], step), coarse.steps[0]);
+    arch::store_matrices(address_.in(tiles_.end_keys[1], step), rounded(keys).steps[0]);
   }
 
   int lane_ = tile::lane_index();
-  LaneAddress gates_{lane_ % kChunkTokens};
-  LaneAddress readers_{lane_ / 8 % 2 * kChunkTokens + lane_ % 8};  // 8 queries, then their keys
+  LaneAddress address_{lane_ % kChunkTokens};
   Shared& shared_;
   typename Shared::Tiles& tiles_;
   typename Shared::Factors& factors_;

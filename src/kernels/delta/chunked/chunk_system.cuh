@@ -35,16 +35,10 @@ FOVEAL_DEVICE void add_products(TokenMatrix& sum, const Fragment& left, const Fr
   arch::mma<T>(sum.values + 4, left, right[1], right[3]);
 }
 
-// Of 8 by 8 numbers, of which a thread has `pair`.
-FOVEAL_DEVICE float diagonal(const float* pair) {
-  const int row = tile::fragment_row(0);
-  const float left = pair[0], right = pair[1];
-  return arch::shuffle(row % 2 == 0 ? left : right, tile::kRowLanes * row + row / 2);
-}
-
 FOVEAL_DEVICE float diagonal(const TokenMatrix& matrix, int row) {
-  const float pair[2]{matrix.at(row, row, 0), matrix.at(row, row, 1)};
-  return diagonal(pair);
+  const int in_group = tile::fragment_row(0);
+  const float candidate = in_group % 2 == 0 ? matrix.at(row, row, 0) : matrix.at(row, row, 1);
+  return arch::shuffle(candidate, tile::kRowLanes * in_group + in_group / 2);
 }
 
 // Of q and k before their norms. Above the diagonal the first two may hold anything.

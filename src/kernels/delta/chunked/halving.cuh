@@ -1,9 +1,9 @@
-// A chunk's token-by-token products when each channel has its own decay. One warp makes them.
+// A chunk's token-by-token products under a decay per channel of any strength. One warp makes them.
 //
-// A product needs e^(G_i - G_j) split into a factor for i and one for j. That goes by halving. At
-// level b = 1, 2, 4 or 8, blocks of b tokens pair off, and the level serves each i of a right block
-// with each j of its left one. Both factors are the decay to the border between the two blocks. So
-// none exceeds 1, nothing is subtracted, and a gate after i has no part in i's products.
+// A product needs e^(G_i - G_j) split into a factor for i and one for j. Here that goes by halving.
+// At level b = 1, 2, 4 or 8, blocks of b tokens pair off, and the level serves each i of a right
+// block with each j of its left one. Both factors are the decay to the border between the two
+// blocks. So none exceeds 1, nothing is subtracted, and a gate after i has no part in i's products.
 #pragma once
 
 #include <cstdint>
@@ -20,156 +20,96 @@ namespace foveal::gpu::delta::chunked {
 // Gates are summed on the tensor cores, in fp16; this lifts slow ones out of its subnormal range.
 inline constexpr float kGateUnit = 64;
 
-// A thread's share of 8 tokens by 8 channels. The gates are transposed, in base 2, times kGateUnit.
-struct Patch {
-  std::uint32_t queries;
-  std::uint32_t keys;
-  std::uint32_t gates;
-};
-
-using Patches = Patch[2];  // the same channels, in the chunk's first half and in its second
-
-// Two kinds of decay, each for a thread's two elements of a patch.
-struct Decays {
-  float values[4]{};
-
-  template <class T>
-  [[nodiscard]] FOVEAL_DEVICE std::uint32_t packed(int kind) const {
-    return arch::pack<T>(values[2 * kind], values[2 * kind + 1]);
-  }
-};
-
-// Each exponent is a sum of gates, and so a product with weights of 0 and 1.
-class GateSums {
- public:
-  // Tokens past the chunk's end do not decay. The compiler would rebuild constant zeros in the
-  // loop.
-  FOVEAL_DEVICE explicit GateSums(int tokens) {
-    const auto real = [&](int half) {
-      return weights([&](int, int t) { return 8 * half + t < tokens; });
-    };
-    const Fragment ends[2]{{through_, after_ & real(0), real(2), real(1)},
-                           {real(0), real(3), through_ & real(1), after_ & real(1)}};
-#pragma unroll
-    for (int i = 0; i < 8; ++i) ends_[i / 4][i % 4] = ends[i / 4][i % 4];
-  }
-
-  [[nodiscard]] FOVEAL_DEVICE Decays levels_1_and_2(const Patch& patch) const {
-    return within_half(levels_[0], levels_[1], patch);
-  }
-
-  [[nodiscard]] FOVEAL_DEVICE Decays levels_4_and_8(int half, const Patch& patch) const {
-    return within_half(levels_[2], half == 0 ? after_ : through_, patch);
-  }
-
-  // From the chunk's start through each token, and from the next token to the chunk's end.
-  [[nodiscard]] FOVEAL_DEVICE Decays to_chunk_ends(int half, const Patches& patches) const {
-    Decays sums;
-    arch::mma<Half>(sums.values, ends_[half], patches[0].gates, patches[1].gates);
-    return exponentials(sums);
-  }
-
- private:
-  // `counts(i, t)` says whether gate t is in the sum of token i. Both count within a half.
-  template <class Counts>
-  FOVEAL_DEVICE static std::uint32_t weights(const Counts& counts) {
-    const auto weight = [&](int side) {
-      return counts(tile::fragment_row(0), tile::fragment_column() + side) ? 1 / kGateUnit : 0;
-    };
-    return arch::pack<Half>(weight(0), weight(1));
-  }
-
-  // A right token sums from its block's start through itself, and a left one the rest of its block.
-  FOVEAL_DEVICE std::uint32_t level(int block) const {
-    const std::uint32_t own_block = weights([&](int i, int t) { return (i ^ t) < block; });
-    return own_block & ((tile::fragment_row(0) & block) != 0 ? through_ : after_);
-  }
-
-  FOVEAL_DEVICE static Decays within_half(std::uint32_t first, std::uint32_t second,
-                                          const Patch& patch) {
-    Decays sums;
-    arch::mma_k8<Half>(sums.values, first, second, patch.gates);
-    return exponentials(sums);
-  }
-
-  FOVEAL_DEVICE static Decays exponentials(Decays sums) {
-#pragma unroll
-    for (float& value : sums.values) value = arch::exp2(value);
-    return sums;
-  }
-
-  std::uint32_t through_ = weights([](int i, int t) { return t <= i; });
-  std::uint32_t after_ = weights([](int i, int t) { return t > i; });
-  std::uint32_t levels_[3]{level(1), level(2), level(4)};
-  Fragment ends_[2];
-};
-
-// 8 by 8 tokens: a thread's two products of queries, and then its two of keys.
-template <class T>
-struct ProductBlock {
-  float values[4]{};
-
-  FOVEAL_DEVICE void add(const Patch& rows, std::uint32_t columns) {
-    arch::mma_k8<T>(values, rows.queries, rows.keys, columns);
-  }
-
-  FOVEAL_DEVICE void add(const Patch& patch) { add(patch, patch.keys); }
-
-  // Keeps the pairs of `level` and above. A pair's level is the highest bit in which it differs.
-  FOVEAL_DEVICE void store(ChunkProducts& products, int row_half, int half, int level) const {
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      if ((tile::fragment_row(0) ^ (tile::fragment_column() + side)) < level) continue;
-      products.query_key.at(row_half, half, side) = values[side];
-      products.key_key.at(row_half, half, side) = values[2 + side];
-    }
-  }
-};
-
-template <class T>
-FOVEAL_DEVICE Patch decayed(const Patch& patch, const Decays& decays, int kind) {
-  const std::uint32_t factors = decays.packed<T>(kind);
-  return {arch::multiply_pairs<T>(patch.queries, factors),
-          arch::multiply_pairs<T>(patch.keys, factors), patch.gates};
+// A thread's word of 8 by 8 weights for such sums. Gate t is in the sum of token i if `counts(i,
+// t)`.
+template <class Counts>
+FOVEAL_DEVICE std::uint32_t gate_weights(const Counts& counts) {
+  const auto weight = [&](int side) {
+    return counts(tile::fragment_row(0), tile::fragment_column() + side) ? 1 / kGateUnit : 0;
+  };
+  return arch::pack<Half>(weight(0), weight(1));
 }
+
+// The chunk's tokens by 16 channels. The gates are transposed, in base 2, and times kGateUnit.
+struct Channels {
+  Fragment queries;
+  Fragment keys;
+  Fragment gates;
+};
 
 template <class T>
 class HalvedProducts {
  public:
-  FOVEAL_DEVICE void add(const Patches& patches, const GateSums& sums) {
-    Patch at_middle[2];
+  FOVEAL_DEVICE void add(const Channels& channels) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Patch& patch = patches[half];
-      const Decays near = sums.levels_1_and_2(patch);
-      const Decays far = sums.levels_4_and_8(half, patch);
-      query_squares_[half].add(patch, patch.queries);
-      within_[half][0].add(patch);
-      within_[half][1].add(decayed<T>(patch, near, 0));
-      within_[half][2].add(decayed<T>(patch, near, 1));
-      within_[half][3].add(decayed<T>(patch, far, 0));
-      at_middle[half] = decayed<T>(patch, far, 1);
+    for (int group = 0; group < 2; ++group) {
+      Rows at_middle[2];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int word = 2 * group + half;
+        const Rows rows{channels.queries[word], channels.keys[word]};
+        float near[4]{};
+        float far[4]{};
+        arch::mma_k8<Half>(near, levels_[0], levels_[1], channels.gates[word]);
+        arch::mma_k8<Half>(far, levels_[2], half == 0 ? after_ : through_, channels.gates[word]);
+        const Rows decayed[]{rows, rows.decayed(near), rows.decayed(near + 2), rows.decayed(far)};
+#pragma unroll
+        for (int i = 0; i < kWithin; ++i) decayed[i].add_to(within_[half][i], decayed[i].keys);
+        at_middle[half] = rows.decayed(far + 2);
+      }
+      at_middle[1].add_to(across_, at_middle[0].keys);
     }
-    across_.add(at_middle[1], at_middle[0].keys);
   }
 
-  [[nodiscard]] FOVEAL_DEVICE ChunkProducts gather() const {
-    ChunkProducts products;
-    across_.store(products, 1, 0, 0);
+  // A pair's level is the highest bit in which its tokens differ.
+  FOVEAL_DEVICE void store(TokenMatrix& query_key, TokenMatrix& key_key) const {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int i = 0; i < 4; ++i) {
+      const int side = i % 2;
+      const int differing = tile::fragment_row(0) ^ (tile::fragment_column() + side);
+      TokenMatrix& product = i < 2 ? query_key : key_key;
+      product.at(1, 0, side) = across_[i];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) within_[half][i].store(products, half, half, (1 << i) / 2);
-      products.key_squares[half] = diagonal(products.key_key, half);
-      products.query_squares[half] = diagonal(query_squares_[half].values);
+      for (int half = 0; half < 2; ++half) {
+#pragma unroll
+        for (int kind = 0; kind < kWithin; ++kind)
+          if (differing >= (1 << kind) / 2) product.at(half, half, side) = within_[half][kind][i];
+      }
     }
-    return products;
   }
 
  private:
-  ProductBlock<T> within_[2][4];  // in each half: a token with itself, and levels 1, 2 and 4
-  ProductBlock<T> across_;        // level 8
-  ProductBlock<T> query_squares_[2];
+  // 8 by 8 tokens: a thread's two products of queries, and then its two of keys.
+  using Block = float[4];
+
+  // A thread's share of 8 tokens by 8 channels.
+  struct Rows {
+    std::uint32_t queries;
+    std::uint32_t keys;
+
+    [[nodiscard]] FOVEAL_DEVICE Rows decayed(const float* exponents) const {
+      const auto factors = arch::pack<T>(arch::exp2(exponents[0]), arch::exp2(exponents[1]));
+      return {arch::multiply_pairs<T>(queries, factors), arch::multiply_pairs<T>(keys, factors)};
+    }
+
+    FOVEAL_DEVICE void add_to(Block& block, std::uint32_t columns) const {
+      arch::mma_k8<T>(block, queries, keys, columns);
+    }
+  };
+
+  // A right token sums from its block's start through itself, and a left one the rest of its block.
+  [[nodiscard]] FOVEAL_DEVICE std::uint32_t level(int block) const {
+    const std::uint32_t own_block = gate_weights([&](int i, int t) { return (i ^ t) < block; });
+    return own_block & ((tile::fragment_row(0) & block) != 0 ? through_ : after_);
+  }
+
+  std::uint32_t through_ = gate_weights([](int i, int t) { return t <= i; });
+  std::uint32_t after_ = gate_weights([](int i, int t) { return t > i; });
+  std::uint32_t levels_[3]{level(1), level(2), level(4)};
+
+  static constexpr int kWithin = 4;  // a token with itself, and levels 1, 2 and 4
+  Block within_[2][kWithin]{};       // each half of the chunk
+  Block across_{};                   // level 8
 };
 
 }  // namespace foveal::gpu::delta::chunked
