@@ -8,6 +8,9 @@
 // *faint* on average, and a new tile shows that their weight is spread over many keys. In a row
 // that is merely peaked, a few keys hold that weight: they lose nothing, and would only lift the
 // reference again, at the cost of a tile done twice.
+//
+// A row without a query may make its warp look at a tile, from stale numbers. So a look must leave
+// a row that gave no cause for it just as it would be without one, or results would not repeat.
 #pragma once
 
 #include <algorithm>
@@ -131,7 +134,8 @@ class Fp8Softmax : private OnlineSoftmax {
   // The share of a typical tile that must be spread. Logits with a deviation of 2 mostly have it,
   // and with 5 seldom.
   static constexpr float kLeastSpread = 0.25F;
-  static constexpr int kLooks = 2;  // after a row's reference has moved
+  static constexpr float kUnsaturated = 430;  // no weight up to it rounds to the largest number
+  static constexpr int kLooks = 2;            // after a row's reference has moved
   static constexpr int kFall = kLooks + 1;
 
   [[nodiscard]] FOVEAL_DEVICE float floor_of(int row) const { return peak_[row] - kLargestFall; }
@@ -142,7 +146,7 @@ class Fp8Softmax : private OnlineSoftmax {
 
   FOVEAL_DEVICE void stop_looking() {
     looks_[0] = looks_[1] = 0;
-    suspect_above_ = E4M3::kLargest;
+    suspect_above_ = kUnsaturated;
   }
 
   FOVEAL_DEVICE bool must_fall(const float (&tile_sum)[kThreadRows],
@@ -165,10 +169,11 @@ class Fp8Softmax : private OnlineSoftmax {
     for (int row = 0; row < kThreadRows; ++row) {
       const float mean = sums[row] * share_of_tiles(1);
       const float spread = -kRowLanes * faintest[row];
-      const bool at_risk =
-          looks_[row] > 0 && live[row] && mean < kFaintSum && reference[row] > floor_of(row);
-      const bool falls = spread < kFaintSum && spread >= kLeastSpread * mean;
-      looks_[row] = !at_risk ? 0 : (falls ? kFall : looks_[row] - (spread < kInfinity ? 1 : 0));
+      const bool sees_keys = spread < kInfinity;
+      const bool at_risk = looks_[row] > 0 && live[row] && mean < kFaintSum &&
+                           reference[row] > floor_of(row) && (spread < kFaintSum || !sees_keys);
+      const bool falls = sees_keys && spread >= kLeastSpread * mean;
+      looks_[row] = !at_risk ? 0 : (falls ? kFall : looks_[row] - (sees_keys ? 1 : 0));
     }
     if (looks_[0] == 0 && looks_[1] == 0) stop_looking();
     return arch::any_lane(looks_[0] == kFall || looks_[1] == kFall);
@@ -188,7 +193,7 @@ class Fp8Softmax : private OnlineSoftmax {
   float strong_sum_[kThreadRows]{};
   int looks_[kThreadRows]{};  // how many more tiles may show a need to fall; or kFall
   int tiles_ = 0;
-  float suspect_above_ = E4M3::kLargest;  // negative while a row has looks left
+  float suspect_above_ = kUnsaturated;  // negative while a row has looks left
 };
 
 // Under inputs of type T.

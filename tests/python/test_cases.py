@@ -26,7 +26,7 @@ def each(cases):
 def wider_sample(back_end):
     """Between them, the cases named for a head size or a row count meet each kernel instance."""
     cases = cases_for(back_end)
-    names = {case.name for case in sample(cases)}
+    names = {case.name for case in sample(cases) + sample(cases, by_family=True)}
     names |= {case.name for case in cases if EVERYTHING or re.search("head-|^rows-", case.name)}
     return [case for case in cases if case.name in names]
 

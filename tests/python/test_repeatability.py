@@ -99,6 +99,25 @@ def test_stale_shared_memory_changes_no_bit(monkeypatch, group, head_dim, kind, 
         assert_same(other, results[0])
 
 
+@pytest.mark.emulator
+def test_stale_rows_do_not_decide_whether_an_fp8_weight_is_too_large(monkeypatch):
+    monkeypatch.setenv("FOVEAL_EMULATOR_SMS", "1")
+    inputs = qkv((1, 144), (1, 900), heads=7, kv_heads=1, head_dim=96)
+    q, k, v = (x.astype(FP8_TYPES["e4m3"]) for x in inputs)
+    q[:] = np.arange(96) == 0
+    rng = np.random.default_rng(0)
+    for density in (0.025, 0.02, 0.02, 0.03):
+        # With few keys, a weight of 440 has a sum in range, though it rounds to the largest number.
+        k[..., 0] = rng.integers(-1, 2, k.shape[:-1])
+        options = {"mask": rng.random((1, 1, 144, 900)) < density, "scale": np.log(440 / 32)}
+        results = []
+        for byte in ("255", "0"):
+            monkeypatch.setenv("FOVEAL_EMULATOR_STALE_BYTE", byte)
+            with emulated():
+                results.append(foveal.attention(q, k, v, out_dtype="float32", **options))
+        assert_same(*results)
+
+
 @pytest.mark.gpu
 @pytest.mark.usefixtures("kernel_set")
 @pytest.mark.parametrize("group", GROUPS)

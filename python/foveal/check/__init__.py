@@ -26,13 +26,17 @@ def cases_for(back_end: BackEnd) -> list[Case]:
     return [case for case in all_cases() if case.suits(back_end)]
 
 
-def sample(cases: Iterable[Case]) -> list[Case]:
-    """Names spell options out, so this takes each case whose name has a word new to its family."""
-    chosen, met = [], set[tuple[type, str, str]]()
+def sample(cases: Iterable[Case], *, by_family: bool = False) -> list[Case]:
+    """Names spell options out, so this takes each case whose name has a word new to its operation.
+
+    With `by_family`, the word need only be new to the cases whose names start as this one's.
+    """
+    chosen, met = [], set[tuple[type, str | None, str]]()
     for case in cases:
         words = re.findall(r"\b[a-z]\w*", case.name)
-        # A large case takes long, so one stands for all those of its family.
-        traits = {(type(case), words[0], word) for word in {"large"} & {*words} or words}
+        family = words[0] if by_family else None
+        # A large case takes long, so one stands for all.
+        traits = {(type(case), family, word) for word in {"large"} & {*words} or words}
         if not traits <= met:
             chosen.append(case)
             met |= traits

@@ -244,11 +244,11 @@ def large() -> Iterator[Delta]:
     def case(name: str, heads: int, spread_to_heads: int | None = None, **options: Any) -> Delta:
         return Delta(name, heads=heads, spread_to_heads=spread_to_heads, gpu_only=True, **options)
 
+    yield case("large-150-heads", 3, 150, tokens=700, a_log=(1.5, SLOW, -2), dtype="float16")
     yield case("large-100000", 1, tokens=100_000, a_log=-9, steady=True)
     yield case("large-32-heads", 3, 32, tokens=8192, a_log=(1.5, SLOW, STRONGEST))
     yield case("large-8-heads", 2, 8, tokens=9000, a_log=(SLOW, 1.5), key_dim=64)
     yield case("large-gdn", 2, 16, tokens=(1300, 547, 271), group=2, a_log=(SLOW, 1.5, -2), **GDN)
-    yield case("large-150-heads", 3, 150, tokens=700, a_log=(1.5, SLOW, -2), dtype="float16")
     yield case("large-ragged", 1, 3, tokens=ragged(257, 130, seed=2), pool=True, padding=(5, 256))
     yield case("large-decode", 3, 32, tokens=1, batch=20, pool=True, padding=(7,))
 

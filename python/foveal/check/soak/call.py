@@ -33,6 +33,8 @@ OPERATIONS: dict[str, tuple[Callable[[Dice, str], Case], int]] = {
 }
 KERNELS = ("best", "portable")
 _ORDERS = ("early", "late", "random")  # the emulator's
+# With random sizes, torch's cache would grow until other processes had no memory.
+_MOST_CACHED_BYTES = 2 << 30
 _NUM_SMS = ("4", "4", "1", "7", "132")  # the emulator's too; planners split a call by it
 _CALLS: dict[BackEnd, int] = {"cpu": 2, "emulator": 2, "gpu": 4}
 
@@ -78,4 +80,6 @@ class RandomCall:
             error = case.check(device)
         if back_end == "gpu":
             torch.cuda.synchronize()
+            if torch.cuda.memory_reserved() > _MOST_CACHED_BYTES:
+                torch.cuda.empty_cache()
         return error

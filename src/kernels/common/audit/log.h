@@ -46,7 +46,7 @@ struct Log {
 
   constexpr void record_if(bool found, Fault fault) const {
     if (found) [[unlikely]] {
-      words[static_cast<int>(fault)] = stamp;
+      if (present()) words[static_cast<int>(fault)] = stamp;
     }
   }
 };

@@ -18,6 +18,13 @@
 
 namespace foveal::gpu::delta::chunked::sm90 {
 
+// The state decays while the first products run. CUDA 12.8's ptxas crashes on that.
+#if defined(__CUDACC_VER_MAJOR__) && __CUDACC_VER_MAJOR__ < 13
+inline constexpr bool kDecaysEarly = false;
+#else
+inline constexpr bool kDecaysEarly = true;
+#endif
+
 template <class Shared>
 class Scanner {
  public:
@@ -58,12 +65,13 @@ class Scanner {
           part > 0);
     }
     arch::wgmma_commit();
-    decay_state<Shared>(state, factors, row_lane_);
+    if constexpr (kDecaysEarly) decay_state<Shared>(state, factors, row_lane_);
     const Four query_scale = factors.query_scale.by_lane[row_lane_];
     const Four update_scale = factors.update_scale.by_lane[row_lane_];
 
     tile::await_product<0>(recalled);
     tile::pin(updates);
+    if constexpr (!kDecaysEarly) decay_state<Shared>(state, factors, row_lane_);
     TokenMatrix output;
 #pragma unroll
     for (int i = 0; i < TokenMatrix::kValues; ++i) {
