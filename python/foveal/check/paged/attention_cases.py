@@ -191,7 +191,7 @@ def lists() -> Iterator[Paged]:
     short: Options = {"lists": drawn(8), "stop_at_live_count": True, "kv_heads": 1}
     yield Paged("lists-live-count-decode", requests=decode(200, 300, 500, 1200, rows=2), **short)
     yield Paged("lists-live-count-prefill", requests=[(300, 500), (1, 300)], **short)
-    yield Paged("lists-and-window", lists=ranked(3), window=200, **MIXED)
+    yield Paged("lists-and-sliding-window", lists=ranked(3), window=200, **MIXED)
     for left in (0, 70, 128):
         yield Paged(f"lists-window-{left}-prefill", lists=drawn(6), window=left, **PREFILL)
     everything: Options = {"softcap": 3.0, "sinks": "float32", "fp8": "e4m3", "scales": PER_SLOT}

@@ -142,21 +142,7 @@ FOVEAL_DEVICE void walk_keys(const Params& params, S& shared, const DequantizedL
 }
 
 template <class S>
-FOVEAL_KERNEL(kMostWarps* tile::kWarpThreads, S::kHeadDim == 64 ? 3 : 2)
-void attention_kernel(const FOVEAL_GRID_CONSTANT Params params) {
-  S& shared = arch::shared_storage<S>();
-  const int warp = tile::warp_index();
-  arch::wait_for_previous_kernel();
-  arch::allow_next_kernel();
-  // Any warp but the first would only wait for it.
-  if (warp == params.plan.warps - 1) audit::check(params.audited, audit::Team::across_blocks());
-  if (warp == 0) {
-    const Work work = find_work(params);
-    if (tile::lane_index() == 0) shared.work = work;
-  }
-  arch::sync_block();
-  if (shared.work.tokens == 0) return;
-
+FOVEAL_DEVICE void run_item(const Params& params, S& shared, int warp) {
   const Loader<S> loader(params, shared, warp);
   const bool has_keys = start_item(params, shared, loader, warp);
   WarpState<S> state(params, shared, warp);
@@ -168,6 +154,23 @@ void attention_kernel(const FOVEAL_GRID_CONSTANT Params params) {
     }
   }
   Epilogue<S>(params, shared, warp).run(state);
+}
+
+template <class S>
+FOVEAL_KERNEL(kMostWarps* tile::kWarpThreads, S::kHeadDim == 64 ? 3 : 2)
+void attention_kernel(const FOVEAL_GRID_CONSTANT Params params) {
+  S& shared = arch::shared_storage<S>();
+  const int warp = tile::warp_index();
+  arch::wait_for_previous_kernel();
+  arch::allow_next_kernel();
+  if (warp == 0) {
+    const Work work = find_work(params);
+    if (tile::lane_index() == 0) shared.work = work;
+  }
+  arch::sync_block();
+  if (shared.work.tokens != 0) run_item(params, shared, warp);
+  // Before the item, this code slowed the loop for heads of 64 by about 3%.
+  if (warp == params.plan.warps - 1) audit::check(params.audited, audit::Team::across_blocks());
 }
 
 template <class S>

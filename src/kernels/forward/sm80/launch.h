@@ -15,7 +15,7 @@ extern const Route<FineStage> kFineStage;
 
 // Whether kGather can serve the problem, and should beat a dense kernel that runs such tiles
 // `speed` times as fast as kDense would.
-bool gathers_faster(const AttentionProblem& problem, const plan::MaskedTiles& tiles, double speed);
+bool gathers_faster(const AttentionProblem& problem, const plan::MaskedTiles& rival, double speed);
 
 // The problem's K and V are a cache's, and its sequences are the batch's requests. If those are
 // varlen, the ones of at most `short_rows` rows are not served.

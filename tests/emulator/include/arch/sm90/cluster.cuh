@@ -1,8 +1,8 @@
 // Mirrors src/arch/sm90/cluster.cuh.
 #pragma once
 
-#include "arch/runtime.h"
 #include "arch/launch.cuh"
+#include "arch/runtime.h"
 #include "arch/sm80/barrier.cuh"
 #include "arch/sm80/memory.cuh"
 #include "arch/sm80/thread.cuh"
