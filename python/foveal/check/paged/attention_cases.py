@@ -187,7 +187,7 @@ def lists() -> Iterator[Paged]:
         yield Paged(f"lists-{name}-{kind}", lists=maker, **batch)
     long: Options = {"requests": [(1, 6000), (3, 5000), (66, 5500)], "kv_heads": 1, "group": 2}
     yield Paged("lists-top-33", lists=ranked(33), **long)
-    yield Paged("lists-70-with-repeats", lists=drawn(70, negative=3, future=1), **long)
+    yield Paged("lists-70-with-duplicates", lists=drawn(70, negative=3, future=1), **long)
     short: Options = {"lists": drawn(8), "stop_at_live_count": True, "kv_heads": 1}
     yield Paged("lists-live-count-decode", requests=decode(200, 300, 500, 1200, rows=2), **short)
     yield Paged("lists-live-count-prefill", requests=[(300, 500), (1, 300)], **short)
