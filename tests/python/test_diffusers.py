@@ -172,6 +172,18 @@ def test_gates_are_found_in_a_single_file(stock, tmp_path, as_dict):
     assert torch.equal(gate_of(loaded, 1).weight, gates["blocks.1.to_gate_compress.weight"])
 
 
+def test_a_model_that_forgot_its_file_needs_a_checkpoint(stock, tmp_path):
+    save_with_gates(stock, tmp_path, random_gates())
+    model = wan.WanTransformer3DModel
+    unpatched = model.from_single_file.__wrapped__
+    file = str(tmp_path / "diffusion_pytorch_model.safetensors")
+    loaded = unpatched(model, file, config=str(tmp_path), low_cpu_mem_usage=False)
+    with pytest.raises(ValueError, match=r"^checkpoint must say where"):
+        enable_vsa(loaded, sparsity=0.5)
+    enable_vsa(loaded, sparsity=0.5, checkpoint={}, gates=True)
+    assert not gate_of(loaded, 1).weight.any()
+
+
 def test_gates_survive_saving_in_shards(ours, tmp_path):
     enable_vsa(ours, sparsity=0.5, checkpoint=random_gates())
     ours.save_pretrained(tmp_path, max_shard_size="500KB")

@@ -180,6 +180,12 @@ def enable_vsa(
     wants_gates = gates is not False and not hasattr(layers[0], GATE)
     if checkpoint is None and wants_gates:
         checkpoint = getattr(transformer, _SOURCE, transformer.config.get("_name_or_path"))
+        # Only a configuration that has been in a file has this key.
+        if checkpoint is None and "_class_name" in transformer.config:
+            raise ValueError(
+                "checkpoint must say where transformer's weights came from, since diffusers drops "
+                "any gates; pass its folder, file or state dict, or {} if it has no gates"
+            )
     weights = [] if checkpoint is None else load_gates(checkpoint, len(layers), layers[0].inner_dim)
     if gates and wants_gates and not weights:
         weights = [{}] * len(layers)
