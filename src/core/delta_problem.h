@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/arithmetic.h"
+#include "core/half.h"
 #include "core/views.h"
 #include "foveal/delta_rule.h"
 #include "foveal/tensor.h"
@@ -95,6 +96,9 @@ struct DeltaProblem {
   bool wants_chunk_states = false;
   bool wants_step_states = false;
 
+  // For the backward pass: `saved_size` elements, aligned to 16 bytes. Null if that is 0.
+  BFloat16* saved = nullptr;
+
   [[nodiscard]] constexpr bool packed() const { return cu_seqlens.present(); }
   [[nodiscard]] constexpr int key_head(int value_head) const {
     return value_head / (value_heads / heads);
@@ -117,7 +121,20 @@ struct DeltaProblem {
     return {first, cu_seqlens.clamped(sequences, first, tokens) - first};
   }
 
+  // Whether `tokens_of` had to clamp them.
+  [[nodiscard]] constexpr bool has_bad_offsets(int sequence) const {
+    if (!packed()) return false;
+    const std::int64_t first = cu_seqlens[sequence];
+    const std::int64_t end = cu_seqlens[sequence + 1];
+    return first < 0 || end < first || end > tokens;
+  }
+
   [[nodiscard]] constexpr SequenceSlots slots_of(int sequence) const {
+    const SequenceSlots slots = named_slots_of(sequence);
+    return has_bad_offsets(sequence) ? SequenceSlots{slots.initial, kNoSlot, true} : slots;
+  }
+
+  [[nodiscard]] constexpr SequenceSlots named_slots_of(int sequence) const {
     if (accepted_tokens.present()) {
       const std::int64_t accepted = accepted_tokens[sequence];
       const int initial = accepted >= 1 && accepted <= steps
