@@ -73,9 +73,18 @@ struct DeltaRuleArgs {
   // [N], in place of state_slots: sequence n starts from slot step_slots[n, accepted_tokens[n] - 1]
   // of initial_state. A count below 1, or a negative slot there, marks padding.
   std::optional<Tensor> accepted_tokens{};
+
+  // Receives what `delta_rule_backward` would otherwise compute again. It is a contiguous bf16
+  // vector of at least `delta_saved_size` elements, aligned to 16 bytes, and its layout is private.
+  // It needs an `out` of q's type, and goes with no slots.
+  std::optional<Tensor> saved{};
 };
 
 // No two sequences may write one slot, and none may write a slot from which another starts.
 FOVEAL_API void delta_rule(const DeltaRuleArgs& args, const Context& context = {});
+
+// It depends only on q, v, beta and cu_seqlens: on their shapes, q's type and q's device. It is 0
+// where nothing is worth saving, as on the CPU.
+FOVEAL_API std::int64_t delta_saved_size(const DeltaRuleArgs& args);
 
 }  // namespace foveal

@@ -5,6 +5,7 @@
 #include "foveal/backward.h"        // IWYU pragma: export
 #include "foveal/block_mask.h"      // IWYU pragma: export
 #include "foveal/context.h"         // IWYU pragma: export
+#include "foveal/delta_backward.h"  // IWYU pragma: export
 #include "foveal/delta_rule.h"      // IWYU pragma: export
 #include "foveal/error.h"           // IWYU pragma: export
 #include "foveal/info.h"            // IWYU pragma: export

@@ -9,6 +9,7 @@ from foveal._backward import (
     video_sparse_attention_backward,
 )
 from foveal._block_mask import BlockMask
+from foveal._delta_backward import DeltaGradients, delta_rule_backward, delta_saved_size
 from foveal._delta_rule import Bounded, Softplus, delta_rule
 from foveal._info import Info, info, set_cpu_threads
 from foveal._launches import Launch, trace
@@ -26,6 +27,7 @@ if _tracing.torch is not None:
 __all__ = [
     "BlockMask",
     "Bounded",
+    "DeltaGradients",
     "Gradients",
     "Info",
     "Launch",
@@ -39,6 +41,8 @@ __all__ = [
     "attention_backward",
     "attention_state",
     "delta_rule",
+    "delta_rule_backward",
+    "delta_saved_size",
     "info",
     "merge",
     "paged_attention",

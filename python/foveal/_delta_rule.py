@@ -4,19 +4,26 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from foveal._frameworks import Array, Framework, framework_of
-from foveal._operation import Arguments, Operation
+from foveal._operation import Arguments, Operation, refusal_of_gradient
+from foveal._tracing import torch
 
 CHUNK_TOKENS = 64  # from one entry of `chunk_states` to the next
 
+DIFFERENTIABLE = ("q", "k", "v", "g", "beta", "A_log", "dt_bias", "state")
+INPUTS = ("q", "k", "v", "g", "beta", "A_log", "dt_bias", "cu_seqlens", "state")
+OPTIONS = (
+    "SymInt? decay, float? lower_bound, float? scale, bool normalize_qk, bool sigmoid_beta, "
+    "bool allow_neg_eigval"
+)
 DELTA_RULE = Operation(
     "delta_rule",
-    (
-        "q", "k", "v", "g", "beta", "A_log", "dt_bias", "cu_seqlens", "state", "state_slots",
-        "step_slots", "accepted_tokens",
-    ),
-    ("out", "final_state", "chunk_states", "step_states"),
-    "SymInt? decay, float? lower_bound, float? scale, bool normalize_qk, bool sigmoid_beta, "
-    "bool allow_neg_eigval",
+    (*INPUTS, "state_slots", "step_slots", "accepted_tokens"),
+    ("out", "final_state", "chunk_states", "step_states", "saved"),
+    OPTIONS,
+    differentiable=DIFFERENTIABLE,
+)
+_FORWARD_ONLY = (
+    "state_slots", "accepted_tokens", "step_states", "step_slots", "chunk_states", "out", "saved",
 )  # fmt: skip
 _SOFTPLUS, _BOUNDED = 1, 2  # foveal::DecayKind
 
@@ -68,6 +75,7 @@ def delta_rule(
     step_states: Array | None = None,
     step_slots: Array | None = None,
     accepted_tokens: Array | None = None,
+    saved: Array | None = None,
 ) -> tuple[Any, Any]:
     """Kimi Delta Attention (KDA) or Gated DeltaNet (GDN). For each token, on a [V, K] state S:
 
@@ -95,6 +103,8 @@ def delta_rule(
         step_states: [count, HV, V, K]: receives the state after each token. It may be `state`.
         step_slots: [N, steps]: the slot of `step_states` for each token. A negative one is skipped.
         accepted_tokens: [N]: sequence n starts from state[step_slots[n, accepted_tokens[n] - 1]].
+        saved: a bfloat16 vector of `delta_saved_size` elements, for `delta_rule_backward`. Autograd
+            keeps its own.
 
     Returns:
         (out, state). The state is the pool itself with `state_slots`, and otherwise a new fp32
@@ -108,13 +118,18 @@ def delta_rule(
         "allow_neg_eigval": allow_neg_eigval,
     }  # fmt: skip
     if decay is not None:
-        _unpack_decay(call, decay)
-    is_pure = out is None and state_slots is None and chunk_states is None and step_states is None
-    if is_pure and DELTA_RULE.takes_op(call):
-        out, final_state = DELTA_RULE.compute(
-            "delta_rule", call, output_final_state=output_final_state
-        )
-        return out, final_state if output_final_state else None
+        unpack_decay(call, decay)
+    if DELTA_RULE.takes_op(call):
+        buffers = {
+            "step_states": step_states, "chunk_states": chunk_states, "out": out, "saved": saved,
+        }  # fmt: skip
+        trained = _first_trained(call)
+        if trained is not None:
+            require_differentiable(trained, call | buffers)
+        if state_slots is None and all(each is None for each in buffers.values()):
+            op = "delta_rule" if trained is None else "delta_rule_saving"
+            results = DELTA_RULE.compute(op, call, output_final_state=output_final_state)
+            return results[0], results[1] if output_final_state else None
 
     if out is None:
         buffer = framework.empty_output(v, v, None)
@@ -137,6 +152,9 @@ def delta_rule(
     if step_states is not None:
         framework.adopt_output("step_states", step_states)
         call["step_states"] = step_states
+    if saved is not None:
+        framework.adopt_output("saved", saved)
+        call["saved"] = saved
 
     call["out"], call["final_state"] = buffer, final_state
     DELTA_RULE.run(call)
@@ -151,8 +169,31 @@ def delta_rule_into(*, decay: Decay | None = None, **call: Any) -> None:
     `state` is only read. To update it in place, pass it as `final_state` too.
     """
     if decay is not None:
-        _unpack_decay(call, decay)
+        unpack_decay(call, decay)
     DELTA_RULE.run(call)
+
+
+def _first_trained(call: Arguments) -> str | None:
+    """The name of a tensor that needs a gradient."""
+    if torch.is_grad_enabled():
+        for name in DIFFERENTIABLE:
+            if getattr(call.get(name), "requires_grad", False):
+                return name
+    return None
+
+
+def without_backward(call: Arguments) -> str | None:
+    """The name of an argument with which a call has no backward pass."""
+    for name in _FORWARD_ONLY:
+        if call.get(name) is not None:
+            return name
+    return None
+
+
+def require_differentiable(trained: str, call: Arguments) -> None:
+    name = without_backward(call)
+    if name is not None:
+        raise refusal_of_gradient(trained, f"a call with {name} has no backward pass")
 
 
 def empty_state(framework: Framework, q: Array, v: Array, cu_seqlens: Array | None) -> Array:
@@ -170,7 +211,7 @@ def empty_state(framework: Framework, q: Array, v: Array, cu_seqlens: Array | No
         return None
 
 
-def _unpack_decay(call: Arguments, decay: Decay) -> None:
+def unpack_decay(call: Arguments, decay: Decay) -> None:
     if isinstance(decay, Softplus):
         call["decay"] = _SOFTPLUS
     elif isinstance(decay, Bounded):

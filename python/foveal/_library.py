@@ -31,6 +31,7 @@ class Library:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()
+        self.is_emulated = self.path.stem.endswith("emulated")  # its GPU kernels take host arrays
         self.direct = _DirectCalls(self.path)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:

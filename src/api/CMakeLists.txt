@@ -6,7 +6,9 @@ add_library(foveal_api OBJECT
   attention_inputs.cpp
   backward.cpp
   block_mask.cpp
+  delta_backward.cpp
   delta_indices.cpp
+  delta_inputs.cpp
   delta_rule.cpp
   dispatch.cpp
   index_values.cpp

@@ -63,7 +63,7 @@ const Argument& Outputs::add(const Argument& output) {
 
 void Outputs::check_input(const Argument& input) const {
   input.require_device_of(anchor_);
-  for (const auto& output : outputs_) {
+  for (const auto& output : std::span(outputs_).first(count_)) {
     if (output && may_overlap(*output, input)) {
       fail(ErrorKind::value, output->name(), " overlaps ", input.name(),
            " in memory, but an output must be apart from every other tensor of the call");

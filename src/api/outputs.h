@@ -33,7 +33,7 @@ class Outputs {
   void check_replaceable_input(const Argument& input, bool stacked) const;
 
  private:
-  static constexpr std::size_t kCapacity = 4;
+  static constexpr std::size_t kCapacity = 8;
 
   Argument anchor_;
   std::array<std::optional<Argument>, kCapacity> outputs_{};

@@ -9,6 +9,7 @@
 #include "binding/operation.h"
 #include "foveal/attention.h"
 #include "foveal/backward.h"
+#include "foveal/delta_backward.h"
 #include "foveal/delta_rule.h"
 #include "foveal/error.h"
 #include "foveal/paged.h"
@@ -131,17 +132,38 @@ FOVEAL_OPERATION(quantize) {
   table.run(foveal::quantize, args);
 }
 
-FOVEAL_OPERATION(delta_rule) {
-  DeltaRuleArgs args;
+static void delta_inputs(Table& table, DeltaRuleArgs& args) {
   auto& state = args.initial_state;
-  std::optional<std::int64_t> decay;
   FOVEAL_FIELDS(args.q, args.k, args.v, args.g, args.beta, args.decay.A_log, args.decay.dt_bias,
-                args.cu_seqlens, state, args.state_slots, args.step_slots, args.accepted_tokens);
-  FOVEAL_FIELDS(args.out, args.final_state, args.chunk_states, args.step_states);
+                args.cu_seqlens, state);
+}
+
+static void delta_options(Table& table, DeltaRuleArgs& args) {
+  std::optional<std::int64_t> decay;
   FOVEAL_FIELDS(decay, args.decay.lower_bound, args.scale, args.normalize_qk, args.sigmoid_beta,
                 args.allow_neg_eigval);
   if (decay) args.decay.kind = static_cast<DecayKind>(*decay);
+}
+
+FOVEAL_OPERATION(delta_rule) {
+  DeltaRuleArgs args;
+  delta_inputs(table, args);
+  FOVEAL_FIELDS(args.state_slots, args.step_slots, args.accepted_tokens);
+  FOVEAL_FIELDS(args.out, args.final_state, args.chunk_states, args.step_states, args.saved);
+  delta_options(table, args);
   table.run(foveal::delta_rule, args);
+}
+
+FOVEAL_OPERATION(delta_rule_backward) {
+  DeltaRuleArgs args;
+  DeltaRuleGradients gradients;
+  auto& d_state = gradients.d_initial_state;
+  delta_inputs(table, args);
+  FOVEAL_FIELDS(args.saved, gradients.d_out, gradients.d_final_state);
+  FOVEAL_FIELDS(gradients.d_q, gradients.d_k, gradients.d_v, gradients.d_g, gradients.d_beta,
+                d_state, gradients.d_A_log, gradients.d_dt_bias);
+  delta_options(table, args);
+  table.run(foveal::delta_rule_backward, args, gradients);
 }
 
 FOVEAL_OPERATION(paged_attention) {

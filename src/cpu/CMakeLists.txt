@@ -2,7 +2,8 @@ find_package(Threads REQUIRED)
 
 add_library(
   foveal_cpu STATIC append_kv.cpp attention.cpp attention_backward.cpp block_attention.cpp
-                    block_keys.cpp block_tasks.cpp delta_rule.cpp instruction_set.cpp
+                    block_keys.cpp block_tasks.cpp delta_backward.cpp delta_rule.cpp
+                    delta_tasks.cpp instruction_set.cpp
                     key_gradients.cpp merge.cpp paged_attention.cpp quantize.cpp select_blocks.cpp
                     thread_pool.cpp video.cpp video_backward.cpp video_parts.cpp)
 target_link_libraries(foveal_cpu PUBLIC foveal_options PRIVATE Threads::Threads)

@@ -3,6 +3,7 @@
 
 #include "core/attention_problem.h"
 #include "core/backward_problem.h"
+#include "core/delta_backward_problem.h"
 #include "core/delta_problem.h"
 #include "core/merge_problem.h"
 #include "core/paged_problem.h"
@@ -18,6 +19,7 @@ void attention_backward(const BackwardProblem& problem);
 void video_sparse_attention_backward(const VideoBackwardProblem& problem);
 void quantize(const QuantizeProblem& problem);
 void delta_rule(const DeltaProblem& problem);
+void delta_rule_backward(const DeltaBackwardProblem& problem);
 void paged_attention(const PagedProblem& problem);
 void select_blocks(const SelectProblem& problem);
 void append_kv(const AppendProblem& problem);

@@ -7,7 +7,9 @@
 
 #include "core/attention_problem.h"
 #include "core/backward_problem.h"
+#include "core/delta_backward_problem.h"
 #include "core/delta_problem.h"
+#include "core/delta_scans.h"
 #include "core/merge_problem.h"
 #include "core/paged_problem.h"
 #include "core/quantize_problem.h"
@@ -129,7 +131,7 @@ struct DeltaSequence {
   int batch;
   TokenRange tokens;
   SequenceSlots slots;
-  std::int64_t first_chunk;  // its first entry in chunk_states
+  std::int64_t first_chunk;  // its first entry in chunk_states, or its first checkpoint
   const int* step_slots;     // null if it saves no steps
 };
 
@@ -140,6 +142,16 @@ struct DeltaTask {
   int key_head;
   int first_row;
   int row_count;
+};
+
+// One chunk of a sequence, in one key head and all its value heads.
+struct DeltaChunkTask {
+  DeltaSequence sequence;
+  int chunk;
+  int key_head;
+  // Its terms of the parameters' gradients: [value head, channel of g]. Each is null if not wanted.
+  float* a_log_terms;
+  float* dt_bias_terms;
 };
 
 struct Kernels {
@@ -178,6 +190,13 @@ struct Kernels {
 
   std::size_t delta_workspace_bytes;
   void (*delta_rule)(const DeltaProblem& problem, const DeltaTask& task, void* workspace);
+
+  // The two steps of core/delta_scans.h.
+  std::size_t delta_backward_workspace_bytes;
+  void (*delta_scans)(const DeltaBackwardProblem& problem, const DeltaScans& scans,
+                      const DeltaTask& task, void* workspace);
+  void (*delta_gradients)(const DeltaBackwardProblem& problem, const DeltaScans& scans,
+                          const DeltaChunkTask& task, void* workspace);
 };
 
 namespace baseline {

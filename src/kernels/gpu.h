@@ -8,6 +8,7 @@
 
 #include "core/attention_problem.h"
 #include "core/backward_problem.h"
+#include "core/delta_backward_problem.h"
 #include "core/delta_problem.h"
 #include "core/merge_problem.h"
 #include "core/paged_problem.h"
@@ -48,6 +49,9 @@ void quantize(const QuantizeProblem& problem, const Context& context);
 
 // Inputs are of any floating-point type, and there is an output row or a final state to write.
 void delta_rule(const DeltaProblem& problem, const Context& context);
+
+// There are heads. There may be no sequence or no token.
+void delta_rule_backward(const DeltaBackwardProblem& problem, const Context& context);
 
 // New tokens are 16-bit, or fp32 for the indexer, with heads that are multiples of 16. There is at
 // least one row; there may be no request. A cache's rows are aligned to 16 bytes, and its strides

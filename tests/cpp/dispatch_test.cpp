@@ -58,6 +58,9 @@ void video_sparse_attention_backward(const VideoBackwardProblem& /*problem*/,
   ++record.launches;
 }
 void quantize(const QuantizeProblem& /*problem*/, const Context& /*context*/) { ++record.launches; }
+void delta_rule_backward(const DeltaBackwardProblem& /*problem*/, const Context& /*context*/) {
+  ++record.launches;
+}
 void delta_rule(const DeltaProblem& /*problem*/, const Context& /*context*/) { ++record.launches; }
 void paged_attention(const PagedProblem& /*problem*/, const Context& /*context*/) {
   ++record.launches;

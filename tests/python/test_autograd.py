@@ -330,7 +330,6 @@ def test_what_gets_no_gradient_is_refused():
         "q .* paged_attention has no": lambda: foveal.paged_attention(
             (q * number)[0, :1], cache, cache, one[None], one
         ),
-        "v .* delta_rule has no": lambda: foveal.delta_rule(k, k, v * number, -k.abs(), k[..., 0]),
     }
     for message, call in calls.items():
         with pytest.raises(NotImplementedError, match=f"^{message}"):

@@ -76,7 +76,7 @@ def emulator_runs():
             for order in dict.fromkeys(ORDERS) if EVERYTHING else [turn]:
                 yield case.name, kernels, order, 4
         for case in cases_for("emulator"):
-            if case.name.startswith("delta-long"):  # more SMs split it into more segments
+            if re.match("delta-(backward-)?long", case.name):  # more SMs cut it into more segments
                 yield case.name, kernels, "late", 52
 
 

@@ -95,12 +95,13 @@ def test_a_gradient_is_refused_and_a_changed_pool_is_noticed():
     torch = pytest.importorskip("torch")
     arrays = {name: torch.from_numpy(x) for name, x in inputs(dtype="float32").items()}
     a_log = torch.nn.Parameter(torch.zeros(2))
-    with pytest.raises(NotImplementedError, match=r"^A_log requires a gradient"):
-        foveal.delta_rule(**arrays, decay=Softplus(a_log))
     pool = torch.from_numpy(states(2))
+    arrays |= {"decay": Softplus(a_log), "state": pool, "state_slots": torch.arange(2)}
+    with pytest.raises(NotImplementedError, match=r"^A_log requires a gradient.* state_slots"):
+        foveal.delta_rule(**arrays)
     loss = (a_log[:, None, None] * pool).sum()
     with torch.no_grad():
-        foveal.delta_rule(**arrays, decay=Softplus(a_log), state=pool, state_slots=torch.arange(2))
+        foveal.delta_rule(**arrays)
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         loss.backward()
 

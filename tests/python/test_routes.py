@@ -7,6 +7,7 @@ import pytest
 from foveal.check import masks, route_names
 from foveal.check.attention_case import AttentionCase
 from foveal.check.backward.attention_case import BackwardCase
+from foveal.check.backward.delta_case import DeltaBackwardCase
 from foveal.check.backward.video_case import VideoBackwardCase
 from foveal.check.delta_case import DeltaCase
 from foveal.check.paged.attention_case import PagedCase
@@ -82,6 +83,11 @@ ROUTES = [
         ({"beta_per_channel": True}, "delta/recurrent"),
         ({"steps": "buffer", "key_dim": 64}, "delta/recurrent"),
         ({"tokens": 1}, "delta/recurrent"),
+    ),
+    (
+        DeltaBackwardCase("delta-backward", heads=1, dtype="float32", key_dim=32),
+        "delta/backward/recurrent",
+        "delta/backward/recurrent",
     ),
 ]
 

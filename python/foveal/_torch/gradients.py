@@ -1,10 +1,12 @@
-"""The backward passes of attention, as autograd calls them."""
+"""The backward passes of attention and the delta rule, as autograd calls them."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from foveal._delta_backward import DeltaGradients
+from foveal._delta_rule import require_differentiable
 from foveal._torch.registry import Call, call_by_name
 
 
@@ -53,9 +55,38 @@ def video_sparse_attention(call: Call, d_out: Tensor | None, *_: Tensor | None) 
     return {"q": d_q, "k": d_k, "v": d_v, "gate": d_gate}
 
 
+def drop_delta_results(values: dict[str, Any]) -> None:
+    """The backward pass reads neither, so they can be freed, or changed in place."""
+    values["out"] = values["final_state"] = None
+
+
+def delta_rule(
+    call: Call, d_out: Tensor | None, d_final_state: Tensor | None, *_: Tensor | None
+) -> dict[str, Any]:
+    needs = call.needs_gradient
+    if call.step_slots is not None or call.state_slots is not None:
+        require_differentiable(next(name for name in needs if needs[name]), vars(call))
+    gradients = call_by_name(
+        "delta_rule_backward",
+        call,
+        d_out=torch.zeros_like(call.v) if d_out is None else d_out,
+        d_final_state=d_final_state if call.output_final_state else None,
+        state_gradient=needs.get("state", False),
+        A_log_gradient=needs.get("A_log", False),
+        dt_bias_gradient=needs.get("dt_bias", False),
+    )
+    named = zip(DeltaGradients._fields, gradients, strict=True)
+    return {name: gradient for name, gradient in named if needs.get(name)}
+
+
 def prepare_backward(call: Call) -> None:
     """What a backward op decides only as it runs, so that a compiled graph need not know it."""
     call.deterministic = call.deterministic or torch.are_deterministic_algorithms_enabled()
+    prepare_d_out(call)
+
+
+def prepare_d_out(call: Call) -> None:
+    """Autograd may hand over any view, such as the broadcast gradient of a sum."""
     d_out = call.d_out
     if d_out is not None and d_out.ndim and (d_out.stride(-1) != 1 or 0 in d_out.stride()):
         call.d_out = d_out.contiguous()

@@ -2,6 +2,7 @@
 
 from foveal._attention import ATTENTION
 from foveal._backward import ATTENTION_BACKWARD, VIDEO_BACKWARD
+from foveal._delta_backward import DELTA_BACKWARD
 from foveal._delta_rule import DELTA_RULE
 from foveal._paged import APPEND, ATTEND, RANK, SELECT
 from foveal._quantize import QUANTIZE, QUANTIZE_BY
@@ -31,6 +32,12 @@ _FORWARD = (
     (results.paged_attention, ATTEND, ATTEND.outputs, ""),
     (results.select_blocks, SELECT, ("out",), ""),
     (results.delta_rule, DELTA_RULE, ("out", "final_state"), "bool output_final_state"),
+    (
+        results.delta_rule_saving,
+        DELTA_RULE,
+        ("out", "final_state", "saved"),
+        "bool output_final_state",
+    ),
 )
 _BACKWARD = (
     (results.attention_backward, ATTENTION_BACKWARD, _TYPED),
@@ -42,7 +49,7 @@ _BACKWARD = (
 )
 OPERATIONS = (
     ATTENTION, ATTENTION_BACKWARD, VIDEO, VIDEO_BACKWARD, QUANTIZE, QUANTIZE_BY, ATTEND, SELECT,
-    RANK, APPEND, DELTA_RULE,
+    RANK, APPEND, DELTA_RULE, DELTA_BACKWARD,
 )  # fmt: skip
 
 for allocate, operation, outputs, options in _FORWARD:
@@ -51,6 +58,14 @@ for allocate, operation, options in _BACKWARD:
     define_functional(
         operation.name, operation, operation.outputs, allocate, options, gradients.prepare_backward
     )
+define_functional(
+    DELTA_BACKWARD.name,
+    DELTA_BACKWARD,
+    DELTA_BACKWARD.outputs,
+    results.delta_rule_backward,
+    "bool state_gradient, bool A_log_gradient, bool dt_bias_gradient",
+    gradients.prepare_d_out,
+)
 for operation in OPERATIONS:
     define_mutating(operation)
 merge.define()
@@ -62,4 +77,12 @@ define_backward(
     gradients.video_sparse_attention,
     constants=("fine", "lse", "selected"),
     choose=gradients.choose_video_results,
+)
+# The first serves a graph that was captured without gradients, and is trained afterwards.
+define_backward("delta_rule", gradients.delta_rule, choose=gradients.drop_delta_results)
+define_backward(
+    "delta_rule_saving",
+    gradients.delta_rule,
+    constants=("saved",),
+    choose=gradients.drop_delta_results,
 )

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from foveal._delta_backward import empty_gradients, is_on_gpu, saved_size
 from foveal._delta_rule import empty_state
 from foveal._frameworks import framework_of
 from foveal._paged import empty_lists
@@ -64,6 +65,22 @@ def delta_rule(call: Call) -> Buffers:
     if call.output_final_state:
         final_state = empty_state(framework_of("q", call.q), call.q, call.v, call.cu_seqlens)
     return {"out": _empty(call.v, call.v.shape), "final_state": final_state}
+
+
+def delta_rule_saving(call: Call) -> Buffers:
+    size = saved_size(call.q, call.v, call.beta, call.cu_seqlens, is_on_gpu(call.q))
+    return delta_rule(call) | {"saved": call.q.new_empty(size, dtype=torch.bfloat16)}
+
+
+def delta_rule_backward(call: Call) -> Buffers:
+    wanted = {
+        "state": call.state_gradient,
+        "A_log": call.A_log_gradient,
+        "dt_bias": call.dt_bias_gradient,
+    }
+    inputs = {"q": call.q, "k": call.k, "v": call.v, "g": call.g, "beta": call.beta}
+    inputs |= {name: getattr(call, name) if flag else None for name, flag in wanted.items()}
+    return empty_gradients(framework_of("q", call.q), inputs)
 
 
 def per_row(like: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Sequence
 
 import foveal
+from foveal import _library
 from foveal.check.case import BackEnd, Case
 from foveal.check.cases import all_cases
 from foveal.check.compare import Mismatch
@@ -57,9 +58,9 @@ def device_for(back_end: BackEnd, case: Case) -> Device:
 
 
 def back_end_of(device: str | None) -> BackEnd:
-    info = foveal.info()
-    if info.library.stem.endswith("emulated"):
+    if _library.current.is_emulated:
         return "emulator"
+    info = foveal.info()
     if device == "cuda" and not info.devices:
         raise SystemExit("--device is cuda, but foveal finds no GPU: see python -m foveal info")
     return "gpu" if info.devices and device != "cpu" else "cpu"

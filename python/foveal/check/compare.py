@@ -15,6 +15,7 @@ BOUNDS = {"bfloat16": 3e-3, "float16": 5e-4, "float32": 2e-6, "e4m3": 3e-2, "e5m
 UNEVEN_FP8_BOUND = 5e-2  # with sinks, ramps or outlier channels
 GRADIENT_BOUNDS = {"bfloat16": 6e-3, "float16": 1e-3, "float32": 1e-5}
 DELTA_BOUNDS = {"bfloat16": 5e-3, "float16": 5e-3, "float32": 1e-5}
+DELTA_GRADIENT_BOUNDS = {"bfloat16": 8e-3, "float16": 8e-3, "float32": 2e-5}
 
 # One wrong row among thousands hardly moves the whole error, so each row has a bound too.
 _ROW_ALLOWANCE = 6

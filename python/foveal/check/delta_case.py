@@ -10,7 +10,7 @@ import numpy as np
 from foveal import reference
 from foveal._delta_rule import CHUNK_TOKENS, Bounded, Decay, Softplus, delta_rule_into
 from foveal._frameworks import FLOAT_TYPES
-from foveal.check.case import BackEnd, Case, arrays_of, beside, gaussian, read_results
+from foveal.check.case import BackEnd, Case, Options, arrays_of, beside, gaussian, read_results
 from foveal.check.compare import DELTA_BOUNDS, Mismatch, compare_entries, compare_values
 from foveal.check.memory import ROW_MAJOR, Device, HostArray, Layout, Placed
 from foveal.reference.arrays import Floats
@@ -19,7 +19,7 @@ Arrays: TypeAlias = dict[str, HostArray]
 # From a generator and g's shape to its values.
 GateMaker: TypeAlias = Callable[[np.random.Generator, tuple[int, ...]], HostArray]
 
-_TOKEN_INPUTS = ("q", "k", "v", "g", "beta")
+TOKEN_INPUTS = ("q", "k", "v", "g", "beta")
 _STATES = ("state", "final_state", "chunk_states", "step_states")
 _SPARE_SLOTS = 3
 _GROWTH_ALLOWANCE = 1.25
@@ -110,11 +110,11 @@ class DeltaCase(Case):
         """Every array of the call, with NaN in the results and wherever a value must not count."""
         rng = self.generator()
         arrays = self._token_inputs(rng)
-        arrays["out"] = _poisoned(rng, arrays["v"].shape, self.out_dtype or self.dtype)
+        arrays["out"] = poisoned(rng, arrays["v"].shape, self.out_dtype or self.dtype)
         indices = self._slots(rng)
         if not isinstance(self.tokens, int):
             offsets = indices["cu_seqlens"] = np.cumsum([self.margins[0], *self.tokens])
-            for name in _TOKEN_INPUTS:
+            for name in TOKEN_INPUTS:
                 arrays[name][: offsets[0]] = arrays[name][offsets[-1] :] = np.nan
         arrays |= self._parameters(rng) | self._states(rng, indices)
         return arrays | {name: each.astype(self.index_dtype) for name, each in indices.items()}
@@ -131,12 +131,7 @@ class DeltaCase(Case):
 
     def call(self, device: Device, arrays: Arrays) -> Arrays:
         """The arrays that the call may write, having checked that it wrote no other memory."""
-        separate = {n: a for n, a in arrays.items() if not (self.projection and n in _TOKEN_INPUTS)}
-        placed = {name: self._place(device, name, arrays) for name in separate}
-        views = arrays_of(placed)
-        if self.projection:
-            placed["projection"], slices = self._project(device, arrays)
-            views |= slices
+        placed, views = self._place_all(device, arrays)
         written = ["out", "final_state", "chunk_states", "step_states"]
         if self.pool and self.final:
             views["final_state"] = views["state"]
@@ -194,7 +189,7 @@ class DeltaCase(Case):
         dtypes = {"g": self.gate_dtype, "beta": self.beta_dtype}
         return {
             name: array.astype(FLOAT_TYPES[dtypes.get(name) or self.dtype])
-            for name, array in zip(_TOKEN_INPUTS, (q, k, v, g, beta), strict=True)
+            for name, array in zip(TOKEN_INPUTS, (q, k, v, g, beta), strict=True)
         }
 
     def _parameters(self, rng: np.random.Generator) -> Arrays:
@@ -245,26 +240,35 @@ class DeltaCase(Case):
             state[np.setdiff1d(np.arange(len(state)), starts)[::2]] = np.nan
             states["state"] = state.astype(FLOAT_TYPES[self.state_dtype])
         if self.final and not self.pool:
-            states["final_state"] = _poisoned(rng, (len(self._lengths), *one), self.state_dtype)
+            states["final_state"] = poisoned(rng, (len(self._lengths), *one), self.state_dtype)
         if self.chunk_states:
             chunks = sum(math.ceil(length / CHUNK_TOKENS) for length in self._lengths)
-            states["chunk_states"] = _poisoned(rng, (chunks + 1, *one), self.chunk_states)
+            states["chunk_states"] = poisoned(rng, (chunks + 1, *one), self.chunk_states)
         if self.steps == "buffer":
-            states["step_states"] = _poisoned(rng, (self._step_count, *one), self.state_dtype)
+            states["step_states"] = poisoned(rng, (self._step_count, *one), self.state_dtype)
         return states
 
     def _spread(self, name: str, array: HostArray) -> HostArray:
         token_axes = 2 if isinstance(self.tokens, int) else 1
-        axes = dict.fromkeys((*_TOKEN_INPUTS, "out"), token_axes) | dict.fromkeys(_STATES, 1)
+        axes = dict.fromkeys((*TOKEN_INPUTS, "out"), token_axes) | dict.fromkeys(_STATES, 1)
         axis = (axes | {"A_log": 0, "dt_bias": 0}).get(name)
         if self.spread_to_heads is None or axis is None:
             return array
         count = self.spread_to_heads * (1 if name in ("q", "k") else self.group)
         return array.take(np.arange(count), axis, mode="wrap")
 
+    def _place_all(self, device: Device, arrays: Arrays) -> tuple[dict[str, Placed], Options]:
+        separate = {n: a for n, a in arrays.items() if not (self.projection and n in TOKEN_INPUTS)}
+        placed = {name: self._place(device, name, arrays) for name in separate}
+        views = arrays_of(placed)
+        if self.projection:
+            placed["projection"], slices = self._project(device, arrays)
+            views |= slices
+        return placed, views
+
     def _place(self, device: Device, name: str, arrays: Arrays) -> Placed:
         array = arrays[name]
-        if name in _TOKEN_INPUTS:
+        if name in TOKEN_INPUTS:
             return Placed(device, array, self.layout, per_row=array.ndim < arrays["v"].ndim)
         layouts = {"out": self.out_layout} | dict.fromkeys(_STATES, self.state_layout)
         return Placed(device, array, layouts.get(name, self.vector_layout))
@@ -273,7 +277,7 @@ class DeltaCase(Case):
         rows = arrays["v"].shape[:-2]
         parts = [
             arrays[name].reshape(*rows, math.prod(arrays[name].shape[len(rows) :]))
-            for name in _TOKEN_INPUTS
+            for name in TOKEN_INPUTS
         ]
         edges = np.cumsum([0, *(part.shape[-1] for part in parts)]).tolist()
         spare = (*rows, -edges[-1] % self.projection)
@@ -281,11 +285,11 @@ class DeltaCase(Case):
         whole = Placed(device, np.concatenate(parts, -1), ROW_MAJOR)
         return whole, {
             name: whole.array[..., start:end].reshape(arrays[name].shape)
-            for name, start, end in zip(_TOKEN_INPUTS, edges, edges[1:], strict=False)
+            for name, start, end in zip(TOKEN_INPUTS, edges, edges[1:], strict=False)
         }
 
 
-def _poisoned(rng: np.random.Generator, shape: tuple[int, ...], dtype: str) -> HostArray:
+def poisoned(rng: np.random.Generator, shape: tuple[int, ...], dtype: str) -> HostArray:
     return np.broadcast_to(beside(rng, np.array(np.nan, FLOAT_TYPES[dtype])), shape).copy()
 
 

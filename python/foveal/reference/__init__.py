@@ -8,6 +8,7 @@ from foveal.reference.arrays import relative_error, to_numpy
 from foveal.reference.backward import attention_backward, video_sparse_attention_backward
 from foveal.reference.blocks import mask_from_blocks, mask_from_bsr, mask_from_indices
 from foveal.reference.delta import delta_rule, delta_rule_results
+from foveal.reference.delta_backward import delta_rule_backward
 from foveal.reference.dense import attention, attention_state
 from foveal.reference.paged import appended, block_scores, paged_attention, select_blocks
 from foveal.reference.quantization import dequantize, quantize
@@ -23,6 +24,7 @@ __all__ = [
     "block_scores",
     "coarse_scores",
     "delta_rule",
+    "delta_rule_backward",
     "delta_rule_results",
     "dequantize",
     "mask_from_blocks",

@@ -1,5 +1,6 @@
 """The gated delta rule, one token at a time."""
 
+import itertools
 import math
 from typing import Any
 
@@ -38,18 +39,11 @@ def delta_rule_results(
 ) -> dict[str, Floats]:
     """`out`, `state`, and updated copies of `chunk_states` and `step_states` if they are given."""
     q, k, v, g, beta = map(to_numpy, (q, k, v, g, beta))
-    if normalize_qk:
-        q, k = (x / np.sqrt(np.sum(x * x, -1, keepdims=True) + 1e-6) for x in (q, k))
-    q = q * (q.shape[-1] ** -0.5 if scale is None else scale)
-    q, k = (np.repeat(x, v.shape[-2] // x.shape[-2], -2) for x in (q, k))
-    g, beta = (x if x.ndim == v.ndim else x[..., None] for x in (g, beta))
-    kept = np.exp(log_decay(g, decay))
-    if sigmoid_beta:
-        beta = _sigmoid(beta) * (2 if allow_neg_eigval else 1)
-
-    equal_offsets = np.arange(len(q) + 1) * q.shape[1]
-    offsets = equal_offsets if cu_seqlens is None else to_numpy(cu_seqlens)
-    lengths, one_state = np.diff(offsets), (*v.shape[-2:], k.shape[-1])
+    operands = operands_of(
+        q, k, v, g, beta, scale, normalize_qk, sigmoid_beta, allow_neg_eigval, decay
+    )
+    walk = Walk(v, cu_seqlens)
+    lengths, order, one_state = walk.lengths, walk.order, (*v.shape[-2:], k.shape[-1])
     count = len(lengths)
     initial = np.zeros((count, *one_state), like=v) if state is None else to_numpy(state)
     steps = None if step_slots is None else to_numpy(step_slots)
@@ -66,56 +60,108 @@ def delta_rule_results(
         buffers["state"] = initial
     results |= {name: to_numpy(each).copy() for name, each in buffers.items() if each is not None}
 
-    # All sequences advance together. The longest are first, so those that go on are a prefix.
-    order = np.argsort(-lengths, kind="stable")
     chunks = -(-lengths // CHUNK_TOKENS)
     first_chunks = (np.cumsum(chunks) - chunks)[order]
     has_slot = slots[order] >= 0
     current = np.zeros((count, *one_state), like=v)
     current[has_slot] = initial[slots[order][has_slot]]
 
-    going = np.arange(lengths.max(initial=0))[:, None] < lengths[order]
-    times, ranks = going.nonzero()
-    rows = offsets[order][ranks] + times
-    token_count = math.prod(v.shape[:-2])
-    tokens = [x.reshape(token_count, *x.shape[-2:])[rows] for x in (q, k, v, kept, beta)]
-    outs, first = np.zeros_like(tokens[2]), 0
-    for t, active in enumerate(going.sum(axis=1).tolist()):
-        now, states = slice(first, first + active), current[:active]
-        first += active
+    tokens = [walk.gather(x) for x in operands]
+    outs = np.zeros_like(tokens[2])
+    for t, now in enumerate(walk.turns):
+        active = now.stop - now.start
+        states = current[:active]
         if chunk_states is not None and t % CHUNK_TOKENS == 0:
             results["chunk_states"][first_chunks[:active] + t // CHUNK_TOKENS] = states
-        outs[now] = _advance(states, *(x[now] for x in tokens))
+        outs[now] = advance(states, *(x[now] for x in tokens))
         if step_states is not None and steps is not None:
             targets = steps[order[:active], t]
             saved = has_slot[:active] & (targets >= 0)
             results["step_states"][targets[saved]] = states[saved]
 
-    out = np.zeros((token_count, *v.shape[-2:]), like=v)
-    out[rows] = outs
     results["state"][(order if state_slots is None else slots[order])[has_slot]] = current[has_slot]
-    return {"out": out.reshape(v.shape), **results}
+    return {"out": walk.scatter(outs), **results}
+
+
+class Walk:
+    """All sequences advance together. The longest are first, so those that go on are a prefix."""
+
+    def __init__(self, v: Floats, cu_seqlens: Any) -> None:
+        equal_offsets = np.arange(len(v) + 1) * v.shape[1]
+        offsets = equal_offsets if cu_seqlens is None else to_numpy(cu_seqlens)
+        self.lengths = np.diff(offsets)
+        self.order = np.argsort(-self.lengths, kind="stable")
+        going = np.arange(self.lengths.max(initial=0))[:, None] < self.lengths[self.order]
+        times, ranks = going.nonzero()
+        ends = np.cumsum([0, *going.sum(axis=1)]).tolist()
+        self.turns = [slice(*pair) for pair in itertools.pairwise(ends)]  # of gathered tokens
+        self._rows = offsets[self.order][ranks] + times
+        self._token_axes = v.shape[:-2]
+
+    def gather(self, x: Floats) -> Floats:
+        """The sequences' tokens, in the order in which they are met."""
+        tokens: Floats = x.reshape(math.prod(self._token_axes), *x.shape[-2:])[self._rows]
+        return tokens
+
+    def scatter(self, tokens: Floats) -> Floats:
+        """The reverse, with zeros for the tokens of no sequence."""
+        x = np.zeros((math.prod(self._token_axes), *tokens.shape[1:]), like=tokens)
+        x[self._rows] = tokens
+        return x.reshape(*self._token_axes, *tokens.shape[1:])
+
+
+def operands_of(
+    q: Floats,
+    k: Floats,
+    v: Floats,
+    g: Floats,
+    beta: Floats,
+    scale: float | None,
+    normalize_qk: bool,
+    sigmoid_beta: bool,
+    allow_neg_eigval: bool,
+    decay: Any,
+) -> list[Floats]:
+    """The recurrence's q, k, v, exp(g) and beta. Each has v's heads, and an axis of channels."""
+    if normalize_qk:
+        q, k = (x / norm(x) for x in (q, k))
+    q = q * (q.shape[-1] ** -0.5 if scale is None else scale)
+    q, k = (np.repeat(x, v.shape[-2] // x.shape[-2], -2) for x in (q, k))
+    g, beta = (x if x.ndim == v.ndim else x[..., None] for x in (g, beta))
+    if sigmoid_beta:
+        beta = sigmoid(beta) * (2 if allow_neg_eigval else 1)
+    return [q, k, v, np.exp(log_decay(g, decay)), beta]
+
+
+def norm(x: Floats) -> Floats:
+    norms: Floats = np.sqrt(np.sum(x * x, -1, keepdims=True) + 1e-6)
+    return norms
+
+
+def biased_gate(g: Floats, decay: Any) -> tuple[Floats, Any]:
+    """g + dt_bias, and exp(A_log)."""
+    x = g if decay.dt_bias is None else g + to_numpy(decay.dt_bias).reshape(g.shape[-2:])
+    return x, 1.0 if decay.A_log is None else np.exp(to_numpy(decay.A_log))[:, None]
 
 
 def log_decay(g: Floats, decay: Any) -> Floats:
     """Activates a gate of shape [..., HV, K or 1] as a `Softplus` or a `Bounded` says."""
     if decay is None:
         return g
-    x = g if decay.dt_bias is None else g + to_numpy(decay.dt_bias).reshape(g.shape[-2:])
-    rate = 1.0 if decay.A_log is None else np.exp(to_numpy(decay.A_log))[:, None]
+    x, rate = biased_gate(g, decay)
     bound = getattr(decay, "lower_bound", None)
     with np.errstate(invalid="ignore"):  # tokens outside every sequence may hold NaN
-        logs: Floats = -rate * np.logaddexp(0, x) if bound is None else bound * _sigmoid(rate * x)
+        logs: Floats = -rate * np.logaddexp(0, x) if bound is None else bound * sigmoid(rate * x)
     return logs
 
 
-def _sigmoid(x: Floats) -> Floats:
+def sigmoid(x: Floats) -> Floats:
     with np.errstate(over="ignore"):
         values: Floats = 1 / (1 + np.exp(-x))
     return values
 
 
-def _advance(state: Floats, q: Floats, k: Floats, v: Floats, kept: Floats, beta: Floats) -> Floats:
+def advance(state: Floats, q: Floats, k: Floats, v: Floats, kept: Floats, beta: Floats) -> Floats:
     """Takes `state`, which is [N, HV, V, K], through a token in place, and returns the output."""
     k = k[:, :, None]
     state *= kept[:, :, None]

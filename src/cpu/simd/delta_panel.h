@@ -74,7 +74,7 @@ class StatePanel {
     });
   }
 
-  // Runs `count` tokens, and calls `emit(index, vector, output)` for each vector of rows.
+  // Runs `count` tokens, and calls `emit(index, vector, output, residual)` for each vector of rows.
   // One pass over the panel adds the last token's write, decays, and multiplies by k and q.
   template <class Emit>
   void advance(const DeltaToken* tokens, int count, Emit emit) {
@@ -100,9 +100,10 @@ class StatePanel {
       FOVEAL_UNROLL
       for (int i = 0; i < kVectors; ++i) {
         if (i * kLanes >= shape_.rows) break;
-        const int row = shape_.first_task_row + i * kLanes;
-        update[i] = load(token.beta + row) * (load(token.value + row) - recalled[i]);
-        emit(index, i, output[i] + update[i] * token.query_dot_key);
+        const int row = task_row(i);
+        const Floats residual = load(token.value + row) - recalled[i];
+        update[i] = load(token.beta + row) * residual;
+        emit(index, i, output[i] + update[i] * token.query_dot_key, residual);
       }
       last_key = token.key;
     }
@@ -112,9 +113,51 @@ class StatePanel {
     }
   }
 
+  // For a panel that holds a state's gradient, and tokens whose `value` is d_out: runs them last to
+  // first, and calls `emit(index, vector, d_update)`. A pass finishes one token and starts the
+  // next.
+  template <class Emit>
+  void retreat(const DeltaToken* tokens, int count, Emit emit) {
+    Floats d_value[kVectors] = {};
+    for (int index = count - 1; index >= 0; --index) {
+      const DeltaToken& token = tokens[index];
+      const DeltaToken* later = index + 1 < count ? &token + 1 : nullptr;
+      Floats d_out[kVectors] = {};
+      Floats d_update[kVectors] = {};
+      FOVEAL_UNROLL
+      for (int i = 0; i < kVectors; ++i) {
+        if (i * kLanes < shape_.rows) d_out[i] = load(token.value + task_row(i));
+      }
+      for (int key = 0; key < shape_.keys; ++key) {
+        const Floats written = splat(later != nullptr ? later->key[key] : 0);
+        const Floats decay = splat(later != nullptr ? later->decay[key] : 1);
+        FOVEAL_UNROLL
+        for (int i = 0; i < kVectors; ++i) {
+          Floats& element = columns_[key][i];
+          element = (element - d_value[i] * written) * decay + d_out[i] * token.query[key];
+          d_update[i] += element * token.key[key];
+        }
+      }
+      FOVEAL_UNROLL
+      for (int i = 0; i < kVectors; ++i) {
+        if (i * kLanes >= shape_.rows) break;
+        d_value[i] = load(token.beta + task_row(i)) * d_update[i];
+        emit(index, i, d_update[i]);
+      }
+    }
+    for (int key = 0; key < shape_.keys; ++key) {
+      FOVEAL_UNROLL
+      for (int i = 0; i < kVectors; ++i) {
+        columns_[key][i] = (columns_[key][i] - d_value[i] * tokens->key[key]) * tokens->decay[key];
+      }
+    }
+  }
+
   [[nodiscard]] const PanelShape& shape() const { return shape_; }
 
  private:
+  [[nodiscard]] int task_row(int vector) const { return shape_.first_task_row + vector * kLanes; }
+
   // Calls `function(first element, key, vector, keys, rows)` for squares of up to kLanes a side.
   template <class Function>
   FOVEAL_INLINE void for_each_square(const StatePool& pool, std::int64_t slot,
@@ -134,5 +177,14 @@ class StatePanel {
   Floats columns_[kMaxDeltaHeadSize][kVectors];
   PanelShape shape_;
 };
+
+// The panel that starts at a task's row `row`.
+FOVEAL_INLINE PanelShape panel_of(const DeltaProblem& problem, const DeltaTask& task, int row) {
+  return {.head = task.head,
+          .first_row = task.first_row + row,
+          .first_task_row = row,
+          .rows = smaller(StatePanel::kRows, task.row_count - row),
+          .keys = problem.key_dim};
+}
 
 }  // namespace foveal::cpu::FOVEAL_ISA

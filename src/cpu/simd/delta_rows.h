@@ -22,22 +22,13 @@ class DeltaKernel {
     // An empty sequence makes one pass too, which carries its state across.
     for (int first = 0; first == 0 || first < length; first += group_tokens) {
       const int count = smaller(group_tokens, length - first);
-      for (int i = 0; i < count; ++i) {
-        if (first + i + kPrefetchTokens < length) {
-          reader.prefetch(first + i + kPrefetchTokens, tokens_[i]);
-        }
-        reader.read(first + i, tokens_[i]);
-      }
+      reader.read_run(first, count, tokens_);
       for (int row = 0; row < task.row_count; row += StatePanel::kRows) {
         // A single group needs only one panel at a time, which then stays in the cache.
         StatePanel& panel = panels_[length <= group_tokens ? 0 : row / StatePanel::kRows];
         if (first == 0) {
           panel.load_from(problem.initial_state, sequence.slots.initial,
-                          {.head = task.head,
-                           .first_row = task.first_row + row,
-                           .first_task_row = row,
-                           .rows = smaller(StatePanel::kRows, task.row_count - row),
-                           .keys = problem.key_dim});
+                          panel_of(problem, task, row));
         }
         if (count > 0) run_group(problem, sequence, panel, first, count);
         if (first + count == length) panel.store_to(problem.final_state, sequence.slots.final);
@@ -47,7 +38,6 @@ class DeltaKernel {
 
  private:
   static constexpr int kGroupTokens = 32;
-  static constexpr int kPrefetchTokens = 4;
   static_assert(kDeltaChunkTokens % kGroupTokens == 0);
 
   void run_group(const DeltaProblem& problem, const DeltaSequence& sequence, StatePanel& panel,
@@ -61,7 +51,7 @@ class DeltaKernel {
         offset_of(out.strides, {sequence.batch, sequence.tokens.first + first, shape.head}) +
         shape.first_row;
     with_typed(out.data, out.dtype, [&](auto* data) {
-      panel.advance(tokens_, count, [&](int index, int vector, Floats output) {
+      panel.advance(tokens_, count, [&](int index, int vector, Floats output, Floats /*residual*/) {
         store_some(data + first_output + index * out.strides.token + vector * kLanes, 1,
                    shape.rows - vector * kLanes, output);
       });

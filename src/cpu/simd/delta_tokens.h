@@ -36,6 +36,13 @@ FOVEAL_INLINE float total_of(Floats x) {
   return across_lanes(x, [](Floats a, Floats b) { return a + b; })[0];
 }
 
+// The arrays are filled to a whole number of vectors with zeros.
+FOVEAL_INLINE float inner_product(const float* a, const float* b, int count) {
+  Floats sum{};
+  for (int at = 0; at < count; at += kLanes) sum += load(a + at) * load(b + at);
+  return total_of(sum);
+}
+
 // Converts `count` elements, and fills `target` to a whole number of vectors with zeros.
 inline void convert_elements(const void* data, DType dtype, std::int64_t offset,
                              std::int64_t stride, int count, float* target) {
@@ -68,7 +75,21 @@ class DeltaTokenReader {
     }
   }
 
-  // `index` counts from the sequence's first token.
+  // `first` counts from the sequence's first token.
+  void read_run(int first, int count, DeltaToken* tokens) const {
+    for (int i = 0; i < count; ++i) {
+      const int ahead = first + i + kPrefetchTokens;
+      if (ahead < task_.sequence.tokens.count) prefetch(ahead, tokens[i]);
+      read(first + i, tokens[i]);
+    }
+  }
+
+  [[nodiscard]] float rate() const { return rate_; }
+  [[nodiscard]] const float* bias() const { return bias_; }
+
+ private:
+  static constexpr int kPrefetchTokens = 4;
+
   void read(int index, DeltaToken& token) const {
     for_each_input(index, token, [](const Rows& rows, std::int64_t offset, int count, float* to) {
       convert_elements(rows.data, rows.dtype, offset, 1, count, to);
@@ -85,7 +106,6 @@ class DeltaTokenReader {
     });
   }
 
- private:
   template <class Function>
   FOVEAL_INLINE void for_each_input(int index, DeltaToken& token, Function function) const {
     const auto visit = [&](const Rows& rows, int head, int first, int count, float* target) {
@@ -103,9 +123,7 @@ class DeltaTokenReader {
   [[nodiscard]] int betas() const { return problem_.beta_per_channel ? task_.row_count : 1; }
 
   [[nodiscard]] float dot(const float* a, const float* b) const {
-    Floats sum{};
-    for (int at = 0; at < problem_.key_dim; at += kLanes) sum += load(a + at) * load(b + at);
-    return total_of(sum);
+    return inner_product(a, b, problem_.key_dim);
   }
 
   void scale_query_and_key(DeltaToken& token) const {

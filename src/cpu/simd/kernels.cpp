@@ -3,7 +3,9 @@
 
 #include "cpu/simd/backward_rows.h"
 #include "cpu/simd/block_scores.h"
+#include "cpu/simd/delta_gradients.h"
 #include "cpu/simd/delta_rows.h"
+#include "cpu/simd/delta_scans.h"
 #include "cpu/simd/few_rows.h"
 #include "cpu/simd/many_rows.h"
 #include "cpu/simd/merge_rows.h"
@@ -58,6 +60,22 @@ void delta_rule(const DeltaProblem& problem, const DeltaTask& task, void* memory
   static_cast<DeltaKernel*>(memory)->run(problem, task);
 }
 
+union DeltaBackwardWorkspace {
+  DeltaScansKernel scans;
+  DeltaGradientsKernel gradients;
+};
+static_assert(alignof(DeltaBackwardWorkspace) <= kWorkspaceAlignment);
+
+void delta_scans(const DeltaBackwardProblem& problem, const DeltaScans& scans,
+                 const DeltaTask& task, void* memory) {
+  static_cast<DeltaScansKernel*>(memory)->run(problem, scans, task);
+}
+
+void delta_gradients(const DeltaBackwardProblem& problem, const DeltaScans& scans,
+                     const DeltaChunkTask& task, void* memory) {
+  static_cast<DeltaGradientsKernel*>(memory)->run(problem, scans, task);
+}
+
 }  // namespace
 
 constinit const Kernels kKernels{.instruction_set = FOVEAL_NAME_OF(FOVEAL_ISA),
@@ -77,6 +95,9 @@ constinit const Kernels kKernels{.instruction_set = FOVEAL_NAME_OF(FOVEAL_ISA),
                                  .score_workspace_bytes = sizeof(BlockScoresKernel),
                                  .score_blocks = score_blocks,
                                  .delta_workspace_bytes = sizeof(DeltaKernel),
-                                 .delta_rule = delta_rule};
+                                 .delta_rule = delta_rule,
+                                 .delta_backward_workspace_bytes = sizeof(DeltaBackwardWorkspace),
+                                 .delta_scans = delta_scans,
+                                 .delta_gradients = delta_gradients};
 
 }  // namespace foveal::cpu::FOVEAL_ISA

@@ -6,6 +6,7 @@
 
 #include "core/attention_problem.h"
 #include "core/backward_problem.h"
+#include "core/delta_backward_problem.h"
 #include "core/delta_problem.h"
 #include "core/fine_stage.h"
 #include "core/half.h"
@@ -131,13 +132,19 @@ Needs needs_of(const DeltaProblem& problem) {
   const auto& [device, sequences, tokens, heads, value_heads, key_dim, value_dim, q, k, v, g, beta,
                out, cu_seqlens, scale, beta_factor, normalize_qk, sigmoid_beta, beta_per_channel,
                gate, initial_state, final_state, slots, chunk_pool, step_pool, step_slots,
-               sequence_stride, step_stride, steps, accepted_tokens, wants_chunks, wants_steps] =
-      problem;
+               sequence_stride, step_stride, steps, accepted_tokens, wants_chunks, wants_steps,
+               saved] = problem;
   return needs_of(q.dtype) | when(cu_seqlens.present(), varlen) |
          when(normalize_qk || sigmoid_beta || gate.kind != DecayKind::given, activations) |
          when(gate.per_channel, channel_decay) | when(beta_per_channel, channel_beta) |
          when(slots.present() || accepted_tokens.present(), state_slots) |
          when(chunk_pool.present(), chunk_states) | when(step_pool.present(), step_states);
+}
+
+Needs needs_of(const DeltaBackwardProblem& problem) {
+  const auto& [forward, d_out, d_final_state, d_q, d_k, d_v, d_g, d_beta, d_initial_state, d_a_log,
+               d_dt_bias] = problem;
+  return needs_of(forward);
 }
 
 }  // namespace foveal::gpu

@@ -5,6 +5,7 @@
 
 #include "core/attention_problem.h"
 #include "core/backward_problem.h"
+#include "core/delta_backward_problem.h"
 #include "core/delta_problem.h"
 #include "core/fine_stage.h"
 #include "core/paged_problem.h"
@@ -71,5 +72,6 @@ Needs needs_of(const VideoBackwardProblem& problem);
 Needs needs_of(const PagedProblem& problem);
 Needs needs_of(const SelectProblem& problem);
 Needs needs_of(const DeltaProblem& problem);
+Needs needs_of(const DeltaBackwardProblem& problem);
 
 }  // namespace foveal::gpu

@@ -7,6 +7,7 @@
 
 #include "core/attention_problem.h"
 #include "core/backward_problem.h"
+#include "core/delta_backward_problem.h"
 #include "core/delta_problem.h"
 #include "core/fail.h"
 #include "core/fine_stage.h"
@@ -97,6 +98,7 @@ struct Routes {
   Table<PagedProblem> paged;
   Table<SelectProblem> indexer;
   Table<DeltaProblem> delta;
+  Table<DeltaBackwardProblem> delta_backward;
 };
 
 }  // namespace foveal::gpu

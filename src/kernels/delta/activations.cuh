@@ -53,4 +53,31 @@ FOVEAL_DEVICE float norm_factor(const DeltaProblem& problem, float squares) {
   return problem.normalize_qk ? arch::reciprocal_sqrt(squares + kNormEpsilon) : 1;
 }
 
+// The sigmoid's derivative, which keeps its precision on both sides.
+FOVEAL_DEVICE float sigmoid_slope(float x) {
+  const float small = exponential(-arch::abs(x));
+  return small * arch::reciprocal((1 + small) * (1 + small));
+}
+
+struct GateGradient {
+  float d_x;      // that of the raw gate, and a term of dt_bias's
+  float d_a_log;  // a term of A_log's
+};
+
+// Back through `log_decay`, whose result has the gradient `d_g`. An infinite x gives zeros.
+FOVEAL_DEVICE GateGradient gate_gradient(const DeltaGate& gate, float x, float rate, float d_g) {
+  if (gate.kind == DecayKind::softplus) {
+    const float g = -rate * softplus(x);
+    return g == -kInfinity ? GateGradient{} : GateGradient{-rate * sigmoid(x) * d_g, g * d_g};
+  }
+  if (gate.kind != DecayKind::bounded) return {d_g, 0};
+  const float d_x = gate.lower_bound * rate * sigmoid_slope(rate * x) * d_g;
+  return {d_x, arch::abs(x) == kInfinity ? 0 : d_x * x};
+}
+
+// The derivative of `activated_beta`.
+FOVEAL_DEVICE float beta_slope(const DeltaProblem& problem, float beta) {
+  return problem.sigmoid_beta ? problem.beta_factor * sigmoid_slope(beta) : 1;
+}
+
 }  // namespace foveal::gpu::delta

@@ -6,6 +6,7 @@
 
 #include "core/attention_problem.h"
 #include "core/backward_problem.h"
+#include "core/delta_backward_problem.h"
 #include "core/delta_problem.h"
 #include "core/merge_problem.h"
 #include "core/paged_problem.h"
@@ -50,6 +51,9 @@ void video_sparse_attention_backward(const VideoBackwardProblem& /*problem*/,
 }
 void quantize(const QuantizeProblem& /*problem*/, const Context& /*context*/) { refuse(); }
 void delta_rule(const DeltaProblem& /*problem*/, const Context& /*context*/) { refuse(); }
+void delta_rule_backward(const DeltaBackwardProblem& /*problem*/, const Context& /*context*/) {
+  refuse();
+}
 void paged_attention(const PagedProblem& /*problem*/, const Context& /*context*/) { refuse(); }
 void select_blocks(const SelectProblem& /*problem*/, const Context& /*context*/) { refuse(); }
 void append_kv(const AppendProblem& /*problem*/, const Context& /*context*/) { refuse(); }

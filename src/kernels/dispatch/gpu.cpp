@@ -12,6 +12,7 @@
 #include "core/attention_problem.h"
 #include "core/backward_problem.h"
 #include "core/block_pattern.h"
+#include "core/delta_backward_problem.h"
 #include "core/delta_problem.h"
 #include "core/merge_problem.h"
 #include "core/paged_problem.h"
@@ -29,6 +30,7 @@
 #include "kernels/common/merge.h"
 #include "kernels/common/route.h"
 #include "kernels/common/target.h"
+#include "kernels/delta/backward/launch.h"
 #include "kernels/dispatch/devices.h"
 #include "kernels/dispatch/routes.h"
 #include "kernels/paged/append.h"
@@ -157,6 +159,12 @@ void delta_rule(const DeltaProblem& problem, const Context& context) {
   run(call.routes.delta, problem, call);
 }
 
+void delta_rule_backward(const DeltaBackwardProblem& problem, const Context& context) {
+  const Stay stay(problem.forward.device, "q", context);
+  delta::backward::launch(problem,
+                          stay.call(Operation::delta_rule_backward, has_indices(problem.forward)));
+}
+
 void paged_attention(const PagedProblem& problem, const Context& context) {
   const Stay stay(problem.device, "q", context);
   paged::launch(problem, stay.call(Operation::paged_attention));
@@ -191,7 +199,8 @@ std::vector<std::string> kernel_names() {
   };
   for (const Routes* routes :
        {has_hopper_kernels() ? &hopper_routes() : &portable_routes(), &portable_routes()})
-    add_tables(routes->attention, routes->backward, routes->paged, routes->indexer, routes->delta);
+    add_tables(routes->attention, routes->backward, routes->paged, routes->indexer, routes->delta,
+               routes->delta_backward);
   add(video::kForward);
   add(video::kBackward);
   std::ranges::sort(names);

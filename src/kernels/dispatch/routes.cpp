@@ -2,6 +2,7 @@
 
 #include "kernels/backward/launch.h"
 #include "kernels/common/route.h"
+#include "kernels/delta/backward/launch.h"
 #include "kernels/delta/launch.h"
 #include "kernels/dispatch/routes.h"
 #include "kernels/forward/sm80/launch.h"
@@ -18,8 +19,10 @@ constexpr std::array kPaged{&paged::topk_prefill::kSm80, &paged::prefill::kSm80,
                             &paged::decode::sm80::kRoute};
 constexpr std::array kIndexer{&indexer::kRank, &indexer::kFp32, &indexer::kSm80};
 constexpr std::array kDelta{&delta::chunked::kSm80, &delta::kRecurrent};
+constexpr std::array kDeltaBackward{&delta::backward::kRecurrent};
 
-constexpr Routes kRoutes{kAttention, kFineStage, kBackward, kPaged, kIndexer, kDelta};
+constexpr Routes kRoutes{kAttention, kFineStage, kBackward,     kPaged,
+                         kIndexer,   kDelta,     kDeltaBackward};
 
 }  // namespace
 

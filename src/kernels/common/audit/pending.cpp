@@ -27,6 +27,7 @@ constexpr std::array kOperationNames{"attention",
                                      "select_blocks",
                                      "rank_blocks",
                                      "append_kv",
+                                     "delta_rule_backward",
                                      "delta_rule"};
 static_assert(kOperationNames.size() == static_cast<int>(Operation::delta_rule) + 1);
 

@@ -19,6 +19,7 @@ enum class Operation : std::uint8_t {
   select_blocks,
   rank_blocks,
   append_kv,
+  delta_rule_backward,
   delta_rule,
 };
 

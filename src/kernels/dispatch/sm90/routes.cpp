@@ -3,6 +3,7 @@
 #include "core/attention_problem.h"
 #include "kernels/backward/launch.h"
 #include "kernels/common/route.h"
+#include "kernels/delta/backward/launch.h"
 #include "kernels/delta/launch.h"
 #include "kernels/dispatch/routes.h"
 #include "kernels/forward/sm80/launch.h"
@@ -35,8 +36,10 @@ constexpr std::array kPaged{&paged::decode::sm90::kRoute, &paged::topk_prefill::
                             &paged::decode::sm80::kRoute};
 constexpr std::array kIndexer{&indexer::kRank, &indexer::kFp32, &indexer::kSm90};
 constexpr std::array kDelta{&delta::chunked::kSm90, &delta::kRecurrent};
+constexpr std::array kDeltaBackward{&delta::backward::kRecurrent};
 
-constexpr Routes kRoutes{kAttention, kFineStage, kBackward, kPaged, kIndexer, kDelta};
+constexpr Routes kRoutes{kAttention, kFineStage, kBackward,     kPaged,
+                         kIndexer,   kDelta,     kDeltaBackward};
 
 }  // namespace
 
