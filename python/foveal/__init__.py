@@ -17,6 +17,7 @@ from foveal._paged import append_kv, paged_attention, select_blocks
 from foveal._pending import raise_pending_errors
 from foveal._quantize import Quantized, quantize
 from foveal._sdpa import scaled_dot_product_attention
+from foveal._short_conv import ShortConvGradients, short_conv, short_conv_backward
 from foveal._state import State, merge
 from foveal._version import __version__
 from foveal._video import video_sparse_attention
@@ -32,6 +33,7 @@ __all__ = [
     "Info",
     "Launch",
     "Quantized",
+    "ShortConvGradients",
     "Softplus",
     "State",
     "VideoGradients",
@@ -51,6 +53,8 @@ __all__ = [
     "scaled_dot_product_attention",
     "select_blocks",
     "set_cpu_threads",
+    "short_conv",
+    "short_conv_backward",
     "trace",
     "video_sparse_attention",
     "video_sparse_attention_backward",

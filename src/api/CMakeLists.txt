@@ -22,6 +22,7 @@ add_library(foveal_api OBJECT
   pending_errors.cpp
   quantize.cpp
   select_blocks.cpp
+  short_conv.cpp
   tensor.cpp
   trace.cpp
   video.cpp

@@ -1,37 +1,15 @@
 #include "api/delta_indices.h"
 
 #include <cstdint>
-#include <unordered_map>
 #include <vector>
 
 #include "api/index_values.h"
+#include "api/state_slots.h"
 #include "core/arithmetic.h"
 #include "core/fail.h"
 
 namespace foveal::api {
 namespace {
-
-// Which sequence writes each slot of a pool.
-class Writers {
- public:
-  explicit Writers(const char* source) : source_(source) {}
-
-  void add(std::int64_t slot, int sequence) {
-    require_no_other(slot, sequence);
-    writers_.emplace(slot, sequence);
-  }
-
-  void require_no_other(std::int64_t slot, int sequence) const {
-    const auto found = writers_.find(slot);
-    if (found == writers_.end() || found->second == sequence) return;
-    fail(ErrorKind::value, source_, " has sequence ", found->second, " write slot ", slot,
-         ", which sequence ", sequence, " uses too, but a slot that is written must belong to one");
-  }
-
- private:
-  const char* source_;
-  std::unordered_map<std::int64_t, int> writers_;
-};
 
 void require_chunk_room(const DeltaProblem& problem, std::int64_t chunks) {
   if (chunks <= problem.chunk_states.slots) return;
@@ -71,7 +49,7 @@ class IndexCheck {
 
   void run() const {
     offsets_.require_offsets(problem_.tokens);
-    Writers final_writers("state_slots");
+    SlotWriters final_writers("state_slots");
     std::int64_t chunks = 0;
     for (int sequence = 0; sequence < problem_.sequences; ++sequence) {
       chunks += ceil_div<std::int64_t>(length(sequence), kDeltaChunkTokens);
@@ -100,11 +78,7 @@ class IndexCheck {
     }
     if (!args_.state_slots) return sequence;
     const int slots = (args_.initial_state ? problem_.initial_state : problem_.final_state).slots;
-    if (state_slots_[sequence] >= slots) {
-      fail(ErrorKind::value, "state_slots[", sequence, "] is ", state_slots_[sequence],
-           ", but must be below ", slots, ", the number of slots, or negative for padding");
-    }
-    return state_slots_[sequence];
+    return checked_state_slot(state_slots_, sequence, slots);
   }
 
   [[nodiscard]] std::int64_t step_slot(int sequence, std::int64_t step, const char* pool_name,
@@ -119,7 +93,7 @@ class IndexCheck {
   }
 
   void check_steps() const {
-    Writers writers("step_slots");
+    SlotWriters writers("step_slots");
     for (int sequence = 0; sequence < problem_.sequences; ++sequence) {
       if (start_slot(sequence) < 0) continue;
       require_step_room(problem_, length(sequence));

@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 
+#include "api/state_slots.h"
 #include "core/delta_saved.h"
 #include "core/fail.h"
 #include "core/half.h"
@@ -135,11 +136,7 @@ void set_sequences(DeltaProblem& problem, const DeltaRuleArgs& args, const Argum
     return;
   }
   const Argument offsets = outputs.input({"cu_seqlens"}, *args.cu_seqlens, kIndexTypes);
-  offsets.require_rank(1, "[N + 1] offsets");
-  if (offsets.empty()) {
-    fail(ErrorKind::value, "cu_seqlens is empty, but must hold N + 1 offsets for N sequences");
-  }
-  problem.sequences = offsets.count(0, "offsets") - 1;
+  problem.sequences = packed_sequences(offsets);
   problem.cu_seqlens = offsets.index_vector();
 }
 

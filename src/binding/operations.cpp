@@ -14,6 +14,7 @@
 #include "foveal/error.h"
 #include "foveal/paged.h"
 #include "foveal/quantize.h"
+#include "foveal/short_conv.h"
 #include "foveal/video.h"
 
 namespace foveal::binding {
@@ -164,6 +165,36 @@ FOVEAL_OPERATION(delta_rule_backward) {
                 d_state, gradients.d_A_log, gradients.d_dt_bias);
   delta_options(table, args);
   table.run(foveal::delta_rule_backward, args, gradients);
+}
+
+static void conv_inputs(Table& table, ShortConvArgs& args) {
+  auto& state = args.initial_state;
+  FOVEAL_FIELDS(args.x, args.weight, args.bias, args.cu_seqlens, state);
+}
+
+static void conv_options(Table& table, ShortConvArgs& args) {
+  bool silu = false;
+  FOVEAL_FIELDS(silu);
+  args.activation = silu ? Activation::silu : Activation::none;
+}
+
+FOVEAL_OPERATION(short_conv) {
+  ShortConvArgs args;
+  conv_inputs(table, args);
+  FOVEAL_FIELDS(args.state_slots, args.out, args.final_state);
+  conv_options(table, args);
+  table.run(foveal::short_conv, args);
+}
+
+FOVEAL_OPERATION(short_conv_backward) {
+  ShortConvArgs args;
+  ShortConvGradients gradients;
+  auto& d_state = gradients.d_initial_state;
+  conv_inputs(table, args);
+  FOVEAL_FIELDS(gradients.d_out, gradients.d_final_state, gradients.d_x, gradients.d_weight,
+                gradients.d_bias, d_state);
+  conv_options(table, args);
+  table.run(foveal::short_conv_backward, args, gradients);
 }
 
 FOVEAL_OPERATION(paged_attention) {

@@ -5,7 +5,7 @@ add_library(
                     block_keys.cpp block_tasks.cpp delta_backward.cpp delta_rule.cpp
                     delta_tasks.cpp instruction_set.cpp
                     key_gradients.cpp merge.cpp paged_attention.cpp quantize.cpp select_blocks.cpp
-                    thread_pool.cpp video.cpp video_backward.cpp video_parts.cpp)
+                    short_conv.cpp thread_pool.cpp video.cpp video_backward.cpp video_parts.cpp)
 target_link_libraries(foveal_cpu PUBLIC foveal_options PRIVATE Threads::Threads)
 
 # Compiles simd/ once more, into the namespace foveal::cpu::<name>. Further arguments are flags.

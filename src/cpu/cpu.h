@@ -8,6 +8,7 @@
 #include "core/merge_problem.h"
 #include "core/paged_problem.h"
 #include "core/quantize_problem.h"
+#include "core/short_conv_problem.h"
 #include "core/video_problem.h"
 
 namespace foveal::cpu {
@@ -23,6 +24,8 @@ void delta_rule_backward(const DeltaBackwardProblem& problem);
 void paged_attention(const PagedProblem& problem);
 void select_blocks(const SelectProblem& problem);
 void append_kv(const AppendProblem& problem);
+void short_conv(const ShortConvProblem& problem);
+void short_conv_backward(const ShortConvBackwardProblem& problem);
 
 // The name of the one that calls use.
 const char* instruction_set();

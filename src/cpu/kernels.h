@@ -13,7 +13,9 @@
 #include "core/merge_problem.h"
 #include "core/paged_problem.h"
 #include "core/quantize_problem.h"
+#include "core/short_conv_problem.h"
 #include "core/video_problem.h"
+#include "cpu/short_conv_task.h"
 
 namespace foveal::cpu {
 
@@ -184,6 +186,13 @@ struct Kernels {
   // Writes each head's largest finite |x|.
   void (*find_largest)(const QuantizeProblem& problem, const QuantizeTask& task, float* largest);
   void (*quantize)(const QuantizeProblem& problem, const QuantizeTask& task);
+
+  void (*short_conv)(const ShortConvProblem& problem, const ConvTask& task);
+  // The first adds to the task's own `sums`, and the second totals those of a strip's runs.
+  void (*short_conv_backward)(const ShortConvBackwardProblem& problem, const ConvTask& task,
+                              ConvTerms& sums);
+  void (*store_conv_sums)(const ShortConvBackwardProblem& problem, const ConvStrip& strip,
+                          const ConvTerms* sums, int runs);
 
   std::size_t score_workspace_bytes;
   void (*score_blocks)(const SelectProblem& problem, const ScoreTask& task, void* workspace);

@@ -13,6 +13,7 @@
 #include "core/merge_problem.h"
 #include "core/paged_problem.h"
 #include "core/quantize_problem.h"
+#include "core/short_conv_problem.h"
 #include "core/video_problem.h"
 #include "foveal/context.h"
 #include "foveal/tensor.h"
@@ -59,6 +60,10 @@ void delta_rule_backward(const DeltaBackwardProblem& problem, const Context& con
 void paged_attention(const PagedProblem& problem, const Context& context);
 void select_blocks(const SelectProblem& problem, const Context& context);
 void append_kv(const AppendProblem& problem, const Context& context);
+
+// There are channels. The forward pass has an output row or a final state to write.
+void short_conv(const ShortConvProblem& problem, const Context& context);
+void short_conv_backward(const ShortConvBackwardProblem& problem, const Context& context);
 
 // For bug reports: each route with its options, and a line for each GPU (none without a driver).
 std::vector<std::string> kernel_names();

@@ -173,6 +173,15 @@ def append(count, heads=1):
     return Call("append_kv", foveal.append_kv, arrays, {"slots": slots})
 
 
+def conv(rows, indices):
+    arrays = {"x": zeros(*rows, WIDTH), "weight": zeros(WIDTH, 4)}
+    if "state_slots" in indices:
+        arrays["state"] = zeros(len(indices["state_slots"]) + 1, WIDTH, 3)
+        return Call("short_conv", foveal.short_conv, arrays, indices)
+    arrays["d_out"] = arrays["x"].copy()
+    return Call("short_conv_backward", foveal.short_conv_backward, arrays, indices)
+
+
 def pool(slots):
     return floats(slots, 1, WIDTH, WIDTH)
 
@@ -239,6 +248,9 @@ CALLS = {
     "append-one": append(1),
     "append": append(5, heads=3),
     "append-many": append(70),
+    "conv-decode": conv((70, 1), {"state_slots": np.arange(70) - 2}),
+    "conv-packed": conv((40,), {"cu_seqlens": [1, 30, 30, 32], "state_slots": [3, -1, 0]}),
+    "backward-conv": conv((90,), {"cu_seqlens": np.arange(2, 90, 2)}),
     "delta-decode": delta_decode(5),
     "delta-short": delta_packed(3),
     "delta-chunked": delta_packed(64),

@@ -366,3 +366,42 @@ def test_calls_are_queued_on_xlas_stream_and_give_their_scratch_back(platform):
     assert not out.is_ready()
     assert_same(np.asarray(out[0, ::64]), np.asarray(expected[0, ::64]))
     assert device.memory_stats()["bytes_in_use"] <= in_use + 2 * out.nbytes + 2**20
+
+
+@with_emulator
+def test_short_conv_and_its_gradients(platform):
+    arrays = {"x": normal(30, 16), "weight": normal(16, 4, dtype="float32"), "bias": normal(16)}
+    arrays["state"] = normal(3, 16, 3)
+    offsets, d_results = indices(0, 2, 2, 30), (normal(30, 16, seed=2), normal(3, 16, 3, seed=3))
+
+    def step(arrays, offsets, d_results):
+        results, pull = jax.vjp(lambda a: fj.short_conv(**a, cu_seqlens=offsets), arrays)
+        return results, pull(d_results)[0]
+
+    results, gradients = to_host(jax.jit(step)(arrays, offsets, d_results))
+    for result, wanted in zip(
+        results, reference.short_conv(**arrays, cu_seqlens=offsets), strict=True
+    ):
+        assert_close(result, wanted)
+    expected = reference.short_conv_backward(
+        d_results[0], **arrays, cu_seqlens=offsets, d_final_state=d_results[1]
+    )
+    for name, wanted in expected.items():
+        assert_close(gradients[name], wanted, arrays[name].dtype.name)
+
+
+def test_short_conv_without_states_and_with_a_pool(platform):
+    x, weight, pool = normal(2, 3, 16), normal(16, 4), normal(3, 16, 4)
+
+    def loss(x, **options):
+        return fj.short_conv(x, weight, **options)[0].astype(jnp.float32).sum()
+
+    d_x = jitted(jax.grad(loss), x, output_final_state=False)
+    assert_close(d_x, reference.short_conv_backward(np.ones(x.shape), x, weight)["x"])
+    where = {"state": pool, "state_slots": indices(2, -1)}
+    out, updated = jitted(fj.short_conv, x, weight, **where)
+    wanted, wanted_pool = reference.short_conv(x, weight, **where)
+    assert_close(out, wanted)
+    assert_same(updated, wanted_pool)
+    with pytest.raises(NotImplementedError, match=r"^short_conv has no gradient"):
+        jax.grad(loss)(x, **where)

@@ -96,6 +96,7 @@ FAULTS = [
     (paged(17, [1100], page_size=1), "block_table", (0, 1099), 3),
     (selection(1, [130] * 9), "block_table", (8, 1), 3),
     (append(1024), "slots", 1023, 1027),
+    (CALLS["conv-decode"], "state_slots", 69, 0),
     (delta_decode(70), "state_slots", 69, 0),
     (CALLS["delta-drafts"], "step_slots", (1, 0), 1),
     (CALLS["delta-drafts-in-place"], "accepted_tokens", 2, 3),

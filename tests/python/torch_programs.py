@@ -113,6 +113,26 @@ def paged(q, k, k_cache, v_cache, index_cache, table, lengths, offsets, slots):
     return blocks, sparse, out, lists, step, k_cache
 
 
+def conv_inputs(device, length):
+    floats = gaussians(device, (length, 32), (24, 4), (24,), (2, 24, 3))
+    return *floats, integers([0, 7, length], device), integers([1, -1], device)
+
+
+def conv(projection, weight, bias, state, offsets, slots):
+    x = projection[:, 8:]
+    packed = foveal.short_conv(x, weight, bias=bias, state=state, cu_seqlens=offsets)
+    return *packed, *foveal.short_conv(x[None], weight, activation=None, state_columns=4)
+
+
+def conv_buffers(projection, weight, bias, pool, offsets, slots):
+    x = projection[:, 8:]
+    out, _ = foveal.short_conv(x, weight, state=pool, state_slots=slots, cu_seqlens=offsets)
+    d_x = torch.empty_like(out)
+    foveal.short_conv_backward(out, x, weight, cu_seqlens=offsets, d_x=d_x)
+    fresh = foveal.short_conv_backward(out, x, weight, bias=bias, cu_seqlens=offsets)
+    return out, pool, d_x, *fresh[:3]
+
+
 def delta_inputs(device, length):
     q, k, v = qkv(device, length // 16, kv_heads=4)
     pool, a_log = gaussians(device, (3, 4, D, D), (4,), dtype=torch.float32)
@@ -136,6 +156,8 @@ PROGRAMS = {
     "buffers": (buffers, dense_inputs, 0),
     "video": (video, video_inputs, 4),
     "video_buffers": (video_buffers, video_inputs, 0),
+    "conv": (conv, conv_inputs, 4),
+    "conv_buffers": (conv_buffers, conv_inputs, 0),
     "paged": (paged, paged_inputs, 0),
     "delta": (delta, delta_inputs, 0),
 }

@@ -6,7 +6,8 @@ from foveal._delta_backward import DELTA_BACKWARD
 from foveal._delta_rule import DELTA_RULE
 from foveal._paged import APPEND, ATTEND, RANK, SELECT
 from foveal._quantize import QUANTIZE, QUANTIZE_BY
-from foveal._torch import gradients, merge, results
+from foveal._short_conv import SHORT_CONV, SHORT_CONV_BACKWARD
+from foveal._torch import gradients, merge, results, short_conv
 from foveal._torch.registry import define_backward, define_functional, define_mutating
 from foveal._video import VIDEO
 
@@ -31,6 +32,12 @@ _FORWARD = (
     (results.quantize_by, QUANTIZE_BY, QUANTIZE_BY.outputs, "ScalarType dtype"),
     (results.paged_attention, ATTEND, ATTEND.outputs, ""),
     (results.select_blocks, SELECT, ("out",), ""),
+    (
+        short_conv.short_conv,
+        SHORT_CONV,
+        SHORT_CONV.outputs,
+        "bool output_final_state, SymInt? state_columns",
+    ),
     (results.delta_rule, DELTA_RULE, ("out", "final_state"), "bool output_final_state"),
     (
         results.delta_rule_saving,
@@ -49,7 +56,7 @@ _BACKWARD = (
 )
 OPERATIONS = (
     ATTENTION, ATTENTION_BACKWARD, VIDEO, VIDEO_BACKWARD, QUANTIZE, QUANTIZE_BY, ATTEND, SELECT,
-    RANK, APPEND, DELTA_RULE, DELTA_BACKWARD,
+    RANK, APPEND, DELTA_RULE, DELTA_BACKWARD, SHORT_CONV, SHORT_CONV_BACKWARD,
 )  # fmt: skip
 
 for allocate, operation, outputs, options in _FORWARD:
@@ -66,12 +73,19 @@ define_functional(
     "bool state_gradient, bool A_log_gradient, bool dt_bias_gradient",
     gradients.prepare_d_out,
 )
+define_functional(
+    SHORT_CONV_BACKWARD.name,
+    SHORT_CONV_BACKWARD,
+    SHORT_CONV_BACKWARD.outputs,
+    short_conv.short_conv_backward,
+)
 for operation in OPERATIONS:
     define_mutating(operation)
 merge.define()
 
 define_backward("attention", gradients.attention)
 define_backward("attention_state", gradients.attention_state, constants=("row_max",))
+define_backward(SHORT_CONV.name, short_conv.gradients, choose=short_conv.choose_saved)
 define_backward(
     VIDEO.name,
     gradients.video_sparse_attention,

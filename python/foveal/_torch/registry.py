@@ -121,7 +121,7 @@ def call_by_name(name: str, call: Call, **others: Any) -> Any:
     """Calls an op with what it takes of `others`, or else of `call`."""
     defaults = _DEFAULTS[name]
     given = {key: value for key, value in (vars(call) | others).items() if key in defaults}
-    if is_eager(call.q, given.values()):
+    if is_eager(given[next(iter(defaults))], given.values()):
         return EAGER_OPS[name](given)
     return TORCH_OPS[name](*(defaults | given).values())
 

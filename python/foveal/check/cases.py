@@ -13,6 +13,7 @@ import numpy as np
 from foveal.check import (
     backward,
     block_cases,
+    conv_cases,
     delta_cases,
     fp8_cases,
     masks,
@@ -357,5 +358,6 @@ def all_cases() -> list[Case]:
     borrowed = [case for family in near for case in family()]
     borrowed += [case for family in far for case in family()][::3]
     cases += fp8_cases.all_cases(borrowed, [*large(), *block_cases.large()])
+    cases += conv_cases.all_cases()
     cases += [*quantize_case.all_cases(), *paged.all_cases(), *delta_cases.all_cases()]
     return [*cases, *backward.all_cases()]

@@ -12,7 +12,7 @@ import jax
 import foveal
 from foveal._block_mask import ARRAY_NAMES, PRIVATE_FIELDS
 from foveal._frameworks import Array, DType
-from foveal.jax import _gradients
+from foveal.jax import _gradients, _short_conv
 from foveal.jax._custom_call import trace
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "paged_attention",
     "quantize",
     "select_blocks",
+    "short_conv",
     "video_sparse_attention",
 ]
 
@@ -123,6 +124,16 @@ def delta_rule(q: Array, k: Array, v: Array, g: Array, beta: Array, **options: A
         return *foveal.delta_rule(**cells), *(cells[name] for name in saved)
 
     return _forward_only(delta_rule, q=q, k=k, v=v, g=g, beta=beta, **options)
+
+
+def short_conv(x: Array, weight: Array, **options: Any) -> Any:
+    """Returns (out, state). Differentiable in x, `weight`, `bias` and `state`.
+
+    With `state_slots`, the state is the new pool, and there is no gradient.
+    """
+    if options.get("state_slots") is not None:
+        return _forward_only(foveal.short_conv, x=x, weight=weight, **options)
+    return _short_conv.short_conv({"x": x, "weight": weight, **options})
 
 
 def _register_state(kind: type[foveal.State]) -> None:

@@ -7,6 +7,7 @@ validate their arguments.
 from foveal.reference.arrays import relative_error, to_numpy
 from foveal.reference.backward import attention_backward, video_sparse_attention_backward
 from foveal.reference.blocks import mask_from_blocks, mask_from_bsr, mask_from_indices
+from foveal.reference.convolution import short_conv, short_conv_backward
 from foveal.reference.delta import delta_rule, delta_rule_results
 from foveal.reference.delta_backward import delta_rule_backward
 from foveal.reference.dense import attention, attention_state
@@ -35,6 +36,8 @@ __all__ = [
     "quantize",
     "relative_error",
     "select_blocks",
+    "short_conv",
+    "short_conv_backward",
     "to_numpy",
     "top_blocks",
     "video_sparse_attention",

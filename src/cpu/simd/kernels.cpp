@@ -10,6 +10,7 @@
 #include "cpu/simd/many_rows.h"
 #include "cpu/simd/merge_rows.h"
 #include "cpu/simd/quantize_rows.h"
+#include "cpu/simd/short_conv_rows.h"
 #include "cpu/simd/task_rows.h"
 #include "cpu/simd/video_tiles.h"
 #include "cpu/thread_pool.h"
@@ -92,6 +93,9 @@ constinit const Kernels kKernels{.instruction_set = FOVEAL_NAME_OF(FOVEAL_ISA),
                                  .join_branches = join_branches,
                                  .find_largest = find_largest,
                                  .quantize = quantize_rows,
+                                 .short_conv = short_conv,
+                                 .short_conv_backward = short_conv_backward,
+                                 .store_conv_sums = store_conv_sums,
                                  .score_workspace_bytes = sizeof(BlockScoresKernel),
                                  .score_blocks = score_blocks,
                                  .delta_workspace_bytes = sizeof(DeltaKernel),

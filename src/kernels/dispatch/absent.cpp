@@ -11,6 +11,7 @@
 #include "core/merge_problem.h"
 #include "core/paged_problem.h"
 #include "core/quantize_problem.h"
+#include "core/short_conv_problem.h"
 #include "core/video_problem.h"
 #include "core/views.h"
 #include "foveal/context.h"
@@ -57,6 +58,10 @@ void delta_rule_backward(const DeltaBackwardProblem& /*problem*/, const Context&
 void paged_attention(const PagedProblem& /*problem*/, const Context& /*context*/) { refuse(); }
 void select_blocks(const SelectProblem& /*problem*/, const Context& /*context*/) { refuse(); }
 void append_kv(const AppendProblem& /*problem*/, const Context& /*context*/) { refuse(); }
+void short_conv(const ShortConvProblem& /*problem*/, const Context& /*context*/) { refuse(); }
+void short_conv_backward(const ShortConvBackwardProblem& /*problem*/, const Context& /*context*/) {
+  refuse();
+}
 
 std::vector<std::string> kernel_names() { return {}; }
 std::vector<std::string> describe_devices() { return {}; }

@@ -17,6 +17,7 @@
 #include "core/merge_problem.h"
 #include "core/paged_problem.h"
 #include "core/quantize_problem.h"
+#include "core/short_conv_problem.h"
 #include "core/trace.h"
 #include "core/video_problem.h"
 #include "core/views.h"
@@ -35,6 +36,7 @@
 #include "kernels/dispatch/routes.h"
 #include "kernels/paged/append.h"
 #include "kernels/paged/launch.h"
+#include "kernels/short_conv/launch.h"
 #include "kernels/video/launch.h"
 
 namespace foveal::gpu {
@@ -181,6 +183,20 @@ void append_kv(const AppendProblem& problem, const Context& context) {
   const Stay stay(problem.device, "k", context);
   const trace::RouteScope scope("paged/append");
   paged::launch_append(problem, stay.call(Operation::append_kv).log, context);
+}
+
+void short_conv(const ShortConvProblem& problem, const Context& context) {
+  const Stay stay(problem.device, "x", context);
+  const trace::RouteScope scope("short_conv");
+  const bool indexed = problem.packed() || problem.state_slots.present();
+  conv::launch(problem, stay.target(), stay.call(Operation::short_conv, indexed).log, context);
+}
+
+void short_conv_backward(const ShortConvBackwardProblem& problem, const Context& context) {
+  const Stay stay(problem.conv.device, "x", context);
+  const trace::RouteScope scope("short_conv/backward");
+  conv::launch(problem, stay.target(),
+               stay.call(Operation::short_conv_backward, problem.conv.packed()).log, context);
 }
 
 std::vector<std::string> kernel_names() {

@@ -28,6 +28,8 @@ constexpr std::array kOperationNames{"attention",
                                      "rank_blocks",
                                      "append_kv",
                                      "delta_rule_backward",
+                                     "short_conv",
+                                     "short_conv_backward",
                                      "delta_rule"};
 static_assert(kOperationNames.size() == static_cast<int>(Operation::delta_rule) + 1);
 

@@ -20,6 +20,8 @@ enum class Operation : std::uint8_t {
   rank_blocks,
   append_kv,
   delta_rule_backward,
+  short_conv,
+  short_conv_backward,
   delta_rule,
 };
 
