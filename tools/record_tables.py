@@ -26,6 +26,7 @@ OPERATIONS = {
     "Portable kernels, on the same card": "^portable-",
     "CPU": "^cpu-",
     "Video Sparse Attention, backward": "^backward-vsa",
+    "Delta rule, backward": "^backward-(kda|gdn)",
     "Dense attention, backward": "^backward-",
     "FP8 attention": "^fp8-d",
     "Rounding to FP8": "^fp8-",

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from foveal import _library
 from foveal._frameworks import Array, Framework, framework_of
 from foveal._operation import Arguments, Operation, refusal_of_gradient
-from foveal._tracing import torch
+from foveal._tracing import Tensor, is_traced, note_write, torch
 
 CHUNK_TOKENS = 64  # from one entry of `chunk_states` to the next
 
@@ -110,7 +111,6 @@ def delta_rule(
         (out, state). The state is the pool itself with `state_slots`, and otherwise a new fp32
         array. It is None without `output_final_state`.
     """
-    framework = framework_of("q", q)
     call = {
         "q": q, "k": k, "v": v, "g": g, "beta": beta, "cu_seqlens": cu_seqlens, "state": state,
         "state_slots": state_slots, "step_slots": step_slots, "accepted_tokens": accepted_tokens,
@@ -119,6 +119,16 @@ def delta_rule(
     }  # fmt: skip
     if decay is not None:
         unpack_decay(call, decay)
+    if (
+        type(q) is type(v) is Tensor
+        and out is chunk_states is step_states is saved is None
+        and not (q.requires_grad or is_traced())
+    ):
+        results = _run_directly(call, v, state, output_final_state)
+        if results is not None:
+            return results
+
+    framework = framework_of("q", q)
     if DELTA_RULE.takes_op(call):
         buffers = {
             "step_states": step_states, "chunk_states": chunk_states, "out": out, "saved": saved,
@@ -171,6 +181,32 @@ def delta_rule_into(*, decay: Decay | None = None, **call: Any) -> None:
     if decay is not None:
         unpack_decay(call, decay)
     DELTA_RULE.run(call)
+
+
+def _run_directly(
+    call: Arguments, v: Array, state: Array | None, output_final_state: bool
+) -> tuple[Any, Any] | None:
+    """The short way for plain tensors, as the host bounds decoding. None if it cannot serve."""
+    is_pool = call["state_slots"] is not None
+    if is_pool and state is None:
+        return None
+    out = torch.empty_like(v) if v.is_contiguous() else v.new_empty(v.shape)
+    if is_pool or not output_final_state:
+        final_state = state if output_final_state else None
+    elif (
+        type(state) is Tensor
+        and state.dtype is torch.float32
+        and state.is_contiguous()
+        and call["accepted_tokens"] is None
+    ):
+        final_state = torch.empty_like(state)
+    else:
+        final_state = empty_state(framework_of("v", v), call["q"], v, call["cu_seqlens"])
+    if not _library.current.direct["delta_rule"](call, out=out, final_state=final_state):
+        return None
+    if is_pool and output_final_state:
+        note_write(state)
+    return out, final_state
 
 
 def _first_trained(call: Arguments) -> str | None:

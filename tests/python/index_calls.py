@@ -204,6 +204,12 @@ def delta_packed(first):
     return delta((first + 3,), {"state": pool(4), "chunk_states": pool(chunks)}, indices)
 
 
+def delta_backward(first):
+    call = delta((first + 3,), {}, {"cu_seqlens": [0, first, first, first + 2]})
+    arrays = call.arrays | {"d_out": call.arrays["v"]}
+    return Call("delta_rule_backward", foveal.delta_rule_backward, arrays, call.indices)
+
+
 def delta_drafts(*, in_place):
     state = pool(7)
     indices = {"cu_seqlens": [0, 2, 3, 6], "step_slots": [[0, 1], [2, JUNK], [JUNK, JUNK]]}
@@ -254,6 +260,7 @@ CALLS = {
     "delta-decode": delta_decode(5),
     "delta-short": delta_packed(3),
     "delta-chunked": delta_packed(64),
+    "delta-backward": delta_backward(64),
     "delta-drafts": delta_drafts(in_place=False),
     "delta-drafts-in-place": delta_drafts(in_place=True),
 }

@@ -16,6 +16,8 @@ from foveal.bench import (  # noqa: E402
     blocks_contenders,
     blocks_problem,
     delta,
+    delta_backward,
+    delta_backward_contenders,
     delta_contenders,
     delta_problem,
     dense,
@@ -96,6 +98,8 @@ CASES = [
     *(paged.case(f"paged {name}", *each) for name, each in PAGED.items()),
     paged.against_contiguous("paged contiguous", replace(PREFILL, topk=None)),
     *(delta.case(f"delta {name}", shape) for name, shape in DELTAS.items()),
+    delta_backward.case("delta backward gdn", DELTAS["gdn"]),
+    delta_backward.case("delta backward packed", delta.packed(KDA, (70, 1, 9))),
     *(case for case in latency.HOST_TIMES if case.name != "host-time-paged"),
 ]
 
@@ -231,3 +235,13 @@ def test_vllm_is_called_as_its_drop_in_expects(name):
 def test_every_first_call_is_made(operations):
     (slowest,) = latency.FIRST_CALLS[operations]("cpu")
     assert (slowest.status, slowest.note.count(" us")) == ("ok", 5)
+
+
+@pytest.mark.parametrize("shape", [KDA, DELTAS["gdn"]], ids=["kda", "gdn"])
+def test_each_damaged_gradient_of_the_delta_rule_is_caught(shape):
+    work = delta_backward_contenders.workload(delta_problem.Inputs(shape, "cpu"), "slow")
+    right = work.contenders[OURS](work.problem)()
+    assert work.problem.error_of(*right) <= work.problem.tolerance
+    for index, damage in enumerate([1.05] * 6 + [float("nan")] * 2):
+        wrong = [x * (damage if at == index else 1) for at, x in enumerate(right)]
+        assert not work.problem.error_of(*wrong) <= work.problem.tolerance

@@ -120,7 +120,7 @@ def test_one_compiled_graph_trains_at_any_length(device, packed):
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     with torch._dynamo.config.patch(error_on_recompile=True):
-        for tokens, count in ((70, 3), (131, 5)):
+        for tokens, count in ((70, 5), (131, 7)):
             if packed:
                 offsets = torch.linspace(0, tokens, count + 1, device=device).int()
                 train(compiled, leaves(device, (tokens,), count), cu_seqlens=offsets)

@@ -146,3 +146,18 @@ def test_on_the_gpu_wild_offsets_stay_in_bounds(kernels, offsets, tokens):
     results = read_results(read, written)
     assert all(np.isfinite(values).all() for values in results.values())  # the guards hold NaN
     assert_same(results["state"][1::2], states(5, 1)[1::2])
+
+
+@pytest.mark.usefixtures("kernel_set")
+@pytest.mark.parametrize("tokens", [3, 200])
+@pytest.mark.parametrize("end", [1, 201])
+def test_on_the_gpu_a_sequence_with_bad_offsets_writes_no_state(kernels, tokens, end):
+    arrays, first = inputs((tokens,), heads=1), tokens - 1
+    _, expected = reference.delta_rule(
+        **arrays, cu_seqlens=np.array([0, first]), state=states(2, 1)[1:]
+    )
+    indices = {"cu_seqlens": np.array([0, first, end]), "state_slots": np.array([1, 0])}
+    with reports("delta_rule", "cu_seqlens"):
+        _, pool = foveal.delta_rule(**put(kernels, arrays | indices | {"state": states(2, 1)}))
+    assert_same(pool[0], states(2, 1)[0])
+    assert_near(pool[1:], expected)

@@ -256,6 +256,51 @@ def test_video_gradients(platform):
     assert_gradients_close(actual, [*expected, d_gate.sum((0, 1, 3))[:, None]])
 
 
+def delta_rows(*rows):
+    q, k, v, g = (normal(*rows, 2, 32, seed=seed) for seed in range(4))
+    return q, k, v, g, normal(*rows, 2)
+
+
+@with_emulator
+def test_delta_rule_gradients(platform):
+    rows, state = delta_rows(90), normal(2, 2, 32, 32)
+    decay = foveal.Bounded(-1.0, normal(2), normal(64, dtype="float32"))
+    d_out, d_state = normal(90, 2, 32, seed=5), normal(2, 2, 32, 32, dtype="float32", seed=6)
+    options = {"cu_seqlens": indices(0, 70, 88), "normalize_qk": True, "sigmoid_beta": True}
+
+    @jax.jit
+    def gradients(*inputs):
+        def rule(rows, state, decay):
+            return fj.delta_rule(*rows, state=state, decay=decay, **options)
+
+        return jax.vjp(rule, *inputs)[1]((d_out, d_state))
+
+    actual = jax.tree.leaves(gradients(rows, state, decay))
+    expected = reference.delta_rule_backward(
+        d_out, *rows, d_final_state=d_state, state=state, decay=decay, **options
+    )
+    leaves = jax.tree.leaves((rows, state, decay))
+    for ours, leaf, (name, exact) in zip(actual, leaves, expected.items(), strict=True):
+        assert (ours.shape, ours.dtype) == (leaf.shape, leaf.dtype)
+        bound = 5e-2 if name in ("A_log", "dt_bias") else 8e-3  # of only two heads
+        assert reference.relative_error(np.asarray(ours), exact) <= bound, name
+
+
+@with_emulator
+def test_delta_rule_gradients_under_vmap(platform):
+    rows = delta_rows(3, 70)
+    options = {"decay": foveal.Bounded(-0.5), "normalize_qk": True, "sigmoid_beta": True}
+
+    def loss(*rows):
+        out, _ = fj.delta_rule(*(x[None] for x in rows), output_final_state=False, **options)
+        return out.sum()
+
+    actual = jax.jit(jax.vmap(jax.grad(loss, range(5))))(*rows)
+    expected = reference.delta_rule_backward(np.ones(rows[2].shape), *rows, **options)
+    for ours, exact in zip(actual, expected.values(), strict=False):
+        assert reference.relative_error(np.asarray(ours), exact) <= 8e-3
+
+
 def test_vmap_and_shard_map_with_gradients(platform):
     q, k, v = qkv()
     sinks = normal(4, dtype="float32")
@@ -275,13 +320,16 @@ def test_vmap_and_shard_map_with_gradients(platform):
     assert_gradients_close(actual, expected)
 
 
+POOL = {"state": normal(2, 4, 64, 64), "state_slots": indices(1, 0)}
+
+
 @pytest.mark.parametrize(
     ("call", "name"),
     [
         (lambda x: fj.attention(*qkv(), mask=x[:1, :1, :1, :1]), "attention .* mask"),
         (lambda x: fj.attention_state(x, x, x).out, "attention_state .* q"),
         (lambda x: fj.quantize(x).scale, "quantize .* x"),
-        (lambda x: fj.delta_rule(x, x, x, x, x[..., 0])[0], "delta_rule .* q"),
+        (lambda x: fj.delta_rule(x, x, x, x, x[..., 0], **POOL)[0], "with state_slots .* q"),
     ],
 )
 def test_a_missing_gradient_is_an_error_that_stop_gradient_lifts(call, name):

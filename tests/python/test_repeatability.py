@@ -9,6 +9,7 @@ import pytest
 import foveal
 from foveal import reference
 from foveal.check.attention_case import AttentionCase
+from foveal.check.backward.delta_case import DeltaBackwardCase
 from foveal.check.case import FP8_TYPES, Case
 from foveal.check.delta_case import DeltaCase
 from foveal.check.paged.attention_case import PagedCase
@@ -38,6 +39,7 @@ CASES = [
     QuantizeCase("quantize", shape=(2, 700, 4, 64)),
     DeltaCase("delta-step", tokens=1, heads=1),
     DeltaCase("delta-chunks", tokens=700, heads=1, key_dim=64),
+    DeltaBackwardCase("delta-backward", tokens=(150, 20), heads=1, group=2, key_dim=64),
     PagedCase("decode", **TOKENS),
     PagedCase("mixed", **MIXED),
     PagedCase("topk-decode", lists=ranked(5, common=1), **TOKENS),

@@ -4,6 +4,7 @@ Some kernels' speed depends on the data, so each contender runs with fast decay 
 its slower time counts.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from foveal.bench.case import Case, Measurement, Result
@@ -25,10 +26,19 @@ def worst(speeds: tuple[str, ...], measurements: tuple[Measurement, ...]) -> Mea
     return replace(slower, error=error, note="; ".join(notes))
 
 
-def case(name: str, shape: Shape, speeds: tuple[str, ...] = ("fast", "slow")) -> Case:
+def forward(inputs: Inputs, speed: str, rounds: int) -> Result:
+    return throughput(workload(inputs, speed), rounds, replayed=True)
+
+
+def case(
+    name: str,
+    shape: Shape,
+    speeds: tuple[str, ...] = ("fast", "slow"),
+    measure: Callable[[Inputs, str, int], Result] = forward,
+) -> Case:
     def run(device: str, rounds: int) -> Result:
         inputs = Inputs(shape, device)
-        results = [throughput(workload(inputs, speed), rounds, replayed=True) for speed in speeds]
+        results = [measure(inputs, speed, rounds) for speed in speeds]
         by_contender = zip(*(result.measurements for result in results), strict=True)
         return replace(results[0], measurements=[worst(speeds, each) for each in by_contender])
 

@@ -67,6 +67,12 @@ class Shape:
         states = (2 * 4 * self.sequences + 2 * self.saved_states) * size**2
         return self.heads * (2 * sum(self.lengths) * per_row + states)
 
+    @property
+    def backward_bytes_moved(self) -> int:
+        """The inputs and their gradients, d_out, and three arrays of states."""
+        out_bytes = 2 * sum(self.lengths) * self.heads * self.head_dim
+        return 2 * self.bytes_moved - out_bytes - 4 * self.sequences * self.heads * self.head_dim**2
+
     def __str__(self) -> str:
         heads = f"{self.heads // self.group}/{self.heads}" if self.group > 1 else self.heads
         return describe(
@@ -118,20 +124,22 @@ class Problem:
         self.decay: Decay = foveal.Softplus(self.a_log, self.dt_bias)
         if activation == "bounded":
             self.decay = foveal.Bounded(LOWER_BOUND, self.a_log, self.dt_bias)
-        self._head = self.shape.heads - 1 if speed == "slow" else self.shape.heads // 3
+        self.sampled_head = self.shape.heads - 1 if speed == "slow" else self.shape.heads // 3
 
     def activated(self) -> tuple[Tensor, Tensor]:
-        """The fp32 log decay of the softplus gate, and beta."""
+        """The fp32 log decay, and beta."""
         rate = self.a_log.exp()[:, None] if self.shape.per_channel else self.a_log.exp()
-        softplus = torch.nn.functional.softplus(self.inputs.g + self.dt_bias)
-        return -rate * softplus, self.inputs.beta.float().sigmoid()
+        x, beta = self.inputs.g + self.dt_bias, self.inputs.beta.float().sigmoid()
+        if isinstance(self.decay, foveal.Bounded):
+            return LOWER_BOUND * (rate * x).sigmoid(), beta
+        return -rate * torch.nn.functional.softplus(x), beta
 
     def error_of(self, out: Tensor, state: Tensor | None = None) -> float:
         """The larger relative L2 error of the two, on one head. All heads must be finite."""
         state = self.pool.flip(0) if state is None else state
         if not (out.isfinite().all() and state.isfinite().all()):
             return math.nan
-        sample = self._sample(out, self._head), state[:, self._head, None]
+        sample = self._sample(out, self.sampled_head), state[:, self.sampled_head, None]
         return max(map(reference.relative_error, sample, self._answer))
 
     def _sample(self, tensor: Tensor, head: int) -> Tensor:
@@ -139,7 +147,7 @@ class Problem:
 
     @cached_property
     def _answer(self) -> tuple[Floats, Floats]:
-        head, key_head = self._head, self._head // self.shape.group
+        head, key_head = self.sampled_head, self.sampled_head // self.shape.group
         return reference.delta_rule(
             *map(self._sample, self.inputs.tokens, (key_head, key_head, head, head, head)),
             state=self.inputs.state[:, head, None],

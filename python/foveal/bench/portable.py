@@ -7,7 +7,7 @@ import os
 from dataclasses import replace
 from unittest import mock
 
-from foveal.bench import backward, blocks, delta, dense, paged, video
+from foveal.bench import backward, blocks, delta, delta_backward, dense, paged, video
 from foveal.bench.case import Case, Result
 from foveal.bench.harness import is_invited
 
@@ -16,6 +16,7 @@ NAMES = (
     *("dense-d128", "dense-d128-causal", "dense-d64", "dense-d256", "vsa-480p", "bsr-16x16"),
     *("topk-prefill-long", "index-prefill-long", "kda-h32", "fp8-d128", "fp8-d128-causal"),
     *("bsr-fp8-16x16", "backward-d128", "backward-d128-causal", "backward-vsa-480p"),
+    "backward-kda-h32",
 )
 
 
@@ -30,7 +31,7 @@ def portable(usual: Case) -> Case:
 
 CASES = [
     portable(case)
-    for family in (dense, video, blocks, paged, delta, backward)
+    for family in (dense, video, blocks, paged, delta, delta_backward, backward)
     for case in family.CASES
     if case.name in NAMES or ("decode" in case.name and "million" not in case.name)
 ]

@@ -15,6 +15,7 @@ from foveal.bench import (
     blocks,
     blocks_problem,
     delta,
+    delta_backward,
     delta_problem,
     dense,
     inputs,
@@ -178,6 +179,7 @@ def recurrent(
     table: Mapping[str, delta_problem.Shape],
     tokens: Callable[[Dice], tuple[int, ...]],
     dice: Dice,
+    case: Callable[..., Case] = delta.case,
     **changes: Any,
 ) -> Case:
     model = dice.model(table)
@@ -185,7 +187,7 @@ def recurrent(
     shape = delta.packed(shape, tokens(dice))
     if shape.decode:
         shape = replace(shape, tokens=shape.lengths[0])
-    return delta.case("", shape, (dice.choice(("fast", "slow")),))
+    return case("", shape, (dice.choice(("fast", "slow")),))
 
 
 def clip(form: Any, dice: Dice, **changes: Any) -> video_problem.Shape:
@@ -252,6 +254,17 @@ CLIPS: dict[str, Callable[[Dice], video_problem.Shape]] = {
     "large-tiles": partial(clip, "operator", tile=(4, 8, 8)),
 }
 HYBRIDS = models.KDA | models.GDN
+PROMPTS: dict[str, Callable[..., Case]] = {
+    "kda": partial(recurrent, models.KDA, one_prompt),
+    "gdn": partial(recurrent, models.GDN, one_prompt),
+    "packed": partial(recurrent, HYBRIDS, lambda dice: dice.sizes(dice.size(2, 16), 60, 2000)),
+    "mixed": partial(
+        recurrent, HYBRIDS, lambda dice: (dice.size(512, 8192), *[1] * dice.size(8, 64))
+    ),
+    "heads-of-256": partial(
+        recurrent, models.KDA, lambda dice: (dice.size(256, 2048),), head_dim=256
+    ),
+}
 
 FAMILIES: dict[str, Kinds] = {
     "forward": {
@@ -271,24 +284,20 @@ FAMILIES: dict[str, Kinds] = {
         "indexer": lambda dice: listed(paged_problem.Selection, dice.random() < 0.5, dice),
     },
     "delta": {
-        "kda": partial(recurrent, models.KDA, one_prompt),
-        "gdn": partial(recurrent, models.GDN, one_prompt),
-        "packed": partial(recurrent, HYBRIDS, lambda dice: dice.sizes(dice.size(2, 16), 60, 2000)),
-        "mixed": partial(
-            recurrent,
-            HYBRIDS,
-            lambda dice: (dice.size(512, 8192), *[1] * dice.size(8, 64)),
-            pool=True,
-        ),
+        "kda": PROMPTS["kda"],
+        "gdn": PROMPTS["gdn"],
+        "packed": PROMPTS["packed"],
+        "mixed": partial(PROMPTS["mixed"], pool=True),
         "prefix-states": partial(recurrent, HYBRIDS, one_prompt, pool=True, chunk_states=True),
-        "heads-of-256": partial(
-            recurrent, models.KDA, lambda dice: (dice.size(256, 2048),), head_dim=256
-        ),
+        "heads-of-256": PROMPTS["heads-of-256"],
         "decode": partial(recurrent, HYBRIDS, lambda dice: (1,) * dice.size(1, 256), pool=True),
         "drafts": partial(
             recurrent, HYBRIDS, lambda dice: (dice.size(2, 8),) * dice.size(1, 128), pool=True
         ),
-        **dict.fromkeys(("backward", "short-conv", "short-conv-backward")),
+        **dict.fromkeys(("short-conv", "short-conv-backward")),
+    },
+    "delta-backward": {
+        kind: partial(draw, case=delta_backward.case) for kind, draw in PROMPTS.items()
     },
     "video": {
         **cases_of(video.case, CLIPS),

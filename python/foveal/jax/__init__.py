@@ -11,6 +11,7 @@ import jax
 
 import foveal
 from foveal._block_mask import ARRAY_NAMES, PRIVATE_FIELDS
+from foveal._delta_rule import without_backward
 from foveal._frameworks import Array, DType
 from foveal.jax import _gradients, _short_conv
 from foveal.jax._custom_call import trace
@@ -113,8 +114,14 @@ def append_kv(k: Array, v: Array, k_cache: Any, v_cache: Any, slots: Array) -> A
 def delta_rule(q: Array, k: Array, v: Array, g: Array, beta: Array, **options: Any) -> Any:
     """Returns (out, state), and then the new `chunk_states` and `step_states` if they are given.
 
-    With `state_slots`, the state is the new pool.
+    With `state_slots`, the state is the new pool. Without slots and those two buffers, it is
+    differentiable in q, k, v, g, beta, `state` and the arrays of `decay`.
     """
+    arguments = {"q": q, "k": k, "v": v, "g": g, "beta": beta, **options}
+    forward_only = without_backward(options)
+    if forward_only is None:
+        return _gradients.delta_rule(arguments)
+
     saved = [name for name in ("chunk_states", "step_states") if options.get(name) is not None]
     one_pool = "step_states" in saved and options["step_states"] is options.get("state")
 
@@ -123,7 +130,7 @@ def delta_rule(q: Array, k: Array, v: Array, g: Array, beta: Array, **options: A
             cells["step_states"] = cells["state"]
         return *foveal.delta_rule(**cells), *(cells[name] for name in saved)
 
-    return _forward_only(delta_rule, q=q, k=k, v=v, g=g, beta=beta, **options)
+    return trace(delta_rule, **_gradients.constants(f"delta_rule with {forward_only}", arguments))
 
 
 def short_conv(x: Array, weight: Array, **options: Any) -> Any:

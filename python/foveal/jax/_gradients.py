@@ -1,13 +1,17 @@
-"""Reverse-mode rules for attention and video attention, and a clear refusal for the rest."""
+"""Reverse-mode rules for the operations that have a backward pass, and a refusal for the rest."""
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 import foveal
+from foveal import _library
+from foveal._delta_backward import saved_size
+from foveal._delta_rule import Decay
 from foveal.jax._custom_call import Cell, is_array, trace, varying_like
 
 Arguments: TypeAlias = dict[str, Any]
@@ -19,7 +23,7 @@ Backward: TypeAlias = Callable[[Arguments, Arguments, Any], Arguments]
 
 def constants(operation: str, arguments: Arguments, but: Sequence[str] = ()) -> Arguments:
     """The same arguments. To differentiate with respect to one of them is an error."""
-    for name in ("out", "fine"):
+    for name in ("out", "fine", "saved"):
         if arguments.get(name) is not None:
             raise TypeError(f"{name} must be None, since JAX's arrays never change; got an array")
 
@@ -43,6 +47,10 @@ def constants(operation: str, arguments: Arguments, but: Sequence[str] = ()) -> 
     }
 
 
+def _has_gradient(value: Any) -> bool:
+    return is_array(value) or isinstance(value, Decay)
+
+
 def _differentiable(
     function: Callable[..., Any],
     forward: Forward,
@@ -50,7 +58,7 @@ def _differentiable(
     arguments: Arguments,
     inputs: Sequence[str],
 ) -> Any:
-    inputs = [name for name in inputs if is_array(arguments.get(name))]
+    inputs = [name for name in inputs if _has_gradient(arguments.get(name))]
     arguments = constants(function.__name__, arguments, but=inputs)
     # A rule must be given every array, and only arrays.
     leaves, structure = jax.tree.flatten_with_path(arguments)
@@ -71,7 +79,8 @@ def _differentiable(
     def backward_rule(residuals: Any, d_results: Any) -> tuple[Any, ...]:
         arrays, saved = residuals
         gradients = backward(with_arrays(arrays), saved, d_results)
-        return tuple(gradients[path[0].key] if path[0].key in inputs else None for path in paths)
+        by_path = dict(jax.tree.leaves_with_path({name: gradients[name] for name in inputs}))
+        return tuple(map(by_path.get, paths))
 
     call = jax.custom_vjp(lambda *arrays: trace(function, **with_arrays(arrays)))
     call.defvjp(forward_rule, backward_rule)
@@ -142,6 +151,42 @@ def video_sparse_attention(arguments: Arguments, deterministic: bool) -> Any:
 
     inputs = ("q", "k", "v", "gate")
     return _differentiable(foveal.video_sparse_attention, forward, backward, arguments, inputs)
+
+
+def delta_rule(arguments: Arguments) -> Any:
+    """For a call without slots or buffers."""
+
+    def saving(**cells: Any) -> Any:
+        on_gpu = _library.current.is_emulated or jax.default_backend() != "cpu"
+        size = saved_size(cells["q"], cells["v"], cells["beta"], cells.get("cu_seqlens"), on_gpu)
+        saved = Cell("saved", (size,), jnp.dtype(jnp.bfloat16)) if size else None
+        return foveal.delta_rule(**cells | {"saved": saved}), {"saved": saved}
+
+    def forward(arguments: Arguments) -> tuple[Any, Arguments]:
+        results, saved = trace(saving, **arguments)
+        return results, saved
+
+    def backward(arguments: Arguments, saved: Arguments, d_results: Any) -> Arguments:
+        d_out, d_final_state = d_results
+        given = {name: value for name, value in arguments.items() if value is not None}
+        gradients: Arguments = trace(
+            foveal.delta_rule_backward,
+            d_out=d_out,
+            d_final_state=d_final_state,
+            **saved,
+            **_without(given, "output_final_state"),
+        )._asdict()
+        if "decay" in given:
+            in_fp32 = replace(
+                given["decay"], A_log=gradients["A_log"], dt_bias=gradients["dt_bias"]
+            )
+            gradients["decay"] = jax.tree.map(
+                lambda d, x: d.astype(x.dtype), in_fp32, given["decay"]
+            )
+        return gradients
+
+    inputs = ("q", "k", "v", "g", "beta", "state", "decay")
+    return _differentiable(foveal.delta_rule, forward, backward, arguments, inputs)
 
 
 def _sum_to(gradient: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -65,7 +65,7 @@ def delta_rule_backward(
 def _through_recurrence(
     turns: list[slice], tokens: list[Floats], state: Floats, d_state: Floats
 ) -> list[Floats]:
-    """The gradients of the operands, with the log decay's for exp(g). `d_state` changes in place."""
+    """The gradients of q, k, v, the log decay and beta. `d_state` changes in place."""
 
     def run(state: Floats, turns: list[slice], every: int) -> list[Floats]:
         """The states before each `every`-th turn."""

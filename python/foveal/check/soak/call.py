@@ -32,6 +32,7 @@ OPERATIONS: dict[str, tuple[Callable[[Dice, str], Case], int]] = {
     "short_conv": (conv.short_conv, 1),
     "short_conv_backward": (conv.short_conv_backward, 1),
     "delta_rule": (delta.delta_rule, 4),
+    "delta_rule_backward": (delta.delta_rule_backward, 2),
 }
 KERNELS = ("best", "portable")
 _ORDERS = ("early", "late", "random")  # the emulator's

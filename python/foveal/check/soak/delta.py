@@ -1,8 +1,10 @@
-"""Draws of `delta_rule`."""
+"""Draws of `delta_rule` and its backward pass."""
 
 import math
 
 from foveal.check import delta_cases
+from foveal.check.backward.delta_case import DeltaBackwardCase
+from foveal.check.backward.delta_cases import REPEATED_KEY_BOUNDS
 from foveal.check.case import Options
 from foveal.check.delta_case import DeltaCase
 from foveal.check.soak.dice import Dice
@@ -11,6 +13,8 @@ from foveal.reference.delta import CHUNK_TOKENS
 _STATE_ELEMENTS_A_SCORE = 8  # how many of them, each through one token, take a score's time
 # Keys of so few channels are nearly parallel, so they get the bounds of a repeated key.
 _FEW_CHANNELS, _PARALLEL_BOUNDS = 32, (2e-2, 5e-2)
+_FEWEST_NORMALIZED = 4
+_BACKWARD_COST = 5
 
 
 def _head_size(dice: Dice) -> int:
@@ -55,7 +59,8 @@ def _states(dice: Dice, count: int, longest: int) -> Options:
     }
 
 
-def delta_rule(dice: Dice, name: str) -> DeltaCase:
+def delta_rule(dice: Dice, name: str, cost: float = 1) -> DeltaCase:
+    """`cost` is that of the check, over a forward pass's."""
     is_prefill = dice.chance(0.65)
     count = dice.count(dice.pick(4, 4, dice.size.sequences) if is_prefill else dice.size.sequences)
     longest = dice.length(dice.size.tokens / 2 / count**0.4) if is_prefill else dice.count(8)
@@ -69,7 +74,7 @@ def delta_rule(dice: Dice, name: str) -> DeltaCase:
     if call["steps"] or call["chunk_states"]:
         states += count * longest // (1 if call["steps"] else CHUNK_TOKENS)
     heads, group = dice.heads(
-        tokens * key_dim * value_dim / _STATE_ELEMENTS_A_SCORE,
+        cost * tokens * key_dim * value_dim / _STATE_ELEMENTS_A_SCORE,
         max(tokens * max(key_dim, value_dim), states * key_dim * value_dim),
         groups=(1, 1, 1, 1, 2, 2, 3, 4, 5, 7),
     )
@@ -108,3 +113,18 @@ def delta_rule(dice: Dice, name: str) -> DeltaCase:
         vector_layout=dice.layout(1),
         **call,
     )
+
+
+def delta_rule_backward(dice: Dice, name: str) -> DeltaBackwardCase:
+    forward = delta_rule(dice, name, _BACKWARD_COST)
+    changes: Options = {
+        "pool": False, "padding": (), "steps": None, "chunk_states": None, "out_dtype": None,
+        "saving": dice.chance(0.6), "state_gradient": dice.chance(0.7),
+        "parameter_gradients": dice.chance(0.85),
+    }  # fmt: skip
+    if forward.bounds:
+        changes["bounds"] = REPEATED_KEY_BOUNDS
+    # The norm of a key with so few channels leaves little of its gradient but rounding.
+    if forward.key_dim < _FEWEST_NORMALIZED:
+        changes |= {"norms": (1.0, 0.25), "allow_neg_eigval": False}
+    return DeltaBackwardCase(**vars(forward) | changes)
