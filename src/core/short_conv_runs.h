@@ -30,8 +30,8 @@ struct ConvPiece {
   int begin = 0;        // these two count from its first token
   int end = 0;
   bool leads = false;
-  int read_slot = -1;  // of the states; negative for none
-  int written_slot = -1;
+  bool is_followed = false;  // by a piece of the next sequence, in the same run
+  int slot = -1;             // of its states; negative for none
 };
 
 // Where a sequence starts on the line. `sequence` may be the number of sequences.
@@ -47,31 +47,34 @@ constexpr std::int64_t units_of(const ShortConvProblem& problem) {
          std::int64_t{problem.sequences} * kSequenceUnits;
 }
 
-// `start` is the sequence's first unit, which is before the run's end.
+// Negative for padding, and for a slot that the states do not have.
+constexpr int slot_of(const ShortConvProblem& problem, int sequence) {
+  const std::int64_t slot =
+      problem.state_slots.present() ? problem.state_slots[sequence] : sequence;
+  return slot >= 0 && slot < problem.state_count ? static_cast<int>(slot) : -1;
+}
+
+// `start` is the sequence's first unit, which is before the run's end. Bad offsets give no piece.
 constexpr ConvPiece piece_of(const ShortConvProblem& problem, int sequence, std::int64_t start,
                              ConvRun run) {
-  const std::int64_t named =
-      problem.state_slots.present() ? problem.state_slots[sequence] : sequence;
-  const IndexVector& offsets = problem.cu_seqlens;
-  const TokenRange tokens = token_range(offsets, sequence, problem.tokens);
-  const bool has_good_offsets =
-      !problem.packed() ||
-      (offsets[sequence] == tokens.first && offsets[sequence + 1] == tokens.first + tokens.count);
+  const std::int64_t first = problem.packed() ? problem.cu_seqlens[sequence] : 0;
+  const std::int64_t end = problem.packed() ? problem.cu_seqlens[sequence + 1] : problem.tokens;
+  if (first < 0 || end < first || end > problem.tokens) return {};
+  const TokenRange tokens{static_cast<int>(first), static_cast<int>(end - first)};
   const auto cut_at = [&](std::int64_t unit) {
     const auto token = std::max(unit - start - kSequenceUnits, std::int64_t{kMaxConvWidth});
     return static_cast<int>(std::min(token, std::int64_t{tokens.count}));
   };
   const bool leads = start >= run.begin;
-  const int slot =
-      leads && named >= 0 && named < problem.state_count ? static_cast<int>(named) : -1;
   return {.sequence = sequence,
           .entry = problem.packed() ? 0 : sequence,
           .tokens = tokens,
           .begin = leads ? 0 : cut_at(run.begin),
           .end = cut_at(run.end),
           .leads = leads,
-          .read_slot = slot,
-          .written_slot = has_good_offsets ? slot : -1};
+          .is_followed =
+              start + kSequenceUnits + tokens.count < run.end && sequence + 1 < problem.sequences,
+          .slot = leads ? slot_of(problem, sequence) : -1};
 }
 
 // Calls `take(piece)` for each piece of a run, and `clear(token)` for each of its packed rows that

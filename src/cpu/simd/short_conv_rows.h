@@ -76,8 +76,8 @@ class ConvWindow {
     const int column = problem.state_columns + token;
     if (token >= 0) {
       read_strip(problem.x, piece.entry, piece.tokens.first + token, strip_, inputs_[token]);
-    } else if (problem.initial_state.present() && piece.read_slot >= 0 && column >= 0) {
-      read_strip(problem.initial_state, piece.read_slot, column, strip_, inputs_[token]);
+    } else if (problem.initial_state.present() && piece.slot >= 0 && column >= 0) {
+      read_strip(problem.initial_state, piece.slot, column, strip_, inputs_[token]);
     } else {
       inputs_.clear(token);
     }
@@ -113,11 +113,11 @@ inline void short_conv(const ShortConvProblem& problem, const ConvTask& task) {
         return problem.silu ? sum * sigmoid(sum) : sum;
       });
     }
-    if (!problem.final_state.present() || piece->written_slot < 0) continue;
+    if (!problem.final_state.present() || piece->slot < 0) continue;
     for (int column = 0; column < problem.state_columns; ++column) {
       const int token = piece->tokens.count - problem.state_columns + column;
       if (token >= piece->end) window.read(*piece, token);
-      write_strip(problem.final_state, piece->written_slot, column, task.strip,
+      write_strip(problem.final_state, piece->slot, column, task.strip,
                   [&](int at) { return load(window.input(token) + at); });
     }
   }

@@ -128,22 +128,47 @@ FOVEAL_DEVICE void differentiate(const BackwardParams& params, const Worker<T>& 
       {{first_of(conv.x), conv.x.row_stride}, {first_of(problem.d_out), problem.d_out.row_stride}},
       std::min(end, length) - piece.begin);
   Walk<T> walk(load_history<T>(conv, params.order, piece, worker.channel), conv.width);
+  if (prefetches(piece)) {
+    prefetch_next_tokens<T>(conv, conv.x, piece, worker.channel);
+    prefetch_next_tokens<T>(conv, problem.d_out, piece, worker.channel);
+  }
 
   const int first_kept = length - (problem.d_final_state.present() ? conv.state_columns : 0);
   const int first_written =
       piece.leads && problem.d_initial_state.present() ? -conv.state_columns : piece.begin;
   T* next_d_x = first_of(problem.d_x);
+  const auto take = [&](bool silu, bool owned, Values<T>& d_z) {
+    Chunk chunks[2];
+    stream.take(chunks);
+    walk.differentiate(worker, silu, chunks[0], chunks[1], owned, d_z, sums);
+  };
+  const auto store_d_x = [&](const Values<T>& d_x) {
+    arch::store_global(next_d_x, rounded<T>(d_x));
+    next_d_x += problem.d_x.row_stride;
+  };
+
+  const int plain_end = conv.silu ? std::min(piece.end, first_kept + kConvHistory) : 0;
 #pragma unroll 1
   for (int token = std::min(piece.begin, first_written + kConvHistory); token < end; ++token) {
-    Values<T> d_z = {};
-    if (token >= 0 && token < length) [[likely]] {
-      Chunk chunks[2];
-      stream.take(chunks);
-      walk.differentiate(worker, conv.silu, chunks[0], chunks[1], token < piece.end, d_z, sums);
+    // Away from the piece's ends there is no branch, and after a whole turn of the history each
+    // number is back in its register. That saves a third of the instructions.
+#pragma unroll 1
+    for (; token >= piece.begin + kConvHistory && token + kConvHistory <= plain_end;
+         token += kConvHistory) {
+#pragma unroll
+      for (int turn = 0; turn < kConvHistory; ++turn) {
+        Values<T> d_z;
+        Values<T> d_x;
+        take(true, true, d_z);
+        walk.spread(worker, d_z, d_x);
+        store_d_x(d_x);
+      }
     }
-    Values<T> d_x;
-    walk.spread(worker, d_z, d_x);
 
+    Values<T> d_z = {};
+    Values<T> d_x;
+    if (token >= 0 && token < length) take(conv.silu, token < piece.end, d_z);
+    walk.spread(worker, d_z, d_x);
     const int done = token - kConvHistory;
     if (done < first_written) continue;
     if (done >= first_kept) [[unlikely]] {
@@ -152,9 +177,8 @@ FOVEAL_DEVICE void differentiate(const BackwardParams& params, const Worker<T>& 
 #pragma unroll
       for (int i = 0; i < kChunkChannels<T>; ++i) d_x[i] += element_of<T>(d_kept, i);
     }
-    if (done >= 0) [[likely]] {
-      arch::store_global(next_d_x, rounded<T>(d_x));
-      next_d_x += problem.d_x.row_stride;
+    if (done >= 0) {
+      store_d_x(d_x);
     } else {
       state_of(problem.d_initial_state, params.gradient_orders.initial)
           .store_column(done - first_written, rounded<T>(d_x));

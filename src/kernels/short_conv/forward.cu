@@ -29,15 +29,27 @@ template <class T>
 struct OpenSums {
   Values<T> of[kConvHistory];
 
-  FOVEAL_DEVICE explicit OpenSums(const Worker<T>& worker) {
+  // A narrow convolution skips its missing weights, here and below: 0 times a NaN would spread it.
+  FOVEAL_DEVICE OpenSums(const Worker<T>& worker, int width, const Window& history) {
 #pragma unroll
     for (auto& sums : of) {
 #pragma unroll
       for (int i = 0; i < kChunkChannels<T>; ++i) sums[i] = worker.terms[kBiasTerm][i];
     }
+#pragma unroll
+    for (int tap = 0; tap < kConvHistory; ++tap) {
+      if (tap < kMaxConvWidth - width) continue;
+#pragma unroll
+      for (int ahead = 0; ahead + tap < kConvHistory; ++ahead) {
+#pragma unroll
+        for (int i = 0; i < kChunkChannels<T>; ++i) {
+          const float x = element_of<T>(history.rows[1 + ahead + tap], i);
+          of[ahead][i] = arch::fma(worker.terms[tap][i], x, of[ahead][i]);
+        }
+      }
+    }
   }
 
-  // A narrow convolution skips its missing weights, since 0 times a NaN would spread it.
   FOVEAL_DEVICE void advance(const Worker<T>& worker, int width, const Chunk& x) {
 #pragma unroll
     for (int ahead = 1; ahead <= kConvHistory; ++ahead) {
@@ -64,20 +76,25 @@ FOVEAL_DEVICE void convolve(const ForwardParams& params, const Worker<T>& worker
 
   // The final state does not wait for the walk, which another warp may finish.
   const int length = piece.tokens.count;
-  const bool saves = problem.final_state.present() && piece.written_slot >= 0;
+  const bool saves = problem.final_state.present() && piece.slot >= 0;
   const Window last =
       load_tokens<T>(problem.x, piece, length, saves ? problem.state_columns : 0, worker.channel);
   Window window = load_history<T>(problem, params.orders.initial, piece, worker.channel);
-  OpenSums<T> open(worker);
-#pragma unroll
-  for (int row = 1; row < kMaxConvWidth; ++row)
-    open.advance(worker, problem.width, window.rows[row]);
+  if (prefetches(piece)) {
+    prefetch_next_tokens<T>(problem, problem.x, piece, worker.channel);
+    const int slot = problem.initial_state.present() ? slot_of(problem, piece.sequence + 1) : -1;
+    if (slot >= 0) {
+      State<T>(problem, problem.initial_state, params.orders.initial, slot, worker.channel)
+          .prefetch();
+    }
+  }
+  OpenSums<T> open(worker, problem.width, window);
   if (saves) {
 #pragma unroll
     for (int age = kMaxConvWidth; age > 0; --age) {
       if (age <= length) window.push(last.rows[kMaxConvWidth - age]);
     }
-    State<T>(problem, problem.final_state, params.orders.final, piece.written_slot, worker.channel)
+    State<T>(problem, problem.final_state, params.orders.final, piece.slot, worker.channel)
         .store(window);
   }
 

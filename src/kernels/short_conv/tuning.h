@@ -19,9 +19,14 @@ struct Tuning {
 inline constexpr Tuning kForward{
     .blocks_per_sm = 4, .waves = 1, .rows_ahead = 8, .least_run_units = kSequenceUnits + 1};
 
-// An SM has 96 KB on its way. A run also walks kConvHistory tokens past its end.
+// An SM has 64 KB on its way. With the registers of a third block, ptxas would work out a thread's
+// eight sigmoids one after another. A run also walks kConvHistory tokens past its end.
 inline constexpr Tuning kBackward{
-    .blocks_per_sm = 3, .waves = 1, .rows_ahead = 8, .least_run_units = 8};
+    .blocks_per_sm = 2, .waves = 1, .rows_ahead = 8, .least_run_units = 8};
+
+// After a longer piece, what was prefetched for the next one may have left the L2 cache.
+inline constexpr int kMostPrefetchingTokens = 12;
+inline constexpr int kMostPrefetchedRows = 4;
 
 // Finding a repeated slot takes blocks away from the convolution, up to this share of them.
 inline constexpr int kSlotsPerAuditBlock = 32;

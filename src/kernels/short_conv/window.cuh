@@ -1,6 +1,7 @@
 // A thread's chunks of a few consecutive tokens, and how they move to and from a state.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <type_traits>
 
@@ -11,6 +12,7 @@
 #include "core/short_conv_runs.h"
 #include "kernels/short_conv/chunks.cuh"
 #include "kernels/short_conv/params.h"
+#include "kernels/short_conv/tuning.h"
 
 namespace foveal::gpu::conv {
 
@@ -60,6 +62,25 @@ FOVEAL_DEVICE Window load_tokens(const ChannelRows& x, const ConvPiece& piece, i
   return window;
 }
 
+// A short piece asks for the next one's data, whose warp would otherwise wait most of the time.
+FOVEAL_DEVICE bool prefetches(const ConvPiece& piece) {
+  return piece.is_followed && piece.end - piece.begin <= kMostPrefetchingTokens;
+}
+
+// It takes the next sequence to be as long as this one.
+template <class T>
+FOVEAL_DEVICE void prefetch_next_tokens(const ShortConvProblem& problem, const ChannelRows& rows,
+                                        const ConvPiece& piece, int channel) {
+  const int first = problem.packed() ? piece.tokens.first + piece.tokens.count : 0;
+  const T* row = address_in<T>(rows, problem.packed() ? 0 : piece.entry + 1, first, channel);
+  const int wanted = std::min(piece.tokens.count, int{kMostPrefetchedRows});
+#pragma unroll 1
+  for (int left = std::min(wanted, problem.tokens - first); left > 0; --left) {
+    arch::prefetch_global(row);
+    row += rows.row_stride;
+  }
+}
+
 // A thread's channels of one state.
 template <class T>
 class State {
@@ -107,6 +128,14 @@ class State {
       for (int column = 0; column < columns_; ++column) window.push(load_column(column));
     }
     return window;
+  }
+
+  FOVEAL_DEVICE void prefetch() const {
+    const std::int64_t step = order_ == StateOrder::by_channel ? kChannels : states_->row_stride;
+#pragma unroll
+    for (int i = 0; i < kMaxConvWidth; ++i) {
+      if (i < columns_) arch::prefetch_global(first_ + i * step);
+    }
   }
 
   FOVEAL_DEVICE void store(const Window& window) const {
@@ -170,8 +199,8 @@ template <class T>
 FOVEAL_DEVICE Window load_history(const ShortConvProblem& problem, StateOrder order,
                                   const ConvPiece& piece, int channel) {
   if (!piece.leads) return load_tokens<T>(problem.x, piece, piece.begin, kConvHistory, channel);
-  if (!problem.initial_state.present() || piece.read_slot < 0) return {};
-  return State<T>(problem, problem.initial_state, order, piece.read_slot, channel).load();
+  if (!problem.initial_state.present() || piece.slot < 0) return {};
+  return State<T>(problem, problem.initial_state, order, piece.slot, channel).load();
 }
 
 }  // namespace foveal::gpu::conv

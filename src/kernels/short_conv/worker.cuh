@@ -11,8 +11,10 @@
 #include "core/half.h"
 #include "core/short_conv_problem.h"
 #include "core/short_conv_runs.h"
+#include "core/views.h"
 #include "foveal/tensor.h"
 #include "kernels/common/audit/short_conv.cuh"
+#include "kernels/common/stored_index.cuh"
 #include "kernels/short_conv/chunks.cuh"
 #include "kernels/short_conv/params.h"
 #include "tile/elements.cuh"
@@ -41,9 +43,13 @@ FOVEAL_DEVICE bool audits(const ShortConvProblem& problem, const Grid& grid) {
 // first those around a guess, which is right for decode and for sequences of about one length.
 FOVEAL_DEVICE int find_sequence(const ShortConvProblem& problem, const Grid& grid,
                                 std::int64_t unit) {
-  if (!problem.packed()) return static_cast<int>(unit / (problem.tokens + kSequenceUnits));
   constexpr int kLanes = tile::kWarpThreads;
   const int guess = static_cast<int>(static_cast<float>(unit) * grid.sequences_per_unit);
+  if (const IndexVector& slots = problem.state_slots; slots.present()) {
+    arch::prefetch_global(
+        index_address(slots, std::min(guess, problem.sequences - 1) * slots.stride));
+  }
+  if (!problem.packed()) return static_cast<int>(unit / (problem.tokens + kSequenceUnits));
   int low = 0;
   int high = problem.sequences;
   int first = std::max(std::min(guess - kLanes / 2, high - kLanes), 1);
