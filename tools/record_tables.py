@@ -25,6 +25,7 @@ OPERATIONS = {
     "Host time of a call": "^host-time",
     "Portable kernels, on the same card": "^portable-",
     "CPU": "^cpu-",
+    "Short convolution": "^(backward-)?short-conv",
     "Video Sparse Attention, backward": "^backward-vsa",
     "Delta rule, backward": "^backward-(kda|gdn)",
     "Dense attention, backward": "^backward-",

@@ -5,7 +5,7 @@ target_link_libraries(foveal_cpp_test_support PUBLIC foveal_options GTest::gtest
 add_executable(
   foveal_cpp_tests backward_errors_test.cpp delta_backward_test.cpp
                    delta_errors_test.cpp errors_test.cpp overlap_test.cpp
-                   paged_errors_test.cpp smoke_test.cpp threads_test.cpp)
+                   paged_errors_test.cpp short_conv_test.cpp smoke_test.cpp threads_test.cpp)
 target_link_libraries(foveal_cpp_tests PRIVATE foveal foveal_cpp_test_support Threads::Threads)
 gtest_discover_tests(foveal_cpp_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
 

@@ -69,6 +69,12 @@ void select_blocks(const SelectProblem& /*problem*/, const Context& /*context*/)
   ++record.launches;
 }
 void append_kv(const AppendProblem& /*problem*/, const Context& /*context*/) { ++record.launches; }
+void short_conv(const ShortConvProblem& /*problem*/, const Context& /*context*/) {
+  ++record.launches;
+}
+void short_conv_backward(const ShortConvBackwardProblem& /*problem*/, const Context& /*context*/) {
+  ++record.launches;
+}
 std::vector<std::string> kernel_names() { return {"a kernel"}; }
 std::vector<std::string> describe_devices() { return {"a device"}; }
 

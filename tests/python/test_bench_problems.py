@@ -15,6 +15,7 @@ from foveal.bench import (  # noqa: E402
     blocks,
     blocks_contenders,
     blocks_problem,
+    conv,
     delta,
     delta_backward,
     delta_backward_contenders,
@@ -87,6 +88,13 @@ DELTAS = {
     "decode": replace(KDA, tokens=1, pool=True),
     "packed": delta.packed(replace(KDA, pool=True, chunk_states=True), (70, 1, 9)),
 }
+CONV = conv.Shape(2, 30, channels=72)
+CONVS = {
+    "decode": replace(CONV, tokens=1),
+    "channels first": replace(CONV, channels_first=True),
+    "packed": replace(CONV, tokens=(2, 19)),
+    "backward": replace(CONV, tokens=(2, 19), backward=True),
+}
 CASES = [
     *(dense.case(name, shape) for name, (shape, _) in DENSE.items()),
     *(backward.dense(f"backward {name}", shape) for name, (shape, _) in DENSE.items()),
@@ -100,6 +108,7 @@ CASES = [
     *(delta.case(f"delta {name}", shape) for name, shape in DELTAS.items()),
     delta_backward.case("delta backward gdn", DELTAS["gdn"]),
     delta_backward.case("delta backward packed", delta.packed(KDA, (70, 1, 9))),
+    *(conv.case(f"conv {name}", shape) for name, shape in CONVS.items()),
     *(case for case in latency.HOST_TIMES if case.name != "host-time-paged"),
 ]
 
@@ -165,6 +174,7 @@ def test_logits_rise_where_their_pattern_says(logits, best_key):
         lambda: backward_contenders.video_workload(
             backward_problem.Video(VIDEOS["layer"], "cpu", False)
         ),
+        lambda: conv.workload(CONVS["backward"], "cpu"),
         lambda: paged_contenders.workload(Attention(SERVED, "cpu")),
         lambda: delta_contenders.workload(delta_problem.Inputs(KDA, "cpu"), "slow"),
     ],

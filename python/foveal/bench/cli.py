@@ -19,6 +19,7 @@ import torch
 from foveal.bench import (
     backward,
     blocks,
+    conv,
     delta,
     delta_backward,
     dense,
@@ -33,7 +34,7 @@ from foveal.bench import (
 from foveal.bench.case import OURS, Case, Measurement, Result, is_peer
 from foveal.bench.harness import first_line
 
-FAMILIES = (dense, video, blocks, paged, delta, backward, delta_backward, portable, latency)
+FAMILIES = (dense, video, blocks, paged, conv, delta, backward, delta_backward, portable, latency)
 CASES: list[Case] = [case for family in FAMILIES for case in family.CASES]
 DEFAULT_ROUNDS, SWEEP_ROUNDS = 24, 8
 DEFAULT_DRAWS = 3

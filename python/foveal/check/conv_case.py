@@ -15,7 +15,7 @@ from foveal.check.memory import ROW_MAJOR, Device, HostArray, Layout, Placed
 from foveal.reference.arrays import Floats
 
 _SPARE_SLOTS = 3
-_LEAST_ROW_CHANNELS = 64  # fewer can cancel by chance, so their errors count together
+_MANY = 64  # fewer numbers may all cancel by chance, so they are measured beside others
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,11 +133,14 @@ class ConvCase(Case):
         self.repeat(lambda: operation.run(arguments), device, outputs)
         return read_results(inputs, outputs)
 
-    def compare(self, name: str, actual: HostArray, wanted: Floats, by_row: bool = True) -> float:
-        """Sums are in fp32, so a result errs by its own rounding."""
+    def compare(self, name: str, actual: HostArray, wanted: Floats, terms: int = 1) -> float:
+        """Sums are in fp32, so a result errs by its own rounding. Each adds up `terms` tokens."""
         values = reference.to_numpy(actual)
-        if not by_row or self.channels < _LEAST_ROW_CHANNELS:
+        if name not in ("out", "d_x") or self.channels < _MANY:
             values, wanted = values.reshape(1, values.size), wanted.reshape(1, wanted.size)
+        if 0 < wanted.size < _MANY:
+            usual = np.full((1, 1), terms**0.5, like=wanted)
+            values, wanted = (np.concatenate([each, usual], 1) for each in (values, wanted))
         return compare_values(name, values, wanted, BOUNDS[actual.dtype.name])
 
 
@@ -158,8 +161,9 @@ class ConvBackwardCase(ConvCase):
             if name in arrays
         }
         results = self.call(SHORT_CONV_BACKWARD, device, self.place(device, arrays), outputs, {})
+        terms = dict.fromkeys(("d_weight", "d_bias"), arrays["x"].size // self.channels)
         errors = {
-            name: self.compare(name, values, wanted[name.removeprefix("d_")], name == "d_x")
+            name: self.compare(name, values, wanted[name.removeprefix("d_")], terms.get(name, 1))
             for name, values in results.items()
         }
         return errors["d_x"]
