@@ -19,10 +19,11 @@ class ShortConv : public testing::Test, protected Arrays {
 };
 
 TEST_F(ShortConv, UpdatesAStateInPlaceWithoutSlots) {
-  args.final_state = args.initial_state;
+  const Tensor state = filled({1, 1, 3}, 1);
+  args.initial_state = args.final_state = state;
   short_conv(args);
   EXPECT_EQ(values_of(args.out), (std::vector<double>{16, 24}));
-  EXPECT_EQ(values_of(*args.final_state), (std::vector<double>{1, 5, 5}));
+  EXPECT_EQ(values_of(state), (std::vector<double>{1, 5, 5}));
 }
 
 TEST_F(ShortConv, WritesOnlyTheGradientsThatAreGiven) {

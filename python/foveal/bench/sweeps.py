@@ -14,6 +14,7 @@ from foveal.bench import (
     backward,
     blocks,
     blocks_problem,
+    conv,
     delta,
     delta_backward,
     delta_problem,
@@ -190,6 +191,21 @@ def recurrent(
     return case("", shape, (dice.choice(("fast", "slow")),))
 
 
+def convolved(dice: Dice, backward: bool) -> Case:
+    """The q, k and v of one prompt, of a packed batch, or of a step of decode."""
+    model = dice.model(HYBRIDS)
+    heads = model.heads + 2 * model.heads // model.group
+    channels = heads // dice.shards(model.heads // model.group) * model.head_dim
+    count = dice.size(2, 256)
+    batches: list[tuple[int, int | tuple[int, ...]]] = [
+        (1, one_prompt(dice)[0]),
+        (count, dice.sizes(count, 4, 16384 // count)),
+        (count, 1),
+    ]
+    sequences, tokens = dice.choice(batches[:2] if backward else batches)
+    return conv.case("", conv.Shape(sequences, tokens, channels, backward=backward))
+
+
 def clip(form: Any, dice: Dice, **changes: Any) -> video_problem.Shape:
     model = dice.model(models.VIDEO)
     frames, height, width = model.grid
@@ -294,7 +310,8 @@ FAMILIES: dict[str, Kinds] = {
         "drafts": partial(
             recurrent, HYBRIDS, lambda dice: (dice.size(2, 8),) * dice.size(1, 128), pool=True
         ),
-        **dict.fromkeys(("short-conv", "short-conv-backward")),
+        "short-conv": partial(convolved, backward=False),
+        "short-conv-backward": partial(convolved, backward=True),
     },
     "delta-backward": {
         kind: partial(draw, case=delta_backward.case) for kind, draw in PROMPTS.items()
