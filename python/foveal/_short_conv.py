@@ -186,7 +186,7 @@ def _checked_columns(framework: Framework, columns: Any, call: Mapping[str, Any]
     weight, state = call["weight"], call["state"]
     framework.require("weight", weight)
     least = min(weight.shape[1], _MAX_WIDTH) - 1 if len(weight.shape) == 2 else 0
-    if not max(least, 0) <= columns <= _MAX_WIDTH:
+    if not max(least, 0) <= int(columns) <= _MAX_WIDTH:
         raise ValueError(f"state_columns must be from {least} to {_MAX_WIDTH}, got {columns}")
     if state is not None:
         framework.require("state", state)

@@ -109,11 +109,11 @@ def ours(problem: Problem) -> Call:
     return lambda: foveal.short_conv(*inputs, **options)[0]
 
 
-def fla(problem: Problem, module: str = FLA) -> Call:
+def fla(problem: Problem) -> Call:
     if problem.state is not None:
-        update, cache = load(module, "causal_conv1d_update"), problem.state.clone()
+        update, cache = load(FLA, "causal_conv1d_update"), problem.state.clone()
         return lambda: update(problem.x, cache, weight=problem.weight, activation="silu")[0]
-    convolve = partial(load(module, "causal_conv1d"), activation="silu", cu_seqlens=problem.offsets)
+    convolve = partial(load(FLA, "causal_conv1d"), activation="silu", cu_seqlens=problem.offsets)
     if not problem.shape.backward:
         return lambda: convolve(problem.x, problem.weight)[0]
     leaves = [each.detach().requires_grad_() for each in (problem.x, problem.weight)]
