@@ -9,9 +9,12 @@ from ml_dtypes import bfloat16
 import foveal
 from delta_support import inputs, put, states
 from foveal import Softplus, reference
+from foveal._delta_backward import DELTA_BACKWARD
+from foveal.check import Mismatch
+from foveal.check.backward.delta_case import DeltaBackwardCase
 from foveal.check.case import arrays_of, read_results
 from foveal.check.compare import DELTA_GRADIENT_BOUNDS
-from foveal.check.memory import ROW_MAJOR, Placed
+from foveal.check.memory import ROW_MAJOR, Host, Placed
 from support import assert_same, emulated, reports
 
 ROWS = ("q", "k", "v", "g", "beta")
@@ -89,6 +92,21 @@ def test_the_saved_size_is_exactly_what_the_library_asks_for(packed):
                     foveal.delta_rule(**arrays, cu_seqlens=offsets, saved=zeros(0, dtype=bfloat16))
             else:
                 foveal.delta_rule(**arrays, cu_seqlens=offsets, saved=zeros(0, dtype=bfloat16))
+
+
+@pytest.mark.parametrize("name", DELTA_BACKWARD.outputs)
+@pytest.mark.parametrize("per_channel", [True, False])
+def test_a_case_finds_a_gradient_that_is_a_little_off(name, per_channel, monkeypatch):
+    run = DELTA_BACKWARD.run
+
+    def faulty(call):
+        run(call)
+        call[name][...] = call[name] * (1.03 if name in ("d_A_log", "d_dt_bias") else 1.015)
+
+    monkeypatch.setattr(DELTA_BACKWARD, "run", faulty)
+    sizes = {"tokens": 20, "heads": 8, "key_dim": 16, "per_channel": per_channel}
+    with pytest.raises(Mismatch, match=f"^{name} "):
+        DeltaBackwardCase("case", many_heads=True, **sizes).check(Host())
 
 
 def aligned(count, shift=0):

@@ -131,7 +131,8 @@ class DeltaBackwardCase(DeltaCase):
                 x = x + to_numpy(arrays["dt_bias"]).reshape(x.shape[-1 - self.per_channel :])
             weights = x if self.activation == "bounded" else np.maximum(x, 1)
             d_g = d_g * np.where(np.isfinite(x), weights, 0)
-            d_g = d_g.sum(-1) if self.per_channel else d_g
+            if self.per_channel:
+                d_g = np.maximum(np.abs(d_g.sum(-1)), np.linalg.norm(d_g, axis=-1))
         sums = np.abs(d_g).sum((0, 1) if isinstance(self.tokens, int) else 0)
         return float(np.linalg.norm(self._spread(name, sums)))
 

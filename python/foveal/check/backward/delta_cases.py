@@ -23,7 +23,7 @@ from foveal.check.delta_case import DeltaCase
 from foveal.check.delta_cases import GDN, KEYS_FIRST, SLOW, STRONGEST, constant, given
 from foveal.check.memory import HostArray
 
-KINDS = {"kda": {}, "gdn": GDN}
+KINDS: dict[str, Options] = {"kda": {}, "gdn": GDN}
 PACKED: Options = {"tokens": (70, 0, 3, 81), "margins": (2, 5), "heads": 1}
 REPEATED_KEY_BOUNDS = (0.1, 0.2)
 
@@ -38,8 +38,8 @@ def infinite_logits(rng: np.random.Generator, shape: tuple[int, ...]) -> HostArr
 def borrowed(cases: Iterable[DeltaCase]) -> Iterator[Backward]:
     """With one key head where two were only the default."""
     for case in cases:
-        heads = 1 if case.heads == DeltaCase.heads and case.group == 1 else case.heads
-        yield Backward(**vars(case) | {"heads": heads})
+        is_default = case.heads == DeltaCase.heads and case.group == 1
+        yield replace(Backward(**vars(case)), heads=1 if is_default else case.heads)
 
 
 def gates() -> Iterator[Backward]:
@@ -77,7 +77,7 @@ def layouts_and_types() -> Iterator[Backward]:
     layouts = {"heads-first": HEADS_FIRST, "gaps": ALIGNED_GAPS, "unaligned": UNALIGNED}
     for name, layout in layouts.items():
         yield Backward(f"{name}-inputs", layout=layout, tokens=70, batch=2)
-        yield Backward(f"{name}-gradients", out_layout=layout, **PACKED | {"heads": 2})
+        yield replace(Backward(f"{name}-gradients", out_layout=layout, **PACKED), heads=2)
         yield Backward(f"{name}-gdn", layout=layout, out_layout=layout, tokens=70, group=2, **GDN)
     yield Backward("projection", projection=8, **PACKED)
     yield Backward("projection-odd", projection=1, **PACKED)
@@ -139,12 +139,14 @@ def parameters() -> Iterator[Backward]:
 def long() -> Iterator[Backward]:
     """With one head, so that a sequence is cut. Slow decay carries a state across every cut."""
     one: Options = {"tokens": 1100, "heads": 1, "key_dim": 64}
-    yield Backward("long-slow", a_log=SLOW, **one | {"key_dim": 128})
+    yield replace(Backward("long-slow", a_log=SLOW, **one), key_dim=128)
     yield Backward("long-fast", a_log=1.5, saving=False, **one)
     yield Backward("long-no-decay", beta=0.02, final=False, **constant(0), **one)
     yield Backward("long-gdn", a_log=SLOW, dtype="float16", group=2, saving=False, **one, **GDN)
-    yield Backward("long-among-short", a_log=SLOW, **one | {"tokens": (3, 1, 1200, 0, 70, 1)})
-    yield Backward("long-fp32", dtype="float32", a_log=SLOW, **one | {"key_dim": 32})
+    yield Backward(
+        "long-among-short", a_log=SLOW, tokens=(3, 1, 1200, 0, 70, 1), heads=1, key_dim=64
+    )
+    yield Backward("long-fp32", dtype="float32", a_log=SLOW, **one)
 
     repeated: Options = {"repeated_key": True, "beta": 0.98, "heads": 1, "tokens": 300}
     gates = {"kda": constant(0), "slow": {"a_log": SLOW}, "gdn": GDN}
