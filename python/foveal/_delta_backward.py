@@ -75,7 +75,7 @@ def delta_rule_backward(
         unpack_decay(call, decay)
     for name in _ROWS:
         framework.require(name, call[name])
-    inputs = {name: call.get(name) for name in DeltaGradients._fields}
+    inputs = {name: call.get(name) for name in (*_ROWS, *_OPTIONAL)}
 
     if grads is None and DELTA_BACKWARD.takes_op(call):
         wanted = {f"{name}_gradient": inputs[name] is not None for name in _OPTIONAL}

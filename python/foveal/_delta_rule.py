@@ -120,9 +120,10 @@ def delta_rule(
     if decay is not None:
         unpack_decay(call, decay)
     if (
-        type(q) is type(v) is Tensor
+        type(q) is Tensor
+        and not (is_traced() or q.requires_grad)
+        and type(v) is Tensor
         and out is chunk_states is step_states is saved is None
-        and not (q.requires_grad or is_traced())
     ):
         results = _run_directly(call, v, state, output_final_state)
         if results is not None:
@@ -135,8 +136,8 @@ def delta_rule(
         }  # fmt: skip
         trained = _first_trained(call)
         if trained is not None:
-            require_differentiable(trained, call | buffers)
-        if state_slots is None and all(each is None for each in buffers.values()):
+            require_differentiable(trained, {**call, **buffers})
+        if state_slots is None and without_backward(buffers) is None:
             op = "delta_rule" if trained is None else "delta_rule_saving"
             results = DELTA_RULE.compute(op, call, output_final_state=output_final_state)
             return results[0], results[1] if output_final_state else None
@@ -184,7 +185,7 @@ def delta_rule_into(*, decay: Decay | None = None, **call: Any) -> None:
 
 
 def _run_directly(
-    call: Arguments, v: Array, state: Array | None, output_final_state: bool
+    call: Arguments, v: Array, state: Array, output_final_state: bool
 ) -> tuple[Any, Any] | None:
     """The short way for plain tensors, as the host bounds decoding. None if it cannot serve."""
     is_pool = call["state_slots"] is not None

@@ -89,13 +89,13 @@ void check_state_counts(const DeltaProblem& problem, const DeltaRuleArgs& args) 
   }
 }
 
-const Argument& add_saved(const DeltaRuleArgs& args, Outputs& outputs) {
+const Argument& add_saved(const DeltaRuleArgs& args, const Tensor& saved, Outputs& outputs) {
   require_no_slots(args, "a call with it has no backward pass, and so takes no saved");
   if (args.out.dtype != args.q.dtype) {
     fail(ErrorKind::type, "out has dtype ", name_of(args.out.dtype),
          ", but with saved must have q's dtype, ", name_of(args.q.dtype));
   }
-  return outputs.add({{"saved"}, *args.saved, kSavedTypes});
+  return outputs.add({{"saved"}, saved, kSavedTypes});
 }
 
 void run(const DeltaRuleArgs& args, const Context& context) {
@@ -108,7 +108,7 @@ void run(const DeltaRuleArgs& args, const Context& context) {
   problem.out = out.rows(!args.cu_seqlens);
   Outputs outputs(inputs.q);
   outputs.add(out);
-  const Argument* saved = args.saved ? &add_saved(args, outputs) : nullptr;
+  const Argument* saved = args.saved ? &add_saved(args, *args.saved, outputs) : nullptr;
   set_states(problem, args, outputs);
   inputs.finish(outputs);
   set_slots(problem, args, outputs);

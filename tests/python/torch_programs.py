@@ -150,6 +150,21 @@ def delta(q, k, v, pool, a_log, slots):
     return *fresh, out, pool, *peer
 
 
+def delta_training(q, k, v, pool, a_log, slots):
+    options = {"normalize_qk": True, "sigmoid_beta": True, "decay": foveal.Softplus(a_log)}
+    return foveal.delta_rule(q, k, v, q, v[..., 0], state=pool[:1], **options)
+
+
+def delta_buffers(q, k, v, pool, a_log, slots):
+    beta, options = v[..., 0].sigmoid(), {"normalize_qk": True, "decay": foveal.Softplus(a_log)}
+    options["saved"] = q.new_empty(foveal.delta_saved_size(q, v, beta), dtype=torch.bfloat16)
+    out, _ = foveal.delta_rule(q, k, v, q, beta, **options)
+    grads = [torch.empty_like(x) for x in (q, k, v, q, beta)]
+    given = foveal.delta_rule_backward(out, q, k, v, q, beta, grads=grads, **options)
+    fresh = foveal.delta_rule_backward(out, q, k, v, q, beta, **options)
+    return *grads, given.A_log, *fresh[:5]
+
+
 # The function, its inputs, and how many of the first of those need gradients.
 PROGRAMS = {
     "dense": (dense, dense_inputs, 4),
@@ -160,6 +175,8 @@ PROGRAMS = {
     "conv_buffers": (conv_buffers, conv_inputs, 0),
     "paged": (paged, paged_inputs, 0),
     "delta": (delta, delta_inputs, 0),
+    "delta_training": (delta_training, delta_inputs, 5),
+    "delta_buffers": (delta_buffers, delta_inputs, 0),
 }
 
 

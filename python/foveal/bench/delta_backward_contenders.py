@@ -31,7 +31,7 @@ def ours(problem: Problem) -> Call:
     foveal.delta_rule(q, k, v, g, beta, **options)
     problem.kept_bytes[OURS] = saved.nbytes
 
-    def call() -> tuple[Tensor, ...]:
+    def call() -> tuple[Any, ...]:
         gradients = foveal.delta_rule_backward(
             d_out, q, k, v, g, beta, d_final_state=problem.d_state, **options
         )

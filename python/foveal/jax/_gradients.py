@@ -159,8 +159,8 @@ def delta_rule(arguments: Arguments) -> Any:
     def saving(**cells: Any) -> Any:
         on_gpu = _library.current.is_emulated or jax.default_backend() != "cpu"
         size = saved_size(cells["q"], cells["v"], cells["beta"], cells.get("cu_seqlens"), on_gpu)
-        saved = Cell("saved", (size,), jnp.dtype(jnp.bfloat16)) if size else None
-        return foveal.delta_rule(**cells | {"saved": saved}), {"saved": saved}
+        cells["saved"] = Cell("saved", (size,), jnp.dtype(jnp.bfloat16)) if size else None
+        return foveal.delta_rule(**cells), {"saved": cells["saved"]}
 
     def forward(arguments: Arguments) -> tuple[Any, Arguments]:
         results, saved = trace(saving, **arguments)

@@ -114,12 +114,11 @@ def _times(matrices: Floats, vectors: Floats) -> Floats:
 def _through_heads(gradient: Floats, raw: Floats, normalized: bool) -> Floats:
     """Sums over each group of value heads, and goes back through the norm."""
     tokens, heads, channels = raw.shape
-    gradient = gradient.reshape(tokens, heads, gradient.shape[1] // heads, channels).sum(2)
-    if not normalized:
-        return gradient
-    unit = raw / norm(raw)
-    d_raw: Floats = (gradient - unit * (unit * gradient).sum(-1, keepdims=True)) / norm(raw)
-    return d_raw
+    total: Floats = gradient.reshape(tokens, heads, gradient.shape[1] // heads, channels).sum(2)
+    if normalized:
+        unit = raw / norm(raw)
+        total = (total - unit * (unit * total).sum(-1, keepdims=True)) / norm(raw)
+    return total
 
 
 def _through_gate(d_g: Floats, raw: Floats, decay: Any) -> tuple[Floats, dict[str, Floats]]:

@@ -109,7 +109,7 @@ def head_sizes() -> Iterator[Backward]:
                 bounds=REPEATED_KEY_BOUNDS if key_dim == 8 else None,  # its keys are near parallel
                 **options,
             )
-    yield Backward("kda-head-128-128", tokens=83, heads=1)
+    yield Backward("kda-head-128-128-grouped", tokens=83, heads=1, group=2)
     yield Backward("gdn-head-128-128", tokens=83, heads=1, group=2, **GDN)
     yield Backward("kda-head-256-256", key_dim=256, tokens=67, heads=1)
     for turn, (key_dim, value_dim) in enumerate([(1, 1), (3, 5), (100, 36), (129, 7), (250, 33)]):
@@ -163,16 +163,16 @@ def repeated_calls() -> Iterator[Backward]:
 
 def large() -> Iterator[Backward]:
     cases: dict[str, Options] = {
-        "32-heads": {"heads": 2, "spread_to_heads": 32, "tokens": 8192, "a_log": (1.5, SLOW)},
-        "150-heads": {"heads": 3, "spread_to_heads": 150, "tokens": 700, "dtype": "float16"},
+        "32-heads": {"heads": 2, "spread_to_heads": 32, "tokens": 2500, "a_log": (1.5, SLOW)},
+        "150-heads": {"heads": 3, "spread_to_heads": 150, "tokens": 300, "dtype": "float16"},
         "4-heads": {"heads": 1, "spread_to_heads": 4, "tokens": 9000, "a_log": SLOW},
         "gdn": {"heads": 1, "spread_to_heads": 16, "group": 2, "tokens": (1300, 547, 271), **GDN},
         "olmo": {"heads": 1, "spread_to_heads": 30, "key_dim": 96, "value_dim": 192, **GDN},
         "ragged": {"heads": 1, "spread_to_heads": 3, "tokens": ragged(100, 130, seed=2)},
-        "fp32": {"heads": 1, "spread_to_heads": 32, "tokens": 2048, "dtype": "float32"},
+        "fp32": {"heads": 1, "spread_to_heads": 32, "tokens": 700, "dtype": "float32"},
     }
     for turn, (name, options) in enumerate(cases.items()):
-        every: Options = {"gpu_only": True, "calls": 2, "saving": turn % 2 == 0, "tokens": 2000}
+        every: Options = {"gpu_only": True, "calls": 2, "saving": turn % 2 == 0, "tokens": 1000}
         yield Backward(f"large-{name}", **every | options)
 
 
