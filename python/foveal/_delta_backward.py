@@ -20,6 +20,8 @@ DELTA_BACKWARD = Operation(
     ("d_q", "d_k", "d_v", "d_g", "d_beta", "d_state", "d_A_log", "d_dt_bias"),
     OPTIONS,
 )
+# By input. A name that is built at run time is not interned, and would miss the direct call.
+_GRADIENT_NAMES = dict(zip((*_ROWS, *_OPTIONAL), DELTA_BACKWARD.outputs, strict=True))
 
 
 class DeltaGradients(NamedTuple):
@@ -75,7 +77,7 @@ def delta_rule_backward(
         unpack_decay(call, decay)
     for name in _ROWS:
         framework.require(name, call[name])
-    inputs = {name: call.get(name) for name in (*_ROWS, *_OPTIONAL)}
+    inputs = {name: call.get(name) for name in _GRADIENT_NAMES}
 
     if grads is None and DELTA_BACKWARD.takes_op(call):
         wanted = {f"{name}_gradient": inputs[name] is not None for name in _OPTIONAL}
@@ -139,7 +141,7 @@ def empty_gradients(framework: Framework, inputs: Arguments) -> dict[str, Any]:
         if x is not None:
             framework.require(name, x)
         dtype = "float32" if name in _PARAMETERS else None
-        buffers[f"d_{name}"] = None if x is None else framework.empty(x, x.shape, dtype)
+        buffers[_GRADIENT_NAMES[name]] = None if x is None else framework.empty(x, x.shape, dtype)
     return buffers
 
 

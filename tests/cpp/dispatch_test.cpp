@@ -148,6 +148,15 @@ TEST_F(Dispatch, TheDeltaRuleNeitherAllocatesNorReadsSlotsUnlessAsked) {
   EXPECT_EQ(record.launches, 1);
 }
 
+TEST_F(Dispatch, TheDeltaRuleSavesAStateAndTheUpdatesForEachChunkAndHead) {
+  DeltaArrays make;
+  DeltaRuleArgs args = make.make_args({.tokens = 65, .value_dim = 24, .dtype = DType::float16});
+  args.q = on_gpu(args.q);
+  EXPECT_EQ(delta_saved_size(args), 4 * 2 * 32 * (16 + 64));
+  args.beta = args.v;
+  EXPECT_EQ(delta_saved_size(args), 0);
+}
+
 TEST_F(Dispatch, TheGpuGetsNoFloat32AndNoEmptyProblem) {
   expect_error([&] { attention(gpu_args({})); }, ErrorKind::type,
                {"q has dtype float32", "float16 or bfloat16"});

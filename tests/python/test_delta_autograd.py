@@ -7,6 +7,7 @@ import pytest
 import foveal
 from foveal import reference
 from foveal._frameworks import dtype_name
+from foveal._operation import Operation
 from foveal.check.compare import DELTA_GRADIENT_BOUNDS
 
 torch = pytest.importorskip("torch")
@@ -93,6 +94,14 @@ def test_autograd_keeps_saved_and_not_the_results(device):
     del out, state
     assert [result() for result in results] == [None, None]
     loss.backward()
+
+
+def test_eager_calls_take_the_direct_way(monkeypatch):
+    monkeypatch.setattr(Operation, "_lend_and_call", lambda *_: pytest.fail("it took tvm-ffi"))
+    x = leaves("cpu")
+    with torch.no_grad():
+        layer({name: each.detach() for name, each in x.items()})
+    train(layer, x)
 
 
 def test_a_sequence_trains_in_two_parts(device):
