@@ -5,7 +5,7 @@ import pytest
 from torch_support import gaussians, integers, on_each_device, torch
 
 # isort: split
-from foveal.compat import fla, flash_attn, flash_attn_interface, flashinfer, sglang
+from foveal.compat import flash_attn, flash_attn_interface, flashinfer, sglang
 
 
 def fp8(x):
@@ -49,9 +49,6 @@ CALLS = {
     "wrapper": wrapper,
     "merge": lambda x: flashinfer.merge_state(*(x[0], x[0, ..., 0]) * 2)[0],
     "merges": lambda x: flashinfer.merge_states(x, x[..., 0])[1],
-    "fla": lambda x: fla.chunk_kda(*delta_inputs(x))[0],
-    "fla_kda": lambda x: fla.fused_recurrent_kda(*delta_inputs(x))[0],
-    "fla_gdn": lambda x: fla.fused_recurrent_gdn(x / 8, x / 8, x)[0],
     "sglang": lambda x: sglang.chunk_kda(*delta_inputs(x)),
 }
 

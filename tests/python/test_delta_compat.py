@@ -131,6 +131,55 @@ def test_sglang_updates_only_the_indexed_slots(device):
     assert_near(h[0, [0, 3]], before[[3, 0]])
 
 
+@pytest.mark.parametrize("returns_chunks", [False, True])
+def test_sglang_tracks_states_with_the_padded_tables_of_its_graphs(device, returns_chunks):
+    data = Kimi([130, 64, 70, 5, 0, 20], heads=1, mean_a_log=-4)
+    cu = data.cu[:-1]  # the last 20 tokens fill the bucket
+    pool, slots = data.h0.clone(), torch.tensor([1, 0, 2, 3, -1], dtype=torch.int32)
+    where = {"state": pool.clone(), "state_slots": slots, "cu_seqlens": cu}
+    expected = reference.delta_rule_results(
+        *data.qkv, data.g, data.beta, **where, chunk_states=np.zeros((7, 1, 128, 128))
+    )
+    tracked, chunks = torch.full((5, 1, 128, 128), 7.0), torch.tensor([2, 1, 0, -1, 0]).int()
+    results = sglang.chunk_kda(
+        *(x[None] for x in (*data.qkv, data.g, data.beta)),
+        initial_state=pool,
+        initial_state_indices=slots,
+        cu_seqlens=cu,
+        output_intermediate_states=returns_chunks,
+        track_state=tracked,
+        track_chunk_idx=chunks,
+        chunk_indices=sglang.prepare_chunk_indices(cu, 64, 9),
+        chunk_offsets=sglang.prepare_chunk_offsets(cu, 64),
+    )
+    assert_near((results[0] if returns_chunks else results)[0], expected["out"])
+    assert_near(pool, expected["state"])
+    assert_near(tracked[0], expected["chunk_states"][2])
+    assert torch.equal(tracked[2], data.h0[2])  # unrounded
+    assert (tracked[[1, 3, 4]] == 7).all()
+    if returns_chunks:
+        assert (results[1].shape, results[1].dtype) == ((1, 9, 1, 128, 128), torch.bfloat16)
+        assert_near(results[1][0, :7], expected["chunk_states"])
+
+
+def test_sglang_tracks_states_of_a_batch_that_is_not_packed(device):
+    arrays = raw_inputs(True, tokens=70)
+    arrays["g"] = -arrays["g"].abs() / 50
+    tracked = torch.full((2, 2, 64, 64), torch.nan)
+    options = {"use_qk_l2norm_in_kernel": True, "beta_is_raw": True}
+    sglang.chunk_kda(**arrays, **options, track_state=tracked, track_chunk_idx=offsets(1))
+    _, expected = reference.delta_rule(**{n: x[:, :64] for n, x in arrays.items()}, **OUR_FUSED)
+    assert not tracked[0].any()
+    assert_near(tracked[1], expected[1])
+
+
+def test_sglang_pads_its_table_of_chunks(device):
+    indices = sglang.prepare_chunk_indices(offsets(65, 0, 3), 64, max_num_chunks=5)
+    assert indices.tolist() == [[0, 0], [0, 1], [2, 0], [2, 1], [2, 2]]
+    with pytest.raises(ValueError, match=r"max_num_chunks.* got 3"):
+        sglang.prepare_chunk_indices(offsets(65, 0, 3).cpu(), 64, max_num_chunks=2)
+
+
 def test_sglang_recurs_in_place_and_normalises_by_default(device):
     q, k, v, g = torch.randn(4, 3, 2, 2, 32)
     state = torch.randn(3, 2, 32, 32)
@@ -153,6 +202,7 @@ FUSED = {"use_qk_l2norm_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
 OUR_FUSED = {"normalize_qk": True, "sigmoid_beta": True}
 
 
+@pytest.mark.filterwarnings("ignore:transpose_state_layout")
 @pytest.mark.parametrize("layout", [None, "state_v_first", "transpose_state_layout"])
 @pytest.mark.parametrize("packed", [False, True], ids=["batched", "packed"])
 @pytest.mark.parametrize(
@@ -181,6 +231,11 @@ def test_fla(device, name, packed, layout):
     assert final.is_contiguous()
     assert_both_near((o[0] if packed else o, final if layout else final.mT), expected)
     assert_same(initial if layout else initial.mT, state)
+
+
+def test_fla_warns_of_the_layouts_old_name():
+    with pytest.warns(DeprecationWarning, match="state_v_first"):
+        fla.chunk_kda(**raw_inputs(True, tokens=3), transpose_state_layout=True)
 
 
 def test_fla_bounded_gate_and_intermediate_states(device):
@@ -254,13 +309,14 @@ def test_fla_adds_the_decays_that_are_given(device, given):
     assert_near(o, reference.delta_rule(q, k, v, g, torch.ones_like(beta), normalize_qk=True)[0])
 
 
-SOME = torch.zeros(1)
+SOME, STATES = torch.zeros(1), torch.zeros(2, 2, 64, 64)
+TRACKED = {"track_state": STATES, "track_chunk_idx": offsets(0)}
 REFUSED = [
     (fla.chunk_kda, {"cu_seqlens": offsets(3, 3)}, ValueError, "batch size of 1"),
     (fla.chunk_kda, {"initial_state": torch.zeros(3, 2, 64, 64)}, ValueError, "has 3 states"),
     (fla.chunk_kda, {"allow_neg_eigval": True}, ValueError, "^allow_neg_eigval"),
-    (fla.chunk_kda, {"chunk_size": 16}, ValueError, "^chunk_size .*16"),
-    (fla.chunk_gdn, {"chunk_size": 8}, ValueError, "^chunk_size .*8"),
+    (fla.chunk_kda, {"chunk_size": 16}, ValueError, "^`chunk_size` .*got 16"),
+    (fla.chunk_gdn, {"chunk_size": 8}, ValueError, "^`chunk_size` .*got 8"),
     (fla.chunk_kda, {"state_v_first": True, "transpose_state_layout": True}, ValueError, "both"),
     (fla.chunk_kda, {"use_gate_in_kernel": True}, ValueError, "A_log or lower_bound"),
     (
@@ -280,7 +336,12 @@ REFUSED = [
     (sglang.fused_recurrent_kda, {"beta_is_raw": True}, NotImplementedError, "^beta_is_raw"),
     (fla.fused_recurrent_kda, {"inplace_final_state": True}, NotImplementedError, "^inplace_"),
     (fla.fused_recurrent_gdn, {"return_intermediate_states": True}, NotImplementedError, "^return"),
-    (sglang.chunk_kda, {"track_state": SOME}, NotImplementedError, "^track_state"),
+    (fla.chunk_kda, {"track_state": SOME}, NotImplementedError, "^track_state"),
+    (sglang.chunk_kda, TRACKED | {"track_state": SOME}, ValueError, "^track_state .*shape"),
+    (sglang.chunk_kda, TRACKED | {"track_state": None}, TypeError, "^track_state"),
+    (sglang.chunk_kda, TRACKED | {"track_chunk_idx": None}, TypeError, "^track_chunk_idx"),
+    (sglang.chunk_kda, TRACKED | {"track_chunk_idx": torch.zeros(2)}, TypeError, "^track_chunk"),
+    (sglang.chunk_kda, TRACKED | {"track_state": STATES.half()}, TypeError, "^track_state .*32"),
     (sglang.chunk_kda, {"cp_context": object()}, NotImplementedError, "^cp_context"),
     (sglang.chunk_kda, {"initial_state_indices": offsets(1)}, ValueError, "no state"),
 ]

@@ -6,13 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal._delta_rule import CHUNK_TOKENS, Bounded, Decay, Softplus, delta_rule_into
+from foveal._delta_rule import CHUNK_TOKENS, DELTA_RULE, Bounded, Decay, Softplus, unpack_decay
 from foveal._tracing import note_write
 from foveal.compat._indices import IndexCheck
-from foveal.compat._tensors import require_integers, require_tensor, with_contiguous_rows
+from foveal.compat._tensors import (
+    require_axes,
+    require_integers,
+    require_tensor,
+    with_contiguous_rows,
+)
 
-NO_BACKWARD = "the delta rule has no backward pass"
 _MOST_TOKENS = 2**31 - 1
+_DOUBLE = torch.float64
 _INPUT_TYPES = {torch.bfloat16, torch.float16, torch.float32}
 
 # Both libraries drop unknown keywords, and models rely on that. These are not dropped, because
@@ -36,6 +41,7 @@ _MEANINGFUL_KEYWORDS = (
     "retrieve_parent_token",
     "return_intermediate_states",
     "ssm_state_indices",
+    "track_chunk_idx",
     "track_state",
     "use_beta_sigmoid_in_kernel",
     "use_gate_in_kernel",
@@ -62,7 +68,9 @@ def raw_gate(A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | 
 
 def _flat(name: str, parameter: Tensor | None) -> Tensor | None:
     """Both libraries ignore a parameter's shape, and Kimi Linear's A_log is [1, 1, H, 1]."""
-    return None if parameter is None else require_tensor(name, parameter).flatten()
+    if parameter is None or (isinstance(parameter, Tensor) and parameter.ndim == 1):
+        return parameter
+    return require_tensor(name, parameter).flatten()
 
 
 def chunk_counts(cu_seqlens: Tensor, chunk_size: int, check: IndexCheck) -> Tensor:
@@ -76,79 +84,104 @@ def chunk_counts(cu_seqlens: Tensor, chunk_size: int, check: IndexCheck) -> Tens
     return (lengths + chunk_size - 1) // chunk_size
 
 
-class Batch:
-    """q, k and v with a batch axis, which has size 1 if `cu_seqlens` packs sequences into it.
+Inputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]  # q, k, v, g and beta
 
-    If their types differ, all become fp32, which holds each exactly.
-    """
 
-    def __init__(
-        self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, out_like: Tensor
-    ) -> None:
-        self.q, self.k, self.v = map(with_contiguous_rows, "qkv", (q, k, v))
-        for name, tensor in (("q", q), ("v", v)):
-            if tensor.ndim != 4:
-                raise ValueError(f"{name} must be [B, T, H, D], got shape {list(tensor.shape)}")
-        if not q.dtype == k.dtype == v.dtype and {q.dtype, k.dtype, v.dtype} <= _INPUT_TYPES:
-            self.q, self.k, self.v = self.q.float(), self.k.float(), self.v.float()
-        self.cu_seqlens = cu_seqlens
-        self._out_dtype, self.sequences = out_like.dtype, q.shape[0]
-        if cu_seqlens is not None:
-            self.sequences = max(require_tensor("cu_seqlens", cu_seqlens).numel() - 1, 0)
+def native_inputs(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, beta: Tensor | None, is_packed: bool
+) -> Inputs:
+    """The five as `delta_rule` takes them. A packed batch loses its batch axis, of size 1."""
+    inputs: Any = (
+        (q, k, v, g, beta) if _are_native(q, k, v, g, beta) else _converted(q, k, v, g, beta)
+    )
+    if is_packed:
+        for name, tensor in zip(("q", "k", "v", "g", "beta"), inputs, strict=True):
+            if tensor.shape[:1] != (1,):
+                raise ValueError(
+                    f"with cu_seqlens, {name} must have a batch size of 1, "
+                    f"got shape {list(tensor.shape)}"
+                )
+        # The backward pass of x[0] would fill and copy a whole gradient.
+        inputs = tuple([tensor.squeeze(0) for tensor in inputs])
+    return inputs  # type: ignore[no-any-return]
 
-    def empty_states(self, *count: int, dtype: torch.dtype, v_first: bool = True) -> Tensor:
-        sizes = (self.v.shape[3], self.q.shape[3])
-        return self.q.new_empty(
-            *count, self.v.shape[2], *sizes[:: 1 if v_first else -1], dtype=dtype
-        )
 
-    def empty_chunk_states(
-        self, dtype: torch.dtype, v_first: bool = True, host_offsets: Tensor | None = None
-    ) -> Tensor:
-        """[B, chunks, HV, ...]. To count a packed batch's chunks, this waits for its offsets."""
-        batch, tokens = self.q.shape[:2]
-        chunks = -(-tokens // CHUNK_TOKENS)
-        if self.cu_seqlens is not None:
-            offsets = self.cu_seqlens if host_offsets is None else host_offsets
-            chunks = int(chunk_counts(offsets, CHUNK_TOKENS, IndexCheck()).sum())
-        return self.empty_states(batch, chunks, dtype=dtype, v_first=v_first)
+def _are_native(q: Any, k: Any, v: Any, g: Any, beta: Any) -> bool:
+    """The usual case, told apart in a fraction of the time that converting would take."""
+    return (
+        type(q) is type(k) is type(v) is type(g) is type(beta) is Tensor
+        and q.dtype is k.dtype is v.dtype
+        and g.dtype is not _DOUBLE
+        and beta.dtype is not _DOUBLE
+        and q.ndim == k.ndim == v.ndim == 4
+        and beta.ndim == 3
+        and q.stride()[3] == k.stride()[3] == v.stride()[3] == 1
+        and (g.ndim != 4 or g.stride()[3] == 1)
+    )
 
-    def run(
-        self,
-        g: Tensor | None,
-        beta: Tensor | None,
-        state: Tensor | None,
-        final_state: Tensor | None,
-        chunk_states: Tensor | None = None,
-        v_first: bool = True,
-        **options: Any,
-    ) -> Tensor:
-        """Returns the output. A missing g is no decay, and a missing beta is 1."""
-        out = self.v.new_empty(self.v.shape)
-        arrays: dict[str, Any] = {"q": self.q, "k": self.k, "v": self.v, "out": out}
-        for name, tensor, default in (("g", g, 0), ("beta", beta, 1)):
-            if tensor is None:
-                tensor = self.v.new_full(self.v.shape[:3], default)
-            elif require_tensor(name, tensor).dtype == torch.float64:
-                tensor = tensor.float()
-            arrays[name] = with_contiguous_rows(name, tensor) if tensor.ndim == 4 else tensor
-        if self.cu_seqlens is not None:
-            for name, tensor in arrays.items():
-                if tensor.shape[:1] != (1,):
-                    raise ValueError(
-                        f"with cu_seqlens, {name} must have a batch size of 1, "
-                        f"got shape {list(tensor.shape)}"
-                    )
-                arrays[name] = tensor[0]
 
-        if state is not None:
-            if require_tensor("the initial state", state).ndim != 4:
-                raise ValueError(f"the initial state must have 4 axes, got {list(state.shape)}")
-            if state is final_state:
-                note_write(state)
-        if chunk_states is not None:
-            chunk_states = chunk_states.flatten(0, 1)
-        states = {"state": state, "final_state": final_state, "chunk_states": chunk_states}
-        arrays |= {n: s if v_first else s.mT for n, s in states.items() if s is not None}
-        delta_rule_into(cu_seqlens=self.cu_seqlens, **arrays, **options)
-        return out if out.dtype == self._out_dtype else out.to(self._out_dtype)
+def _converted(q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, beta: Tensor | None) -> Inputs:
+    """A missing g is no decay, and a missing beta is 1. fp32 holds each of mixed types exactly."""
+    q, k, v = map(with_contiguous_rows, "qkv", (q, k, v))
+    require_axes("q", q, "B, T, H, D")
+    require_axes("v", v, "B, T, H, D")
+    if not q.dtype == k.dtype == v.dtype and {q.dtype, k.dtype, v.dtype} <= _INPUT_TYPES:
+        q, k, v = q.float(), k.float(), v.float()
+
+    def gate(name: str, tensor: Tensor | None, default: float) -> Tensor:
+        if tensor is None:
+            return v.new_full(v.shape[:3], default)
+        if require_tensor(name, tensor).dtype == _DOUBLE:
+            tensor = tensor.float()
+        return with_contiguous_rows(name, tensor) if tensor.ndim == 4 else tensor
+
+    return q, k, v, gate("g", g, 0), gate("beta", beta, 1)
+
+
+def native_state(state: Tensor | None, v_first: bool = True) -> Tensor | None:
+    if state is None:
+        return None
+    if require_tensor("the initial state", state).ndim != 4:
+        raise ValueError(f"the initial state must have 4 axes, got {list(state.shape)}")
+    return state if v_first else state.mT
+
+
+def as_output(out: Tensor, dtype: torch.dtype, is_packed: bool) -> Tensor:
+    out = out.unsqueeze(0) if is_packed else out
+    return out if out.dtype is dtype else out.to(dtype)
+
+
+def count_sequences(inputs: Inputs, cu_seqlens: Tensor | None) -> int:
+    if cu_seqlens is None:
+        return inputs[0].shape[0]
+    return max(require_tensor("cu_seqlens", cu_seqlens).numel() - 1, 0)
+
+
+def count_chunks(inputs: Inputs, cu_seqlens: Tensor | None) -> tuple[int, int]:
+    """The batch size, and the chunks in each row. This waits for a packed batch's offsets."""
+    if cu_seqlens is not None:
+        return 1, int(chunk_counts(cu_seqlens, CHUNK_TOKENS, IndexCheck()).sum())
+    batch, tokens = inputs[0].shape[:2]
+    return batch, -(-tokens // CHUNK_TOKENS)
+
+
+def empty_states(inputs: Inputs, count: int, dtype: torch.dtype, v_first: bool = True) -> Tensor:
+    q, values = inputs[0], inputs[2].shape
+    sizes = (values[-1], q.shape[-1]) if v_first else (q.shape[-1], values[-1])
+    return q.new_empty(count, values[-2], sizes[0], sizes[1], dtype=dtype)
+
+
+def run_into(
+    inputs: Inputs, state: Tensor | None, final_state: Tensor | None, call: dict[str, Any]
+) -> Tensor:
+    """Returns the output, and writes states into the given buffers. It fills `call` as it goes."""
+    call["q"], call["k"], call["v"], call["g"], call["beta"] = inputs
+    call["state"], call["final_state"] = state, final_state
+    v = inputs[2]
+    out = call["out"] = torch.empty_like(v) if v.is_contiguous() else v.new_empty(v.shape)
+    if (decay := call.pop("decay", None)) is not None:
+        unpack_decay(call, decay)
+    if state is not None and state is final_state:
+        note_write(state)
+    DELTA_RULE.run(call)
+    return out

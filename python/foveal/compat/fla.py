@@ -1,6 +1,6 @@
-"""flash-linear-attention's KDA and Gated DeltaNet, forward only, on the GPU or the CPU.
+"""flash-linear-attention's KDA, Gated DeltaNet and short convolution, on the GPU or the CPU.
 
-Each function returns (o, final_state). States are [N, HV, K, V], or [N, HV, V, K] with
+Each delta rule returns (o, final_state). States are [N, HV, K, V], or [N, HV, V, K] with
 `state_v_first`; the final one is new and fp32, or None without `output_final_state`.
 
 foveal chooses its own kernel, so the chunked and recurrent functions differ only in their
@@ -9,20 +9,35 @@ arguments and the output's type, which is q's and v's. `safe_gate`, `chunk_size`
 in FLA, a gate's parameters count only with `use_gate_in_kernel`.
 
 `return_intermediate_states` adds a third result: the state before each chunk of 64 tokens, as
-[B, chunks, HV, ...] of k's type.
+[B, chunks, HV, ...] of k's type. As in FLA, such a call takes no gradient.
 """
 
+import math
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from foveal._delta_rule import CHUNK_TOKENS, Decay
-from foveal.compat._delta import NO_BACKWARD, Batch, raw_gate, refuse
-from foveal.compat._forward_only import forward_only
+from foveal._delta_rule import CHUNK_TOKENS, Decay, delta_rule
+from foveal._tracing import takes_op
+from foveal.compat._delta import (
+    as_output,
+    count_chunks,
+    count_sequences,
+    empty_states,
+    native_inputs,
+    native_state,
+    raw_gate,
+    refuse,
+    run_into,
+)
+from foveal.compat._fla_conv import causal_conv1d, causal_conv1d_update
 from foveal.compat._tensors import require_tensor
 
 __all__ = [
+    "causal_conv1d",
+    "causal_conv1d_update",
     "chunk_gated_delta_rule",
     "chunk_gdn",
     "chunk_kda",
@@ -34,7 +49,6 @@ __all__ = [
 _SAFE_BOUND = -5
 
 
-@forward_only(NO_BACKWARD)
 def chunk_kda(
     q: Tensor,
     k: Tensor,
@@ -66,14 +80,12 @@ def chunk_kda(
     if decay and safe_gate and (lower_bound is None or not _SAFE_BOUND <= lower_bound < 0):
         raise ValueError(f"safe_gate needs a lower_bound in [{_SAFE_BOUND}, 0), got {lower_bound}")
     _require_chunk_size(kwargs, (32, 64), return_intermediate_states)
-    call = _Call(q, k, v, cu_seqlens, state_v_first, kwargs | {"cp_context": cp_context}, q)
-    h = call.empty_chunk_states(k, cu_seqlens_cpu) if return_intermediate_states else None
+    v_first = _is_v_first(state_v_first, kwargs | {"cp_context": cp_context})
     flags = (use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    results = call.run(g, beta, scale, initial_state, output_final_state, flags, decay, h)
-    return results if h is None else (*results, h)
+    states = (initial_state, output_final_state, v_first, return_intermediate_states)
+    return _run((q, k, v, g, beta), q, scale, decay, flags, states, cu_seqlens, cu_seqlens_cpu)
 
 
-@forward_only(NO_BACKWARD)
 def fused_recurrent_kda(
     q: Tensor,
     k: Tensor,
@@ -93,14 +105,13 @@ def fused_recurrent_kda(
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
     **kwargs: Any,
-) -> tuple[Tensor, Tensor | None]:
+) -> Any:
     decay = raw_gate(A_log, dt_bias, lower_bound) if use_gate_in_kernel else None
     flags = (use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    call = _Call(q, k, v, cu_seqlens, state_v_first, kwargs, v)
-    return call.run(g, beta, scale, initial_state, output_final_state, flags, decay)
+    states = (initial_state, output_final_state, _is_v_first(state_v_first, kwargs), False)
+    return _run((q, k, v, g, beta), v, scale, decay, flags, states, cu_seqlens)
 
 
-@forward_only(NO_BACKWARD)
 def chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -128,14 +139,12 @@ def chunk_gated_delta_rule(
     _require_chunk_size(kwargs, (16, 32, 64), return_intermediate_states)
     A_log, dt_bias = kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
     decay = raw_gate(A_log, dt_bias, None) if kwargs.pop("use_gate_in_kernel", False) else None
+    v_first = _is_v_first(state_v_first, kwargs | {"cp_context": cp_context})
     flags = (use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    call = _Call(q, k, v, cu_seqlens, state_v_first, kwargs | {"cp_context": cp_context}, q)
-    h = call.empty_chunk_states(k, cu_seqlens_cpu) if return_intermediate_states else None
-    results = call.run(g, beta, scale, initial_state, output_final_state, flags, decay, h)
-    return results if h is None else (*results, h)
+    states = (initial_state, output_final_state, v_first, return_intermediate_states)
+    return _run((q, k, v, g, beta), q, scale, decay, flags, states, cu_seqlens, cu_seqlens_cpu)
 
 
-@forward_only(NO_BACKWARD)
 def fused_recurrent_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -156,7 +165,7 @@ def fused_recurrent_gated_delta_rule(
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
     **kwargs: Any,
-) -> tuple[Tensor, Tensor | None]:
+) -> Any:
     """`gk` is a further log decay for each key channel. `gv` is not supported."""
     if use_gate_in_kernel and gk is not None:
         raise NotImplementedError("gk needs an activated g, but use_gate_in_kernel is true")
@@ -165,9 +174,10 @@ def fused_recurrent_gated_delta_rule(
     if gk is not None:
         g = gk if g is None else require_tensor("g", g).float()[..., None] + gk
     decay = raw_gate(A_log, dt_bias, None) if use_gate_in_kernel else None
+    refuse({"gv": gv})
     flags = (use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    call = _Call(q, k, v, cu_seqlens, state_v_first, kwargs | {"gv": gv}, v)
-    return call.run(g, beta, scale, initial_state, output_final_state, flags, decay)
+    states = (initial_state, output_final_state, _is_v_first(state_v_first, kwargs), False)
+    return _run((q, k, v, g, beta), v, scale, decay, flags, states, cu_seqlens)
 
 
 chunk_gdn = chunk_gated_delta_rule
@@ -179,61 +189,64 @@ def _require_chunk_size(
 ) -> None:
     size = keywords.get("chunk_size", CHUNK_TOKENS)
     if size not in accepted:
-        raise ValueError(f"chunk_size must be one of {accepted}, got {size}")
+        sizes = " or ".join(map(str, accepted))
+        raise ValueError(f"`chunk_size` must be either {sizes}, got {size}")
     if returns_states and size != CHUNK_TOKENS:
         raise NotImplementedError(
             f"return_intermediate_states needs a chunk_size of {CHUNK_TOKENS}, got {size}"
         )
 
 
-class _Call:
-    """A batch, and the layout of its states."""
+def _is_v_first(state_v_first: bool, keywords: dict[str, Any]) -> bool:
+    """Also checks the other keywords."""
+    if not keywords:
+        return state_v_first
+    refuse(keywords)
+    if "transpose_state_layout" not in keywords:
+        return state_v_first
+    if state_v_first:
+        raise ValueError("give state_v_first or its old name transpose_state_layout, got both")
+    if not torch.compiler.is_compiling():
+        warnings.warn("transpose_state_layout is now state_v_first", DeprecationWarning, 3)
+    return bool(keywords["transpose_state_layout"])
 
-    def __init__(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        cu_seqlens: Tensor | None,
-        state_v_first: bool,
-        keywords: dict[str, Any],
-        out_like: Tensor,
-    ) -> None:
-        refuse(keywords)
-        if state_v_first and "transpose_state_layout" in keywords:
-            raise ValueError("give state_v_first or its old name transpose_state_layout, got both")
-        self.v_first: bool = keywords.get("transpose_state_layout", state_v_first)
-        self.batch = Batch(q, k, v, cu_seqlens, out_like)
 
-    def empty_chunk_states(self, like: Tensor, host_offsets: Tensor | None) -> Tensor:
-        return self.batch.empty_chunk_states(like.dtype, self.v_first, host_offsets)
-
-    def run(
-        self,
-        g: Tensor | None,
-        beta: Tensor | None,
-        scale: float | None,
-        initial_state: Tensor | None,
-        output_final_state: bool,
-        flags: tuple[bool, bool, bool],
-        decay: Decay | None,
-        chunk_states: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor | None]:
-        batch, final = self.batch, None
-        if output_final_state:
-            final = batch.empty_states(batch.sequences, dtype=torch.float32, v_first=self.v_first)
-        normalize_qk, sigmoid_beta, allow_neg_eigval = flags
-        o = batch.run(
-            g,
-            beta,
-            initial_state,
-            final,
-            chunk_states,
-            self.v_first,
-            scale=scale,
-            decay=decay,
-            normalize_qk=normalize_qk,
-            sigmoid_beta=sigmoid_beta,
-            allow_neg_eigval=allow_neg_eigval,
+def _run(
+    tensors: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None],
+    out_like: Tensor,
+    scale: float | None,
+    decay: Decay | None,
+    flags: tuple[bool, bool, bool],
+    states: tuple[Tensor | None, bool, bool, bool],
+    cu_seqlens: Tensor | None,
+    host_offsets: Tensor | None = None,
+) -> Any:
+    (q, k, v, g, beta), is_packed = tensors, cu_seqlens is not None
+    initial_state, output_final_state, v_first, returns_chunks = states
+    inputs, state = native_inputs(q, k, v, g, beta, is_packed), native_state(initial_state, v_first)
+    normalize_qk, sigmoid_beta, allow_neg_eigval = flags
+    options: dict[str, Any] = {
+        "cu_seqlens": cu_seqlens, "scale": scale, "decay": decay, "normalize_qk": normalize_qk,
+        "sigmoid_beta": sigmoid_beta, "allow_neg_eigval": allow_neg_eigval,
+    }  # fmt: skip
+    gate = () if decay is None else (decay.A_log, decay.dt_bias)
+    if not returns_chunks and takes_op((*inputs, state, *gate)):
+        out, final = delta_rule(
+            *inputs, state=state, output_final_state=output_final_state, **options
         )
-        return o, final
+        final = final if v_first or final is None else final.mT.contiguous()
+        return as_output(out, out_like.dtype, is_packed), final
+
+    # Outside autograd, the kernel writes the states in the caller's layout.
+    final = chunks = None
+    if output_final_state:
+        count = count_sequences(inputs, cu_seqlens)
+        final = empty_states(inputs, count, torch.float32, v_first)
+    if returns_chunks:
+        offsets = host_offsets if is_packed and host_offsets is not None else cu_seqlens
+        counts = count_chunks(inputs, offsets)
+        saved = empty_states(inputs, math.prod(counts), k.dtype, v_first)
+        chunks, options["chunk_states"] = saved.unflatten(0, counts), native_state(saved, v_first)
+    out = run_into(inputs, state, final if v_first or final is None else final.mT, options)
+    results = as_output(out, out_like.dtype, is_packed), final
+    return results if chunks is None else (*results, chunks)
