@@ -1,16 +1,20 @@
 """Fine-tunes a pretrained language model twice, stock and with foveal, and compares the losses.
 
 python examples/finetune.py [--model NAME] [--text FILE]
+
+With a hybrid such as Qwen/Qwen3.5-0.8B, foveal also computes the delta rule and its convolution.
 """
 
 import argparse
+import contextlib
 import sys
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-import foveal.integrations.transformers  # noqa: F401  (registers attn_implementation="foveal")
+# This import also registers attn_implementation="foveal".
+from foveal.integrations.transformers import route_delta_rule
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path(__file__).parents[1] / "README.md"
@@ -60,6 +64,7 @@ def main() -> None:
         parser.error(f"--steps must be at least 1, got {arguments.steps}")
     try:
         text = arguments.text.read_text(encoding="utf-8")
+        config = AutoConfig.from_pretrained(arguments.model).get_text_config()
         tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     except (OSError, ValueError) as error:
         sys.exit(f"Could not load the text or the model: {error}")
@@ -69,10 +74,10 @@ def main() -> None:
 
     batches = draw_batches(tokens, arguments.steps, arguments.tokens).to(device)
     print(f"Fine-tuning {arguments.model} on {arguments.text.name} ({device}) ...", flush=True)
-    stock, ours = (
-        train(arguments.model, attention, batches, arguments.rate)
-        for attention in ("sdpa", "foveal")
-    )
+    stock = train(arguments.model, "sdpa", batches, arguments.rate)
+    is_hybrid = "linear_attention" in (getattr(config, "layer_types", None) or ())
+    with route_delta_rule() if is_hybrid else contextlib.nullcontext():
+        ours = train(arguments.model, "foveal", batches, arguments.rate)
     print("step     stock    foveal")
     for step, (expected, got) in enumerate(zip(stock, ours, strict=True), 1):
         print(f"{step:4}{expected:10.5f}{got:10.5f}")

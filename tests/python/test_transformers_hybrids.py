@@ -110,7 +110,8 @@ def test_flas_function_is_routed_under_any_name(monkeypatch):
     assert_close(Routed(model)(**inputs)[0], expected)
 
 
-def test_a_route_that_served_no_call_says_so():
+def test_a_route_that_served_no_call_says_so(monkeypatch):
+    monkeypatch.setattr("foveal.integrations._transformers_delta._compiled", set())
     model, _ = pair("llama", GROUPED)
     with pytest.warns(UserWarning, match="no model called a delta rule"):
         Routed(model)(**batch("none"))
@@ -126,14 +127,6 @@ def test_the_last_route_to_end_restores_the_stock_functions():
     assert vars(module) != before
     second.undo()
     assert vars(module) == before
-
-
-def test_the_delta_rule_refuses_gradients():
-    ours, _ = linear_pair("qwen3_5_text")
-    with torch.enable_grad():
-        loss = Routed(ours)(**batch("none")).logits.sum()
-        with pytest.raises(NotImplementedError, match="gradient"):
-            loss.backward()
 
 
 def minimax_pair(**changes):

@@ -63,7 +63,9 @@ class Documents:
     causal_only: bool = False  # bidirectional layers take each row whole
     masked_by_caller: bool = False  # so does all softmax attention
     offsets: Tensor | None = None  # in the flattened batch, if the cache is empty
-    bounds: list[int] | None = None  # the same on the host, if the model has recurrent layers
+    are_given: bool = False  # the offsets are the caller's
+    mixer_offsets: Tensor | None = None  # the same for routed layers, if a graph tells them itself
+    bounds: list[int] | None = None  # the same on the host, for other recurrent layers
     mixers: set[int] = field(default_factory=set)  # the ids of those
     reached: set[int] = field(default_factory=set)  # the ids of the layers that were told
 
@@ -149,6 +151,7 @@ class Running(threading.local):
 
     def __init__(self) -> None:
         self.documents: Documents | None = None  # the model's; its masks take them along
+        self.is_searched = False  # foveal has looked for them, so None means that there are none
         self.of_block: Documents | None = None  # the last block's, which a replay sets again
 
 

@@ -46,19 +46,24 @@ def mixers_in(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
 
 def has_mixers(model: Any) -> bool:
     if torch.compiler.is_compiling():
-        return bool(list(mixers_in(model)))
+        return len(list(mixers_in(model))) > 0  # torch 2.11 cannot trace bool() of it
     if model not in _has_mixers:
         _has_mixers[model] = bool(list(mixers_in(model)))
     return _has_mixers[model]
 
 
-def prepare(model: Any, documents: Documents) -> list[torch.nn.Module]:
-    """Returns the model's mixers that must take the documents one by one."""
+def prepare(model: Any, documents: Documents, attends: bool) -> list[torch.nn.Module]:
+    """Returns the model's mixers, if they have to keep documents apart."""
     if documents.shape[1] == 1 or not has_mixers(model):
         return []
     if documents.unread and (documents.offsets is None or is_capturing(documents.restarts)):
         documents.require_one(f"{type(model).__name__}'s recurrent layers, in such a graph")
         return []
+    if torch.compiler.is_compiling() and attends:
+        layers = list(mixers_in(model))
+        if all(delta.takes_offsets(layer) for layer in layers):
+            documents.mixer_offsets = documents.offsets
+            return layers
     return _prepare(model, documents)  # type: ignore[no-any-return]
 
 
@@ -115,6 +120,8 @@ def note_documents(_block: torch.nn.Module, _args: Any, kwargs: dict[str, Any]) 
 def call_by_document(layer: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
     """The `__call__` of a mixer's class, from the first packed batch on."""
     documents = kwargs.pop(KEYWORD, running.of_block)
+    if documents is not None and documents.mixer_offsets is not None:
+        kwargs[KEYWORD] = documents
     if documents is None or documents.bounds is None or id(layer) not in documents.mixers:
         return torch.nn.Module.__call__(layer, *args, **kwargs)
     return _call_by_document(layer, documents, args, kwargs)

@@ -18,6 +18,7 @@ from foveal.integrations._transformers_documents import (
     Documents,
     cannot_keep_apart,
     is_in_graph,
+    refuse_any,
     restarts_of_offsets,
     restarts_of_positions,
     running,
@@ -30,6 +31,7 @@ _SIGNS = ("position_ids", "cu_seq_lens_q", "seq_idx")  # of packing
 # Attributes of a cache that a packed batch has filled
 RESUMED = "foveal_last_document"  # where it starts
 INCOMPLETE = "foveal_lacks_states"  # the name of a layer that has left no state in it
+WAS_PACKED = "foveal_was_packed"  # on the device, if a graph could not tell; if not, nothing lacks
 
 
 def parameters_of(model: Any) -> tuple[tuple[str, ...], bool]:
@@ -113,7 +115,10 @@ def find_documents(given: dict[str, Any], cache: Cache | None) -> Documents | No
     if stored is not None and tokens > 1 and not unread and past == 0:  # the cache was reset
         stored = vars(cache)[RESUMED] = vars(cache)[INCOMPLETE] = None
     if layer := getattr(cache, INCOMPLETE, None):
-        raise NotImplementedError(cannot_keep_apart(f"the cache of {layer}, for a further step"))
+        message = cannot_keep_apart(f"the cache of {layer}, for a further step")
+        if (was_packed := getattr(cache, WAS_PACKED, None)) is None:
+            raise NotImplementedError(message)
+        torch._assert_async(~was_packed, message)
 
     restarts, offsets = find_restarts(given, states, past), given.get("cu_seq_lens_q")
     if stored is None and (
@@ -132,6 +137,7 @@ def find_documents(given: dict[str, Any], cache: Cache | None) -> Documents | No
             documents.resumed = first_document(given, states, past, stored)
     elif not (unread and (has_mask or getattr(cache, "is_compileable", False))):
         documents.offsets = documents.find_offsets() if offsets is None else offsets
+        documents.are_given = offsets is not None
     return documents
 
 
@@ -139,6 +145,7 @@ def remember(documents: Documents, cache: Cache, recurrent: list[torch.nn.Module
     """Leaves on the cache what a further step needs, to continue the last document alone."""
     if recurrent:
         setattr(cache, INCOMPLETE, type(recurrent[0]).__name__)
+        setattr(cache, WAS_PACKED, documents.restarts.any() if documents.unread else None)
     elif documents.masked_by_caller or (documents.offsets is None and documents.resumed is None):
         return
     start, stored = documents.firsts()[:, -1:], getattr(cache, RESUMED, None)
@@ -175,14 +182,35 @@ def cache_among(values: Any) -> Cache | None:
 
 
 def call_in(documents: Documents | None, call: Callable[[], Any]) -> Any:
-    outer = running.documents
-    if documents is outer:
-        return call()
-    running.documents = documents
+    outer, was_searched = running.documents, running.is_searched
+    running.documents, running.is_searched = documents, True
     try:
         return call()
     finally:
-        running.documents, running.of_block = outer, None
+        running.documents, running.is_searched = outer, was_searched
+        if documents is not outer:
+            running.of_block = None
+
+
+def leave_to_documents(sequence_ids: Tensor) -> bool:
+    """Takes over the packing that transformers has found in a graph, and returns whether it could.
+
+    It cannot read the ids there, and would wrap its mask in closures that cannot be traced.
+    """
+    documents, cuts = running.documents, sequence_ids.diff() != 0
+    if documents is None:
+        if running.is_searched:
+            refuse_any(cuts, cannot_keep_apart("a graph that makes their position_ids itself"))
+        return running.is_searched
+    if (
+        documents.offsets is None
+        or documents.masked_by_caller
+        or cuts.shape != documents.restarts.shape
+    ):
+        return False
+    if not documents.are_given:  # it also cuts where ids skip or repeat
+        documents.offsets = Documents(documents.restarts | cuts).find_offsets()
+    return True
 
 
 def call_with_documents(
@@ -207,7 +235,7 @@ def call_with_documents(
     if documents is None:
         return call_in(None, lambda: call(model, *args, **kwargs))
 
-    recurrent = mixers.prepare(model, documents)
+    recurrent = mixers.prepare(model, documents, attends)
     if (
         recurrent
         and not attends
@@ -218,7 +246,8 @@ def call_with_documents(
     if takes_keywords:
         kwargs[KEYWORD] = documents
     output = call_in(documents, lambda: call(model, *args, **kwargs))
-    missed = [type(layer).__name__ for layer in recurrent if id(layer) not in documents.reached]
+    told = recurrent if documents.mixer_offsets is None else []
+    missed = [type(layer).__name__ for layer in told if id(layer) not in documents.reached]
     if missed or (attends and not documents.reached):
         layer = missed[0] if missed else "attention"
         documents.require_one(f"{name}, which passes no keywords to its {layer}")

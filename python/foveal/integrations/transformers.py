@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, masking_utils
 
 import foveal
 from foveal.integrations import _transformers_blocks as blocks
@@ -21,11 +21,12 @@ from foveal.integrations._transformers_models import (
     refuse_in_class_tables,
     why_not_served,
 )
-from foveal.integrations._transformers_packing import call_with_documents
+from foveal.integrations._transformers_packing import call_with_documents, leave_to_documents
 
 __all__ = ["NAME", "attention_forward", "route_delta_rule"]
 
 NAME = "foveal"
+_BY_MASK = 0  # in place of a layer's id: the mask takes the documents to whichever layers use it
 
 # Keywords that change the result in a way that we lack. Models also pass on whatever else their
 # caller gave them, so other keywords are not ours to judge.
@@ -158,7 +159,7 @@ def attention_forward(
     documents = kwargs.get(KEYWORD)
     if documents is None and isinstance(attention_mask, Visibility):
         documents = attention_mask.documents
-    if documents is not None:
+    if documents is not None and not documents.reached:
         documents.reached.add(id(module))
     if block_indices is not None:
         extras = (sliding_window, softcap, s_aux, position_bias, cu_seq_lens_q, cu_seq_lens_k)
@@ -226,7 +227,23 @@ def mask_forward(*args: Any, **kwargs: Any) -> Visibility:
     """The mask interface."""
     visibility = build_mask(*args, **kwargs)
     documents = running.documents
-    return visibility if documents is None else replace(visibility, documents=documents)
+    if documents is None:
+        return visibility
+    if torch.compiler.is_compiling():  # where a checkpointed layer may change nothing outside it
+        documents.reached.add(_BY_MASK)
+    return replace(visibility, documents=documents)
+
+
+_read_mask_arguments = masking_utils._preprocess_mask_arguments
+
+
+def read_mask_arguments(config: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers' first step towards a mask. Its third result numbers the packed sequences."""
+    results: Any = _read_mask_arguments(config, *args, **kwargs)
+    is_ours = torch.compiler.is_compiling() and config._attn_implementation == NAME
+    if is_ours and results[2] is not None and leave_to_documents(results[2]):
+        return *results[:2], None, *results[3:]
+    return results
 
 
 def watch_forward(model_class: Any) -> None:
@@ -285,5 +302,6 @@ def choose_implementation(model: PreTrainedModel, *args: Any, **kwargs: Any) -> 
 
 PreTrainedModel.__call__ = call_model  # type: ignore[method-assign]
 PreTrainedModel.get_correct_attn_implementation = choose_implementation  # type: ignore[assignment, method-assign]
+masking_utils._preprocess_mask_arguments = read_mask_arguments
 AttentionInterface.register(NAME, attention_forward)
 AttentionMaskInterface.register(NAME, mask_forward)
