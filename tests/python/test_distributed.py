@@ -231,25 +231,39 @@ def test_ulysses_video(on_ranks, gate_per_token):
 
 
 def check_delta_rule(group, device, packed_kda):
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    bound, gradient_bound, gate_bound = (
+        (5e-3, 8e-3, 4e-2) if device == "cuda" else (1e-5, 2e-5, 1e-4)
+    )
     rows, dim = ((75,), 0) if packed_kda else ((2, 75), 1)
     gates = (*rows, 4, 32) if packed_kda else (*rows, 4)
     shapes = (*rows, 2, 32), (*rows, 2, 32), (*rows, 4, 16), gates, (*rows, 4)
-    inputs = gaussians(device, *shapes)
-    others = (4,), (4 * 32 if packed_kda else 4,), (2, 4, 16, 32)
-    a_log, dt_bias, state = gaussians(device, *others, dtype=torch.float32, seed=1)
-    options = {"decay": foveal.Softplus(a_log - 2, dt_bias), "normalize_qk": True}
-    options["sigmoid_beta"] = True
+    *inputs, d_out = gaussians(device, *shapes, shapes[2], dtype=dtype)
+    others = (4,), (4 * 32 if packed_kda else 4,), (2, 4, 16, 32), (2, 4, 16, 32)
+    a_log, dt_bias, state, d_final = gaussians(device, *others, dtype=torch.float32, seed=1)
+    gate = {"A_log": leaf(a_log - 2), "dt_bias": leaf(dt_bias)}
+    options = {"decay": foveal.Softplus(**gate), "normalize_qk": True, "sigmoid_beta": True}
     if packed_kda:
         options["cu_seqlens"] = torch.tensor([0, 30, 75], device=device)
     shards = Shards(75, zigzag=packed_kda, group=group)
     own = list(distributed.ulysses_heads(4, 2, shards)[shards.rank].own)
-    out, final = distributed.ulysses_delta_rule(
-        *(shards.shard(x, dim) for x in inputs), shards, state=state[:, own], **options
-    )
+    local, own_state = [leaf(shards.shard(x, dim)) for x in inputs], leaf(state[:, own])
+    out, final = distributed.ulysses_delta_rule(*local, shards, state=own_state, **options)
+    torch.autograd.backward((out, final), (shards.shard(d_out, dim), d_final[:, own]))
     out = shards.gather(out, dim)
+    names = ("q", "k", "v", "g", "beta")
+    gradients = {name: shards.gather(x.grad, dim) for name, x in zip(names, local, strict=True)}
+    gradients |= {name: summed(x.grad, group) for name, x in gate.items()}
+
     expected, expected_state = reference.delta_rule(*inputs, state=state, **options)
-    assert_near("out", out, expected, 5e-3)
-    assert_near("state", final, expected_state[:, own], 5e-3)
+    assert_near("out", out, expected, bound)
+    assert_near("state", final, expected_state[:, own], bound)
+    expected = reference.delta_rule_backward(
+        d_out, *inputs, state=state, d_final_state=d_final, **options
+    )
+    assert_near("d_state", own_state.grad, expected["state"][:, own], gradient_bound)
+    for name, gradient in gradients.items():
+        assert_near(name, gradient, expected[name], gate_bound if name in gate else gradient_bound)
 
 
 @pytest.mark.parametrize("packed_kda", [True, False])

@@ -66,11 +66,11 @@ class _Trade:
 
     def to_heads(self, x: Tensor) -> Tensor:
         whole = to_heads(x[None] if self._packed else x, self._shards, self._heads)
-        return whole[0] if self._packed else whole
+        return whole.squeeze(0) if self._packed else whole
 
     def to_tokens(self, x: Tensor) -> Tensor:
         local = to_tokens(x[None] if self._packed else x, self._shards, self._heads)
-        return local[0] if self._packed else local
+        return local.squeeze(0) if self._packed else local
 
     def own(self, name: str, x: Any, axis: int, broadcasts: bool = True) -> Any:
         """This rank's heads of a tensor that every rank has whole.
@@ -206,7 +206,8 @@ def ulysses_delta_rule(
     """`foveal.delta_rule`, where the five inputs and the output hold this rank's tokens.
 
     `decay` and `cu_seqlens` describe the whole call. States never travel: those that are given and
-    returned have this rank's value heads alone, which `ulysses_heads` names.
+    returned have this rank's value heads alone, which `ulysses_heads` names. `A_log` and `dt_bias`
+    get the gradients of those heads, and zeros for the others.
     """
     _refuse_out(options)
     key_shards(shards, None)
