@@ -23,6 +23,7 @@ from foveal.bench import (
     delta,
     delta_backward,
     dense,
+    hybrid_layer,
     latency,
     machine,
     paged,
@@ -34,7 +35,10 @@ from foveal.bench import (
 from foveal.bench.case import OURS, Case, Measurement, Result, is_peer
 from foveal.bench.harness import first_line
 
-FAMILIES = (dense, video, blocks, paged, conv, delta, backward, delta_backward, portable, latency)
+FAMILIES = (
+    dense, video, blocks, paged, conv, delta, backward, delta_backward, hybrid_layer, portable,
+    latency,
+)  # fmt: skip
 CASES: list[Case] = [case for family in FAMILIES for case in family.CASES]
 DEFAULT_ROUNDS, SWEEP_ROUNDS = 24, 8
 DEFAULT_DRAWS = 3
