@@ -1,7 +1,7 @@
 // What the chunked GPU kernels keep from the delta rule's forward pass for its backward pass.
 //
 // There is a record for each 64 tokens of a sequence and each value head. It holds the state before
-// those tokens, and then their updates, in bf16. kernels/delta/chunked/records.cuh has the order.
+// those tokens, and then their updates, in bf16. kernels/delta/chunked/records.h has the order.
 #pragma once
 
 #include <cstdint>

@@ -46,6 +46,24 @@ def allowing_for_chance() -> Iterator[None]:
         _by_chance.reset(token)
 
 
+def is_allowing_for_chance() -> bool:
+    return _by_chance.get()
+
+
+def allowance_for_sums(wanted: Floats, redrawn: Floats) -> float:
+    """A factor on the bound of numbers that are each a sum of terms with either sign.
+
+    If a few of them outweigh the rest, those may have cancelled by chance, which their errors do
+    not. `redrawn` has the same numbers for another draw of the signs.
+    """
+    squares = wanted**2 + redrawn**2
+    if not (size := float((wanted**2).sum())):
+        return 1.0
+    total = float(squares.sum())
+    count = 1 / float(((squares / total) ** 2).sum())
+    return float(max(total / 2 / size, 1) ** 0.5 * (1 + _CHANCE / count) ** 2)
+
+
 def compare(
     results: Mapping[str, Any], expected: reference.State, bound: float, score_error: float = 0
 ) -> float:

@@ -19,7 +19,7 @@ constexpr std::array kPaged{&paged::topk_prefill::kSm80, &paged::prefill::kSm80,
                             &paged::decode::sm80::kRoute};
 constexpr std::array kIndexer{&indexer::kRank, &indexer::kFp32, &indexer::kSm80};
 constexpr std::array kDelta{&delta::chunked::kSm80, &delta::kRecurrent};
-constexpr std::array kDeltaBackward{&delta::backward::kRecurrent};
+constexpr std::array kDeltaBackward{&delta::backward::chunked::kSm80, &delta::backward::kRecurrent};
 
 constexpr Routes kRoutes{kAttention, kFineStage, kBackward,     kPaged,
                          kIndexer,   kDelta,     kDeltaBackward};

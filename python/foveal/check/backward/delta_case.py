@@ -1,6 +1,7 @@
 """A call of `delta_rule_backward`, described by data."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import ml_dtypes
@@ -11,7 +12,13 @@ from foveal._delta_backward import DELTA_BACKWARD, delta_saved_size
 from foveal._delta_rule import delta_rule_into, unpack_decay
 from foveal._frameworks import FLOAT_TYPES
 from foveal.check.case import gaussian, read_results
-from foveal.check.compare import DELTA_GRADIENT_BOUNDS, Mismatch, compare_gradient
+from foveal.check.compare import (
+    DELTA_GRADIENT_BOUNDS,
+    Mismatch,
+    allowance_for_sums,
+    compare_gradient,
+    is_allowing_for_chance,
+)
 from foveal.check.delta_case import TOKEN_INPUTS, Arrays, DeltaCase, poisoned
 from foveal.check.memory import ROW_MAJOR, Device, Placed
 from foveal.reference.arrays import Floats, to_numpy
@@ -40,6 +47,7 @@ class DeltaBackwardCase(DeltaCase):
         expected = reference.delta_rule_backward(**self._arguments(inputs))
         results = self.call(device, {n: self._spread(n, x) for n, x in arrays.items()})
 
+        redrawn = cache(lambda: self._with_other_gradients(inputs))
         errors = []
         for name in self._wanted(arrays):
             actual, wanted = results[f"d_{name}"], self._spread(name, expected[name])
@@ -49,8 +57,11 @@ class DeltaBackwardCase(DeltaCase):
                 floor = 0 if self.many_heads else self._size_of_terms(name, arrays, expected["g"])
                 bound = max(bounds[1], _PARAMETER_ALLOWANCE * bound)
                 _compare_sums(f"d_{name}", to_numpy(actual), wanted, floor, bound)
-            else:
-                errors.append(self._compare_rows(name, actual, wanted, max(bounds[0], bound)))
+                continue
+            bound = max(bounds[0], bound)
+            if is_allowing_for_chance() and name != "state" and wanted.ndim < arrays["v"].ndim:
+                bound *= allowance_for_sums(wanted, self._spread(name, redrawn()[name]))
+            errors.append(self._compare_rows(name, actual, wanted, bound))
         return max(errors)
 
     def arrays(self) -> Arrays:
@@ -61,7 +72,8 @@ class DeltaBackwardCase(DeltaCase):
         arrays["d_out"][np.isnan(to_numpy(arrays["v"]))] = np.nan
         state_shape = (len(self._lengths), *self._value_shape, self.key_dim)
         if arrays.pop("final_state", None) is not None:
-            d_state = 0.25 * gaussian(rng, state_shape, "float32")
+            # As large as a few outputs make it. More would let the last token hide the others.
+            d_state = gaussian(rng, state_shape, "float32") * 2 / self.key_dim
             arrays["d_final_state"] = d_state.astype(FLOAT_TYPES[self.state_dtype])
         for name in self._wanted(arrays):
             if name == "state":
@@ -82,6 +94,13 @@ class DeltaBackwardCase(DeltaCase):
         outputs = {name: placed.pop(name) for name in DELTA_BACKWARD.outputs if name in placed}
         self.repeat(lambda: DELTA_BACKWARD.run(call), device, outputs)
         return read_results(placed, outputs)
+
+    def _with_other_gradients(self, inputs: Arrays) -> dict[str, Floats]:
+        """The reference for another draw: the results' gradients move on by one value channel."""
+        turned = {
+            n: np.roll(x, 1, -1 if n == "d_out" else -2) for n, x in inputs.items() if n[:2] == "d_"
+        }
+        return reference.delta_rule_backward(**self._arguments(inputs | turned))
 
     def _wanted(self, arrays: Arrays) -> list[str]:
         parameters = [name for name in _PARAMETERS if name in arrays and self.parameter_gradients]

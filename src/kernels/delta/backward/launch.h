@@ -6,6 +6,11 @@
 
 namespace foveal::gpu::delta::backward {
 
+namespace chunked {
+extern const Route<DeltaBackwardProblem> kSm80;
+extern const Route<DeltaBackwardProblem> kSm90;
+}  // namespace chunked
+
 // Token by token, in fp32. It alone takes calls without a sequence or a token.
 extern const Route<DeltaBackwardProblem> kRecurrent;
 

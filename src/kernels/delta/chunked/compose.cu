@@ -1,142 +1,254 @@
-// Chains a sequence's segments in fp32: the state before a slice is S F + Z, with S the state at
-// its segment's start. Rows of the state never mix, so a block takes a few through every slice.
+// Chains a sequence's slices: the state before one is S F + Z, with S the state before the last.
+// Rows of the state never mix, so a block takes 16 or 32 through every slice, and each warp 16 keys
+// of those. S and F are two bf16 numbers each.
+#include <algorithm>
+#include <cstdint>
+
 #include "arch/launch.cuh"
+#include "arch/sm80/async_copy.cuh"
 #include "arch/sm80/math.cuh"
 #include "arch/sm80/memory.cuh"
 #include "arch/sm80/overlap.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
 #include "core/delta_problem.h"
+#include "core/half.h"
+#include "kernels/common/target.h"
+#include "kernels/delta/chunked/item.cuh"
 #include "kernels/delta/chunked/params.h"
+#include "kernels/delta/chunked/plan.h"
+#include "kernels/delta/chunked/records.cuh"
+#include "kernels/delta/chunked/token_square.cuh"
+#include "tile/elements.cuh"
+#include "tile/fragments.cuh"
+#include "tile/warp.cuh"
 
 namespace foveal::gpu::delta::chunked {
 namespace {
 
-constexpr int kParts = 4;  // of each sum over keys, so that a thread's loads all fly at once
-constexpr int kPartKeys = kMaxKeyDim / kParts;
-constexpr int kComposeThreads = kParts * kMaxKeyDim;
-
 struct ComposeParams {
+  Plan plan;
   StatePool starts;
-  StatePool transitions;
-  Cut cut;
-  int heads;
+  Squares transitions;
+  std::int64_t remainder_words;  // from a square of F to its remainder
+  std::int64_t slot_words;
   int key_dim;
   int value_dim;
+  int chain_blocks;  // for one chain
 };
 
-template <int BlockRows>
-struct alignas(16) ComposeStorage {
-  float state[BlockRows][kMaxKeyDim];
-  float partial[kParts][BlockRows][kMaxKeyDim];
+// A stripe is 16 rows of the state.
+template <int Warps, int Stripes>
+struct ComposeStorage {
+  static constexpr int kThreads = Warps * tile::kWarpThreads;
+  static constexpr int kStripes = Stripes;
+  // Squares of F that a warp has on their way. They go to shared memory, since a wait for a load
+  // into registers would also wait for the later loads.
+  static constexpr int kAhead = 64 / Warps;
 
-  [[nodiscard]] FOVEAL_DEVICE float total(int row, int key) const {
-    float sum = 0;
-#pragma unroll
-    for (int part = 0; part < kParts; ++part) sum += partial[part][row][key];
-    return sum;
+  arch::Bytes16 state[2][Warps][Stripes][2][tile::kWarpThreads];  // [turn][keys][stripe][number]
+  Square ahead[Warps][kAhead][2];                                 // [warp][place][number]
+};
+
+template <class Shared>
+class Composer {
+ public:
+  FOVEAL_DEVICE Composer(const ComposeParams& params, int block, Chain chain)
+      : params_(params), links_(chain.slices - 1), coming_links_(links_) {
+    const Squares& transitions = params.transitions;
+    const int head = block % transitions.heads;
+    const int row = block / transitions.heads * kStripes * kSquareSide + tile::fragment_row(0);
+    const int key = warp_ * kSquareSide + tile::fragment_column();
+    rows_left_ = params.value_dim - row;
+    keys_left_ = params.key_dim - key;
+    own_ = static_cast<float*>(params.starts.data) +
+           params.starts.offset(chain.first_slot, head, row) + key;
+    coming_ = transitions.at(chain.first_slot + 1, head, 0, warp_)->words + 4 * lane_;
   }
+
+  FOVEAL_DEVICE void run() {
+    arch::wait_for_previous_kernel();
+#pragma unroll
+    for (int place = 0; place < kAhead; ++place) fetch(place);
+    pass_batch();
+    Slab state = load(own_);
+    Slab next = load(own_ += params_.starts.slot_stride);
+#pragma unroll 1
+    for (int link = 0; link < links_; ++link, own_ += params_.starts.slot_stride) {
+      const int turn = link % 2;
+      publish(state, turn);
+      state = next;
+      if (link + 1 < links_) next = load(own_ + params_.starts.slot_stride);
+      arch::sync_block();
+      Slab small[2]{};
+#pragma unroll 1
+      for (int first = 0; first < squares(); first += kAhead) {
+        // Each batch has all its places, so that the waits can count.
+#pragma unroll
+        for (int place = 0; place < kAhead; ++place) {
+          arch::wait_for_copies<kAhead - 1>();
+          arch::sync_warp();
+          if (first + place < squares()) multiply(state, small, turn, place, first + place);
+          arch::sync_warp();
+          fetch(place);
+        }
+        pass_batch();
+      }
+#pragma unroll
+      for (int i = 0; i < Slab::kValues; ++i)
+        state.values[i] += small[0].values[i] + small[1].values[i];
+      for_each_pair(state, own_, [](float left, float right, float* address) {
+        tile::store_vector<2>(address, {{left, right}});
+      });
+    }
+  }
+
+ private:
+  static constexpr int kStripes = Shared::kStripes;
+  static constexpr int kAhead = Shared::kAhead;
+
+  // A warp's 16 keys of each stripe, side by side.
+  using Slab = tile::Accumulator<kStripes * kSquareSide>;
+
+  [[nodiscard]] FOVEAL_DEVICE int squares() const { return params_.transitions.columns; }
+
+  template <class Visit>
+  FOVEAL_DEVICE void for_each_pair(Slab& slab, float* own, const Visit& visit) const {
+#pragma unroll
+    for (int i = 0; i < 4 * kStripes; ++i) {
+      const int row = i / 4 * kSquareSide + i % 2 * 8;
+      const int key = i / 2 % 2 * 8;
+      if (row < rows_left_ && key < keys_left_)
+        visit(slab.values[2 * i], slab.values[2 * i + 1], own + row * params_.key_dim + key);
+    }
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE Slab load(float* own) const {
+    Slab slab{};
+    for_each_pair(slab, own, [](float& left, float& right, const float* address) {
+      const auto pair = tile::load_vector<2>(address);
+      left = pair.elements[0];
+      right = pair.elements[1];
+    });
+    return slab;
+  }
+
+  FOVEAL_DEVICE void publish(const Slab& state, int turn) {
+#pragma unroll
+    for (int stripe = 0; stripe < kStripes; ++stripe) {
+      arch::Bytes16 coarse;
+      arch::Bytes16 fine;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float* const pair = state.values + 8 * stripe + 2 * i;
+        coarse.words[i] = arch::pack<BFloat16>(pair[0], pair[1]);
+        fine.words[i] = remainder_of(pair[0], pair[1], coarse.words[i]);
+      }
+      arch::store_shared(&shared_.state[turn][warp_][stripe][0][lane_], coarse);
+      arch::store_shared(&shared_.state[turn][warp_][stripe][1][lane_], fine);
+    }
+  }
+
+  FOVEAL_DEVICE void fetch(int place) {
+    const int square = coming_square_ + place;
+    if (coming_links_ > 0 && square < squares()) {
+      const std::uint32_t* const coarse = coming_ + square * squares() * kSquareWords;
+      auto& [to_coarse, to_fine] = shared_.ahead[warp_][place];
+      arch::copy_async(to_coarse.words + 4 * lane_, coarse);
+      arch::copy_async(to_fine.words + 4 * lane_, coarse + params_.remainder_words);
+    }
+    arch::commit_copies();
+  }
+
+  FOVEAL_DEVICE void pass_batch() {
+    coming_square_ += kAhead;
+    if (coming_square_ < squares()) return;
+    coming_square_ = 0;
+    coming_ += params_.slot_words;
+    --coming_links_;
+  }
+
+  FOVEAL_DEVICE void multiply(Slab& sum, Slab (&small)[2], int turn, int place, int square) {
+    Fragment transition[2];
+#pragma unroll
+    for (int number = 0; number < 2; ++number)
+      load_right<Form::plain>(transition[number],
+                              lane_row(shared_.ahead[warp_][place][number], lane_));
+#pragma unroll
+    for (int stripe = 0; stripe < kStripes; ++stripe) {
+      const arch::Bytes16 coarse =
+          arch::load_shared(&shared_.state[turn][square][stripe][0][lane_]);
+      const arch::Bytes16 fine = arch::load_shared(&shared_.state[turn][square][stripe][1][lane_]);
+      add_product(sum.values + 8 * stripe, coarse.words, transition[0]);
+      add_product(small[0].values + 8 * stripe, fine.words, transition[0]);
+      add_product(small[1].values + 8 * stripe, coarse.words, transition[1]);
+    }
+  }
+
+  const ComposeParams& params_;
+  Shared& shared_ = arch::shared_storage<Shared>();
+  int warp_ = tile::warp_index();
+  int lane_ = tile::lane_index();
+  int links_;
+  int rows_left_;
+  int keys_left_;
+  float* own_;  // this thread's first element, in the slot at hand
+  // The next batch of F to fetch.
+  const std::uint32_t* coming_;
+  int coming_square_ = 0;
+  int coming_links_;
 };
 
-template <int BlockRows>
-FOVEAL_KERNEL(kComposeThreads, 2)
-void compose_kernel(const ComposeParams params) {
-  constexpr int kOwnRows = BlockRows / kParts;
-  auto& shared = arch::shared_storage<ComposeStorage<BlockRows>>();
-  const int row_blocks = ceil_div(params.value_dim, BlockRows);
-  const int head = arch::block_index() / row_blocks % params.heads;
-  const int first_slot =
-      arch::block_index() / row_blocks / params.heads * params.cut.later_slices();
-  const int key = arch::thread_index() % kMaxKeyDim;
-  const int part = arch::thread_index() / kMaxKeyDim;
-  const int first_block_row = arch::block_index() % row_blocks * BlockRows;
-  const int first_row = first_block_row + part * kOwnRows;
-  const auto inside = [&](int row) {
-    return key < params.key_dim && first_row + row < params.value_dim;
-  };
-
-  const auto own_rows = [&](int slice) {
-    return static_cast<float*>(params.starts.data) +
-           params.starts.offset(first_slot + slice, head, first_row, key);
-  };
-  float column[kPartKeys] = {};
-  float next_rows[kOwnRows] = {};
-  const auto fetch = [&](int slice) {
-    if (slice == params.cut.later_slices() || key >= params.key_dim) return;
-#pragma unroll
-    for (int row = 0; row < kOwnRows; ++row) {
-      if (inside(row)) next_rows[row] = own_rows(slice)[row * params.key_dim];
-    }
-    const float* element =
-        static_cast<const float*>(params.transitions.data) +
-        params.transitions.offset(first_slot + slice, head, part * kPartKeys, key);
-#pragma unroll
-    for (int i = 0; i < kPartKeys; ++i, element += params.key_dim) {
-      if (part * kPartKeys + i < params.key_dim) column[i] = *element;
-    }
-  };
-
+template <class Shared>
+FOVEAL_KERNEL(Shared::kThreads, 1)
+void compose_kernel(const FOVEAL_GRID_CONSTANT ComposeParams params) {
   arch::allow_next_kernel();
-  arch::wait_for_previous_kernel();
-  fetch(1);
-  // The opening pass has pushed its earlier results out of L2. The head's blocks share the
-  // fetching.
-  for (int slice = 2 + part; slice < params.cut.later_slices(); slice += kParts) {
-    constexpr int kLineFloats = 32;
-    const int element = first_block_row * params.key_dim + key * kLineFloats;
-    const auto prefetch = [&](const StatePool& pool) {
-      if (key * kLineFloats >= BlockRows * params.key_dim || element >= pool.head_stride) return;
-      arch::prefetch_global(static_cast<const float*>(pool.data) +
-                            pool.offset(first_slot + slice, head) + element);
-    };
-    prefetch(params.starts);
-    prefetch(params.transitions);
-  }
-#pragma unroll
-  for (int row = 0; row < kOwnRows; ++row) {
-    shared.state[part * kOwnRows + row][key] = inside(row) ? own_rows(0)[row * params.key_dim] : 0;
-  }
-  for (int slice = 1; slice < params.cut.later_slices(); ++slice) {
+  const int stride = arch::block_count() / params.chain_blocks;
+  for (int index = arch::block_index() / params.chain_blocks; index < params.plan.chains;
+       index += stride) {
+    const Chain chain = params.plan.chain(index);
+    if (chain.slices < 2) break;  // the longest come first
+    Composer<Shared>(params, arch::block_index() % params.chain_blocks, chain).run();
     arch::sync_block();
-#pragma unroll
-    for (int row = 0; row < BlockRows; ++row) {
-      float sum = row / kOwnRows == part ? next_rows[row % kOwnRows] : 0;
-#pragma unroll
-      for (int i = 0; i < kPartKeys; ++i)
-        sum = arch::fma(shared.state[row][part * kPartKeys + i], column[i], sum);
-      shared.partial[part][row][key] = sum;
-    }
-    fetch(slice + 1);
-    arch::sync_block();
-#pragma unroll
-    for (int row = 0; row < kOwnRows; ++row) {
-      if (!inside(row)) continue;
-      const float sum = shared.total(part * kOwnRows + row, key);
-      own_rows(slice)[row * params.key_dim] = sum;
-      if (slice % params.cut.segment_slices == 0) shared.state[part * kOwnRows + row][key] = sum;
-    }
   }
+  end_after_previous_kernel();
 }
 
-template <int BlockRows>
-void launch_rows(const Params& params, void* stream) {
-  const DeltaProblem& problem = params.problem;
-  arch::launch<compose_kernel<BlockRows>>(
-      {.blocks = problem.sequences * problem.value_heads * ceil_div(problem.value_dim, BlockRows),
-       .threads = kComposeThreads,
-       .shared_bytes = sizeof(ComposeStorage<BlockRows>),
+template <class Shared>
+void launch_instance(ComposeParams params, const Target& target, void* stream) {
+  params.chain_blocks =
+      params.transitions.heads * ceil_div(params.value_dim, Shared::kStripes * kSquareSide);
+  const int blocks =
+      std::clamp(target.num_sms / params.chain_blocks, 1, params.plan.chains) * params.chain_blocks;
+  // They start early, and would crowd onto the first SMs to fall idle if more than one fitted.
+  const bool spreads = target.hopper && blocks <= target.num_sms;
+  arch::launch<compose_kernel<Shared>>(
+      {.blocks = blocks,
+       .threads = params.transitions.columns * tile::kWarpThreads,
+       .shared_bytes = spreads ? target.sm_shared_bytes / 2 : int{sizeof(Shared)},
        .overlap_previous = true},
-      stream,
-      ComposeParams{params.starts, params.transitions, params.cut, problem.value_heads,
-                    problem.key_dim, problem.value_dim});
+      stream, params);
 }
 
 }  // namespace
 
-// Each block reads the whole of F, so blocks take more rows once there are enough to fill the card.
-void launch_compose(const Params& params, void* stream) {
-  const bool many_heads = params.problem.sequences * params.problem.value_heads > 16;
-  many_heads ? launch_rows<16>(params, stream) : launch_rows<8>(params, stream);
+void launch_compose(const Params& params, const Target& target, void* stream) {
+  const DeltaProblem& problem = params.problem;
+  const Squares& transitions = params.transitions[0];
+  const ComposeParams own{
+      .plan = params.plan,
+      .starts = params.starts,
+      .transitions = transitions,
+      .remainder_words = (params.transitions[1].data - transitions.data) * kSquareWords,
+      .slot_words = transitions.count(1) * kSquareWords,
+      .key_dim = problem.key_dim,
+      .value_dim = problem.value_dim,
+      .chain_blocks = 0};
+  if (transitions.columns > 8) return launch_instance<ComposeStorage<16, 1>>(own, target, stream);
+  // Every block reads all of F, so with many of them L2 is the limit.
+  const bool many = problem.value_heads * ceil_div(problem.value_dim, kSquareSide) > target.num_sms;
+  (many ? launch_instance<ComposeStorage<8, 2>>
+        : launch_instance<ComposeStorage<8, 1>>)(own, target, stream);
 }
 
 }  // namespace foveal::gpu::delta::chunked

@@ -13,22 +13,10 @@
 #include "arch/sm80/thread.cuh"
 #include "core/half.h"
 #include "kernels/delta/chunked/chunk_system.cuh"
+#include "kernels/delta/chunked/gates.cuh"
 #include "tile/fragments.cuh"
 
 namespace foveal::gpu::delta::chunked {
-
-// Gates are summed on the tensor cores, in fp16; this lifts slow ones out of its subnormal range.
-inline constexpr float kGateUnit = 64;
-
-// A thread's word of 8 by 8 weights for such sums. Gate t is in the sum of token i if `counts(i,
-// t)`.
-template <class Counts>
-FOVEAL_DEVICE std::uint32_t gate_weights(const Counts& counts) {
-  const auto weight = [&](int side) {
-    return counts(tile::fragment_row(0), tile::fragment_column() + side) ? 1 / kGateUnit : 0;
-  };
-  return arch::pack<Half>(weight(0), weight(1));
-}
 
 // The chunk's tokens by 16 channels. The gates are transposed, in base 2, and times kGateUnit.
 struct Channels {

@@ -6,10 +6,11 @@
 
 #include "core/arithmetic.h"
 #include "core/delta_problem.h"
-#include "core/merge_problem.h"
+#include "core/delta_saved.h"
 #include "core/trace.h"
 #include "core/views.h"
 #include "foveal/context.h"
+#include "foveal/delta_rule.h"
 #include "foveal/tensor.h"
 #include "kernels/common/alignment.h"
 #include "kernels/common/audit/launch.h"
@@ -17,97 +18,165 @@
 #include "kernels/common/scratch.h"
 #include "kernels/common/target.h"
 #include "kernels/delta/chunked/params.h"
+#include "kernels/delta/chunked/plan.h"
+#include "kernels/delta/chunked/records.h"
 #include "kernels/delta/launch.h"
 
 namespace foveal::gpu::delta::chunked {
 namespace {
 
-// Cutting finer than this saves less time than the two more launches take.
-constexpr int kMinSliceTokens = 160;
+// Shorter slices cannot pay for their starts.
+constexpr int kLeastSliceTokens = 64;
 
-// The cut with the shortest walk whose blocks all run at once, in both passes.
-Cut choose_cut(const DeltaProblem& problem, int num_sms) {
-  Cut best{};
-  if (problem.value_dim > kBlockValues) return best;
-  const int head_blocks = num_sms / (problem.sequences * problem.value_heads);
-  double shortest = 1;
-  for (int middle = 1; 2 * middle + 1 <= head_blocks; ++middle) {
-    for (const int slices : {1, (head_blocks - 1) / middle}) {
-      const Cut cut{middle, slices};
-      const double walk = (slices + 1.0) / cut.slices();
-      if (walk < shortest && problem.tokens / cut.slices() >= kMinSliceTokens) {
-        best = cut;
-        shortest = walk;
-      }
-    }
-  }
-  return best;
+Work work_of(const Params& params, const Target& target, const Kernels& kernels) {
+  const DeltaProblem& problem = params.problem;
+  const bool saves = params.saved.states.present() || problem.chunk_states.present();
+  const bool paired = problem.key_dim <= kernels.most_paired_keys;
+  const int key_blocks = ceil_div(problem.key_dim, kBlockValues);
+  const int task_blocks = problem.value_heads * value_blocks(problem);
+  const std::int64_t tokens = shape_of(problem, 1, 1).rows();
+  // Two waves of slices can fill the SMs better than one.
+  const int most_slices = task_blocks < target.num_sms ? 2 * target.num_sms / task_blocks : 0;
+  // Measured on an H100. A forward map needs no queries.
+  const float map_time = (paired ? 1.35F : 0.8F) + (params.reverse ? 0.15F : 0) +
+                         (getenv("MT") ? atof(getenv("MT")) : 0);  // TEMP
+  return {.num_sms = target.num_sms,
+          .unit_tokens = saves ? kDeltaChunkTokens : kChunkTokens,
+          .task_blocks = task_blocks,
+          .map_tasks = paired ? 1 : 1 + ceil_div(key_blocks, value_blocks(problem)),
+          .map_time = map_time,
+          .most_slices =
+              static_cast<int>(std::min<std::int64_t>(most_slices, tokens / kLeastSliceTokens))};
 }
 
-StatePool scratch_pool(const Params& params, int rows, const Context& context) {
+Plan plan_equal(const Work& work, int sequences, int tokens) {
+  const int units = work.units_of(tokens);
+  Cut best;
+  float least = kInfinity;
+  for (int index = 0; index < kCandidates; ++index) {
+    if (std::int64_t{index / 4} * sequences > work.most_slices) break;
+    const Cut cut = candidate(index, units, work);
+    Estimate estimate(work, cut);
+    estimate.add(units, sequences);
+    if (const float time = estimate.time(); time < least) {
+      best = cut;
+      least = time;
+    }
+  }
+  const int slices = best.slices_of(units);
+  if (slices == 0) return {.work = work, .opening_tasks = sequences};
+  return {.work = work,
+          .opening_tasks = sequences * (1 + (slices - 1) * work.map_tasks),
+          .closing_tasks = sequences * slices,
+          .chains = sequences,
+          .slices = slices,
+          .first_share = static_cast<float>(best.first_units) / static_cast<float>(units)};
+}
+
+Plan plan_of(const DeltaProblem& problem, Work work, const Context& context) {
+  const int sequences = problem.sequences;
+  if (!problem.packed() || sequences == 1) return plan_equal(work, sequences, problem.tokens);
+  if (plan_equal(work, 1, problem.tokens).slices == 0) work.most_slices = 0;
+  Plan plan{.work = work, .opening_tasks = sequences};
+  // In one wave of whole sequences, the order does not matter.
+  if (work.most_slices == 0 && sequences <= work.num_sms / work.task_blocks) return plan;
+  plan.opening_tasks += std::max(work.most_slices - 1, 0) * work.map_tasks;
+  plan.closing_tasks = work.most_slices;
+  plan.chains = std::min({sequences, work.most_slices, work.num_sms / work.task_blocks});
+  plan.tasks = scratch<Task>(context, plan.opening_tasks + plan.closing_tasks + plan.chains);
+  plan.chain_list = reinterpret_cast<Chain*>(plan.tasks + plan.opening_tasks + plan.closing_tasks);
+  return plan;
+}
+
+void add_slice_scratch(Params& params, const Context& context) {
   const DeltaProblem& problem = params.problem;
-  const int slots = problem.sequences * params.cut.later_slices();
-  const std::int64_t head_stride = std::int64_t{rows} * problem.key_dim;
+  const int slots = params.plan.closing_tasks;
+  const std::int64_t head_stride = std::int64_t{problem.value_dim} * problem.key_dim;
   const std::int64_t slot_stride = head_stride * problem.value_heads;
-  return {scratch<float>(context, slots * slot_stride),
-          DType::float32,
-          slots,
-          slot_stride,
-          head_stride,
-          problem.key_dim,
-          1};
+  params.starts = {.data = scratch<float>(context, slots * slot_stride),
+                   .slots = slots,
+                   .slot_stride = slot_stride,
+                   .head_stride = head_stride,
+                   .value_stride = problem.key_dim,
+                   .key_stride = 1};
+  const std::int64_t squares = state_squares(problem, problem.key_dim).count(slots);
+  auto* const data = scratch<Square>(context, 2 * squares);
+  params.transitions[0] = state_squares(problem, problem.key_dim, data);
+  params.transitions[1] = state_squares(problem, problem.key_dim, data + squares);
+}
+
+void launch_portable_pass(const Params& params, void* stream) {
+  const bool per_channel = params.problem.gate.per_channel;
+  if (params.reverse) {
+    (per_channel ? sm80::launch_pass<true, true> : sm80::launch_pass<false, true>)(params, stream);
+  } else {
+    (per_channel ? sm80::launch_pass<true, false> : sm80::launch_pass<false, false>)(params,
+                                                                                     stream);
+  }
 }
 
 void launch_sm80(const DeltaProblem& problem, const Call& call) {
-  launch(problem, call,
-         problem.gate.per_channel ? sm80::launch_pass<true> : sm80::launch_pass<false>);
+  launch(problem, call, sm80::kKernels);
 }
 
 using enum Needs;
 
 }  // namespace
 
+const Kernels sm80::kKernels{launch_portable_pass, 0};
+
 const Route<DeltaProblem> kSm80{"delta/chunked/sm80",
                                 varlen | activations | channel_decay | state_slots | chunk_states,
                                 fits, launch_sm80};
 
-bool fits(const DeltaProblem& problem, const Target& /*target*/) {
-  const int longest = problem.packed() ? problem.tokens - problem.sequences + 1 : problem.tokens;
-  const std::int64_t blocks = std::int64_t{problem.sequences} * problem.value_heads * 2;
-  return longest > kChunkTokens && blocks > 0 && blocks <= std::numeric_limits<int>::max() &&
-         problem.out.dtype == problem.q.dtype && problem.key_dim <= kMaxKeyDim &&
-         problem.key_dim % 8 == 0 && problem.value_dim % 8 == 0 &&
-
-         is_mappable(problem.out, shape_of(problem, problem.value_heads, problem.value_dim));
+bool takes(const DeltaProblem& problem) {
+  constexpr int kMostStates = std::numeric_limits<int>::max() / 4;  // so that blocks can be counted
+  const std::int64_t states = std::int64_t{problem.sequences} * problem.value_heads;
+  return is_chunkable(problem) && problem.tokens > 0 && states > 0 && states <= kMostStates;
 }
 
-void launch(const DeltaProblem& problem, const Call& call,
-            void (*launch_pass)(const Params&, void*)) {
-  const Context& context = call.context;
-  Params params{.problem = problem, .cut = choose_cut(problem, call.target.num_sms)};
-  trace::RouteScope::note_plan({{"slices", params.cut.slices()}});
+bool fits(const DeltaProblem& problem, const Target& /*target*/) {
+  const int longest = problem.packed() ? problem.tokens - problem.sequences + 1 : problem.tokens;
+  const bool gains =
+      longest > kChunkTokens && problem.out.dtype == problem.q.dtype &&
+      is_mappable(problem.out, shape_of(problem, problem.value_heads, problem.value_dim));
+  return takes(problem) && (gains || problem.saved != nullptr);
+}
+
+DeltaProblem with_aligned_inputs(DeltaProblem problem, const Context& context) {
   const auto align = [&](Rows& rows, int heads, int width) {
     rows = mappable(rows, shape_of(problem, heads, width), context);
   };
-  align(params.problem.q, problem.heads, problem.key_dim);
-  align(params.problem.k, problem.heads, problem.key_dim);
-  align(params.problem.v, problem.value_heads, problem.value_dim);
-  if (problem.gate.per_channel) align(params.problem.g, problem.value_heads, problem.key_dim);
+  align(problem.q, problem.heads, problem.key_dim);
+  align(problem.k, problem.heads, problem.key_dim);
+  align(problem.v, problem.value_heads, problem.value_dim);
+  if (problem.gate.per_channel) align(problem.g, problem.value_heads, problem.key_dim);
+  return problem;
+}
 
-  const auto run = [&](Pass pass, int head_blocks) {
-    params.pass = pass;
-    params.head_blocks = head_blocks;
-    launch_pass(params, context.stream);
-  };
-  if (params.cut.slices() == 1) {
-    run(Pass::whole, ceil_div(problem.value_dim, kBlockValues));
-  } else {
-    params.starts = scratch_pool(params, problem.value_dim, context);
-    params.transitions = scratch_pool(params, problem.key_dim, context);
-    run(Pass::opening, 2 * params.cut.middle_segments + 1);
-    launch_compose(params, context.stream);
-    run(Pass::closing, params.cut.later_slices());
-  }
+void scan(Params params, const Call& call, const Kernels& kernels) {
+  const Context& context = call.context;
+  params.plan = plan_of(params.problem, work_of(params, call.target, kernels), context);
+  const bool may_cut = params.plan.closing_tasks > 0;
+  trace::RouteScope::note_plan({{"slices", params.plan.closing_tasks}});
+  if (may_cut) add_slice_scratch(params, context);
+
+  if (params.plan.tasks != nullptr) launch_plan(params, context.stream);
+  kernels.launch_pass(params, context.stream);
+  if (!may_cut) return;
+  launch_compose(params, call.target, context.stream);
+  params.pass = Pass::closing;
+  kernels.launch_pass(params, context.stream);
+}
+
+void launch(const DeltaProblem& problem, const Call& call, const Kernels& kernels) {
+  const Context& context = call.context;
+  Params params{.problem = with_aligned_inputs(problem, context), .saved = saved_squares(problem)};
+  const RowsShape shape = shape_of(problem, problem.value_heads, problem.value_dim);
+  const bool in_place = is_mappable(problem.out, shape);
+  if (!in_place) params.problem.out = scratch_rows(context, problem.out.dtype, shape);
+  scan(params, call, kernels);
+  if (!in_place) copy_rows(params.problem.out, problem.out, shape, context);
   audit::launch(problem, {call.log, audit::Start::early, call.target.num_sms, context.stream});
 }
 

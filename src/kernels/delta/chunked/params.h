@@ -4,62 +4,65 @@
 #include <cstdint>
 
 #include "arch/runtime.h"
+#include "core/arithmetic.h"
 #include "core/delta_problem.h"
-#include "core/merge_problem.h"
 #include "core/views.h"
+#include "kernels/common/target.h"
+#include "kernels/delta/chunked/plan.h"
+#include "kernels/delta/chunked/records.h"
 
 namespace foveal::gpu::delta::chunked {
 
-inline constexpr int kChunkTokens = 16;
 inline constexpr int kBlockValues = 128;  // rows of the state; a wider head takes several blocks
-inline constexpr int kMaxKeyDim = 128;
 
-// With few heads, a sequence is cut into equal slices, and a run of them is a segment. Any run of
-// tokens maps a state S to S F + Z, so three launches replace one long walk:
-//   opening  A block computes the first segment. Two more for each middle segment find its F and
-//            Z, from its start to the end of each slice.
-//   compose  chains those, which gives the true state before every later slice.
-//   closing  A block computes each later slice; one of them lies past the last segment.
-enum class Pass : std::uint8_t { whole, opening, closing };
+// The backward pass divides by beta, so training keeps it this far from 0.
+inline constexpr float kLeastBeta = 0x1p-30F;
 
-struct Cut {
-  int middle_segments = 0;
-  int segment_slices = 1;
-
-  [[nodiscard]] constexpr int later_slices() const { return middle_segments * segment_slices + 1; }
-  [[nodiscard]] constexpr int slices() const {
-    return middle_segments == 0 ? 1 : segment_slices + later_slices();
-  }
-};
+// See plan.h. A batch that is not cut has only the first.
+enum class Pass : std::uint8_t { opening, closing };
 
 constexpr RowsShape shape_of(const DeltaProblem& problem, int heads, int width) {
   return {problem.packed() ? 1 : problem.sequences, problem.tokens, heads, width};
 }
 
 struct Params {
-  DeltaProblem problem{};  // its rows are aligned to 16 bytes
-  Pass pass = Pass::whole;
-  Cut cut{};
-  int head_blocks = 1;  // in this pass, for each (sequence, value head)
-  // Slot sequence * later_slices + i of these has Z and F up to the start of later slice i.
+  // Its rows are aligned to 16 bytes. In reverse, v is the output's gradient, `out` receives v's in
+  // bf16, and the initial and final states are the gradients of the final and initial ones.
+  DeltaProblem problem{};
+  bool reverse = false;
+  Saved saved{};  // in reverse only the states: the gradient after each record's tokens
+  TokenFactors* token_factors = nullptr;  // in reverse: [record, value head, token]
+
+  Pass pass = Pass::opening;
+  Plan plan{};
+  // A slice's map goes to the next slice's slot: Z to `starts`, and F here with its remainder.
   StatePool starts{};
-  StatePool transitions{};
+  Squares transitions[2]{};
 };
 
+constexpr int value_blocks(const DeltaProblem& problem) {
+  return ceil_div(problem.value_dim, kBlockValues);
+}
+
 constexpr arch::LaunchShape launch_shape(const Params& params, int threads, int shared_bytes) {
-  return {.blocks = params.problem.sequences * params.problem.value_heads * params.head_blocks,
+  const bool closing = params.pass == Pass::closing;
+  const Plan& plan = params.plan;
+  return {.blocks = (closing ? plan.closing_tasks : plan.opening_tasks) * plan.work.task_blocks,
           .threads = threads,
           .shared_bytes = shared_bytes,
-          .overlap_previous = params.pass == Pass::closing};
+          .overlap_previous = closing || plan.tasks != nullptr};
 }
 
 namespace sm80 {
-// Defined in kernel.cuh, and compiled in kda.cu and gdn.cu.
-template <bool PerChannel>
+// Defined in kernel.cuh, and compiled in a file for each instance.
+template <bool PerChannel, bool Reverse>
 void launch_pass(const Params& params, void* stream);
 }  // namespace sm80
 
+// Fills the lists of a ragged batch's plan.
+void launch_plan(const Params& params, void* stream);
+
 // Turns each Z in `starts` into the true state.
-void launch_compose(const Params& params, void* stream);
+void launch_compose(const Params& params, const Target& target, void* stream);
 
 }  // namespace foveal::gpu::delta::chunked

@@ -1,50 +1,58 @@
 // The delta rule, 16 tokens at a time. With G the running sum of the chunk's log decays, n the
-// keys' norm factors, and S the state (values by keys) at the chunk's start:
+// keys' norm factors, and m the queries' with the scale:
 //
 //   A_ij = beta_i n_i^2 sum_d k_id k_jd e^(G_id - G_jd)   for j < i
-//   P_ij = sum_d q_id k_jd e^(G_id - G_jd)                for j <= i
+//   P_ij = m_i sum_d q_id k_jd e^(G_id - G_jd)            for j <= i
 //   T    = (I + A)^-1 diag(n beta)
-//   W    = T diag(n) (K e^G)
-//   U    = T V - W S^T
-//   O    = (Q e^G) S^T + P U                              then the queries' norm and scale
-//   S   <- S e^G_end + U^T (K e^(G_end - G))
+//   Qs   = diag(m) Q e^G      Ks = diag(n) K e^G      Ke = K e^(G_end - G)
 //
-// One warp prepares a chunk: it does all but the last three lines, which alone need the state.
+// One warp prepares these for a chunk. None needs the state, and both directions of scanner.cuh
+// use the same ones.
 #pragma once
 
-#include <algorithm>
+#include <cstdint>
 
 #include "arch/sm80/thread.cuh"
 #include "core/delta_problem.h"
+#include "core/half.h"
 #include "core/views.h"
+#include "foveal/delta_rule.h"
+#include "foveal/tensor.h"
 #include "kernels/delta/activations.cuh"
 #include "kernels/delta/chunked/channel_decay.cuh"
 #include "kernels/delta/chunked/chunk_system.cuh"
+#include "kernels/delta/chunked/gates.cuh"
 #include "kernels/delta/chunked/head_decay.cuh"
+#include "kernels/delta/chunked/inputs.cuh"
 #include "kernels/delta/chunked/item.cuh"
-#include "tile/elements.cuh"
+#include "kernels/delta/chunked/params.h"
 #include "tile/fragments.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::delta::chunked {
 
-FOVEAL_DEVICE float gate_rate(const DeltaGate& gate, int head) {
-  const FloatVector& a_log = gate.a_log;
-  return a_log.data == nullptr
-             ? 1
-             : exponential(tile::load_element(a_log.data, a_log.dtype, head * a_log.stride));
-}
-
-FOVEAL_DEVICE float gate_bias(const DeltaGate& gate, int head, int channel) {
-  const FloatVector& bias = gate.dt_bias;
-  if (bias.data == nullptr) return 0;
-  return tile::load_element(bias.data, bias.dtype,
-                            head * bias.stride + channel * gate.dt_bias_channel_stride);
+template <bool Reverse>
+FOVEAL_DEVICE RunFacts facts_of(const Params& params, const Item<Reverse>& item) {
+  const DeltaProblem& problem = params.problem;
+  const std::int64_t first_head = std::int64_t{item.first_record} * problem.value_heads + item.head;
+  const bool stores = Reverse && !item.maps && item.first_row == 0;
+  return {
+      .tokens = item.tokens,
+      .batch = problem.batch_of(item.sequence),
+      .head = item.head,
+      .key_head = problem.key_head(item.head),
+      .first_row = item.first_row,
+      .values = item.values,
+      .rate = gate_rate(problem.gate, item.head),
+      .head_bias = gate_bias(problem.gate, item.head, 0),
+      .token_factors = stores ? params.token_factors + first_head * kDeltaChunkTokens : nullptr};
 }
 
 // Every thread calls it, before the block synchronises.
-template <class Shared>
-FOVEAL_DEVICE void store_gate_bias(const DeltaProblem& problem, Shared& shared, const Item& item) {
+template <class Shared, bool Reverse>
+FOVEAL_DEVICE void set_up_preparation(const Params& params, Shared& shared,
+                                      const Item<Reverse>& item) {
+  const DeltaProblem& problem = params.problem;
   const int thread = arch::thread_index();
   if (Shared::kPerChannel && thread < Shared::kKeyDim) {
     const DeltaGate& gate = problem.gate;
@@ -52,60 +60,67 @@ FOVEAL_DEVICE void store_gate_bias(const DeltaProblem& problem, Shared& shared, 
     shared.gate_bias[thread / 32][thread % 8].elements[thread / 8 % 4] =
         bias * gate_input_scale(gate, gate_rate(gate, item.head));
   }
+  if (thread == kStateWarps * tile::kWarpThreads) locate_inputs(shared.inputs, problem, item);
+  if (thread == (kStateWarps + 1) * tile::kWarpThreads) shared.run = facts_of(params, item);
 }
 
-struct TokenNumbers {
-  float beta;
-  float gate;  // only for a decay per head
-};
-
-template <class Shared>
+template <class Shared, Use For>
 class Preparation {
  public:
-  FOVEAL_DEVICE Preparation(const DeltaProblem& problem, Shared& shared, const Item& item)
-      : problem_(problem),
-        shared_(shared),
-        item_(item),
-        rate_(gate_rate(problem.gate, item.head)),
-        head_bias_(Shared::kPerChannel ? 0 : gate_bias(problem.gate, item.head, 0)) {}
+  FOVEAL_DEVICE Preparation(const Params& params, Shared& shared)
+      : params_(params), problem_(params.problem), shared_(shared) {}
 
-  [[nodiscard]] FOVEAL_DEVICE TokenNumbers load_numbers(TokenRange tokens) const {
-    return {token_number(problem_.beta, tokens),
-            Shared::kPerChannel ? 0 : token_number(problem_.g, tokens)};
+  [[nodiscard]] FOVEAL_DEVICE Run<For == Use::reverse> run() const { return {shared_.run.tokens}; }
+
+  // Nothing waits for these until `prepare` has its products.
+  [[nodiscard]] FOVEAL_DEVICE TokenNumbers load_numbers(int step) const {
+    TokenNumbers numbers;
+    numbers.load(problem_, shared_, run().tokens_at(step), tile::lane_index());
+    return numbers;
+  }
+
+  FOVEAL_DEVICE void prefetch(int step) const {
+    if (step < run().chunks())
+      prefetch_chunk(shared_.inputs, run().tokens_at(step), tile::lane_index());
   }
 
   // The raw tiles have landed. Tokens past the end are zeros there, and get no decay and no beta.
-  FOVEAL_DEVICE void prepare(int slot, int tokens, TokenNumbers numbers) const {
-    const bool real = tile::lane_index() < tokens;
+  FOVEAL_DEVICE void prepare(int slot, int step, const TokenNumbers& numbers) {
+    const RunFacts& facts = shared_.run;
+    const auto is_real = [&] { return tile::lane_index() < run().tokens_at(step).count; };
     auto& factors = shared_.factors[slot];
     ChunkProducts products;
     if constexpr (Shared::kPerChannel) {
-      products = ChannelDecay<Shared>(shared_, slot).prepare(problem_, rate_, tokens);
+      products = ChannelDecay<Shared, For>(shared_, slot, run().tokens_at(step).count)
+                     .prepare(problem_, facts.rate);
     } else {
-      products = plain_products<Shared>(shared_.tiles[slot]);
-      apply_head_decay(products, factors,
-                       real ? log_decay(problem_.gate, numbers.gate + head_bias_, rate_) : 0);
+      auto& tiles = shared_.tiles[slot];
+      products = problem_.q.dtype == DType::float16 ? plain_products<Half, For>(tiles)
+                                                    : plain_products<BFloat16, For>(tiles);
+      const float x = numbers.gate.value(problem_.g.dtype) + facts.head_bias;
+      apply_head_decay(products, factors, is_real() ? log_decay(problem_.gate, x, facts.rate) : 0);
     }
-    const float beta = real ? activated_beta(problem_, numbers.beta) : 0;
-    publish<Shared>(
-        shared_.tiles[slot], factors, problem_, products,
-        {arch::shuffle(beta, tile::fragment_row(0)), arch::shuffle(beta, tile::fragment_row(1))});
+    float beta = activated_beta(problem_, numbers.beta.value(problem_.beta.dtype));
+    if (params_.saved.states.present()) beta = trained_beta(beta);
+    if (!is_real()) beta = 0;
+    publish<For>(
+        factors, problem_, products,
+        {arch::shuffle(beta, tile::fragment_row(0)), arch::shuffle(beta, tile::fragment_row(1))},
+        token_factors_at(step));
   }
 
  private:
-  // Lane j gets token j's number, and lanes past the chunk's end the last token's.
-  [[nodiscard]] FOVEAL_DEVICE float token_number(const Rows& rows, TokenRange tokens) const {
-    const int token = tokens.first + std::min(tile::lane_index(), tokens.count - 1);
-    return tile::load_element(
-        rows.data, rows.dtype,
-        rows.strides.offset(problem_.batch_of(item_.sequence), token, item_.head));
+  [[nodiscard]] FOVEAL_DEVICE TokenFactors* token_factors_at(int step) const {
+    if (For != Use::reverse || shared_.run.token_factors == nullptr) return nullptr;
+    const int chunk = run().chunk_at(step);
+    const std::int64_t records = chunk / kRecordChunks;
+    return shared_.run.token_factors + records * problem_.value_heads * kDeltaChunkTokens +
+           chunk % kRecordChunks * kChunkTokens;
   }
 
+  const Params& params_;
   const DeltaProblem& problem_;
   Shared& shared_;
-  const Item& item_;
-  float rate_;
-  float head_bias_;
 };
 
 }  // namespace foveal::gpu::delta::chunked

@@ -6,9 +6,12 @@
 #include "arch/sm80/math.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/delta_problem.h"
+#include "core/half.h"
 #include "foveal/tensor.h"
+#include "kernels/delta/chunked/stored_number.cuh"
 #include "tile/elements.cuh"
 #include "tile/fragments.cuh"
+#include "tile/warp.cuh"
 
 namespace foveal::gpu::delta::chunked {
 
@@ -20,41 +23,57 @@ struct StateRows {
 
   template <int KeyDim>
   FOVEAL_DEVICE void load(tile::Accumulator<KeyDim>& state, const StatePool& pool, int slot) const {
-    if (has_fp32_pairs(pool)) {
-      for_each_pair(state, pool, slot, 1, [&](float& left, float& right, std::int64_t offset) {
-        const auto pair = tile::load_vector<2>(static_cast<const float*>(pool.data) + offset);
-        left = pair.elements[0];
-        right = pair.elements[1];
-      });
-      return;
+    if (pool.dtype == DType::float32 && has_runs_of<2>(pool)) [[likely]] {
+      return for_each_pair<float>(state, pool, slot, 1,
+                                  [](float& left, float& right, float* first, float*) {
+                                    const auto pair = tile::load_vector<2>(first);
+                                    left = pair.elements[0];
+                                    right = pair.elements[1];
+                                  });
     }
-    tile::with_elements(pool.data, pool.dtype, [&](const auto* data) {
-      for_each_pair(state, pool, slot, pool.key_stride,
-                    [&](float& left, float& right, std::int64_t offset) {
-                      left = arch::to_float(data[offset]);
-                      right = arch::to_float(data[offset + pool.key_stride]);
-                    });
-    });
+    // 16-bit elements are widened apart, so that no load waits for another.
+    const auto load_each = [&]<class Bits>(Bits) {
+      for_each_pair<Bits>(state, pool, slot, pool.key_stride,
+                          [](float& left, float& right, const Bits* first, const Bits* second) {
+                            left = arch::float_from_bits(*first);
+                            right = arch::float_from_bits(*second);
+                          });
+    };
+    if (pool.dtype == DType::float32) return load_each(std::uint32_t{});
+    load_each(std::uint16_t{});
+    state.update(
+        [&](float bits) { return StoredNumber{arch::float_bits(bits)}.value(pool.dtype); });
   }
 
   template <int KeyDim>
   FOVEAL_DEVICE void store(tile::Accumulator<KeyDim>& state, const StatePool& pool,
                            int slot) const {
-    if (has_fp32_pairs(pool)) {
-      for_each_pair(state, pool, slot, 1, [&](float left, float right, std::int64_t offset) {
-        tile::store_vector<2>(static_cast<float*>(pool.data) + offset, {{left, right}});
-      });
-      return;
+    const bool wide = pool.dtype == DType::float32;
+    if (wide && has_runs_of<2>(pool)) return store_pairs(state, pool, slot);
+    if (!wide && has_runs_of<4>(pool)) return store_narrow_runs(state, pool, slot);
+    if (wide) {
+      return for_each_pair<float>(state, pool, slot, pool.key_stride,
+                                  [](float left, float right, float* first, float* second) {
+                                    *first = left;
+                                    *second = right;
+                                  });
     }
-    const auto store_each = [&](DType dtype) {
-      for_each_pair(state, pool, slot, pool.key_stride,
-                    [&](float left, float right, std::int64_t offset) {
-                      tile::store_as<1>(pool.data, dtype, offset, {left});
-                      tile::store_as<1>(pool.data, dtype, offset + pool.key_stride, {right});
-                    });
-    };
-    if (pool.dtype == DType::float32) return store_each(DType::float32);
-    store_each(pool.dtype == DType::float16 ? DType::float16 : DType::bfloat16);
+    for_each_pair<std::uint16_t>(
+        state, pool, slot, pool.key_stride,
+        [&](float left, float right, std::uint16_t* first, std::uint16_t* second) {
+          const std::uint32_t pair = narrow_pair(pool, left, right);
+          *first = static_cast<std::uint16_t>(pair);
+          *second = static_cast<std::uint16_t>(pair >> 16);
+        });
+  }
+
+  // To an fp32 pool whose keys are adjacent and aligned.
+  template <int KeyDim>
+  FOVEAL_DEVICE void store_pairs(tile::Accumulator<KeyDim>& state, const StatePool& pool,
+                                 int slot) const {
+    for_each_pair<float>(state, pool, slot, 1, [](float left, float right, float* first, float*) {
+      tile::store_vector<2>(first, {{left, right}});
+    });
   }
 
   template <int KeyDim>
@@ -67,23 +86,62 @@ struct StateRows {
   }
 
  private:
-  FOVEAL_DEVICE static bool has_fp32_pairs(const StatePool& pool) {
-    const std::int64_t multiples = reinterpret_cast<std::intptr_t>(pool.data) / 4 |
-                                   pool.slot_stride | pool.head_stride | pool.value_stride;
-    return pool.dtype == DType::float32 && pool.key_stride == 1 && multiples % 2 == 0;
+  // Whether that many neighbouring keys can move in one access.
+  template <int Count>
+  FOVEAL_DEVICE static bool has_runs_of(const StatePool& pool) {
+    const std::int64_t strides = pool.slot_stride | pool.head_stride | pool.value_stride;
+    return pool.key_stride == 1 && strides % Count == 0 &&
+           reinterpret_cast<std::uintptr_t>(pool.data) % 8 == 0;
   }
 
-  template <int KeyDim, class Visit>
-  FOVEAL_DEVICE void for_each_pair(tile::Accumulator<KeyDim>& state, const StatePool& pool,
-                                   int slot, std::int64_t key_stride, const Visit& visit) const {
+  FOVEAL_DEVICE static std::uint32_t narrow_pair(const StatePool& pool, float left, float right) {
+    return pool.dtype == DType::float16 ? arch::pack<Half>(left, right)
+                                        : arch::pack<BFloat16>(left, right);
+  }
+
+  // Neighbouring lanes swap a pair, so that each row's four lanes fill a whole sector.
+  template <int KeyDim>
+  FOVEAL_DEVICE void store_narrow_runs(const tile::Accumulator<KeyDim>& state,
+                                       const StatePool& pool, int slot) const {
+    const int odd = tile::lane_index() % 2;
+    const int first_key = tile::fragment_column() + 6 * odd;
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
       const int value = first_row + tile::fragment_row(row);
-      const int own_keys = value < end_row ? keys : 0;
-      std::int64_t offset = pool.offset(slot, head, value, tile::fragment_column());
+      const int keys_left = value < end_row ? keys - first_key : 0;
+      auto* const words = reinterpret_cast<std::uint32_t*>(
+          static_cast<std::uint16_t*>(pool.data) + pool.offset(slot, head, value) + first_key);
+      const auto pair = [&](int group) {
+        return narrow_pair(pool, state.at(row, group, 0), state.at(row, group, 1));
+      };
 #pragma unroll
-      for (int group = 0; group < KeyDim / 8; ++group, offset += 8 * key_stride) {
-        if (8 * group < own_keys) visit(state.at(row, group, 0), state.at(row, group, 1), offset);
+      for (int step = 0; step < KeyDim / 16; ++step) {
+        const std::uint32_t low = pair(2 * step);
+        const std::uint32_t high = pair(2 * step + 1);
+        const std::uint32_t other = arch::shuffle_xor(odd != 0 ? low : high, 1);
+        if (16 * step < keys_left)
+          tile::store_vector<2>(words + 8 * step,
+                                {{odd != 0 ? other : low, odd != 0 ? high : other}});
+      }
+    }
+  }
+
+  // Calls `visit(left, right, left's address, right's address)`. This runs once, from cold caches,
+  // so its time goes by the length of its code.
+  template <class T, int KeyDim, class Visit>
+  FOVEAL_DEVICE void for_each_pair(tile::Accumulator<KeyDim>& state, const StatePool& pool,
+                                   int slot, std::int64_t key_stride, const Visit& visit) const {
+    const int value = first_row + tile::fragment_row(0);
+    T* const first =
+        static_cast<T*>(pool.data) + pool.offset(slot, head, value, tile::fragment_column());
+#pragma unroll
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      const int own_keys = value + 8 * row < end_row ? keys : 0;
+      T* own = first + 8 * row * pool.value_stride;
+#pragma unroll
+      for (int group = 0; group < KeyDim / 8; ++group, own += 8 * key_stride) {
+        if (8 * group < own_keys)
+          visit(state.at(row, group, 0), state.at(row, group, 1), own, own + key_stride);
       }
     }
   }

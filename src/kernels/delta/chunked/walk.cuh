@@ -1,4 +1,4 @@
-// A state warp: carries 16 rows of the state through the chunks, in its accumulator.
+// A state warp: carries 16 rows of the state through a run's chunks, in its accumulator.
 #pragma once
 
 #include <algorithm>
@@ -7,107 +7,107 @@
 #include "arch/sm80/overlap.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/delta_problem.h"
-#include "foveal/delta_rule.h"
+#include "foveal/tensor.h"
 #include "kernels/common/delta_sequences.cuh"
 #include "kernels/delta/chunked/item.cuh"
 #include "kernels/delta/chunked/params.h"
+#include "kernels/delta/chunked/records.cuh"
+#include "kernels/delta/chunked/scanner.cuh"
 #include "kernels/delta/chunked/state_rows.cuh"
-#include "kernels/delta/chunked/storage.cuh"
-#include "tile/fragments.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::delta::chunked {
 
-template <class Shared>
-using State = tile::Accumulator<Shared::kKeyDim>;
-
-// `row_lane` is this lane's place among those that share its rows.
-template <class Shared>
-FOVEAL_DEVICE void decay_state(State<Shared>& state, typename Shared::Factors& factors,
-                               int row_lane) {
-  if constexpr (Shared::kPerChannel) {
-#pragma unroll
-    for (int step = 0; step < Shared::kKeyDim / 16; ++step) {
-      const Four decay = factors.decay[step].by_lane[row_lane];
-      state.scale_columns(step, decay.elements);
-    }
-  } else {
-    const float decay = factors.decay[0].at(0);
-    state.scale_rows({decay, decay});
-  }
-}
-
 // Every thread of the state warps calls it.
-FOVEAL_DEVICE void clear_unowned_output(const DeltaProblem& problem, const Item& item) {
-  if (item.first_slice == 0 && arch::thread_index() < item.values) {
-    clear_unowned_rows(problem, item.head, item.first_value + arch::thread_index(), item.sequence,
+template <bool Reverse>
+FOVEAL_DEVICE void clear_unowned_output(const Params& params, const Item<Reverse>& item) {
+  const DeltaProblem& problem = params.problem;
+  if (!Reverse && params.pass == Pass::opening && arch::thread_index() < item.values) {
+    clear_unowned_rows(problem, item.head, item.first_row + arch::thread_index(), item.sequence,
                        problem.sequences);
   }
 }
 
-// Loads and saves the states. Each call of the Scanner's `advance` takes the next chunk.
-template <class Shared, class Scanner>
+template <class Shared, class Unit, bool Reverse>
 class Walk {
  public:
-  FOVEAL_DEVICE Walk(const Params& params, const Item& item, int warp, const Scanner& scanner)
-      : params_(params), problem_(params.problem), item_(item), warp_(warp), scanner_(scanner) {}
+  FOVEAL_DEVICE Walk(const Params& params, Shared& shared, const Item<Reverse>& item, int warp)
+      : params_(params),
+        problem_(params.problem),
+        item_(item),
+        first_row_(item.first_row + warp * tile::kWarpRows),
+        scanner_(shared, Unit(problem_, shared, item, warp), problem_.v.dtype == DType::float16) {}
 
+  // From the true state, with the output and whatever the call saves.
   FOVEAL_DEVICE void run() {
-    const Cut& cut = params_.cut;
+    State<Shared> state{};
+    const bool resumes = item_.start_slot != kNoSlot;
+    if (resumes) arch::wait_for_previous_kernel();  // the preparers need not
     const SequenceSlots slots = problem_.slots_of(item_.sequence);
-    // Of the state before this block's first slice, if that is a later slice.
-    const int start_slot =
-        item_.sequence * cut.later_slices() + item_.first_slice - cut.segment_slices;
-    if (item_.finds_transition) {
-      rows().set_identity(state_);
-    } else if (item_.has_output) {
-      const bool resumes = item_.first_slice > 0;
-      if (resumes) arch::wait_for_previous_kernel();  // the preparers need not
-      const int slot = resumes ? start_slot : slots.initial;
-      if (slot != kNoSlot)
-        rows().load(state_, resumes ? params_.starts : problem_.initial_state, slot);
-    }
+    const int first_slot = resumes ? item_.start_slot : slots.initial;
+    if (first_slot != kNoSlot)
+      rows().load(state, resumes ? params_.starts : problem_.initial_state, first_slot);
+    Unit::hold(state);  // or the compiler carries it as integers, and copies it at every step
 
-    const bool opening = params_.pass == Pass::opening;
-    const StatePool& scratch = item_.finds_transition ? params_.transitions : params_.starts;
-    for (int slice = 0; slice < item_.slices; ++slice) {
-      scan(slice * item_.slice_chunks, std::min((slice + 1) * item_.slice_chunks, item_.chunks()));
-      const int done = item_.first_slice + slice + 1;
-      int slot = done == cut.slices() ? slots.final : kNoSlot;
-      if (opening && done >= cut.segment_slices) slot = start_slot + slice + 1;
-      if (slot != kNoSlot) rows().store(state_, opening ? scratch : problem_.final_state, slot);
+    const int last_slot = item_.ends_sequence ? slots.final : item_.end_slot;
+    const StatePool& last_pool = item_.ends_sequence ? problem_.final_state : params_.starts;
+    const bool pauses = params_.saved.states.present() || problem_.chunk_states.present();
+    const int chunks = item_.chunks();
+    std::uint32_t* updates = nullptr;
+    // One place stores every state, since that takes much code.
+#pragma unroll 1
+    for (int step = 0, pause = pauses ? 0 : chunks;; ++step) {
+      if (step == pause) [[unlikely]] {
+        const bool done = step == chunks;
+        const int chunk = item_.chunk_at(step);
+        const int record = chunk / kRecordChunks;
+        const int slot =
+            done ? last_slot
+                 : problem_.chunk_states.slot_or_none(std::int64_t{item_.first_entry} + record);
+        if (slot != kNoSlot) rows().store(state, done ? last_pool : problem_.chunk_states, slot);
+        if (done) return;
+        updates = save(state, item_.first_record + record);
+        pause = std::min(step + (Reverse ? chunk % kRecordChunks + 1 : kRecordChunks), chunks);
+      }
+      scanner_.advance(state, updates);
+      if (updates != nullptr) updates += kSquareWords;
     }
+  }
+
+  // Finds Z from a state of zeros, or F from the identity, or with a `Count` of 2 both.
+  template <int Count>
+  FOVEAL_DEVICE void map() {
+    State<Shared> states[Count]{};
+    State<Shared>& transition = states[Count - 1];
+    if (item_.transitions > 0) rows().set_identity(transition);
+#pragma unroll 1
+    for (int step = 0; step < item_.chunks(); ++step) scanner_.map(states);
+    rows().store_pairs(states[0], params_.starts, item_.end_slot);
+    if (item_.transitions == 0) return;
+    store_squares(transition, params_.transitions[0], item_.end_slot, item_.head, first_row_);
+    store_squares<true>(transition, params_.transitions[1], item_.end_slot, item_.head, first_row_);
   }
 
  private:
   [[nodiscard]] FOVEAL_DEVICE StateRows rows() const {
-    return {item_.head, item_.first_value + warp_ * tile::kWarpRows,
-            item_.first_value + item_.values, problem_.key_dim};
+    return {item_.head, first_row_, item_.first_row + item_.values, problem_.key_dim};
   }
 
-  FOVEAL_DEVICE void scan(int chunk, int end) {
-    constexpr int kChunksPerEntry = kDeltaChunkTokens / kChunkTokens;
-    const bool saves = item_.has_output && problem_.chunk_states.present();
-    const std::int64_t first_entry =
-        saves ? first_chunk_of(problem_, item_.sequence) + item_.tokens_before / kDeltaChunkTokens
-              : 0;
-    while (chunk < end) {
-      if (saves) {
-        const int slot = problem_.chunk_states.slot_or_none(first_entry + chunk / kChunksPerEntry);
-        if (slot != kNoSlot) rows().store(state_, problem_.chunk_states, slot);
-      }
-      const int stop = saves ? std::min(chunk + kChunksPerEntry, end) : end;
-#pragma unroll 1
-      for (; chunk < stop; ++chunk) scanner_.advance(state_);
-    }
+  // Returns where this lane's updates go, if anywhere.
+  FOVEAL_DEVICE std::uint32_t* save(const State<Shared>& state, int record) const {
+    const auto& [states, updates] = params_.saved;
+    if (!states.present()) return nullptr;
+    store_squares(state, states, record, item_.head, first_row_);
+    const int row = first_row_ / kSquareSide;
+    if (Reverse || row >= updates.rows) return nullptr;
+    return updates.at(record, item_.head, row)->words + tile::lane_index();
   }
 
   const Params& params_;
   const DeltaProblem& problem_;
-  const Item& item_;
-  int warp_;
-  Scanner scanner_;
-  State<Shared> state_{};
+  const Item<Reverse>& item_;
+  int first_row_;
+  Scanner<Shared, Unit, Reverse> scanner_;
 };
 
 }  // namespace foveal::gpu::delta::chunked

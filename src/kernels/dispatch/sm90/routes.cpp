@@ -36,7 +36,7 @@ constexpr std::array kPaged{&paged::decode::sm90::kRoute, &paged::topk_prefill::
                             &paged::decode::sm80::kRoute};
 constexpr std::array kIndexer{&indexer::kRank, &indexer::kFp32, &indexer::kSm90};
 constexpr std::array kDelta{&delta::chunked::kSm90, &delta::kRecurrent};
-constexpr std::array kDeltaBackward{&delta::backward::kRecurrent};
+constexpr std::array kDeltaBackward{&delta::backward::chunked::kSm90, &delta::backward::kRecurrent};
 
 constexpr Routes kRoutes{kAttention, kFineStage, kBackward,     kPaged,
                          kIndexer,   kDelta,     kDeltaBackward};

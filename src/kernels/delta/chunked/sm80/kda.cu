@@ -2,6 +2,6 @@
 
 namespace foveal::gpu::delta::chunked::sm80 {
 
-template void launch_pass<true>(const Params&, void*);
+template void launch_pass<true, false>(const Params&, void*);
 
 }  // namespace foveal::gpu::delta::chunked::sm80

@@ -10,8 +10,10 @@
 namespace foveal::gpu::delta::chunked::sm80 {
 
 // Each has a preparing warp. Their number sets the speed, so the values stay out of them.
-inline constexpr int kSlots = 5;
-inline constexpr int kThreads = (kStateWarps + kSlots) * tile::kWarpThreads;
+constexpr int slots_for(int key_dim, bool per_channel) {
+  if (key_dim <= 128) return 5;
+  return per_channel ? 2 : 4;
+}
 
 // Where a state warp transposes its 16 channels of v, and then of the output.
 struct TokenRows {
@@ -21,10 +23,13 @@ struct TokenRows {
   FOVEAL_DEVICE arch::Bytes16* at(int token, int half) { return &chunks[half][token ^ (4 * half)]; }
 };
 
-template <class T, int KeyDim, bool PerChannel>
-struct Storage : ChunkStorage<T, KeyDim, PerChannel, ChunkTiles<KeyDim>, kSlots> {
+template <int KeyDim, bool PerChannel>
+struct Storage : ChunkStorage<KeyDim, PerChannel, ChunkTiles<KeyDim, PerChannel>,
+                              slots_for(KeyDim, PerChannel)> {
+  static constexpr int kThreads = (kStateWarps + Storage::kSlots) * tile::kWarpThreads;
+
   TokenRows token_rows[kStateWarps];
-  tile::Ring<kSlots> ring;
+  tile::Ring<Storage::kSlots> ring;
 };
 
 }  // namespace foveal::gpu::delta::chunked::sm80

@@ -2,6 +2,6 @@
 
 namespace foveal::gpu::delta::chunked::sm90 {
 
-template void launch_mapped<true>(const MappedParams&, void*);
+template void launch_mapped<true, false>(const MappedParams&, void*);
 
 }  // namespace foveal::gpu::delta::chunked::sm90

@@ -20,18 +20,25 @@ void launch_pass(const Params& params, void* stream) {
                              .v_map = map(problem.v, problem.value_heads, problem.value_dim),
                              .out_map = map(problem.out, problem.value_heads, problem.value_dim)},
                             params};
-  if (!problem.gate.per_channel) return sm90::launch_mapped<false>(mapped, stream);
-  mapped.gate_map = map(problem.g, problem.value_heads, problem.key_dim);
-  sm90::launch_mapped<true>(mapped, stream);
+  const bool per_channel = problem.gate.per_channel;
+  if (per_channel) mapped.gate_map = map(problem.g, problem.value_heads, problem.key_dim);
+  using sm90::launch_mapped;
+  if (params.reverse) {
+    (per_channel ? launch_mapped<true, true> : launch_mapped<false, true>)(mapped, stream);
+  } else {
+    (per_channel ? launch_mapped<true, false> : launch_mapped<false, false>)(mapped, stream);
+  }
 }
 
 void launch_sm90(const DeltaProblem& problem, const Call& call) {
-  launch(problem, call, launch_pass);
+  launch(problem, call, sm90::kKernels);
 }
 
 using enum Needs;
 
 }  // namespace
+
+const Kernels sm90::kKernels{launch_pass, kMostPairedKeys};
 
 const Route<DeltaProblem> kSm90{"delta/chunked/sm90",
                                 varlen | activations | channel_decay | state_slots | chunk_states,

@@ -16,8 +16,11 @@ struct Maps {
 
 struct MappedParams : Maps, Params {};
 
-// Defined in kernel.cuh, and compiled in kda.cu and gdn.cu.
-template <bool PerChannel>
+// Up to this head size, a state warp has the registers for both F and Z.
+inline constexpr int kMostPairedKeys = 128;
+
+// Defined in kernel.cuh, and compiled in a file for each instance.
+template <bool PerChannel, bool Reverse>
 void launch_mapped(const MappedParams& params, void* stream);
 
 }  // namespace foveal::gpu::delta::chunked::sm90

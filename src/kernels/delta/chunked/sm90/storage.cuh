@@ -10,21 +10,31 @@
 
 namespace foveal::gpu::delta::chunked::sm90 {
 
-inline constexpr int kPreparingWarps = 8;
-inline constexpr int kThreads = (kStateWarps + kPreparingWarps) * tile::kWarpThreads;
-inline constexpr int kSlots = 10;
-// Or a warp could wait for a slot two laps ahead, which a barrier's parity cannot tell.
-static_assert(kSlots >= kPreparingWarps);
+inline constexpr int kPanelColumns = tile::kPanelBytes / 2;
 
-template <int KeyDim>
-struct SlotTiles : ChunkTiles<KeyDim> {
+template <int KeyDim, bool PerChannel>
+struct SlotTiles : ChunkTiles<KeyDim, PerChannel> {
   tile::SharedTile<BFloat16, kChunkTokens, kBlockValues> values;  // then the output
 };
 
-template <class T, int KeyDim, bool PerChannel>
-struct Storage : ChunkStorage<T, KeyDim, PerChannel, SlotTiles<KeyDim>, kSlots> {
-  arch::Barrier landed[kSlots];
-  tile::Ring<kSlots> ring;
+constexpr int slots_for(int key_dim, bool per_channel) {
+  return key_dim > 128 && per_channel ? 5 : 10;
+}
+
+template <int KeyDim, bool PerChannel>
+struct Storage : ChunkStorage<KeyDim, PerChannel, SlotTiles<KeyDim, PerChannel>,
+                              slots_for(KeyDim, PerChannel)> {
+  // The widest states leave registers for only one warpgroup of preparers.
+  static constexpr int kPreparingWarps = KeyDim > 128 ? 4 : 8;
+  static constexpr int kThreads = (kStateWarps + kPreparingWarps) * tile::kWarpThreads;
+  // Or a warp could wait for a slot two laps ahead, which a barrier's parity cannot tell.
+  static_assert(Storage::kSlots >= kPreparingWarps);
+
+  arch::Barrier landed[Storage::kSlots];
+  // Whether a preparer's first chunk has landed. If a block asked for all of them at once, the very
+  // first would queue behind the others.
+  arch::Barrier started[kPreparingWarps];
+  tile::Ring<Storage::kSlots> ring;
 };
 
 }  // namespace foveal::gpu::delta::chunked::sm90

@@ -1,0 +1,7 @@
+#include "kernels/delta/backward/chunked/kernel.cuh"
+
+namespace foveal::gpu::delta::backward::chunked {
+
+template void launch_gradients<false, false>(const GradientParams&, int, void*);
+
+}  // namespace foveal::gpu::delta::backward::chunked
