@@ -121,13 +121,14 @@ def delta_rule(
         unpack_decay(call, decay)
     if (
         type(q) is Tensor
-        and not (is_traced() or q.requires_grad)
-        and type(v) is Tensor
         and out is chunk_states is step_states is saved is None
+        and not is_traced()
     ):
-        results = _run_directly(call, v, state, output_final_state)
+        results = _library.current.direct["delta_rule"](call, output_final_state)
         if results is not None:
-            return results
+            if state_slots is not None and output_final_state:
+                note_write(state)
+            return results  # type: ignore[no-any-return]
 
     framework = framework_of("q", q)
     if DELTA_RULE.takes_op(call):
@@ -182,32 +183,6 @@ def delta_rule_into(*, decay: Decay | None = None, **call: Any) -> None:
     if decay is not None:
         unpack_decay(call, decay)
     DELTA_RULE.run(call)
-
-
-def _run_directly(
-    call: Arguments, v: Array, state: Array, output_final_state: bool
-) -> tuple[Any, Any] | None:
-    """The short way for plain tensors, as the host bounds decoding. None if it cannot serve."""
-    is_pool = call["state_slots"] is not None
-    if is_pool and state is None:
-        return None
-    out = torch.empty_like(v) if v.is_contiguous() else v.new_empty(v.shape)
-    if is_pool or not output_final_state:
-        final_state = state if output_final_state else None
-    elif (
-        type(state) is Tensor
-        and state.dtype is torch.float32
-        and state.is_contiguous()
-        and call["accepted_tokens"] is None
-    ):
-        final_state = torch.empty_like(state)
-    else:
-        final_state = empty_state(framework_of("v", v), call["q"], v, call["cu_seqlens"])
-    if not _library.current.direct["delta_rule"](call, out=out, final_state=final_state):
-        return None
-    if is_pool and output_final_state:
-        note_write(state)
-    return out, final_state
 
 
 def _first_trained(call: Arguments) -> str | None:

@@ -8,6 +8,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+# The bits of a direct call's manner: see src/binding/direct.cpp.
+TENTATIVE, TRANSPOSED = 1, 2
+
 _NO_TORCH_PATCHES = "TVM_FFI_DISABLE_TORCH_C_DLPACK"
 
 
@@ -47,18 +50,35 @@ class _DirectCalls(dict[str, Callable[..., Any]]):
         self._path = path
 
     def __missing__(self, name: str) -> Callable[..., Any]:
-        import torch
-
         _load(self._path)
         make = ctypes.PyDLL(str(self._path)).foveal_direct_call
         make.argtypes, make.restype = [ctypes.c_char_p, ctypes.py_object], ctypes.py_object
-        exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-        types = (torch.Tensor, torch.nn.Parameter, exchange)
-        is_neg = torch.empty(0, device="meta").is_neg
-        queries = (torch.Tensor.requires_grad, is_neg, torch.is_grad_enabled)
-        allocation = (torch.empty_like, torch.Tensor.new_empty, {"dtype": torch.float32})
-        self[name] = make(name.encode(), types + queries + allocation) or (lambda *_, **__: None)
+        self[name] = make(name.encode(), _torch_objects()) or (lambda *_, **__: None)
         return self[name]
+
+
+def _torch_objects() -> tuple[Any, ...]:
+    """In the order of src/binding/torch_tensors.cpp."""
+    import torch
+
+    def empty_beside(shape: Any, strides: Any, dtype: Any, like: Any) -> Any:
+        return like.new_empty_strided(shape, strides, dtype=dtype)
+
+    compiler = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+    return (
+        torch.Tensor,
+        torch.nn.Parameter,
+        getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
+        torch.Tensor.requires_grad,
+        torch.empty(0, device="meta").is_neg,
+        torch.is_grad_enabled,
+        "dtype",
+        torch.float32,
+        empty_beside,
+        getattr(compiler, "_empty_strided_cpu", None),
+        getattr(compiler, "_empty_strided_cuda", None),
+        getattr(torch._C, "_cuda_getDevice", None),
+    )
 
 
 @functools.cache

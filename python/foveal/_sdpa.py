@@ -4,10 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from foveal import _library
 from foveal._frameworks import Array
 from foveal._layouts import attend_any_size
 from foveal._operation import refusal_of_gradient
-from foveal._tracing import Tensor, torch
+from foveal._tracing import Tensor, is_traced, torch
+
+_AS_THEY_ARE = _library.TENTATIVE | _library.TRANSPOSED
 
 
 def scaled_dot_product_attention(
@@ -46,10 +49,25 @@ def scaled_dot_product_attention(
         q_offset = None if attn_mask.variant.name == "LOWER_RIGHT" else 0
         attn_mask, is_causal = None, True
 
-    device = "cuda" if query.is_cuda else query.device.type  # a `device` is slow to make
+    # A `device` is slow to make.
+    device = "cuda" if query.is_cuda else "cpu" if query.is_cpu else query.device.type
     if device != "meta" and torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
         query, key, value = (_autocast(x, dtype) for x in (query, key, value))
+
+    if (
+        type(query) is Tensor
+        and not is_traced()
+        and query.ndim == key.ndim == 4
+        and (enable_gqa or query.shape[1] == key.shape[1])
+        and (attn_mask is None or type(attn_mask) is Tensor)
+    ):
+        call = {
+            "q": query, "k": key, "v": value, "mask": _with_four_axes(attn_mask),
+            "causal": is_causal, "q_offset": q_offset, "scale": scale,
+        }  # fmt: skip
+        if (out := _library.current.direct["attention"](call, False, _AS_THEY_ARE)) is not None:
+            return out
 
     if _is_usual(query, key, value, enable_gqa):
         *batch, heads, _, _ = query.shape
@@ -163,6 +181,10 @@ def _mask(mask: Any, batch: Sequence[int], scores: tuple[int, int, int]) -> Arra
         )
     mask = mask[(None,) * (len(shape) - mask.ndim)] if mask.ndim < len(shape) else mask
     return mask if mask.ndim == 4 else _one_batch_axis(mask.expand(*batch, *mask.shape[-3:]))
+
+
+def _with_four_axes(mask: Array | None) -> Array | None:
+    return mask if mask is None or mask.ndim >= 4 else mask[(None,) * (4 - mask.ndim)]
 
 
 def _one_batch_axis(tensor: Array) -> Array:

@@ -1,5 +1,6 @@
 #include "binding/arguments.h"
 
+#include <bit>
 #include <cstddef>
 #include <string>
 
@@ -81,10 +82,11 @@ Device device_of(DLDevice device, std::string_view name) {
   }
 }
 
-// CuPy divides a negative byte stride as an unsigned number. Multiplying back restores the sign.
+// CuPy divides a negative byte stride as an unsigned number. Shifting there and back restores the
+// sign.
 std::int64_t signed_stride(std::int64_t stride, DType dtype) {
-  const int size = size_of(dtype);
-  return static_cast<std::int64_t>(static_cast<std::uint64_t>(stride) * size) / size;
+  const int shift = std::countr_zero(static_cast<unsigned>(size_of(dtype)));
+  return stride << shift >> shift;
 }
 
 }  // namespace

@@ -1,16 +1,13 @@
 // Built-in functions that take plain torch tensors straight to an operation. They do what
 // python/foveal and tvm-ffi do for such a call, in a third of the time.
 //
-//   direct(call, **more)              runs the operation, and returns True
-//   direct(call, return_lse, **more)  allocates an attention's results, and returns them
+//   direct(call, **more)                    runs the operation, and returns True
+//   direct(call, both, manner=0, **more)    allocates the results too, and returns them
 //
-// `call` is a dict. It and `more` hold the arguments under the names in the operation's table. For
-// anything unusual it returns None, and has done nothing: the caller then goes the general way.
-//
-// One library serves every Python, so this uses the limited API, and of that no macro which reads
-// an object's fields.
-#define Py_LIMITED_API 0x030A0000
-#include <Python.h>
+// `call` is a dict. It and `more` hold the arguments under the names in the operation's table.
+// Attention returns out, or with `both` (out, lse). The delta rule returns (out, None), or with
+// `both` (out, final state). For anything unusual a built-in returns None, and has done nothing:
+// the caller then goes the general way.
 #include <tvm/ffi/c_api.h>
 #include <tvm/ffi/extra/c_env_api.h>
 
@@ -19,75 +16,33 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
 #include <map>
-#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
+#include "binding/arguments.h"
 #include "binding/errors.h"
 #include "binding/exports.h"
 #include "binding/operation.h"
+#include "binding/python_objects.h"
+#include "binding/torch_tensors.h"
+#include "foveal/error.h"
+#include "foveal/pending_errors.h"
 
 namespace foveal::binding {
 namespace {
 
 constexpr std::size_t kMostFields = 64;
 
-// What `Library` passes, in its order. These last as long as the process.
-enum Known : std::uint8_t {
-  kTensorType,
-  kParameterType,
-  kExchangeCapsule,
-  kRequiresGrad,  // the descriptor
-  kIsNeg,         // bound to some tensor
-  kIsGradEnabled,
-  kEmptyLike,
-  kNewEmpty,
-  kFloat32Keywords,
-  kKnownCount
-};
-std::array<PyObject*, kKnownCount> known{};
-const DLPackExchangeAPI* torch = nullptr;
-// The C functions behind `requires_grad` and `is_neg`, since every tensor of every call is asked.
-descrgetfunc get_requires_grad = nullptr;
-PyCFunction is_neg = nullptr;
+// The bits of `manner`, as in python/foveal/_library.py.
+constexpr long kTentative = 1;   // arguments that the operation refuses count as unusual
+constexpr long kTransposed = 2;  // attention has heads before tokens, and a state K before V
 
-using Reference = std::unique_ptr<PyObject, decltype([](PyObject* object) { Py_DecRef(object); })>;
-
-PyObject* new_reference(PyObject* object) {
-  Py_IncRef(object);
-  return object;
-}
-
-// For comparing with an object that stays alive without this reference.
-const void* identity(PyObject* reference) {
-  Py_DecRef(reference);
-  return reference;
-}
-
-bool is_row_major(const DLTensor& tensor) {
-  std::int64_t stride = 1;
-  for (int axis = tensor.ndim - 1; axis >= 0; --axis) {
-    if (tensor.shape[axis] != 1 && tensor.strides[axis] != stride) return false;
-    stride *= tensor.shape[axis];
-  }
-  return true;
-}
-
-// like.new_empty(*shape, **keywords)
-PyObject* new_empty(PyObject* like, std::span<const std::int64_t> shape, PyObject* keywords) {
-  const Reference arguments(PyTuple_New(std::ssize(shape) + 1));
-  if (!arguments) return nullptr;
-  Py_ssize_t place = 0;
-  PyTuple_SetItem(arguments.get(), place, new_reference(like));
-  for (const std::int64_t size : shape) {
-    PyObject* const item = PyLong_FromLongLong(size);
-    if (item == nullptr || PyTuple_SetItem(arguments.get(), ++place, item) != 0) return nullptr;
-  }
-  return PyObject_Call(known[kNewEmpty], arguments.get(), keywords);
-}
+using Axes = std::array<std::int64_t, 4>;
 
 // An operation's table, in Python's terms. A place that it lacks is `names.size()`.
 struct Places {
@@ -99,21 +54,31 @@ struct Places {
     const auto place_of = [&](std::string_view name) -> std::size_t {
       return std::ranges::find(operation.fields, name, &Field::name) - operation.fields.begin();
     };
+    k = place_of("k");
     v = std::min(place_of("v"), place_of("v_cache"));
     out = place_of("out");
     lse = place_of("lse");
+    cu_seqlens = place_of("cu_seqlens");
+    state = place_of("state");
+    state_slots = place_of("state_slots");
+    final_state = place_of("final_state");
   }
 
   Export* function;
   std::vector<PyObject*> names;  // interned, so their addresses tell them apart
   std::vector<TVMFFIAny> defaults;
-  std::size_t v, out, lse;
+  std::size_t k, v, out, lse, cu_seqlens, state, state_slots, final_state;
 };
+
+PyObject* decline() {
+  PyErr_Clear();
+  return new_reference(Py_None);
+}
 
 // An operation's arguments. Tensors are borrowed, so their Python objects must outlive `run`.
 class Call {
  public:
-  explicit Call(const Places& places) : places_(places) {
+  Call(const Places& places, long manner) : places_(places), manner_(manner) {
     std::ranges::copy(places.defaults, values_.begin());
   }
 
@@ -132,58 +97,168 @@ class Call {
     return place < places_.names.size() && values_[place].type_index == kTVMFFIDLTensorPtr;
   }
 
-  // Returns out, or (out, lse). A given `out` is used.
-  PyObject* attend(bool return_lse) {
-    // q and v must tell the results' shapes, and q their type: FP8 does not.
-    const auto is_usual = [&](std::size_t place) {
-      return is_tensor(place) && (tensors_[place].ndim == 3 || tensors_[place].ndim == 4);
-    };
-    if (!is_usual(0) || !is_usual(places_.v) || tensors_[0].dtype.bits <= 8) return decline();
-
-    // An allocation that fails raises torch's own exception.
-    const bool has_out = is_tensor(places_.out);
-    Reference out(has_out ? new_reference(objects_[places_.out]) : new_out());
-    if (!out) return nullptr;
-    const Reference lse(return_lse ? new_lse() : nullptr);
-    if (return_lse && !lse) return nullptr;
-    if (!has_out && !set_tensor(places_.out, out.get())) return decline();
-    if (lse && !set_tensor(places_.lse, lse.get())) return decline();
-    if (!run()) return nullptr;
-    return lse ? PyTuple_Pack(2, out.get(), lse.get()) : out.release();
+  PyObject* run_with_results(bool both) {
+    // q and v must tell the results' shapes and types: FP8 does not.
+    if (!has_rows(0) || !has_rows(places_.v) || tensors_[0].dtype.bits <= 8) return decline();
+    return places_.lse < places_.names.size() ? attend(both) : advance_states(both);
   }
 
-  // With torch's stream and allocator, and without the GIL. False with a Python exception set.
-  [[nodiscard]] bool run() {
+  // With torch's stream and allocator, and without the GIL. It returns `results`, or None, or null
+  // with a Python exception set.
+  PyObject* run(Reference results) {
+    if (!results) return nullptr;
+    const DLPackExchangeAPI& api = torch::exchange();
     const auto [device_type, device_id] = tensors_[0].device;
     void* stream = nullptr;
-    if (device_type != kDLCPU && torch->current_work_stream(device_type, device_id, &stream) != 0) {
-      return false;
+    if (device_type != kDLCPU && api.current_work_stream(device_type, device_id, &stream) != 0) {
+      return nullptr;
     }
-    const std::size_t count = places_.names.size();
-    values_[count] = {};
-    values_[count].type_index = kTVMFFIInt;
-    values_[count].v_int64 = std::bit_cast<std::int64_t>(stream);
+    TVMFFIAny& address = values_[places_.names.size()] = {};
+    address.type_index = kTVMFFIInt;
+    address.v_int64 = std::bit_cast<std::int64_t>(stream);
     DLPackManagedTensorAllocator previous_allocator = nullptr;
-    TVMFFIEnvSetDLPackManagedTensorAllocator(torch->managed_tensor_allocator, 0,
-                                             &previous_allocator);
-    TVMFFIAny result{};
+    TVMFFIEnvSetDLPackManagedTensorAllocator(api.managed_tensor_allocator, 0, &previous_allocator);
     PyThreadState* const thread = PyEval_SaveThread();
-    const int status = call(*places_.function, values_.data(), count + 1, &result);
+    const Outcome outcome = call_operation();
     PyEval_RestoreThread(thread);
     TVMFFIEnvSetDLPackManagedTensorAllocator(previous_allocator, 0, nullptr);
-    if (status == 0) return true;
+    if (outcome == Outcome::done) return results.release();
     const auto [kind, message] = RaisedError();
+    if (outcome == Outcome::refused && (manner_ & kTentative) != 0) return decline();
     PyObject* const type = PyDict_GetItemString(PyEval_GetBuiltins(), kind.c_str());
     PyErr_SetString(type != nullptr ? type : PyExc_RuntimeError, message.c_str());
-    return false;
-  }
-
-  static PyObject* decline() {
-    PyErr_Clear();
-    return new_reference(Py_None);
+    return nullptr;
   }
 
  private:
+  enum class Outcome : std::uint8_t { done, refused, failed };
+
+  // Unless it is done, it leaves a raised error.
+  Outcome call_operation() noexcept {
+    try {
+      Arguments arguments({values_.data(), places_.names.size() + 1});
+      TVMFFIAny result{};
+      places_.function(arguments, result);
+      return Outcome::done;
+    } catch (const Error& error) {
+      raise_current_exception();
+      // A pending error is about another call, and a second try would not raise it again.
+      const bool is_pending = dynamic_cast<const PendingError*>(&error) != nullptr;
+      return is_pending || error.kind() == ErrorKind::runtime ? Outcome::failed : Outcome::refused;
+    } catch (...) {
+      raise_current_exception();
+      return Outcome::failed;
+    }
+  }
+
+  // A given `out` is used.
+  PyObject* attend(bool return_lse) {
+    constexpr int kTokens = 1;
+    const bool has_out = is_tensor(places_.out);
+    if (is_transposed() && (has_out || !transpose(0, kTokens) || !transpose(places_.k, kTokens) ||
+                            !transpose(places_.v, kTokens))) {
+      return decline();
+    }
+    const DLTensor& q = tensors_[0];
+    Axes shape = shape_of(0);
+    shape[q.ndim - 1] = size_from_end(places_.v, 1);
+    Reference out(has_out ? new_reference(objects_[places_.out]) : nullptr);
+    if (is_transposed()) {  // it lies as q does
+      const bool lies_transposed = std::abs(q.strides[kTokens + 1]) > std::abs(q.strides[kTokens]);
+      out = allocate(places_.out, 0, {shape, q.ndim, kTokens, lies_transposed});
+    } else if (!has_out) {
+      out = allocate(places_.out, 0, {shape, q.ndim});
+    }
+    if (!out || !return_lse) return run(std::move(out));
+    const Reference lse = allocate(places_.lse, kFloat32, {shape, q.ndim - 1});
+    return lse ? run(Reference(PyTuple_Pack(2, out.get(), lse.get()))) : nullptr;
+  }
+
+  PyObject* advance_states(bool output_final_state) {
+    constexpr int kValues = 2;
+    const bool is_pool = is_tensor(places_.state_slots);
+    const bool is_packed = is_tensor(places_.cu_seqlens);
+    if (tensors_[0].ndim != (is_packed ? 3 : 4) ||
+        (is_packed && tensors_[places_.cu_seqlens].ndim != 1)) {
+      return decline();
+    }
+    if (is_tensor(places_.state) ? is_transposed() && !transpose(places_.state, kValues)
+                                 : is_pool) {
+      return decline();
+    }
+    const std::size_t v = places_.v;
+    const Reference out = allocate(places_.out, v, {shape_of(v), tensors_[v].ndim});
+    if (!out) return nullptr;
+
+    Reference state;
+    if (!output_final_state) {
+      state.reset(new_reference(Py_None));
+    } else if (is_pool) {
+      state.reset(new_reference(objects_[places_.state]));
+      values_[places_.final_state] = values_[places_.state];
+    } else {
+      const std::int64_t count =
+          is_packed ? std::max<std::int64_t>(tensors_[places_.cu_seqlens].shape[0] - 1, 0)
+                    : tensors_[0].shape[0];
+      const Axes shape{count, size_from_end(v, 2), size_from_end(v, 1), size_from_end(0, 1)};
+      const Layout layout = is_transposed() ? Layout{shape, 4, kValues, true} : Layout{shape, 4};
+      state = allocate(places_.final_state, kFloat32, layout);
+    }
+    return state ? run(Reference(PyTuple_Pack(2, out.get(), state.get()))) : nullptr;
+  }
+
+  // Of a result, which has no gaps.
+  struct Layout {
+    Axes shape;  // as the operation sees it
+    int rank;
+    int transposed_axis = -1;      // Python sees this axis and the next in the other order
+    bool lies_transposed = false;  // and so does memory
+  };
+
+  // In place of an argument whose type a result takes.
+  static constexpr std::size_t kFloat32 = kMostFields;
+
+  // Makes a new tensor the argument at `place`. Null with a Python exception set.
+  Reference allocate(std::size_t place, std::size_t typed_like, Layout layout) {
+    auto& [shape, rank, transposed_axis, lies_transposed] = layout;
+    const auto swap_axes = [&](Axes& values) {
+      std::swap(values[layout.transposed_axis], values[layout.transposed_axis + 1]);
+    };
+    if (lies_transposed) swap_axes(shape);
+    Axes strides{};
+    std::uint64_t stride = 1;  // if this wraps, torch refuses the shape
+    for (int axis = rank - 1; axis >= 0; --axis) {
+      strides[axis] = static_cast<std::int64_t>(stride);
+      stride *= std::max<std::int64_t>(shape[axis], 1);
+    }
+    if (transposed_axis >= 0 && !lies_transposed) {
+      swap_axes(shape);
+      swap_axes(strides);
+    }
+    const bool is_float32 = typed_like == kFloat32;
+    const std::size_t like = is_float32 ? 0 : typed_like;
+    Reference tensor(torch::new_tensor(objects_[like], tensors_[like].device,
+                                       std::span(shape).first(rank), std::span(strides).first(rank),
+                                       is_float32));
+    if (!tensor || !set_tensor(place, tensor.get())) return nullptr;
+    if (transposed_axis >= 0) transpose(place, transposed_axis);
+    return tensor;
+  }
+
+  // Swaps `axis` and the next. False unless the argument is a tensor with four axes.
+  bool transpose(std::size_t place, int axis) {
+    if (!is_tensor(place) || tensors_[place].ndim != 4) return false;
+    DLTensor& tensor = tensors_[place];
+    const auto swapped = [&](const std::int64_t* values, Axes& copy) {
+      std::copy_n(values, copy.size(), copy.begin());
+      std::swap(copy[axis], copy[axis + 1]);
+      return copy.data();
+    };
+    tensor.shape = swapped(tensor.shape, shapes_[place]);
+    tensor.strides = swapped(tensor.strides, strides_[place]);
+    return true;
+  }
+
   bool set_at(std::size_t place, PyObject* object) {
     TVMFFIAny& value = values_[place] = {};
     if (object == Py_None) return true;
@@ -204,51 +279,49 @@ class Call {
       value.v_float64 = PyFloat_AsDouble(object);
       return true;
     }
-    // DLPack would drop the sign of a lazily negated view.
-    return (type == known[kTensorType] || type == known[kParameterType]) &&
-           (identity(get_requires_grad(known[kRequiresGrad], object, nullptr)) == Py_False ||
-            identity(PyObject_CallNoArgs(known[kIsGradEnabled])) == Py_False) &&
-           identity(is_neg(object, nullptr)) == Py_False && set_tensor(place, object);
+    return torch::is_plain_tensor(object, type) && set_tensor(place, object);
   }
 
   bool set_tensor(std::size_t place, PyObject* tensor) {
     objects_[place] = tensor;
     values_[place].type_index = kTVMFFIDLTensorPtr;
     values_[place].v_ptr = &tensors_[place];
-    return torch->dltensor_from_py_object_no_sync(tensor, &tensors_[place]) == 0;
+    return torch::exchange().dltensor_from_py_object_no_sync(tensor, &tensors_[place]) == 0;
   }
 
-  [[nodiscard]] std::span<const std::int64_t> shape(std::size_t place) const {
-    return {tensors_[place].shape, static_cast<std::size_t>(tensors_[place].ndim)};
+  [[nodiscard]] bool is_transposed() const { return (manner_ & kTransposed) != 0; }
+
+  [[nodiscard]] bool has_rows(std::size_t place) const {
+    return is_tensor(place) && (tensors_[place].ndim == 3 || tensors_[place].ndim == 4);
   }
 
-  [[nodiscard]] PyObject* new_out() const {
-    const std::span<const std::int64_t> q_shape = shape(0);
-    const std::int64_t value_dim = shape(places_.v).back();
-    if (q_shape.back() == value_dim && is_row_major(tensors_[0])) {
-      return PyObject_CallFunctionObjArgs(known[kEmptyLike], objects_[0], nullptr);
-    }
-    std::array<std::int64_t, 4> out_shape{};
-    std::ranges::copy(q_shape, out_shape.begin());
-    out_shape[q_shape.size() - 1] = value_dim;
-    return new_empty(objects_[0], std::span(out_shape).first(q_shape.size()), nullptr);
+  // These two are for an argument that `has_rows`.
+  [[nodiscard]] Axes shape_of(std::size_t place) const {
+    Axes shape{};
+    std::copy_n(tensors_[place].shape, tensors_[place].ndim, shape.begin());
+    return shape;
   }
 
-  [[nodiscard]] PyObject* new_lse() const {
-    return new_empty(objects_[0], shape(0).first(shape(0).size() - 1), known[kFloat32Keywords]);
+  [[nodiscard]] std::int64_t size_from_end(std::size_t place, int axis) const {
+    return tensors_[place].shape[tensors_[place].ndim - axis];
   }
 
   const Places& places_;
+  long manner_;
   std::size_t place_ = 0;
   std::array<TVMFFIAny, kMostFields + 1> values_;  // and then the stream
   // Only at the places of tensors.
   std::array<PyObject*, kMostFields> objects_;
   std::array<DLTensor, kMostFields> tensors_;
+  // Only at the places of transposed ones.
+  std::array<Axes, kMostFields> shapes_;
+  std::array<Axes, kMostFields> strides_;
 };
 
 PyObject* direct(PyObject* places, PyObject* const* arguments, Py_ssize_t count,
                  PyObject* keywords) {
-  Call call(*static_cast<const Places*>(PyCapsule_GetPointer(places, nullptr)));
+  Call call(*static_cast<const Places*>(PyCapsule_GetPointer(places, nullptr)),
+            count > 2 ? PyLong_AsLong(arguments[2]) : 0);
   bool is_plain = count > 0;
   const Py_ssize_t keyword_count = keywords == nullptr ? 0 : PyTuple_Size(keywords);
   for (Py_ssize_t index = 0; is_plain && index < keyword_count; ++index) {
@@ -259,29 +332,10 @@ PyObject* direct(PyObject* places, PyObject* const* arguments, Py_ssize_t count,
   for (Py_ssize_t next = 0; is_plain && PyDict_Next(arguments[0], &next, &name, &value) != 0;) {
     is_plain = call.set(name, value);
   }
-  if (!is_plain || !call.is_tensor(0)) return Call::decline();
-  if (count == 1) return call.run() ? new_reference(Py_True) : nullptr;
-  const int return_lse = PyObject_IsTrue(arguments[1]);
-  return return_lse < 0 ? nullptr : call.attend(return_lse != 0);
-}
-
-// False if this torch lacks something.
-bool learn(PyObject* objects) {
-  for (std::size_t index = 0; index < known.size(); ++index) {
-    known[index] = new_reference(PyTuple_GetItem(objects, static_cast<Py_ssize_t>(index)));
-  }
-  const Reference descriptor_type(PyObject_Type(known[kRequiresGrad]));
-  get_requires_grad = reinterpret_cast<descrgetfunc>(
-      PyType_GetSlot(reinterpret_cast<PyTypeObject*>(descriptor_type.get()), Py_tp_descr_get));
-  is_neg = PyCFunction_GetFunction(known[kIsNeg]);
-  const auto* const api = static_cast<const DLPackExchangeAPI*>(
-      PyCapsule_GetPointer(known[kExchangeCapsule], "dlpack_exchange_api"));
-  if (api != nullptr && api->header.version.major == DLPACK_MAJOR_VERSION &&
-      api->dltensor_from_py_object_no_sync != nullptr && get_requires_grad != nullptr &&
-      PyCFunction_GetFlags(known[kIsNeg]) == METH_NOARGS) {
-    torch = api;
-  }
-  return torch != nullptr;
+  if (!is_plain || !call.is_tensor(0)) return decline();
+  if (count == 1) return call.run(Reference(new_reference(Py_True)));
+  const int both = PyObject_IsTrue(arguments[1]);
+  return both < 0 ? nullptr : call.run_with_results(both != 0);
 }
 
 }  // namespace
@@ -297,7 +351,7 @@ extern "C" TVM_FFI_DLL_EXPORT PyObject* foveal_direct_call(const char* name, PyO
   if (found == all_operations().end() || found->second.fields.size() > kMostFields) {
     return PyErr_Format(PyExc_RuntimeError, "%s has no table that a direct call can hold", name);
   }
-  if (torch == nullptr && !learn(objects)) return Call::decline();
+  if (!torch::learn(objects)) return decline();
   Places& places = all_places.try_emplace(found->first, found->second).first->second;
   const Reference capsule(PyCapsule_New(&places, nullptr, nullptr));
   return capsule ? PyCFunction_NewEx(&method, capsule.get(), nullptr) : nullptr;

@@ -62,3 +62,30 @@ def test_a_batch_of_gradients_is_taken_one_by_one():
     expected = [torch.autograd.grad(out, q, each, retain_graph=True)[0] for each in d_outs]
     (actual,) = torch.autograd.grad(out, q, d_outs, is_grads_batched=True)
     assert torch.equal(actual, torch.stack(expected))
+
+
+def test_a_tentative_call_leaves_a_refusal_to_the_general_way():
+    q, direct = torch.ones(1, 2, 1, 8), _library.current.direct["attention"]
+    call = {"q": q, "k": q, "v": q, "softcap": -1.0}
+    assert direct(call, False, _library.TENTATIVE) is None
+
+
+def test_a_tentative_call_raises_an_earlier_calls_error(back_end, device):
+    if back_end.name == "cpu":
+        pytest.skip("the CPU raises at once")
+    q = torch.ones(1, 2, 1, 64, dtype=torch.bfloat16, device=device)
+    foveal.attention(q, q, q, kv_lens=torch.tensor([3], device=device)).cpu()
+    with pytest.raises(ValueError, match="in an earlier call of attention"):
+        foveal.scaled_dot_product_attention(q, q, q)
+
+
+@pytest.mark.parametrize("heads_first", [False, True])
+def test_transposed_attention_lays_its_result_out_as_the_query(heads_first, monkeypatch):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(2, 5, 4, 8), torch.randn(2, 7, 2, 8), torch.randn(2, 7, 2, 16)
+    inputs = [x.transpose(1, 2) for x in (q, k, v)]
+    inputs = [x.contiguous() for x in inputs] if heads_first else inputs
+    monkeypatch.setattr(torch.Tensor, "transpose", None)
+    out = foveal.scaled_dot_product_attention(*inputs, enable_gqa=True)
+    assert (out if heads_first else out.swapaxes(1, 2)).is_contiguous()
+    np.testing.assert_allclose(out.swapaxes(1, 2), reference.attention(q, k, v), atol=1e-5)

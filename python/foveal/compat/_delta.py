@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foveal import _library
 from foveal._delta_rule import CHUNK_TOKENS, DELTA_RULE, Bounded, Decay, Softplus, unpack_decay
-from foveal._tracing import note_write
+from foveal._tracing import is_traced, note_write
 from foveal.compat._indices import IndexCheck
 from foveal.compat._tensors import (
     require_axes,
@@ -169,6 +170,24 @@ def empty_states(inputs: Inputs, count: int, dtype: torch.dtype, v_first: bool =
     q, values = inputs[0], inputs[2].shape
     sizes = (values[-1], q.shape[-1]) if v_first else (q.shape[-1], values[-1])
     return q.new_empty(count, values[-2], sizes[0], sizes[1], dtype=dtype)
+
+
+def run_unconverted(
+    inputs: tuple[Any, ...],
+    state: Tensor | None,
+    output_final_state: bool,
+    v_first: bool,
+    options: dict[str, Any],
+) -> Any:
+    """(out, final state), or None unless the call is eager and needs no conversion."""
+    q, k, v, g, beta = inputs
+    if g is None or beta is None or options["cu_seqlens"] is not None or is_traced():
+        return None
+    call = {"q": q, "k": k, "v": v, "g": g, "beta": beta, "state": state, **options}
+    if (decay := call["decay"]) is not None:
+        unpack_decay(call, decay)
+    manner = _library.TENTATIVE if v_first else _library.TENTATIVE | _library.TRANSPOSED
+    return _library.current.direct["delta_rule"](call, output_final_state, manner)
 
 
 def run_into(

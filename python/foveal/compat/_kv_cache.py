@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal._attention import window_sides
 from foveal._integers import integer
 from foveal._layouts import attend, attend_any_size
 from foveal._paged import append_kv, paged_attention
@@ -162,7 +161,7 @@ def attend_pages(
     options: dict[str, Any],
 ) -> tuple[Tensor, Any]:
     """q is [B, Lq, H, D], or packed with `cu_seqlens_q`. The LSE has heads before tokens."""
-    left, right = window_sides(options["window"])
+    left, right = options["window_left"], options["window_right"]
     tokens = q.shape[1] if cu_seqlens_q is None else 1
     is_decode = cu_seqlens_q is None and tokens == 1
     if tokens == 0 or not (options["causal"] or right == 0 or is_decode):

@@ -31,6 +31,7 @@ from foveal.compat._delta import (
     raw_gate,
     refuse,
     run_into,
+    run_unconverted,
 )
 from foveal.compat._fla_conv import causal_conv1d, causal_conv1d_update
 from foveal.compat._tensors import require_tensor
@@ -223,12 +224,17 @@ def _run(
 ) -> Any:
     (q, k, v, g, beta), is_packed = tensors, cu_seqlens is not None
     initial_state, output_final_state, v_first, returns_chunks = states
-    inputs, state = native_inputs(q, k, v, g, beta, is_packed), native_state(initial_state, v_first)
     normalize_qk, sigmoid_beta, allow_neg_eigval = flags
     options: dict[str, Any] = {
         "cu_seqlens": cu_seqlens, "scale": scale, "decay": decay, "normalize_qk": normalize_qk,
         "sigmoid_beta": sigmoid_beta, "allow_neg_eigval": allow_neg_eigval,
     }  # fmt: skip
+    if not returns_chunks and (
+        results := run_unconverted(tensors, initial_state, output_final_state, v_first, options)
+    ):
+        return results
+
+    inputs, state = native_inputs(q, k, v, g, beta, is_packed), native_state(initial_state, v_first)
     gate = () if decay is None else (decay.A_log, decay.dt_bias)
     if not returns_chunks and takes_op((*inputs, state, *gate)):
         out, final = delta_rule(

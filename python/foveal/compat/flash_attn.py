@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foveal import _library
 from foveal._integers import sides
 from foveal._layouts import attend_any_size
-from foveal._tracing import is_number
+from foveal._tracing import is_number, is_traced
 from foveal.compat import _kv_cache
 from foveal.compat._forward_only import forward_only
 from foveal.compat._tensors import require_axes, require_shape, require_tensor, with_contiguous_rows
@@ -188,10 +189,10 @@ def flash_attn_with_kvcache(
         k, v = cache.require_new_rows(k, v)
         if rotary_cos is not None or rotary_sin is not None:
             rotary = _kv_cache.Rotary(rotary_cos, rotary_sin, rotary_interleaved, q.shape[-1])
-            is_local = causal or max(options["window"]) >= 0
+            is_local = causal or max(options["window_left"], options["window_right"]) >= 0
             q = rotary.rotate(q, cache.next_positions(q.shape[1] if is_local else 1), cache.check)
             k = rotary.rotate(k, cache.next_positions(k.shape[1]), cache.check)
-        cache.append(k, v, options["window"][0])
+        cache.append(k, v, options["window_left"])
     elif rotary_cos is not None or rotary_sin is not None:
         raise ValueError("rotary_cos and rotary_sin need new keys and values, but k and v are None")
     out, lse = cache.attend(q, return_softmax_lse, options)
@@ -215,9 +216,20 @@ def _options(
         )
     scale = None if scale is None else _finite("softmax_scale", scale)
     softcap = _finite("softcap", softcap)
-    left, right = sides("window_size", window, ("left", "right"), least=-1)
-    window, softcap = (left, right), softcap if softcap > 0 else 0.0
-    return {"scale": scale, "causal": bool(causal), "window": window, "softcap": softcap}
+    left, right = _window(window)
+    return {
+        "causal": bool(causal), "window_left": left, "window_right": right, "scale": scale,
+        "softcap": softcap if softcap > 0 else 0.0,
+    }  # fmt: skip
+
+
+def _window(size: Any) -> tuple[int, ...]:
+    """The usual case is told apart in a tenth of the time that `sides` takes."""
+    if type(size) is tuple and len(size) == 2:
+        left, right = size
+        if type(left) is type(right) is int and -1 <= left < 2**31 and -1 <= right < 2**31:
+            return size
+    return sides("window_size", size, ("left", "right"), least=-1)
 
 
 def _finite(name: str, value: float) -> float:
@@ -247,6 +259,10 @@ def _unpack(name: str, packed: Tensor, axes: str) -> tuple[Tensor, ...]:
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, deterministic: bool, return_lse: bool, **options: Any
 ) -> Any:
+    if type(q) is Tensor and not return_lse and not is_traced():
+        direct = _library.current.direct["attention"]
+        if (out := direct(options, False, _library.TENTATIVE, q=q, k=k, v=v)) is not None:
+            return out
     q, k, v = map(with_contiguous_rows, "qkv", (q, k, v))
     has_heads = q.ndim >= 3  # or else C++ rejects the call
     out, lse = attend_any_size(
