@@ -8,6 +8,7 @@
 #include "foveal/delta_backward.h"  // IWYU pragma: export
 #include "foveal/delta_rule.h"      // IWYU pragma: export
 #include "foveal/error.h"           // IWYU pragma: export
+#include "foveal/extend_cache.h"    // IWYU pragma: export
 #include "foveal/info.h"            // IWYU pragma: export
 #include "foveal/paged.h"           // IWYU pragma: export
 #include "foveal/pending_errors.h"  // IWYU pragma: export

@@ -6,7 +6,7 @@ from typing import Any
 
 from foveal import _library
 from foveal._frameworks import Array
-from foveal._layouts import attend_any_size
+from foveal._layouts import attend
 from foveal._operation import refusal_of_gradient
 from foveal._tracing import Tensor, is_traced, torch
 
@@ -80,7 +80,7 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         attn_mask = _mask(attn_mask, batch, (heads, query.shape[-2], key.shape[-2]))
     strides = q.stride()
-    out, _ = attend_any_size(
+    out, _ = attend(
         q,
         k,
         v,

@@ -87,6 +87,9 @@ def is_eager(first: Any, arguments: Iterable[Any]) -> bool:
 
 
 def note_write(tensor: Any) -> None:
-    """In case autograd has saved the tensor. A compiled graph learns of it from the op's schema."""
+    """In case autograd has saved the tensor, or one of a tuple.
+
+    A compiled graph learns of it from the op's schema.
+    """
     if not _is_compiling():
         torch.autograd.graph.increment_version(tensor)

@@ -11,6 +11,7 @@ add_library(foveal_api OBJECT
   delta_inputs.cpp
   delta_rule.cpp
   dispatch.cpp
+  extend_cache.cpp
   index_values.cpp
   info.cpp
   merge.cpp

@@ -152,9 +152,16 @@ void Argument::require_dtype_of(const Argument& other) const {
 }
 
 void Argument::require_head_size_of(const Argument& other) const {
-  if (head_size() == other.head_size()) return;
-  fail(ErrorKind::value, name_, " has head size ", head_size(), ", but must have ", other.name_,
-       "'s head size, ", other.head_size());
+  if (any_head_size() == other.any_head_size()) return;
+  fail(ErrorKind::value, name_, " has head size ", any_head_size(), ", but must have ", other.name_,
+       "'s head size, ", other.any_head_size());
+}
+
+void Argument::require_adjacent_channels() const {
+  const int last = rank() - 1;
+  if (tensor_->strides[last] == 1 || tensor_->shape[last] <= 1 || empty()) return;
+  fail(ErrorKind::value, name_, " has strides ", strides(),
+       ", but its last axis must be contiguous (stride 1)");
 }
 
 void Argument::require_scalable() const {
@@ -196,18 +203,23 @@ int Argument::head_size() const {
   return static_cast<int>(size);
 }
 
+int Argument::any_head_size() const {
+  const std::int64_t size = tensor_->shape[rank() - 1];
+  if (size < 1 || size > kMaxHeadSize) {
+    fail(ErrorKind::value, name_, " has head size ", size, " (shape ", shape(),
+         "), but it must be from 1 to ", kMaxHeadSize);
+  }
+  return static_cast<int>(size);
+}
+
 Strides Argument::strides_up_to(int head_axis, bool batched) const {
   const auto& strides = tensor_->strides;
   return {batched ? strides[head_axis - 2] : 0, strides[head_axis - 1], strides[head_axis]};
 }
 
 Rows Argument::rows(bool batched) const {
-  const int last = rank() - 1;
-  if (tensor_->strides[last] != 1 && tensor_->shape[last] > 1 && !empty()) {
-    fail(ErrorKind::value, name_, " has strides ", strides(),
-         ", but its last axis must be contiguous (stride 1)");
-  }
-  return {tensor_->data, tensor_->dtype, strides_up_to(last - 1, batched)};
+  require_adjacent_channels();
+  return {tensor_->data, tensor_->dtype, strides_up_to(rank() - 2, batched)};
 }
 
 Rows Argument::rows_of_one(bool batched) const {

@@ -81,6 +81,7 @@ class Argument {
   void require_device_of(const Argument& other) const;
   void require_dtype_of(const Argument& other) const;
   void require_head_size_of(const Argument& other) const;
+  void require_adjacent_channels() const;
   void require_scalable() const;  // for a tensor that comes with a scale
 
   // An axis's extent, which must be below kMaxTokens. Negative axes count from the last.
@@ -94,8 +95,10 @@ class Argument {
   // The strides with which it broadcasts to `full`, by NumPy's rule. `layout` names those axes.
   [[nodiscard]] FourAxes broadcast_strides(const FourAxes& full, const char* layout) const;
 
-  // The last axis's extent, which must be a head size that the kernels take.
+  // The last axis's extent, which must be a head size that the kernels take, or that padding
+  // turns into one.
   [[nodiscard]] int head_size() const;
+  [[nodiscard]] int any_head_size() const;
 
   // Views of a tensor whose rank is already checked. Those with (batch, token, head) strides take
   // them from the innermost axes, and have a batch axis only if `batched`.

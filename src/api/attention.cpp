@@ -24,7 +24,7 @@ void run(const AttentionArgs& args, const RowStatistics* statistics, const Conte
   if (backend == Backend::gpu) {
     gpu::attention(problem, context);
   } else {
-    cpu::attention(problem);
+    cpu::attention_at_any_head_size(problem);
   }
 }
 

@@ -11,7 +11,6 @@ namespace foveal::api {
 namespace {
 
 constexpr std::array kMaskTypes{DType::boolean, DType::float32, DType::float16, DType::bfloat16};
-constexpr int kGpuFloat8HeadStep = 16;
 
 void require_ranks(const AttentionArgs& args, const Argument& q, const Argument& k) {
   const bool q_batched = !args.cu_seqlens_q;
@@ -109,23 +108,13 @@ Scales scales_of(const char* name, const std::optional<Tensor>& tensor, const Ar
   const Argument scale = outputs.input({name}, *tensor, kFloat32Only);
   const int heads = data.count(-2, "heads");
   const auto [batch, token, head, channel] = scale.broadcast_strides(
-      {sequences, data.count(-3, "tokens"), heads, data.head_size()}, "[B, L, heads, D]");
+      {sequences, data.count(-3, "tokens"), heads, data.any_head_size()}, "[B, L, heads, D]");
   if (token != 0 || channel != 0) {
     fail(ErrorKind::value, name, " has shape ", scale.shape(), ", but must be constant along ",
          data.name(), "'s tokens and channels: a scale for each head has shape [", heads, ", 1]");
   }
   if (scale.empty()) return {};
   return {static_cast<const float*>(tensor->data), {.batch = batch, .head = head}};
-}
-
-void require_gpu_support(const Argument& q, const Argument& v) {
-  require_half_precision_on_gpu(q);
-  if (!is_float8(q.tensor().dtype)) return;
-  for (const Argument* input : {&q, &v}) {
-    if (input->head_size() % kGpuFloat8HeadStep == 0) continue;
-    fail(ErrorKind::not_implemented, input->name(), " has head size ", input->head_size(),
-         ", but for FP8 on a GPU it must be a multiple of ", kGpuFloat8HeadStep);
-  }
 }
 
 void check_index_values(const AttentionProblem& problem, const AttentionArgs& args,
@@ -171,7 +160,7 @@ Backend AttentionCall::finish(const Outputs& outputs, const Context& context) co
   problem.v_scale = scales_of("v_scale", args.v_scale, v, problem.batch, outputs);
 
   const Backend backend = backend_for(q);
-  if (backend == Backend::gpu) require_gpu_support(q, v);
+  if (backend == Backend::gpu) require_half_precision_on_gpu(q);
   check_index_values(problem, args, {backend, problem.device, context});
   return backend;
 }

@@ -20,8 +20,8 @@ void set_inputs(AttentionProblem& problem, const Argument& q, const Argument& k,
   problem.kv_tokens = k.count(-3, "tokens");
   problem.heads = q.count(-2, "heads");
   problem.kv_heads = k.count(-2, "heads");
-  problem.head_dim = q.head_size();
-  problem.value_dim = v.head_size();
+  problem.head_dim = q.any_head_size();
+  problem.value_dim = v.any_head_size();
   k.require_head_size_of(q);
   require_whole_groups(q, k);
   auto v_shape = k.tensor().shape;

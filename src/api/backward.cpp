@@ -121,7 +121,7 @@ void run(const AttentionArgs& forward, const AttentionGradients& gradients,
   if (backend == Backend::gpu) {
     gpu::attention_backward(problem, context);
   } else {
-    cpu::attention_backward(problem);
+    cpu::attention_backward_at_any_head_size(problem);
   }
 }
 

@@ -65,6 +65,17 @@ Rows cache_rows(const Argument& cache, Backend backend) {
   return rows;
 }
 
+int table_columns(const Argument& table, int requests, int page_shift) {
+  table.require_rank(2, "[B, columns]");
+  const auto& shape = table.tensor().shape;
+  const int most_columns = kMaxTokens >> page_shift;
+  if (shape[0] != requests || shape[1] < 1 || shape[1] > most_columns) {
+    fail(ErrorKind::value, "block_table has shape ", table.shape(), ", but must have ", requests,
+         " rows, one for each request, and 1 to ", most_columns, " columns");
+  }
+  return static_cast<int>(shape[1]);
+}
+
 void require_list_pages(const Argument& cache, const char* reason) {
   const std::int64_t page_size = cache.tensor().shape[1];
   if (page_size == kListBlockKeys) return;
@@ -127,17 +138,10 @@ PagedBatch batch_of(const QueryRows& rows, const Tensor& block_table, const Tens
   batch.page_shift = shape.page_shift;
 
   const Argument table = outputs.input({"block_table"}, block_table, kIndexTypes);
-  table.require_rank(2, "[B, columns]");
-  const auto [requests, columns] = std::array{block_table.shape[0], block_table.shape[1]};
-  const int most_columns = kMaxTokens >> batch.page_shift;
-  if (requests != batch.requests || columns < 1 || columns > most_columns) {
-    fail(ErrorKind::value, "block_table has shape ", table.shape(), ", but must have ",
-         batch.requests, " rows, as seq_lens has, and 1 to ", most_columns, " columns");
-  }
+  batch.table_columns = table_columns(table, batch.requests, batch.page_shift);
   batch.table = table.index_vector();
   batch.table.stride = block_table.strides[1];
   batch.table_stride = block_table.strides[0];
-  batch.table_columns = static_cast<int>(columns);
   return batch;
 }
 

@@ -22,6 +22,8 @@ CacheShape cache_shape(const Argument& cache);
 Rows cache_rows(const Argument& cache, Backend backend);
 void require_list_pages(const Argument& cache, const char* reason);
 
+int table_columns(const Argument& table, int requests, int page_shift);
+
 // Caches for K and V with the head size of `tokens`, and its type or FP8.
 void require_caches_for(const Argument& tokens, const Argument& k_cache, const Argument& v_cache);
 RowScalars cache_scale(const Argument& scale, const Argument& cache);

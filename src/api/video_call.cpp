@@ -159,6 +159,7 @@ VideoCall::VideoCall(const VideoSparseAttentionArgs& args, VideoProblem& problem
   k.require_rank(4, "[B, Lk, Hkv, D]");
   AttentionProblem& attention = problem.attention;
   set_inputs(attention, q, k, v);
+  attention.head_dim = q.head_size();  // which is not padded
   v.require_shape(k.shape().values, "the same as k");
   attention.batch = q.count(0, "batch entries");
   if (args.k.shape[0] != attention.batch) {

@@ -12,6 +12,7 @@
 #include "foveal/delta_backward.h"
 #include "foveal/delta_rule.h"
 #include "foveal/error.h"
+#include "foveal/extend_cache.h"
 #include "foveal/paged.h"
 #include "foveal/quantize.h"
 #include "foveal/short_conv.h"
@@ -238,6 +239,15 @@ FOVEAL_OPERATION(append_kv) {
   if (new_k_scale) args.k_scale = new_k_scale;
   if (new_v_scale) args.v_scale = new_v_scale;
   table.run(foveal::append_kv, args);
+}
+
+FOVEAL_OPERATION(extend_cache) {
+  ExtendCacheArgs args;
+  FOVEAL_FIELDS(args.q, args.k, args.v, args.cache_seqlens, args.cache_batch_idx,
+                args.cache_leftpad, args.block_table, args.rotary_cos, args.rotary_sin);
+  FOVEAL_FIELDS(args.k_cache, args.v_cache, args.new_seqlens, args.rotated_q);
+  FOVEAL_FIELDS(args.cache_length, args.window_left, args.rotary_interleaved, args.queries_advance);
+  table.run(foveal::extend_cache, args);
 }
 
 }  // namespace foveal::binding

@@ -1,9 +1,9 @@
 find_package(Threads REQUIRED)
 
 add_library(
-  foveal_cpu STATIC append_kv.cpp attention.cpp attention_backward.cpp block_attention.cpp
-                    block_keys.cpp block_tasks.cpp delta_backward.cpp delta_rule.cpp
-                    delta_tasks.cpp instruction_set.cpp
+  foveal_cpu STATIC any_head_size.cpp append_kv.cpp attention.cpp attention_backward.cpp
+                    block_attention.cpp block_keys.cpp block_tasks.cpp delta_backward.cpp
+                    delta_rule.cpp delta_tasks.cpp extend_cache.cpp instruction_set.cpp
                     key_gradients.cpp merge.cpp paged_attention.cpp quantize.cpp select_blocks.cpp
                     short_conv.cpp thread_pool.cpp video.cpp video_backward.cpp video_parts.cpp)
 target_link_libraries(foveal_cpu PUBLIC foveal_options PRIVATE Threads::Threads)

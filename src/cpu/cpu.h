@@ -5,6 +5,7 @@
 #include "core/backward_problem.h"
 #include "core/delta_backward_problem.h"
 #include "core/delta_problem.h"
+#include "core/extend_problem.h"
 #include "core/merge_problem.h"
 #include "core/paged_problem.h"
 #include "core/quantize_problem.h"
@@ -24,8 +25,13 @@ void delta_rule_backward(const DeltaBackwardProblem& problem);
 void paged_attention(const PagedProblem& problem);
 void select_blocks(const SelectProblem& problem);
 void append_kv(const AppendProblem& problem);
+void extend_cache(const ExtendProblem& problem);
 void short_conv(const ShortConvProblem& problem);
 void short_conv_backward(const ShortConvBackwardProblem& problem);
+
+// `attention` and `attention_backward` take head sizes that are multiples of 8. These pad others.
+void attention_at_any_head_size(const AttentionProblem& problem);
+void attention_backward_at_any_head_size(const BackwardProblem& problem);
 
 // The name of the one that calls use.
 const char* instruction_set();

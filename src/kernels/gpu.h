@@ -10,6 +10,7 @@
 #include "core/backward_problem.h"
 #include "core/delta_backward_problem.h"
 #include "core/delta_problem.h"
+#include "core/extend_problem.h"
 #include "core/merge_problem.h"
 #include "core/paged_problem.h"
 #include "core/quantize_problem.h"
@@ -32,8 +33,8 @@ void raise_pending_errors(std::optional<Device> device);
 
 // Each throws, before any write, if the device has no kernel for the problem, or has recorded a bad
 // index of an earlier call. It has the device record its own.
-// Inputs are 16-bit with head sizes that are multiples of 8, or FP8 with multiples of 16, up to
-// 256. There is at least one output row.
+// Inputs are 16-bit or FP8, with head sizes up to 256. Routes see them padded to multiples of 16
+// bytes; those of `merge` are multiples of 8. There is at least one output row.
 void attention(const AttentionProblem& problem, const Context& context);
 void merge(const MergeProblem& problem, const Context& context);
 
@@ -60,6 +61,9 @@ void delta_rule_backward(const DeltaBackwardProblem& problem, const Context& con
 void paged_attention(const PagedProblem& problem, const Context& context);
 void select_blocks(const SelectProblem& problem, const Context& context);
 void append_kv(const AppendProblem& problem, const Context& context);
+
+// Tokens are 16-bit, and there is a sequence.
+void extend_cache(const ExtendProblem& problem, const Context& context);
 
 // There are channels. The forward pass has an output row or a final state to write.
 void short_conv(const ShortConvProblem& problem, const Context& context);

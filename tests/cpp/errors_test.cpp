@@ -79,7 +79,7 @@ TEST_F(AttentionErrors, Heads) {
   const auto unchanged = [](auto&) {};
   expect(unchanged, kValue, {"q has 4 heads", "multiple of k's 3"}, {.kv_heads = 3});
   expect(unchanged, kValue, {"q has 4 heads", "k's 0"}, {.kv_heads = 0});
-  expect(unchanged, kValue, {"q has head size 12", "multiple of 8"}, {.head_dim = 12});
+  expect(unchanged, kValue, {"q has head size 257", "1 to 256"}, {.head_dim = 257});
   expect(unchanged, kValue, {"q has head size 0"}, {.head_dim = 0});
   expect(unchanged, kValue, {"v has head size 264", "256"}, {.value_dim = 264});
 }

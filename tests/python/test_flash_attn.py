@@ -205,23 +205,23 @@ PAST_THE_PAGES = {"block_table": torch.tensor([[1, 0]]), "cache_seqlens": 20}
         ({"cache_seqlens": None}, ValueError, "cache_seqlens must say"),
         ({"cache_batch_idx": torch.tensor([1])}, ValueError, "cache_batch_idx must be from"),
         ({"v": None}, TypeError, "v must be a torch.Tensor"),
-        ({"q": torch.ones(1, 2, 3, 64)}, ValueError, "k_cache must have a divisor of 3 heads"),
-        ({"k": torch.ones(1, 2, 2, 64).half()}, TypeError, "k must have q's type"),
-        ({"cache_seqlens": 2**32}, ValueError, "cache_seqlens must be from 0 to 16"),
+        ({"q": torch.ones(1, 2, 3, 64)}, ValueError, "q has 3 heads, but .* k_cache's 2"),
+        ({"k": torch.ones(1, 2, 2, 64).half()}, TypeError, "k has dtype float16, but .* as q is"),
+        ({"cache_seqlens": 2**32}, ValueError, "cache_seqlens must be from 0 to 14"),
         ({"rotary_cos": torch.ones(4, 8), "rotary_sin": torch.ones(4, 8)}, ValueError, "the pos"),
         ({"softmax_scale": torch.nan}, ValueError, "softmax_scale"),
         ({"softmax_scale": torch.tensor(0.1)}, TypeError, "softmax_scale must be a number"),
         ({"softcap": torch.inf}, ValueError, "softcap must be finite"),
         ({"cache_seqlens": 3.5}, TypeError, "cache_seqlens must be an integer"),
-        ({"block_table": torch.zeros(1, 1)}, TypeError, "block_table must be int32"),
+        ({"block_table": torch.zeros(1, 1)}, TypeError, "block_table .* must be int32"),
         (PAST_THE_PAGES, ValueError, "the pages in block_table must be from 0 to 0, got 1"),
         (PAST_THE_PAGES | {"causal": True}, ValueError, "the pages in block_table"),
         ({"window_size": (-5, 0)}, ValueError, "window_size"),
     ],
 )
 def test_bad_input_leaves_the_cache_alone(change, error, message):
-    cache, new = torch.zeros(1, 16, 2, 64), torch.ones(1, 2, 2, 64)
-    arguments = {"q": new, "k_cache": cache, "v_cache": cache, "k": new, "v": new}
+    cache, new = torch.zeros(2, 1, 16, 2, 64), torch.ones(1, 2, 2, 64)
+    arguments = {"q": new, "k_cache": cache[0], "v_cache": cache[1], "k": new, "v": new}
     with pytest.raises(error, match=f"^{message}"):
         flash_attn.flash_attn_with_kvcache(**arguments | {"cache_seqlens": 3} | change)
     assert not cache.any()
@@ -232,7 +232,7 @@ def test_bad_input_leaves_the_cache_alone(change, error, message):
 )
 def test_a_refused_head_leaves_the_cache_alone(dtype, size, error):
     cache, new = torch.zeros(1, 16, 2, size, dtype=dtype), torch.ones(1, 2, 2, size, dtype=dtype)
-    with pytest.raises(error, match=r"^q must"):
+    with pytest.raises(error, match=r"^q .*must"):
         flash_attn.flash_attn_with_kvcache(new, cache, cache, new, new, cache_seqlens=3)
     assert not cache.any()
 

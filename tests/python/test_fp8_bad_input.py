@@ -73,11 +73,6 @@ def test_bad_quantize(back_end, changes, error, message):
     assert_refuses(back_end, foveal.quantize, X | changes, error, message)
 
 
-def test_the_gpu_takes_fp8_heads_in_steps_of_16(kernels):
-    changes = {"v": zeros(2, 7, 2, 24, dtype=e4m3), "out": zeros(2, 5, 16, 24)}
-    assert_refuses(kernels, attend, QKV | changes, NotImplementedError, r"^v .*24.*multiple of 16")
-
-
 def test_another_fp8_type_is_not_taken_for_ours():
     with pytest.raises(TypeError, match=r"^q.*float8_e4m3fnuz"):
         foveal.attention(*(QKV[name].astype(float8_e4m3fnuz) for name in "qkv"))

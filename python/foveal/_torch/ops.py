@@ -4,6 +4,7 @@ from foveal._attention import ATTENTION
 from foveal._backward import ATTENTION_BACKWARD, VIDEO_BACKWARD
 from foveal._delta_backward import DELTA_BACKWARD
 from foveal._delta_rule import DELTA_RULE
+from foveal._extend_cache import EXTEND
 from foveal._paged import APPEND, ATTEND, RANK, SELECT
 from foveal._quantize import QUANTIZE, QUANTIZE_BY
 from foveal._short_conv import SHORT_CONV, SHORT_CONV_BACKWARD
@@ -56,7 +57,7 @@ _BACKWARD = (
 )
 OPERATIONS = (
     ATTENTION, ATTENTION_BACKWARD, VIDEO, VIDEO_BACKWARD, QUANTIZE, QUANTIZE_BY, ATTEND, SELECT,
-    RANK, APPEND, DELTA_RULE, DELTA_BACKWARD, SHORT_CONV, SHORT_CONV_BACKWARD,
+    RANK, APPEND, EXTEND, DELTA_RULE, DELTA_BACKWARD, SHORT_CONV, SHORT_CONV_BACKWARD,
 )  # fmt: skip
 
 for allocate, operation, outputs, options in _FORWARD:

@@ -46,6 +46,8 @@ def head_sizes() -> Iterator[Attention]:
         sizes: Options = {"head_dim": d, "value_dim": dv}
         yield Attention(f"{name}-long", queries=397, keys=421, heads=1, **sizes)
         yield Attention(f"{name}-short", queries=3, keys=700, heads=8, kv_heads=2, **sizes)
+    for d, dv in [(1, 3), (36, 36), (100, 64), (64, 250)]:
+        yield Attention(f"padded-head-{d}-{dv}", head_dim=d, value_dim=dv, **GROUPED)
 
 
 def options_by_head_size() -> Iterator[Attention]:

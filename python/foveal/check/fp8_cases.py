@@ -20,6 +20,8 @@ def head_sizes() -> Iterator[Attention]:
         sizes: Options = {"head_dim": d, "value_dim": dv}
         yield Attention(f"{name}-long", queries=205, keys=421, **sizes)
         yield Attention(f"{name}-short", queries=7, keys=700, heads=8, kv_heads=2, **sizes)
+    for d, dv in [(72, 72), (64, 21)]:
+        yield Attention(f"padded-head-{d}-{dv}", head_dim=d, value_dim=dv)
     for size in (64, 128):
         yield Attention(f"block-head-{size}", blocks=Pattern(padded=True), head_dim=size)
     for size in (64, 128, 256):

@@ -11,13 +11,13 @@ def require_tensor(name: str, tensor: Tensor) -> Tensor:
 
 
 def with_contiguous_rows(name: str, tensor: Tensor) -> Tensor:
-    require_tensor(name, tensor)
-    return tensor.contiguous() if tensor.ndim and tensor.stride(-1) != 1 else tensor
+    strides = require_tensor(name, tensor).stride()
+    return tensor.contiguous() if strides and strides[-1] != 1 else tensor
 
 
 def require_axes(name: str, tensor: Tensor, axes: str) -> Tensor:
     """`axes` names them, as in "B, H, S, D"."""
-    if require_tensor(name, tensor).ndim != len(axes.split(",")):
+    if require_tensor(name, tensor).ndim != axes.count(",") + 1:
         raise ValueError(f"{name} must be [{axes}], got shape {list(tensor.shape)}")
     return tensor
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from foveal import _library
 from foveal._integers import sides
-from foveal._layouts import attend_any_size
+from foveal._layouts import attend
 from foveal._tracing import is_number, is_traced
 from foveal.compat import _kv_cache
 from foveal.compat._forward_only import forward_only
@@ -180,21 +180,15 @@ def flash_attn_with_kvcache(
     """Writes k and v to the caches at `cache_seqlens`, and attends. Returns out, or (out, lse)."""
     options = _options(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
     q = with_contiguous_rows("q", require_axes("q", q, "B, Lq, H, D"))
-    cache = _kv_cache.Cache(
-        q, k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table
-    )
+    indices = cache_seqlens, cache_batch_idx, cache_leftpad, block_table
+    has_rotary = rotary_cos is not None or rotary_sin is not None
     if k is not None or v is not None:
-        if cache_seqlens is None:
-            raise ValueError("cache_seqlens must say where k and v go, got None")
-        k, v = cache.require_new_rows(k, v)
-        if rotary_cos is not None or rotary_sin is not None:
-            rotary = _kv_cache.Rotary(rotary_cos, rotary_sin, rotary_interleaved, q.shape[-1])
-            is_local = causal or max(options["window_left"], options["window_right"]) >= 0
-            q = rotary.rotate(q, cache.next_positions(q.shape[1] if is_local else 1), cache.check)
-            k = rotary.rotate(k, cache.next_positions(k.shape[1]), cache.check)
-        cache.append(k, v, options["window_left"])
-    elif rotary_cos is not None or rotary_sin is not None:
+        rotary = (rotary_cos, rotary_sin, rotary_interleaved) if has_rotary else None
+        q, cache = _kv_cache.extended(q, k, v, k_cache, v_cache, indices, rotary, options)
+    elif has_rotary:
         raise ValueError("rotary_cos and rotary_sin need new keys and values, but k and v are None")
+    else:
+        cache = _kv_cache.checked(q, k_cache, v_cache, indices)
     out, lse = cache.attend(q, return_softmax_lse, options)
     return (out, _flash_lse(lse)) if return_softmax_lse else out
 
@@ -265,7 +259,7 @@ def _attend(
             return out
     q, k, v = map(with_contiguous_rows, "qkv", (q, k, v))
     has_heads = q.ndim >= 3  # or else C++ rejects the call
-    out, lse = attend_any_size(
+    out, lse = attend(
         q, k, v, return_lse=return_lse and has_heads, deterministic=deterministic, **options
     )
     return (out, _flash_lse(lse), out.new_empty(0)) if return_lse else out

@@ -8,6 +8,7 @@
 #include "core/backward_problem.h"
 #include "core/delta_backward_problem.h"
 #include "core/delta_problem.h"
+#include "core/extend_problem.h"
 #include "core/merge_problem.h"
 #include "core/paged_problem.h"
 #include "core/quantize_problem.h"
@@ -58,6 +59,7 @@ void delta_rule_backward(const DeltaBackwardProblem& /*problem*/, const Context&
 void paged_attention(const PagedProblem& /*problem*/, const Context& /*context*/) { refuse(); }
 void select_blocks(const SelectProblem& /*problem*/, const Context& /*context*/) { refuse(); }
 void append_kv(const AppendProblem& /*problem*/, const Context& /*context*/) { refuse(); }
+void extend_cache(const ExtendProblem& /*problem*/, const Context& /*context*/) { refuse(); }
 void short_conv(const ShortConvProblem& /*problem*/, const Context& /*context*/) { refuse(); }
 void short_conv_backward(const ShortConvBackwardProblem& /*problem*/, const Context& /*context*/) {
   refuse();

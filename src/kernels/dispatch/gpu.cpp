@@ -14,6 +14,8 @@
 #include "core/block_pattern.h"
 #include "core/delta_backward_problem.h"
 #include "core/delta_problem.h"
+#include "core/extend_problem.h"
+#include "core/head_padding.h"
 #include "core/merge_problem.h"
 #include "core/paged_problem.h"
 #include "core/quantize_problem.h"
@@ -25,16 +27,20 @@
 #include "foveal/error.h"
 #include "foveal/tensor.h"
 #include "kernels/backward/launch.h"
+#include "kernels/common/alignment.h"
 #include "kernels/common/audit/log.h"
 #include "kernels/common/audit/pending.h"
 #include "kernels/common/fp8/quantize.h"
 #include "kernels/common/merge.h"
+#include "kernels/common/pad_rows.h"
 #include "kernels/common/route.h"
+#include "kernels/common/scratch.h"
 #include "kernels/common/target.h"
 #include "kernels/delta/backward/launch.h"
 #include "kernels/dispatch/devices.h"
 #include "kernels/dispatch/routes.h"
 #include "kernels/paged/append.h"
+#include "kernels/paged/extend.h"
 #include "kernels/paged/launch.h"
 #include "kernels/short_conv/launch.h"
 #include "kernels/video/launch.h"
@@ -83,6 +89,26 @@ class Stay {
   const Context* context_;
 };
 
+struct DeviceRows {
+  const Context* context;
+
+  [[nodiscard]] Rows allocate(DType dtype, const RowsShape& shape) const {
+    return scratch_rows(*context, dtype, shape);
+  }
+
+  void copy(const Rows& source, const Rows& target, const RowsShape& shape, int width) const {
+    const trace::RouteScope scope("padding");
+    pad_rows(source, target, shape, width, *context);
+  }
+};
+
+// `dtype` is that of the inputs.
+template <class Problem, class Launch>
+void run_padded(const Problem& problem, DType dtype, const Context& context, const Launch& launch) {
+  const DeviceRows memory{&context};
+  HeadPadding(memory, kRowAlignment / size_of(dtype)).run(problem, launch);
+}
+
 bool has_indices(const AttentionProblem& problem) {
   const BlockPattern& pattern = problem.blocks;
   return problem.is_ragged() || pattern.indices.present() || pattern.counts.present() ||
@@ -123,7 +149,8 @@ void attention(const AttentionProblem& problem, const Context& context) {
   const Call call =
       stay.call(problem.outputs.normalized() ? Operation::attention : Operation::attention_state,
                 has_indices(problem));
-  run(call.routes.attention, problem, call);
+  run_padded(problem, problem.q.dtype, context,
+             [&](const AttentionProblem& padded) { run(call.routes.attention, padded, call); });
 }
 
 void merge(const MergeProblem& problem, const Context& context) {
@@ -139,8 +166,9 @@ void video_sparse_attention(const VideoProblem& problem, const Context& context)
 
 void attention_backward(const BackwardProblem& problem, const Context& context) {
   const Stay stay(problem.attention.device, "q", context);
-  backward::launch(problem,
-                   stay.call(Operation::attention_backward, has_indices(problem.attention)));
+  const Call call = stay.call(Operation::attention_backward, has_indices(problem.attention));
+  run_padded(problem, problem.attention.q.dtype, context,
+             [&](const BackwardProblem& padded) { backward::launch(padded, call); });
 }
 
 void video_sparse_attention_backward(const VideoBackwardProblem& problem, const Context& context) {
@@ -183,6 +211,12 @@ void append_kv(const AppendProblem& problem, const Context& context) {
   const Stay stay(problem.device, "k", context);
   const trace::RouteScope scope("paged/append");
   paged::launch_append(problem, stay.call(Operation::append_kv).log, context);
+}
+
+void extend_cache(const ExtendProblem& problem, const Context& context) {
+  const Stay stay(problem.device, "q", context);
+  const trace::RouteScope scope("paged/extend");
+  paged::launch_extend(problem, stay.target().num_sms, context);
 }
 
 void short_conv(const ShortConvProblem& problem, const Context& context) {

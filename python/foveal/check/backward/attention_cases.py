@@ -22,6 +22,8 @@ def head_sizes() -> Iterator[Backward]:
     for d, dv in [*equal, (192, 128), (64, 128), (128, 64), (24, 256), (256, 16), (168, 104)]:
         name = f"head-{d}" if d == dv else f"head-{d}-{dv}"
         yield Backward(name, head_dim=d, value_dim=dv, **SEVERAL_TILES)
+    for d, dv in [(5, 3), (36, 36), (100, 64), (64, 250)]:
+        yield Backward(f"padded-head-{d}-{dv}", head_dim=d, value_dim=dv)
 
 
 def options_by_head_size() -> Iterator[Backward]:

@@ -130,6 +130,7 @@ def _pattern(dice: Dice, shape: Options) -> Pattern:
 
 def _call(dice: Dice, dtype: str, *, step: int = 8, backward: bool = False) -> Options:
     kind = dice.pick("plain", "plain", "mask", "blocks")
+    step = 1 if dice.chance(0.3) else step  # which is padded
     head_dim = dice.head_dim(step)
     value_dim = dice.maybe(0.2, dice.head_dim(step))
     call = _shape(dice, max(head_dim, value_dim or 0), kind == "plain", backward)

@@ -28,6 +28,7 @@ OPERATIONS: dict[str, tuple[Callable[[Dice, str], Case], int]] = {
     "paged_lists": (paged.paged_lists, 3),
     "select_blocks": (paged.select_blocks, 1),
     "append_kv": (paged.append_kv, 1),
+    "extend_cache": (paged.extend_cache, 1),
     "quantize": (paged.quantize, 1),
     "short_conv": (conv.short_conv, 1),
     "short_conv_backward": (conv.short_conv_backward, 1),

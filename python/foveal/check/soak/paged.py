@@ -9,6 +9,7 @@ from foveal.check.paged import lists
 from foveal.check.paged.append_case import AppendCase
 from foveal.check.paged.attention_case import PagedCase
 from foveal.check.paged.caches import PER_SLOT
+from foveal.check.paged.extend_case import ExtendCase
 from foveal.check.paged.select_case import Form, Scores, SelectCase
 from foveal.check.quantize_case import QuantizeCase
 from foveal.check.soak.attention import OUTLIER, trend
@@ -135,6 +136,31 @@ def append_kv(dice: Dice, name: str) -> AppendCase:
         index_dtype=dice.index_dtype(),
         layout=dice.layout(3),
         **cache,
+    )
+
+
+def extend_cache(dice: Dice, name: str) -> ExtendCase:
+    """It stays small, since the host makes its inputs."""
+    page_size = dice.maybe(0.5, 2 ** dice.between(0, 5))
+    head_dim, capacity = dice.head_dim(16 if page_size else 1), 32 * dice.between(1, 3)
+    return ExtendCase(
+        name,
+        dtype=dice.dtype(),
+        batch=dice.between(1, 6),
+        queries=dice.between(1, 9),
+        tokens=dice.between(0, capacity),
+        kv_heads=dice.between(1, 3),
+        group=dice.between(1, 4),
+        head_dim=head_dim,
+        capacity=capacity,
+        page_size=page_size,
+        shuffled=dice.chance(0.5),
+        pairs=dice.maybe(0.6, dice.between(0, head_dim // 2)),
+        interleaved=dice.chance(0.5),
+        queries_advance=dice.chance(0.5),
+        index_dtype=dice.index_dtype(),
+        layout=dice.layout(4),
+        cache_layout=dice.layout(4, aligned=page_size is not None),
     )
 
 
