@@ -44,6 +44,9 @@ struct AttentionArgs {
   std::optional<Tensor> q_scale{};
   std::optional<Tensor> k_scale{};
   std::optional<Tensor> v_scale{};
+
+  // fp32 [H] or [B, H]. The query at position p adds -slope * |p - j| to key j's logit.
+  std::optional<Tensor> alibi_slopes{};
 };
 
 // What turns an un-normalised output into a result: out / row_sum, and row_max + ln(row_sum).

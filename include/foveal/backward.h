@@ -41,8 +41,8 @@ struct VideoGradients {
   bool deterministic = false;
 };
 
-// A mask gets no gradient. If `out` and `lse` are merged over more keys than k holds, the results
-// are these keys' share of the whole gradient.
+// A mask and ALiBi's slopes get no gradient. If `out` and `lse` are merged over more keys than k
+// holds, the results are these keys' share of the whole gradient.
 FOVEAL_API void attention_backward(const AttentionArgs& forward,
                                    const AttentionGradients& gradients,
                                    const Context& context = {});

@@ -45,6 +45,9 @@ struct PagedAttentionArgs {
   std::optional<Tensor> v_scale{};
 
   bool keep_padding = false;  // leaves padding rows as they are, instead of writing 0 and -inf
+
+  // fp32 [H] or [B, H]. The query at position p adds -slope * (p - j) to key j's logit.
+  std::optional<Tensor> alibi_slopes{};
 };
 
 // A token's list holds its forced blocks and then the best others, the lower first on a tie. It

@@ -15,7 +15,7 @@ Window: TypeAlias = tuple[int | None, int | None]
 # What the forward and the backward pass share.
 INPUTS = (
     "q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "kv_lens", "q_lens", "mask", "sinks",
-    *ARRAY_NAMES,
+    "alibi_slopes", *ARRAY_NAMES,
 )  # fmt: skip
 OPTIONS = (
     "bool causal, SymInt? window_left, SymInt? window_right, SymInt? q_offset, float? scale, "
@@ -41,6 +41,7 @@ def attention(
     mask: Array | BlockMask | None = None,
     scale: float | None = None,
     softcap: float | None = None,
+    alibi_slopes: Array | None = None,
     sinks: Array | None = None,
     cu_seqlens_q: Array | None = None,
     cu_seqlens_k: Array | None = None,
@@ -64,6 +65,8 @@ def attention(
             visible) or additive.
         scale: the default is D ** -0.5.
         softcap: c turns a score x into c * tanh(x / c), before any mask.
+        alibi_slopes: fp32 [H] or [B, H]. After any cap, the query at position p adds
+            -slope * |p - j| to key j's score.
         sinks: [H] logits that join each row's softmax with a zero value.
         cu_seqlens_q: [B + 1] offsets of the packed queries.
         cu_seqlens_k: [B + 1] offsets of the packed keys.
@@ -81,7 +84,7 @@ def attention(
     options = {
         "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "kv_lens": kv_lens,
         "q_lens": q_lens, "mask": mask, "sinks": sinks, "causal": causal, "q_offset": q_offset,
-        "scale": scale, "softcap": softcap,
+        "scale": scale, "softcap": softcap, "alibi_slopes": alibi_slopes,
     }  # fmt: skip
     if window is not None:
         unpack_window(options, window)
@@ -118,6 +121,7 @@ def attention_state(
     mask: Array | BlockMask | None = None,
     scale: float | None = None,
     softcap: float | None = None,
+    alibi_slopes: Array | None = None,
     cu_seqlens_q: Array | None = None,
     cu_seqlens_k: Array | None = None,
     q_lens: Array | None = None,
@@ -137,7 +141,7 @@ def attention_state(
     options = {
         "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "kv_lens": kv_lens,
         "q_lens": q_lens, "mask": mask, "causal": causal, "window": window, "q_offset": q_offset,
-        "scale": scale, "softcap": softcap,
+        "scale": scale, "softcap": softcap, "alibi_slopes": alibi_slopes,
     }  # fmt: skip
     framework, call = attention_call(q, k, v, options)
     if out is None and ATTENTION.takes_op(call):

@@ -56,6 +56,7 @@ def attention_backward(
     mask: Array | BlockMask | None = None,
     scale: float | None = None,
     softcap: float | None = None,
+    alibi_slopes: Array | None = None,
     sinks: Array | None = None,
     cu_seqlens_q: Array | None = None,
     cu_seqlens_k: Array | None = None,
@@ -65,7 +66,7 @@ def attention_backward(
     grad_dtype: DType | None = None,
     grads: Sequence[Array] | None = None,
 ) -> Gradients:
-    """The gradients of `attention`, whose other arguments it takes. A mask gets none.
+    """The gradients of `attention`, whose other arguments it takes. A mask or a slope gets none.
 
     Args:
         d_out: the loss's gradient with respect to out, of its shape and type.
@@ -88,7 +89,8 @@ def attention_backward(
         "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "kv_lens": kv_lens,
         "q_lens": q_lens, "mask": mask, "sinks": sinks, "out": out, "lse": lse, "d_out": d_out,
         "d_lse": d_lse, "row_max": row_max, "row_sum": row_sum, "causal": causal, "window": window,
-        "q_offset": q_offset, "scale": scale, "softcap": softcap, "deterministic": deterministic,
+        "q_offset": q_offset, "scale": scale, "softcap": softcap, "alibi_slopes": alibi_slopes,
+        "deterministic": deterministic,
     }  # fmt: skip
     _, call = attention_call(q, k, v, options)
     if grads is None and ATTENTION_BACKWARD.takes_op(call):

@@ -156,6 +156,8 @@ def _trimmed(side: int, length: int) -> int:
 
 
 def _padded(indices: Tensor, counts: Tensor) -> Tensor:
+    if not is_traced() and counts.numel():  # FlexAttention leaves room for every column
+        indices = indices[..., : max(int(counts.max()), 1)]
     entries = torch.arange(indices.shape[-1], device=indices.device)
     return indices.masked_fill(entries >= counts[..., None], -1)[(None,) * (4 - indices.ndim)]
 

@@ -19,7 +19,7 @@ _SELECTION = "SymInt request_tokens, SymInt topk, SymInt init_blocks, SymInt loc
 _DEFAULTS = {"request_tokens": 1, "topk": 0, "init_blocks": 0, "local_blocks": 1}
 ATTEND = Operation(
     "paged_attention",
-    ("q", *_CACHES, *_BATCH, "blocks", "sinks", *_SCALES),
+    ("q", *_CACHES, *_BATCH, "blocks", "sinks", *_SCALES, "alibi_slopes"),
     ("out", "lse"),
     "SymInt request_tokens, SymInt? window_left, SymInt? window_right, float? scale, "
     "float? softcap, bool stop_at_live_count, bool keep_padding",
@@ -48,6 +48,7 @@ def paged_attention(
     window: Window | None = None,
     scale: float | None = None,
     softcap: float | None = None,
+    alibi_slopes: Array | None = None,
     sinks: Array | None = None,
     return_lse: bool = False,
     out: Array | None = None,
@@ -70,6 +71,8 @@ def paged_attention(
         window: (left, right): the query at position p sees keys p - left to p.
         scale: the default is D ** -0.5.
         softcap: c turns a score x into c * tanh(x / c).
+        alibi_slopes: fp32 [H] or [B, H]. After any cap, the query at position p adds
+            -slope * (p - j) to key j's score.
         sinks: [H] logits that join each row's softmax with a zero value.
         return_lse: also return the fp32 natural-log LSE, [T, H].
         out: a buffer for the output, with q's shape and type.
@@ -82,6 +85,7 @@ def paged_attention(
         "q": q, "k_cache": k_cache, "v_cache": v_cache, "block_table": block_table,
         "seq_lens": seq_lens, "cu_seqlens_q": cu_seqlens_q, "blocks": blocks, "sinks": sinks,
         "out": out, "request_tokens": request_tokens, "scale": scale, "softcap": softcap,
+        "alibi_slopes": alibi_slopes,
     }  # fmt: skip
     framework = _prepare(call, window)
     if type(q) is Tensor and not is_traced():

@@ -69,10 +69,10 @@ void set_window(AttentionProblem& problem, const AttentionArgs& args) {
 
   problem.has_q_offset = args.q_offset.has_value();
   problem.q_offset = args.q_offset.value_or(0);
-  constexpr std::int64_t kLimit = kUnbounded / 2;
-  if (problem.q_offset < -kLimit || problem.q_offset > kLimit) {
-    fail(ErrorKind::value, "q_offset is ", problem.q_offset, ", but must be from ", -kLimit, " to ",
-         kLimit);
+  const std::int64_t limit = args.alibi_slopes ? kMostAlibiOffset : kUnbounded / 2;
+  if (problem.q_offset < -limit || problem.q_offset > limit) {
+    fail(ErrorKind::value, "q_offset is ", problem.q_offset, ", but must be from ", -limit, " to ",
+         limit, args.alibi_slopes ? " with alibi_slopes" : "");
   }
 }
 
@@ -155,6 +155,7 @@ Backend AttentionCall::finish(const Outputs& outputs, const Context& context) co
   set_window(problem, args);
   set_mask(problem, args, outputs);
   problem.options.sinks = outputs.sinks(args.sinks, problem.heads);
+  problem.options.alibi = checked_slopes(args.alibi_slopes, problem.batch, problem.heads, outputs);
   problem.q_scale = scales_of("q_scale", args.q_scale, q, problem.batch, outputs);
   problem.k_scale = scales_of("k_scale", args.k_scale, k, problem.batch, outputs);
   problem.v_scale = scales_of("v_scale", args.v_scale, v, problem.batch, outputs);

@@ -47,6 +47,23 @@ float checked_softcap(float softcap) {
        ", but must be finite and positive, or 0 for none");
 }
 
+AlibiSlopes checked_slopes(const std::optional<Tensor>& slopes, int sequences, int heads,
+                           const Outputs& outputs) {
+  if (!slopes) return {};
+  const Argument argument = outputs.input({"alibi_slopes"}, *slopes, kFloat32Only);
+  const bool shared = argument.rank() != 2;
+  if (shared) {
+    argument.require_shape({heads}, "one slope for each query head, or [B, H]");
+  } else {
+    argument.require_shape({sequences, heads},
+                           "one slope for each sequence and query head, or [H]");
+  }
+  if (argument.empty()) return {};
+  return {.data = static_cast<const float*>(slopes->data),
+          .sequence_stride = shared ? 0 : argument.stride(0),
+          .head_stride = argument.stride(argument.rank() - 1)};
+}
+
 Window checked_window(Window window) {
   if (window.left < -1 || window.right < -1) {
     fail(ErrorKind::value, "window is (", window.left, ", ", window.right,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "api/argument.h"
+#include "api/outputs.h"
 #include "core/attention_problem.h"
 #include "foveal/attention.h"
 
@@ -13,6 +14,8 @@ void set_inputs(AttentionProblem& problem, const Argument& q, const Argument& k,
 
 void require_whole_groups(const Argument& q, const Argument& k);
 float checked_softcap(float softcap);
+AlibiSlopes checked_slopes(const std::optional<Tensor>& slopes, int sequences, int heads,
+                           const Outputs& outputs);
 
 // An open side becomes kUnbounded.
 Window checked_window(Window window);

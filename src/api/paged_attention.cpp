@@ -72,6 +72,8 @@ void run(const PagedAttentionArgs& args, const Context& context) {
   problem.v = cache_of(v_cache, "v_scale", args.v_scale, backend, outputs);
   problem.batch = batch_of(args.rows, args.block_table, args.seq_lens, q, k_cache, outputs);
   problem.options.sinks = outputs.sinks(args.sinks, problem.heads);
+  problem.options.alibi =
+      checked_slopes(args.alibi_slopes, problem.batch.requests, problem.heads, outputs);
   if (args.blocks) {
     require_list_pages(k_cache, "when blocks is given");
     problem.lists = lists_of(outputs.input({"blocks"}, *args.blocks, kIndexTypes), problem);

@@ -42,7 +42,7 @@ static std::optional<RowStatistics> row_statistics(Table& table) {
 // The forward and the backward pass share these two.
 static void attention_inputs(Table& table, AttentionArgs& args, BlockMask& mask) {
   FOVEAL_FIELDS(args.q, args.k, args.v, args.cu_seqlens_q, args.cu_seqlens_k, args.kv_lens,
-                args.q_lens, args.mask, args.sinks);
+                args.q_lens, args.mask, args.sinks, args.alibi_slopes);
   FOVEAL_FIELDS(mask.keep, mask.indices, mask.counts, mask.indptr, mask.inner, mask.kv_block_sizes,
                 mask.inner_indices);
 }
@@ -202,7 +202,7 @@ FOVEAL_OPERATION(paged_attention) {
   PagedAttentionArgs args;
   FOVEAL_FIELDS(args.q, args.k_cache, args.v_cache, args.block_table, args.seq_lens,
                 args.rows.cu_seqlens_q, args.rows.prefix_lens, args.blocks, args.sinks,
-                args.k_scale, args.v_scale);
+                args.k_scale, args.v_scale, args.alibi_slopes);
   FOVEAL_FIELDS(args.out, args.lse, args.rows.request_tokens);
   table.window(args.window);
   FOVEAL_FIELDS(args.scale, args.softcap, args.stop_at_live_count, args.keep_padding);

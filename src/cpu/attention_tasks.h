@@ -19,7 +19,7 @@ inline constexpr int kTasksPerThread = 6;
 
 struct PlacedSequence {
   Sequence sequence;
-  int sequence_idx = 0;  // for its scales
+  int sequence_idx = 0;  // for its scales and slopes
   Paging paging{};
 };
 

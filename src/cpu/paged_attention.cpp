@@ -31,6 +31,7 @@ AttentionProblem as_attention(const PagedProblem& paged) {
 
 PlacedSequence as_sequence(const PagedProblem& paged, const RequestPages& entry) {
   return {.sequence = entry.request.sequence(),
+          .sequence_idx = entry.index,
           .paging = {.pages = entry.pages.data(),
                      .page_shift = paged.batch.page_shift,
                      .k_scale = varies_by_key(paged.k.scale) ? paged.k.scale : Scales{},
@@ -58,7 +59,7 @@ class ListWorker {
     const int group = paged_.heads / paged_.kv_heads;
     for (int first = 0; first < group; first += kMaxTaskRows) {
       const AttentionTask task{.sequence = placed.sequence,
-                               .sequence_idx = 0,
+                               .sequence_idx = placed.sequence_idx,
                                .first_head = kv_head * group,
                                .group = group,
                                .first_row = std::int64_t{row} * group + first,

@@ -12,6 +12,7 @@ namespace foveal::cpu {
 
 // A request with rows, and its part of the table. Validation has checked the pages that it reads.
 struct RequestPages {
+  int index;
   Request request;
   std::vector<int> pages;
 };
@@ -24,7 +25,7 @@ inline std::vector<RequestPages> requests_of(const PagedBatch& batch) {
     const int columns = batch.table.present() ? ceil_div(request.keys, batch.page_size()) : 0;
     std::vector<int> pages(static_cast<std::size_t>(columns));
     for (int column = 0; column < columns; ++column) pages[column] = batch.page(index, column);
-    requests.push_back({request, std::move(pages)});
+    requests.push_back({index, request, std::move(pages)});
   }
   return requests;
 }

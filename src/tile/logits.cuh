@@ -51,6 +51,51 @@ FOVEAL_DEVICE float to_logits(Accumulator<Columns>& scores, const LogitScale& sc
   return outer;
 }
 
+// Adds ALiBi's term to a row of whole logits. `distance(group)` is from the row's position to the
+// key of this thread's first column in that group of 8, or the other way round if keys are rows.
+template <int Columns>
+FOVEAL_DEVICE void add_alibi(Accumulator<Columns>& logits, int row, float slope,
+                             const auto& distance) {
+#pragma unroll
+  for (int group = 0; group < Accumulator<Columns>::kGroups; ++group) {
+    const float first = distance(group);
+    logits.at(row, group, 0) = arch::fma(arch::abs(first), -slope, logits.at(row, group, 0));
+    logits.at(row, group, 1) = arch::fma(arch::abs(first + 1), -slope, logits.at(row, group, 1));
+  }
+}
+
+// For `add_alibi`, if the columns are adjacent tokens, and the tile's first is at `distance`.
+FOVEAL_DEVICE auto distances_from(int distance) {
+  const auto own = static_cast<float>(distance + fragment_column());
+  return [own](int group) { return own + static_cast<float>(8 * group); };
+}
+
+// What the loops that weave a tile's exponentials add to a row's intercept, by this thread's column
+// less its first.
+struct Level {
+  FOVEAL_DEVICE float operator()(float intercept, int /*row*/, int /*column*/) const {
+    return intercept;
+  }
+};
+
+// ALiBi's term in base 2, for a tile that lies to one side of each row's position. There it is
+// linear, and costs a score one fused multiply-add.
+struct Ramp {
+  float steps[kThreadRows];
+  float starts[kThreadRows];
+
+  // `distance` is from the row's position to the tile's first key.
+  FOVEAL_DEVICE void set(int row, float slope, int distance) {
+    steps[row] = slope * (distance < 0 ? kLog2E : -kLog2E);
+    starts[row] = static_cast<float>(distance + fragment_column());
+  }
+
+  FOVEAL_DEVICE float operator()(float intercept, int row, int column) const {
+    return arch::fma(steps[row], static_cast<float>(column),
+                     arch::fma(steps[row], starts[row], intercept));
+  }
+};
+
 // `bias` points to the tile's first column. Only visible columns are read.
 template <int Columns, class T>
 FOVEAL_DEVICE void add_bias(Accumulator<Columns>& logits, int row, const VisibleColumns& visible,

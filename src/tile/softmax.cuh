@@ -44,12 +44,12 @@ struct OnlineSoftmax {
   }
 
   // Weighs the operand's steps from Begin up to End, and sums them from step 0 into `tile_sum`.
-  // A logit in base 2 is transform(score) * slope.
-  template <int Begin, int End, class T, int Columns, class Transform>
+  // A logit in base 2 is transform(score) * slope, plus what `tilt` adds.
+  template <int Begin, int End, class T, int Columns, class Transform, class Tilt = Level>
   FOVEAL_DEVICE void try_weigh(Operand<T, Columns>& weights, const Accumulator<Columns>& scores,
                                const Transform& transform, const float (&slope)[kThreadRows],
-                               float (&tile_sum)[kThreadRows]) const {
-    exponentiate<Begin, End>(weights, scores, transform, slope, stale_intercept, tile_sum);
+                               float (&tile_sum)[kThreadRows], const Tilt& tilt = {}) const {
+    exponentiate<Begin, End>(weights, scores, transform, slope, stale_intercept, tile_sum, tilt);
   }
 
   // Unless some lane's sum is, the weights that were tried are good. `add` their sums.
@@ -144,13 +144,13 @@ struct OnlineSoftmax {
     return kLiftBits<T> == 0 ? shift * -kLog2E : arch::fma(shift, -kLog2E, kLiftBits<T>);
   }
 
-  template <int Begin, int End, class T, int Columns, class Transform>
+  template <int Begin, int End, class T, int Columns, class Transform, class Tilt = Level>
   FOVEAL_DEVICE static void exponentiate(Operand<T, Columns>& weights,
                                          const Accumulator<Columns>& scores,
                                          const Transform& transform,
                                          const float (&slope)[kThreadRows],
                                          const float (&intercept)[kThreadRows],
-                                         float (&sum)[kThreadRows]) {
+                                         float (&sum)[kThreadRows], const Tilt& tilt = {}) {
     constexpr int kWordElements = 4 / sizeof(T);
 #pragma unroll
     for (int word = 2 * Begin; word < 2 * End; ++word) {
@@ -159,8 +159,9 @@ struct OnlineSoftmax {
         float values[kWordElements];
 #pragma unroll
         for (int i = 0; i < kWordElements; ++i) {
-          const float score = scores.at(row, (word * kWordElements + i) / 2, i % 2);
-          values[i] = arch::exp2(arch::fma(transform(score), slope[row], intercept[row]));
+          const int group = (word * kWordElements + i) / 2;
+          values[i] = arch::exp2(arch::fma(transform(scores.at(row, group, i % 2)), slope[row],
+                                           tilt(intercept[row], row, 8 * group + i % 2)));
         }
         std::uint32_t& packed = weights.steps[word / 2][2 * (word % 2) + row];
         if constexpr (sizeof(T) == 1) {

@@ -148,6 +148,7 @@ SHARED_CASES = {
 ULYSSES_CASES = {
     "fewer-kv-heads-than-ranks": {"heads": (6, 2), "sinks": True},
     "uneven-heads": {"heads": (10, 5)},
+    "alibi": {"alibi_slopes": [2.0**-head for head in range(8)], "causal": True},
     "boolean-mask": {"mask": "boolean", "kv_lens": [101, 33]},
     "block-mask": {"mask": "blocks", "heads": (6, 3)},
     "flex-mask": {"mask": "flex"},

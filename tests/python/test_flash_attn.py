@@ -200,7 +200,8 @@ PAST_THE_PAGES = {"block_table": torch.tensor([[1, 0]]), "cache_seqlens": 20}
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"alibi_slopes": torch.ones(4)}, NotImplementedError, "alibi_slopes"),
+        ({"alibi_slopes": torch.ones(5)}, ValueError, "alibi_slopes"),
+        ({"alibi_slopes": torch.ones(1, 2).double()}, TypeError, "alibi_slopes"),
         ({"cache_seqlens": 15}, ValueError, "cache_seqlens must be from 0 to 14, got 15"),
         ({"cache_seqlens": None}, ValueError, "cache_seqlens must say"),
         ({"cache_batch_idx": torch.tensor([1])}, ValueError, "cache_batch_idx must be from"),

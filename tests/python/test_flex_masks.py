@@ -98,6 +98,24 @@ def test_windows_that_differ_by_head(device, heads):
     assert_as_flex(flex, kv_lens=torch.tensor([330, 50], device=device))
 
 
+USUAL_MASKS = {
+    "prefix": lambda _b, _h, q, k: (k <= q) | (k < 150),
+    "sink-window": lambda _b, _h, q, k: (k <= q) & ((q - k < 200) | (k < 4)),
+    "neighbourhood": lambda _b, _h, q, k: ((q // 50 - k // 50).abs() < 2) & ((q - k) % 50 < 4),
+    "by-head": windows,
+}
+
+
+@pytest.mark.usefixtures("kernel_set")
+@pytest.mark.parametrize("head_dim", [64, 96, 128])
+@pytest.mark.parametrize("name", USUAL_MASKS)
+def test_usual_masks_over_many_tiles(device, name, head_dim):
+    flex = create_block_mask(USUAL_MASKS[name], None, None, 900, 900, device)
+    q, k, v = inputs(device, 900, 900, batch=1, head_dim=head_dim)
+    out = foveal.attention(q, k, v, mask=BlockMask.from_flex(flex))
+    assert_close(out, reference.attention(q, k, v, mask=shown_by(flex, 1)))
+
+
 def test_blocks_that_all_share_get_masks_for_each_call_size_once():
     lengths, runs = torch.tensor([90, 40, 65]), []
 

@@ -68,6 +68,7 @@ OPTIONS = {
     "plain": {},
     "options": {"causal": True, "window": (20, None), "q_offset": 7, "scale": 0.1, "softcap": 3},
     "arrays": {"sinks": normal(4, dtype="float32"), "kv_lens": indices(70, 9)},
+    "alibi": {"alibi_slopes": abs(normal(2, 4, dtype="float32")) / 8},
     "boolean": {"mask": normal(2, 1, 40, 70) > 0},
     "additive": {"mask": normal(1, 4, 40, 70)},
 }

@@ -30,7 +30,13 @@ DELTA = DeltaCase("delta", heads=1)
 # A call, its route on Hopper and its portable one. Then changes to it, and the route that takes
 # over on Hopper, where the first does not declare the option or fit the size.
 ROUTES = [
-    (AttentionCase("dense"), "forward/sm90/dense", "forward/sm80/dense"),
+    (
+        AttentionCase("dense"),
+        "forward/sm90/dense",
+        "forward/sm80/dense",
+        ({"alibi": "h"}, "forward/sm90/dense"),
+        ({"alibi": "h", "dtype": "e4m3"}, "forward/sm80/dense"),
+    ),
     (
         SPARSE,
         "forward/sm90/block_sparse",
@@ -47,6 +53,7 @@ ROUTES = [
         ({"deterministic": True}, "backward/sm90/two_pass"),
         ({"blocks": Pattern()}, "backward/sm90/two_pass"),
         ({"blocks": Pattern(64, "bsr", inner=True)}, "backward/sm80"),
+        ({"alibi": "h"}, "backward/sm80"),
         ({"mask": masks.random()}, "backward/sm80"),
         ({"mask": masks.additive("float32")}, "backward/sm80"),
     ),
@@ -57,6 +64,7 @@ ROUTES = [
         ({"fp8": "e4m3"}, "paged/decode/sm80"),
         ({"margins": (0, 1)}, "paged/decode/sm80"),
         ({"prefix_lens": [299, 600]}, "paged/decode/sm80"),
+        ({"alibi": "h"}, "paged/decode/sm80"),
         ({"lists": None}, "paged/decode/sm80"),
     ),
     (PROMPT, "paged/prefill/sm90", "paged/prefill/sm80", ({"fp8": "e4m3"}, "paged/prefill/sm80")),

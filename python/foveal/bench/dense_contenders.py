@@ -25,6 +25,8 @@ def our_options(problem: Problem) -> dict[str, Any]:
         options["window"] = (shape.window - 1, 0)
     if shape.softcap:
         options["softcap"] = shape.softcap
+    if shape.bias == "ALiBi":
+        options["alibi_slopes"] = problem.slopes
     if shape.layout == "packed":
         options |= {"cu_seqlens_q": problem.offsets, "cu_seqlens_k": problem.offsets}
     elif shape.layout == "kv_lens":
@@ -57,7 +59,7 @@ def ours(problem: Problem) -> Call:
 def flash_attention(module_name: str, problem: Problem) -> Call:
     """FlashAttention-3 or 4, or a drop-in for one of them."""
     shape = problem.shape
-    if shape.layout != "kv_lens" and problem.mask is not None:
+    if shape.bias or (shape.layout != "kv_lens" and problem.mask is not None):
         raise NotImplementedError("it takes no mask")
     module = importlib.import_module(module_name)
     options: dict[str, Any] = {"causal": shape.causal, "softcap": shape.softcap or 0.0}
@@ -89,6 +91,8 @@ def sdpa(
     shape, mask = problem.shape, problem.mask
     if shape.softcap:
         raise NotImplementedError("it has no softcap")
+    if shape.bias == "ALiBi":
+        raise NotImplementedError("it would need a mask of every score")
     unaligned = mask is not None or shape.q_tokens != shape.tokens
     if shape.window or shape.layout == "packed" or (shape.causal and unaligned):
         if backend == SDPBackend.FLASH_ATTENTION and mask is None:

@@ -157,11 +157,7 @@ class Problem:
 
         self.slopes = 2 ** (-8 * (self.arange(shape.heads) + 1) / shape.heads)
         size = (1, shape.heads, shape.q_tokens, shape.tokens)
-        self.bias = self.normal(*size) if shape.bias else None
-        if shape.bias == "ALiBi" and self.bias is not None:
-            distances = self.arange(shape.tokens) - self.positions[:, None]
-            for head, slope in zip(self.bias[0], self.slopes, strict=True):
-                head.copy_(slope * distances)
+        self.bias = self.normal(*size) if shape.bias == "learned" else None
 
     def normal(self, *size: int) -> Tensor:
         dtype = self.shape.dtype
@@ -238,6 +234,9 @@ class Problem:
             scores = shape.softcap * torch.tanh(scores / shape.softcap)
         if self.bias is not None:
             scores = scores + self.bias[0, -heads:, rows].unflatten(0, (-1, shape.group))
+        if shape.bias == "ALiBi":
+            distances = (keys - self.positions[rows, None]).abs()
+            scores = scores - self.slopes[-heads:].view(-1, shape.group, 1, 1).double() * distances
         first, end = (x.to(self.device)[rows, None] for x in shape.visible_keys(*sequence.sizes))
         hidden = (keys < first) | (keys >= end)
         if self.visibility:

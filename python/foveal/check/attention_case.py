@@ -14,6 +14,7 @@ from foveal.check.case import (
     BackEnd,
     Case,
     MaskMaker,
+    alibi_slopes,
     arrays_of,
     gaussian,
     poisoned_outputs,
@@ -63,6 +64,7 @@ class AttentionCase(Case):
     q_offset: int | None = None
     scale: float | None = None
     softcap: float | None = None
+    alibi: str | None = None  # the axes of its slopes: "h" or "bh"
     sinks: str | None = None  # their type
     sink_size: int = 4
     mask: MaskMaker | None = None
@@ -115,7 +117,7 @@ class AttentionCase(Case):
         level_outlier(results, expected, self.outlier)
 
         # FP8 tensor cores keep about 13 bits of a sum, so even a Gaussian's scores are blurred.
-        rounding = self.score_size * (2**-11 if self._is_fp8 else 2**-21)
+        rounding = self.score_size * (2**-11 if self._is_fp8 else 2**-21) + self._alibi_rounding
         blur = 2**-8 if self._is_fp8 else 0
         bound = max(BOUNDS[self.dtype], BOUNDS[self._out_dtype]) + rounding
         if self._is_fp8 and self.value_mean:
@@ -187,6 +189,8 @@ class AttentionCase(Case):
 
         if self.sinks:
             arrays["sinks"] = sink_logits(rng, self.heads, self.sinks, self.sink_size)
+        if self.alibi:
+            arrays["alibi_slopes"] = alibi_slopes(rng, self.alibi, self._sequences, self.heads)
         arrays = {"q": q, "k": k, "v": v, **arrays}
         if self._is_fp8:
             self._quantize(rng, arrays)
@@ -198,7 +202,7 @@ class AttentionCase(Case):
         return arrays
 
     def _quantize(self, rng: np.random.Generator, arrays: dict[str, HostArray]) -> None:
-        batch = self.batch if isinstance(self.queries, int) else len(self.queries)
+        batch = self._sequences
         for (name, offsets), axes in zip(_OFFSETS.items(), self.scales, strict=True):
             x = arrays[name]
             if axes is not None:
@@ -234,7 +238,7 @@ class AttentionCase(Case):
     def place_inputs(self, device: Device, arrays: dict[str, HostArray]) -> dict[str, Placed]:
         layouts = {"q": self.q_layout, "k": self.kv_layout, "v": self.kv_layout}
         layouts |= {f"{name}_scale": self.scale_layout for name in "qkv"}
-        head_axes = dict.fromkeys(layouts, -2) | {"sinks": -1}
+        head_axes = dict.fromkeys(layouts, -2) | {"sinks": -1, "alibi_slopes": -1}
         inputs = {}
         for name, array in arrays.items():
             if name in head_axes and self.copies > 1:
@@ -245,6 +249,15 @@ class AttentionCase(Case):
 
     def _copied(self, array: HostArray, head_axis: int) -> HostArray:
         return np.concatenate([array] * self.copies, head_axis)
+
+    @property
+    def _sequences(self) -> int:
+        return self.batch if isinstance(self.queries, int) else len(self.queries)
+
+    @property
+    def _alibi_rounding(self) -> float:
+        """A row may see only keys that are far away, whose large logits fp32 rounds."""
+        return (max(self._lengths) + abs(self.q_offset or 0)) * 2**-23 if self.alibi else 0
 
     @property
     def _is_fp8(self) -> bool:

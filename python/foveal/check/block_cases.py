@@ -95,6 +95,7 @@ def options() -> Iterator[Attention]:
         "offset": {"causal": True, "q_offset": 37},
         "window": {"window": (130, 20)},
         "softcap": {"softcap": 3.0},
+        "alibi": {"alibi": "h"},
         "sinks": {"sinks": "float32"},
         "negative-scale": {"scale": -0.2, "score_size": 12},
         "zero-scale": {"scale": 0.0},
@@ -152,12 +153,21 @@ def bsr() -> Iterator[Attention]:
     for kind, changes in kinds.items():
         yield Attention(f"bsr-{kind}", blocks=plain, **SHAPE, **changes)
         yield Attention(f"bsr-inner-{kind}", blocks=inner, **SHAPE, **changes)
+        large = replace(inner, block=(40, 64))
+        yield Attention(f"bsr-large-inner-{kind}", blocks=large, **SHAPE, **changes)
+    for head_dim, block in [(64, (128, 128)), (96, (32, 320)), (128, (300, 33))]:
+        large = Pattern(block, "bsr", uneven(0.4), inner=True)
+        sizes: Options = {"head_dim": head_dim, "queries": 330, "keys": 1500, "heads": 1}
+        yield Attention(f"bsr-large-inner-head-{head_dim}", blocks=large, **sizes)
     # The bitmap is larger than the inputs, so queries go in bands. The second has very long rows.
     narrow: Options = {"head_dim": 16, "heads": 1, "queries": 1000, "keys": 700, "causal": True}
     yield Attention("bsr-inner-in-bands", blocks=replace(inner, block=(50, 9)), **narrow)
+    yield Attention("bsr-large-inner-in-bands", blocks=replace(inner, block=(50, 64)), **narrow)
     wide: Options = {"head_dim": 16, "heads": 1, "queries": 3, "keys": 263000}
     rare = Pattern((2, 700), "bsr", uneven(0.1), inner=True)
     yield Attention("bsr-inner-263000-keys", blocks=rare, **wide)
+    wide["queries"] = 33
+    yield Attention("bsr-large-inner-263000-keys", blocks=replace(rare, block=(32, 704)), **wide)
     yield Attention("bsr-sorted", blocks=replace(plain, tidy=True), **SHAPE)
     yield Attention("bsr-no-blocks", blocks=replace(plain, keep=masks.nothing_visible, tidy=True))
     yield Attention("bsr-everything", blocks=replace(plain, keep=patterns.everything))
@@ -172,6 +182,7 @@ def gathered() -> Iterator[Attention]:
         "causal-lens": {"causal": True, "batch": 2, "kv_lens": [4700, 1333], "q_lens": [90, 31]},
         "window-softcap-sinks": {"window": (3000, 30), "softcap": 5.0, "sinks": "float32"},
         "state": {"state": True},
+        "alibi": {"batch": 2, "alibi": "bh"},
         "head-192-128": {"head_dim": 192, "value_dim": 128},
     }
     for kind, changes in kinds.items():

@@ -119,6 +119,13 @@ def sink_logits(rng: np.random.Generator, heads: int, dtype: str, size: int = 4)
     return (size * gaussian(rng, (heads,), "float32")).astype(FLOAT_TYPES[dtype])
 
 
+def alibi_slopes(rng: np.random.Generator, axes: str, batch: int, heads: int) -> HostArray:
+    """For `axes` "h" or "bh". They span those of real models, from 2^-8 to 1."""
+    shape = (batch, heads) if "b" in axes else (heads,)
+    slopes: HostArray = np.exp(-8 * np.log(2) * uniform(rng, shape))
+    return slopes.astype(np.float32)
+
+
 def uniform(rng: np.random.Generator, shape: Sequence[int]) -> HostArray:
     """From 0 to 1."""
     return rng.sample(torch.rand, shape) if isinstance(rng, DeviceGenerator) else rng.random(shape)

@@ -251,6 +251,35 @@ def scores() -> Iterator[Attention]:
         yield Attention(f"sinks-{short}", sinks=dtype, queries=300, causal=True, **GROUPED)
 
 
+def alibi_by_head_size() -> Iterator[Attention]:
+    for d in (64, 128, 256):
+        sizes: Options = {"alibi": "h", "head_dim": d, "queries": 290, "keys": 700}
+        yield Attention(f"alibi-head-{d}", q_offset=170, **sizes)
+        yield Attention(f"alibi-head-{d}-causal", causal=True, **sizes)
+        yield Attention(f"alibi-{d}-mask", mask=masks.random("qk"), **sizes)
+
+
+def alibi() -> Iterator[Attention]:
+    packed: Options = {"queries": [70, 0, 200, 1], "keys": [300, 5, 130, 400], "margins": (3, 9)}
+    kinds: dict[str, Options] = {
+        "grouped": {"batch": 2, "alibi": "bh", **GROUPED},
+        "packed": {"alibi": "bh", **packed},
+        "lens": {"batch": 2, "alibi": "bh", "q_lens": [150, 31], "kv_lens": [99, 270]},
+        "split-keys": {"queries": 3, "keys": 3000, "q_offset": 1400, **GROUPED},
+        "more-queries": {"queries": 500, "keys": 140},
+        "far-queries": {"q_offset": 9000},
+        "window": {"window": (200, 150), "keys": 700, "queries": 400},
+        "softcap-sinks": {"softcap": 3.0, "sinks": "float32", "head_dim": 128},
+        "bias": {"mask": masks.additive("float32", masks.random("hk"))},
+        "state": {"state": True, "causal": True},
+        "negative-scale": {"scale": -0.2, "score_size": 12, "causal": True},
+        "rising": {"trend": lambda j: (700 - j) // 100 * 30, "score_size": 220, "keys": 700},
+        "strided": {"batch": 2, "alibi": "bh", "mask_layout": Layout(swapped=(-2, -1))},
+    }
+    for kind, options in kinds.items():
+        yield replace(Attention(f"alibi-{kind}", alibi="h"), **options)
+
+
 def layouts() -> Iterator[Attention]:
     shape: Options = {"batch": 2, "queries": 70, "keys": 140, **GROUPED}
     kinds = {
@@ -338,12 +367,12 @@ def merges() -> Iterator[Merge]:
 
 def all_cases() -> list[Case]:
     cases: list[Case] = []
-    for case in (*head_sizes(), *options_by_head_size()):
+    for case in (*head_sizes(), *options_by_head_size(), *alibi_by_head_size()):
         cases += [case.typed(dtype) for dtype in SHORT_NAMES]
 
     # The rest take turns at the types and, unless they name one, at the head sizes.
     families = [lengths, groups, positions, padded_batches, packed, split_keys]
-    families += [boolean_masks, additive_masks, scores, layouts, outputs]
+    families += [boolean_masks, additive_masks, scores, layouts, outputs, alibi]
     turns = itertools.cycle(itertools.product((64, 128, 256, 128, 64), ("bfloat16", "float16")))
     for case in itertools.chain.from_iterable(family() for family in families):
         cases += [case.taking_turn(*next(turns)), case.typed("float32")]

@@ -110,6 +110,7 @@ def shared_keys() -> Iterator[Attention]:
         "state": {"state": True},
         "no-lse": {"lse": False},
         "softcap": {"softcap": 4.0},
+        "alibi": {"alibi": "h"},
         "bias": {"mask": masks.additive("float32", masks.random("hk"))},
         "jumps-up": {"trend": lambda j: j // 70 * 12, "score_size": 24},
         "blocks": {"blocks": Pattern(16, "bsr", uneven(0.4)), "queries": 420, "keys": 330},

@@ -188,6 +188,7 @@ def attend_pages(
         window=(left, None),
         scale=options["scale"],
         softcap=options["softcap"],
+        alibi_slopes=options.get("alibi_slopes"),
         return_lse=return_lse,
     )
     if not return_lse:

@@ -1,6 +1,6 @@
 """FlashAttention-2's `flash_attn` package, for torch tensors on the GPU or the CPU.
 
-Dropout and ALiBi are refused. `max_seqlen*` and `num_splits` only guide FlashAttention's
+Dropout is refused. `max_seqlen*` and `num_splits` only guide FlashAttention's
 scheduling, so they are accepted and have no effect. As there, the LSE has heads before tokens, and
 is +inf for a row that sees no key.
 """
@@ -180,6 +180,8 @@ def flash_attn_with_kvcache(
     """Writes k and v to the caches at `cache_seqlens`, and attends. Returns out, or (out, lse)."""
     options = _options(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
     q = with_contiguous_rows("q", require_axes("q", q, "B, Lq, H, D"))
+    if alibi_slopes is not None:
+        _require_slopes(alibi_slopes, q)
     indices = cache_seqlens, cache_batch_idx, cache_leftpad, block_table
     has_rotary = rotary_cos is not None or rotary_sin is not None
     if k is not None or v is not None:
@@ -203,18 +205,16 @@ def _options(
 ) -> dict[str, Any]:
     if dropout_p != 0:
         raise NotImplementedError(f"dropout_p is {dropout_p}, but foveal supports only 0")
-    if alibi_slopes is not None:
-        raise NotImplementedError(
-            "alibi_slopes is given, but foveal supports only None. "
-            "Pass the bias to foveal.attention as an additive mask."
-        )
     scale = None if scale is None else _finite("softmax_scale", scale)
     softcap = _finite("softcap", softcap)
     left, right = _window(window)
-    return {
+    options: dict[str, Any] = {
         "causal": bool(causal), "window_left": left, "window_right": right, "scale": scale,
         "softcap": softcap if softcap > 0 else 0.0,
     }  # fmt: skip
+    if alibi_slopes is not None:
+        options["alibi_slopes"] = require_tensor("alibi_slopes", alibi_slopes)
+    return options
 
 
 def _window(size: Any) -> tuple[int, ...]:
@@ -224,6 +224,16 @@ def _window(size: Any) -> tuple[int, ...]:
         if type(left) is type(right) is int and -1 <= left < 2**31 and -1 <= right < 2**31:
             return size
     return sides("window_size", size, ("left", "right"), least=-1)
+
+
+def _require_slopes(slopes: Tensor, q: Tensor) -> None:
+    """Attention would refuse the others too, but only after a cache is written."""
+    batch, _, heads, _ = q.shape
+    require_shape("alibi_slopes", slopes, (batch, heads) if slopes.ndim == 2 else (heads,))
+    if slopes.dtype != torch.float32:
+        raise TypeError(f"alibi_slopes must be float32, got {slopes.dtype}")
+    if slopes.device != q.device:
+        raise ValueError(f"alibi_slopes must be on q's device {q.device}, got {slopes.device}")
 
 
 def _finite(name: str, value: float) -> float:

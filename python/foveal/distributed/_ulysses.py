@@ -120,12 +120,13 @@ def ulysses_attention(
     kv_shards: Shards | None = None,
     mask: Tensor | foveal.BlockMask | None = None,
     sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
     **options: Any,
 ) -> Any:
     """`foveal.attention`, where q, k, v and the results hold this rank's tokens of every head.
 
-    Masks, sinks, lengths and offsets describe the whole call, and are the same on every rank.
-    `kv_shards` divides the keys, if `shards` does not.
+    Masks, sinks, slopes, lengths and offsets describe the whole call, and are the same on every
+    rank. `kv_shards` divides the keys, if `shards` does not.
     """
     _refuse_out(options)
     queries, keys = _trades(q, k, v, shards, kv_shards)
@@ -139,6 +140,8 @@ def ulysses_attention(
         arrays = {name: queries.own(name, getattr(mask, name), 1) for name in names}
         mask = dataclasses.replace(mask, **arrays)
     sinks = queries.own("sinks", sinks, 0, broadcasts=False)
+    if alibi_slopes is not None:
+        options["alibi_slopes"] = queries.own("alibi_slopes", alibi_slopes, -1, broadcasts=False)
     results = foveal.attention(
         queries.to_heads(q), keys.to_heads(k), keys.to_heads(v), mask=mask, sinks=sinks, **options
     )

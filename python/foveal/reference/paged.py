@@ -22,6 +22,7 @@ _FP8_NAMES = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 
 @dataclass(frozen=True)
 class Request:
+    number: int  # in the batch
     rows: slice  # of q
     positions: Integers  # of each row among the keys
     slots: tuple[Integers, Integers]  # cache[slots] is [keys, ...]
@@ -69,7 +70,7 @@ def requests(
         pages = table[index, columns]
         stored = (pages >= 0) & (pages < page_count)
         slots = (np.where(stored, pages, 0), places)
-        yield Request(slice(start, end), first + np.arange(end - start), slots, stored)
+        yield Request(index, slice(start, end), first + np.arange(end - start), slots, stored)
 
 
 def paged_attention_state(
@@ -81,6 +82,7 @@ def paged_attention_state(
     window: tuple[int | None, int | None] | None = None,
     scale: float | None = None,
     softcap: float | None = None,
+    alibi_slopes: Any = None,
     sinks: Any = None,
     **batch: Any,
 ) -> State:
@@ -96,7 +98,11 @@ def paged_attention_state(
         if lists is not None:
             mask = (mask & request.listed(lists[rows])).repeat(group, axis=0)
         k, v = k_cache[request.slots][None], v_cache[request.slots][None]
-        part = attention_state(q[rows][None], k, v, mask=mask, scale=scale, softcap=softcap)
+        options: dict[str, Any] = {"mask": mask, "scale": scale, "softcap": softcap}
+        if alibi_slopes is not None and len(request.positions):
+            slopes = alibi_slopes[request.number] if alibi_slopes.ndim == 2 else alibi_slopes
+            options |= {"alibi_slopes": slopes, "q_offset": int(request.positions[0])}
+        part = attention_state(q[rows][None], k, v, **options)
         if sinks is not None:
             part = merge([part], sinks=sinks)
         whole.acc[rows] = part.acc[0]

@@ -28,6 +28,7 @@ def sequences(
     window: tuple[int | None, int | None] | None = None,
     q_offset: int | None = None,
     mask: Any = None,
+    alibi_slopes: Any = None,
     cu_seqlens_q: Any = None,
     cu_seqlens_k: Any = None,
     q_lens: Any = None,
@@ -42,6 +43,8 @@ def sequences(
     if mask is not None:
         mask = np.asarray(to_numpy(mask), like=like)
         mask = np.broadcast_to(mask, (q_shape[0], heads, q_shape[1], k_shape[1]))
+    if alibi_slopes is not None:
+        alibi_slopes = np.asarray(to_numpy(alibi_slopes), like=like)
 
     pairs = zip(
         _tokens(q_shape, cu_seqlens_q, q_lens), _tokens(k_shape, cu_seqlens_k, kv_lens), strict=True
@@ -63,6 +66,9 @@ def sequences(
         elif mask is not None:
             bias = mask[batch, :, :q_count, :k_count]
             visible = visible & ~np.isneginf(bias)
+        if alibi_slopes is not None:
+            slopes = alibi_slopes[batch] if alibi_slopes.ndim == 2 else alibi_slopes
+            bias = bias - slopes[:, None, None] * np.abs(distance)
         shape = (heads, q_count, k_count)
         yield Sequence(queries, keys, np.broadcast_to(visible, shape), np.broadcast_to(bias, shape))
 

@@ -77,7 +77,7 @@ class FewRowsKernel {
   template <class T>
   void attend_tile(KeyRange tile) {
     const int count = rows_->live_count();
-    if (rows_->has_mask()) {
+    if (rows_->has_bias()) {
       MaskEffect effect;
       for (int row = 0; row < count; ++row) rows_->load_bias(row, tile, state_[row].bias, effect);
       if (effect.hides_all()) return;
@@ -150,7 +150,7 @@ class FewRowsKernel {
 
     const int at = first - tile.first;
     if (changes_scores(problem.options)) score = to_logit(score, problem.options);
-    if (rows_->has_mask()) score = biased(score, load(state.bias + at));
+    if (rows_->has_bias()) score = biased(score, load(state.bias + at));
     const KeyRange seen = rows_->seen_by_any(row, 1).within(tile);
     store(state.scores + at,
           hidden_outside(score, counting_from(first), Ints{} + seen.first, Ints{} + seen.end));

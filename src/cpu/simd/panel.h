@@ -75,7 +75,7 @@ class PanelMask {
     end_keys_ = rows.end_keys() + first_row;
     crosses_window_ = !rows.seen_by_all(first_row, row_count).covers(keys);
     has_bias_ = false;
-    if (!rows.has_mask()) return true;
+    if (!rows.has_bias()) return true;
     MaskEffect effect;
     for (int row = 0; row < row_count; ++row) {
       rows.load_bias(first_row + row, keys, bias_[row], effect);

@@ -8,6 +8,7 @@
 #include "cpu/kernels.h"
 #include "cpu/simd/elements.h"
 #include "cpu/simd/row_total.h"
+#include "cpu/simd/softmax.h"
 
 namespace foveal::cpu::FOVEAL_ISA {
 
@@ -171,33 +172,12 @@ class TaskRows {
     return rows_of(problem_->v, problem_->value_dim, task_->paging.v_scale);
   }
 
-  [[nodiscard]] bool has_mask() const {
-    return problem_->mask.data != nullptr || task_->visible.words != nullptr;
-  }
+  [[nodiscard]] bool has_bias() const { return has_mask() || problem_->options.alibi.present(); }
 
-  // What the mask adds to a row's scores, to a whole number of vectors.
+  // What the mask and ALiBi add to a row's scores, to a whole number of vectors.
   void load_bias(int row, KeyRange keys, float* bias, MaskEffect& effect) const {
-    if (task_->visible.words != nullptr) return load_visible(row, keys, bias, effect);
-    const ElementMask& mask = problem_->mask;
-    const std::int64_t stride = mask.key_stride;
-    const std::int64_t start = offset_of(mask.strides, query_index(row)) + keys.first * stride;
-    const auto convert = [&](const auto* data) {
-      MaskEffect seen = effect;
-      for (int at = 0; at < keys.size(); at += kLanes) {
-        const int count = smaller(kLanes, keys.size() - at);
-        const auto* source = data + start + at * stride;
-        const Floats x =
-            stride == 1 && count == kLanes ? load(source) : gather(source, stride, count);
-        seen.note(x, count);
-        store(bias + at, x);
-      }
-      effect = seen;
-    };
-    if (mask.dtype == DType::boolean) {
-      convert(static_cast<const Visibility*>(mask.data));
-    } else {
-      with_typed(mask.data, mask.dtype, convert);
-    }
+    if (has_mask()) load_mask(row, keys, bias, effect);
+    if (problem_->options.alibi.present()) add_alibi(row, keys, bias, effect);
   }
 
   // Maxima pass over NaN scores, so a row of only those would look empty but for its sum.
@@ -247,6 +227,50 @@ class TaskRows {
   [[nodiscard]] float scale_of(const Scales& scales, int head) const {
     if (scales.data == nullptr) return 1;
     return scales.data[offset_of(scales.strides, {task_->sequence_idx, 0, head})];
+  }
+
+  [[nodiscard]] bool has_mask() const {
+    return problem_->mask.data != nullptr || task_->visible.words != nullptr;
+  }
+
+  void add_alibi(int row, KeyRange keys, float* bias, MaskEffect& effect) const {
+    const float slope = problem_->options.alibi.at(task_->sequence_idx, head_[row]);
+    const int position = static_cast<int>(task_->sequence.q_offset) + query_[row];
+    const int* const listed = task_->key_tokens;
+    for (int at = 0; at < keys.size(); at += kLanes) {
+      Ints tokens = counting_from(keys.first + at);
+      for (int lane = 0; listed != nullptr && lane < kLanes; ++lane)
+        tokens[lane] = listed[smaller(tokens[lane], keys.end - 1)];
+      const Floats distances = __builtin_convertvector(tokens - position, Floats);
+      const Floats term = larger(distances, -distances) * -slope;
+      const Floats x = has_mask() ? biased(term, load(bias + at)) : term;
+      effect.note(x, keys.size() - at);
+      store(bias + at, x);
+    }
+  }
+
+  void load_mask(int row, KeyRange keys, float* bias, MaskEffect& effect) const {
+    if (task_->visible.words != nullptr) return load_visible(row, keys, bias, effect);
+    const ElementMask& mask = problem_->mask;
+    const std::int64_t stride = mask.key_stride;
+    const std::int64_t start = offset_of(mask.strides, query_index(row)) + keys.first * stride;
+    const auto convert = [&](const auto* data) {
+      MaskEffect seen = effect;
+      for (int at = 0; at < keys.size(); at += kLanes) {
+        const int count = smaller(kLanes, keys.size() - at);
+        const auto* source = data + start + at * stride;
+        const Floats x =
+            stride == 1 && count == kLanes ? load(source) : gather(source, stride, count);
+        seen.note(x, count);
+        store(bias + at, x);
+      }
+      effect = seen;
+    };
+    if (mask.dtype == DType::boolean) {
+      convert(static_cast<const Visibility*>(mask.data));
+    } else {
+      with_typed(mask.data, mask.dtype, convert);
+    }
   }
 
   void load_visible(int row, KeyRange keys, float* bias, MaskEffect& effect) const {

@@ -30,9 +30,10 @@ Needs needs_of(DType dtype) {
 
 // A window that reaches past every key is none.
 Needs needs_of(const ScoreOptions& options, std::int64_t positions = kUnbounded) {
-  const auto& [scale, cap, left, right, sink_logits] = options;
+  const auto& [scale, cap, left, right, sink_logits, slopes] = options;
   return when(cap > 0, softcap) | when(left < positions, window) |
-         when(right < kUnbounded, causal) | when(sink_logits.data != nullptr, sinks);
+         when(right < kUnbounded, causal) | when(sink_logits.data != nullptr, sinks) |
+         when(slopes.present(), alibi);
 }
 
 Needs needs_of(const SoftmaxOutputs& outputs) {
@@ -78,6 +79,7 @@ const char* name_of(Needs needs) {
     case state_slots: return "state_slots";
     case chunk_states: return "chunk_states";
     case step_states: return "step_states";
+    case alibi: return "alibi_slopes";
   }
   // clang-format on
   return "nothing";

@@ -46,6 +46,8 @@ enum class Needs : std::uint32_t {  // NOLINT(performance-enum-size): a set of b
   state_slots = 1U << 24,
   chunk_states = 1U << 25,
   step_states = 1U << 26,
+  // More options on scores.
+  alibi = 1U << 27,
 };
 
 constexpr Needs operator|(Needs a, Needs b) {

@@ -10,6 +10,7 @@
 #include "foveal/context.h"
 #include "foveal/tensor.h"
 #include "kernels/common/scratch.h"
+#include "kernels/masks/listed_spans.h"
 #include "kernels/masks/mark_blocks.h"
 #include "kernels/masks/reduce_rows.h"
 #include "tile/key_bits.h"
@@ -31,7 +32,7 @@ Count input_words(const AttentionProblem& problem) {
 }  // namespace
 
 BlockDigest::BlockDigest(const AttentionProblem& problem, int tile_tokens, int tile_heads,
-                         int least_tiles, const Context& context) {
+                         int tile_keys, int least_tiles, const Context& context) {
   const BlockPattern& pattern = problem.blocks;
   const int batches = pattern.varies_by_batch() || problem.is_ragged() ? problem.batch : 1;
   const int heads = pattern.varies_by_head() ? problem.heads : 1;
@@ -73,6 +74,7 @@ BlockDigest::BlockDigest(const AttentionProblem& problem, int tile_tokens, int t
              .tile_heads = std::min(tile_heads, heads),
              .group_head_tiles = Divisor(heads > 1 ? heads / problem.kv_heads / tile_heads : 1),
              .tile_tokens = tile_tokens,
+             .tile_keys = tile_keys,
              .row_words = row_words};
 }
 
@@ -86,8 +88,12 @@ tile::MaskSummary BlockDigest::summarize(TokenRange band, void* stream) const {
   summary.visible.first_token = first_row;
   summary.seen.first_token = band.first;
   summary.unchanged.first_token = band.first;
-  mark_blocks(params, stream);
-  reduce_rows(params, stream);
+  if (has_large_inner_masks(params.problem.blocks)) {
+    digest_listed_spans(params, stream);
+  } else {
+    mark_blocks(params, stream);
+    reduce_rows(params, stream);
+  }
   return summary;
 }
 

@@ -16,7 +16,7 @@ namespace foveal::gpu {
 // pattern is digested one band of token tiles at a time, into the same memory.
 class BlockDigest {
  public:
-  // What both kernels read.
+  // What its kernels read.
   struct Params {
     AttentionProblem problem{};
     tile::MaskSummary summary{};
@@ -27,15 +27,17 @@ class BlockDigest {
     int tile_heads = 1;
     Divisor group_head_tiles{};  // that share a KV head
     int tile_tokens = 1;
+    int tile_keys = 1;
     int row_words = 0;
     TokenRange rows{};   // the band's, in `summary.visible`
     TokenRange tiles{};  // the band's
   };
 
-  // The summary is for tiles of `tile_tokens` tokens by `tile_heads` heads. It takes no more memory
-  // than q, k and v, unless a band would then have fewer than `least_tiles` tiles.
-  BlockDigest(const AttentionProblem& problem, int tile_tokens, int tile_heads, int least_tiles,
-              const Context& context);
+  // The summary is for tiles of `tile_tokens` tokens by `tile_heads` heads, whose keys come
+  // `tile_keys` at a time from key 0. It takes no more memory than q, k and v, unless a band would
+  // then have fewer than `least_tiles` tiles.
+  BlockDigest(const AttentionProblem& problem, int tile_tokens, int tile_heads, int tile_keys,
+              int least_tiles, const Context& context);
 
   // Each band's summary sets it to 0, which saves its reader a launch.
   [[nodiscard]] std::uint32_t* counter() const { return params_.counter; }

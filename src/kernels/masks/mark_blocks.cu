@@ -13,6 +13,7 @@
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
 #include "core/block_pattern.h"
+#include "kernels/masks/tile_findings.cuh"
 #include "tile/key_bits.h"
 #include "tile/masks.cuh"
 #include "tile/warp.cuh"
@@ -173,7 +174,9 @@ void mark_blocks_kernel(const FOVEAL_GRID_CONSTANT MarkParams params) {
   for_each_chunk([&](int chunk) { arch::store_global(visible + 4 * chunk, bits[chunk]); });
   if (row == 0 && digest.tiles.first == 0 && head < digest.head_tiles.value()) {
     std::uint32_t* const real = digest.summary.real.row(batch, 0, head) + first_word;
-    for_each_chunk([&](int chunk) { arch::store_global(real + 4 * chunk, arch::Bytes16{}); });
+    for_each_chunk([&](int chunk) {
+      arch::store_global(real + 4 * chunk, keys_past_end(problem, first_word + 4 * chunk));
+    });
   }
   if (arch::block_index() == 0 && arch::thread_index() == 0) *digest.counter = 0;
 }

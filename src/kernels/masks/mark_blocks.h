@@ -5,7 +5,7 @@
 namespace foveal::gpu {
 
 // Queues a kernel that writes the band's rows of `visible` and zeroes the counter. For the first
-// band it also clears `real`.
+// band it also starts `real`.
 void mark_blocks(const BlockDigest::Params& digest, void* stream);
 
 }  // namespace foveal::gpu

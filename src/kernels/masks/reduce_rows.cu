@@ -15,18 +15,13 @@
 #include "core/geometry.h"
 #include "core/merge_problem.h"
 #include "kernels/common/row_grid.cuh"
-#include "tile/key_bits.h"
-#include "tile/masks.cuh"
+#include "kernels/masks/tile_findings.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu {
 namespace {
 
-using tile::kSpanKeys;
-using tile::kSpanWords;
-
 constexpr int kLoadsInFlight = 8;
-constexpr int kChunkWords = 4;
 
 struct ReduceParams {
   BlockDigest::Params digest;
@@ -34,34 +29,6 @@ struct ReduceParams {
   Divisor tile_heads;
   int chunk_lanes_log2;
 };
-
-// A tile's rows in `visible`, heads fastest, and the chunk of each that this lane takes.
-struct TileRows {
-  int batch;
-  int token_tile;
-  int head_tile;
-  int word;  // the chunk's first
-
-  // Of the first bit of word j.
-  [[nodiscard]] FOVEAL_DEVICE int key(int j) const {
-    return (word / kSpanWords - 1) * kSpanKeys + word % kSpanWords + j;
-  }
-};
-
-struct Findings {
-  arch::Bytes16 seen{};
-  arch::Bytes16 unchanged{{~0U, ~0U, ~0U, ~0U}};
-};
-
-// Clears the keys that lie in no window of the tokens from `first` up to `end`.
-FOVEAL_DEVICE void keep_windows(arch::Bytes16& bits, const AttentionProblem& problem,
-                                const Sequence& sequence, int first, int end, int first_key) {
-  const Span keys = window_at(problem.options, sequence.q_offset + first - first_key, end - first)
-                        .clamped(0, kSpanKeys);
-#pragma unroll
-  for (int j = 0; j < kChunkWords; ++j)
-    bits.words[j] &= tile::every_eighth_from(j, keys.begin) & ~tile::every_eighth_from(j, keys.end);
-}
 
 // Over every `stride`-th row from `first`. Rows past the live ones do not count: the dense kernel
 // hides their keys itself.
@@ -110,23 +77,6 @@ FOVEAL_DEVICE Findings read_rows(const ReduceParams& params, const TileRows& at,
   return found;
 }
 
-// A key that one head sees is real for all that share its KV head. So are those past the tensor's
-// end, where TMA gives zeros.
-FOVEAL_DEVICE void add_real_keys(const BlockDigest::Params& digest, const TileRows& at,
-                                 const arch::Bytes16& seen) {
-  const int first = at.head_tile - at.head_tile % digest.group_head_tiles;
-#pragma unroll 1
-  for (int head_tile = first; head_tile < first + digest.group_head_tiles.value(); ++head_tile) {
-    std::uint32_t* const real = digest.summary.real.row(at.batch, 0, head_tile) + at.word;
-#pragma unroll
-    for (int j = 0; j < kChunkWords; ++j) {
-      std::uint32_t bits = seen.words[j];
-      if (at.token_tile == 0) bits |= tile::every_eighth_from(at.key(j), digest.problem.kv_tokens);
-      if (bits != 0) arch::atomic_or(real + j, bits);
-    }
-  }
-}
-
 template <bool Windowed>
 FOVEAL_KERNEL(kRowGridThreads, 6)
 void reduce_rows_kernel(const FOVEAL_GRID_CONSTANT ReduceParams params) {
@@ -144,22 +94,8 @@ void reduce_rows_kernel(const FOVEAL_GRID_CONSTANT ReduceParams params) {
 
   Findings found =
       read_rows<Windowed>(params, at, row_lane, tile::kWarpThreads >> params.chunk_lanes_log2);
-#pragma unroll 1
-  for (int distance = chunk_lanes; distance < tile::kWarpThreads; distance *= 2) {
-#pragma unroll
-    for (int j = 0; j < kChunkWords; ++j) {
-      found.seen.words[j] |= arch::shuffle_xor(found.seen.words[j], distance);
-      found.unchanged.words[j] &= arch::shuffle_xor(found.unchanged.words[j], distance);
-    }
-  }
-
-  if (row_lane != 0 || at.word >= digest.row_words) return;
-  const auto store = [&](const tile::KeyBits& rows, const arch::Bytes16& bits) {
-    arch::store_global(rows.row(at.batch, at.token_tile, at.head_tile) + at.word, bits);
-  };
-  store(digest.summary.seen, found.seen);
-  store(digest.summary.unchanged, found.unchanged);
-  add_real_keys(digest, at, found.seen);
+  found.join_lanes(chunk_lanes);
+  if (row_lane == 0 && at.word < digest.row_words) found.store(digest, at);
 }
 
 }  // namespace

@@ -141,7 +141,7 @@ class BackwardCase(AttentionCase):
     def _bound(self) -> float:
         tanh_error = 2**-10 if self.softcap and self.dtype != "float32" else 0
         bound = max(GRADIENT_BOUNDS[self.dtype], GRADIENT_BOUNDS[self._out_dtype])
-        return bound + self.score_size * 2**-21 + tanh_error
+        return bound + self.score_size * 2**-21 + self._alibi_rounding + tanh_error
 
     @staticmethod
     def _sink_terms(sinks: HostArray, rows: dict[str, Floats]) -> Floats:

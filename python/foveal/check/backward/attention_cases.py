@@ -154,6 +154,12 @@ def scores() -> Iterator[Backward]:
         yield Backward(f"scale-{scale}", causal=True, scale=scale)
     yield Backward("scale-0.0-bias", scale=0.0, mask=masks.additive("float32", masks.random()))
     yield Backward("scale-negative-softcap", scale=-0.3, softcap=2.0, causal=True)
+    packed: Options = {"queries": [70, 0, 100, 1], "keys": [130, 5, 60, 90], "margins": (3, 9)}
+    yield Backward("alibi-causal", alibi="h", causal=True, head_dim=128)
+    yield Backward("alibi-grouped", alibi="bh", batch=2, q_offset=20, **GROUPED)
+    yield Backward("alibi-packed", alibi="bh", **packed)
+    yield Backward("alibi-far-queries", alibi="h", q_offset=9000)
+    yield Backward("alibi-softcap-bias", alibi="h", softcap=2.0, mask=masks.additive("float32"))
     for cap in (0.5, 50.0):
         yield Backward(f"softcap-{cap}", softcap=cap, causal=True)
     for dtype, short in SHORT_NAMES.items():
@@ -238,6 +244,7 @@ def block_options() -> Iterator[Backward]:
         "causal": {"causal": True, "queries": 260, "keys": 260},
         "window-softcap": {"window": (130, 20), "softcap": 3.0},
         "sinks-lse": {"sinks": "float32", "d_lse": True},
+        "alibi": {"alibi": "h"},
         "lens": {"batch": 2, "kv_lens": [201, 330], "q_lens": [150, 65], "index_dtype": "int64"},
         "grouped": GROUPED,
         "merged-fp32": {"merged": True, "out_dtype": "float32", "grad_dtype": "float32"},

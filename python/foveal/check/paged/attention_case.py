@@ -10,6 +10,7 @@ from foveal import reference
 from foveal._paged import paged_attention_into
 from foveal.check.case import (
     FP8_TYPES,
+    alibi_slopes,
     arrays_of,
     gaussian,
     poisoned_outputs,
@@ -38,6 +39,7 @@ class PagedCase(BatchCase):
     window: int | None = None  # its left side
     scale: float | None = None
     softcap: float | None = None
+    alibi: str | None = None  # the axes of its slopes: "h" or "bh"
     sinks: str | None = None  # their type
     sink_size: int = 4
     lse: bool = True
@@ -63,6 +65,8 @@ class PagedCase(BatchCase):
         if self.keep_padding:
             self._fill_kept_padding(results)
         rounding = self.score_size * 2**-21
+        if self.alibi and self.lists:  # a row may see only keys that are far away
+            rounding += int(arrays["seq_lens"].max()) * 2**-23
         tanh_error = 2**-9 if self.softcap and self.dtype != "float32" else 0
         bound = BOUNDS[self.dtype] + rounding
         expected = self.expected(arrays)
@@ -126,6 +130,8 @@ class PagedCase(BatchCase):
             arrays[name] = x.astype(FP8_TYPES[self.fp8] if self.fp8 else q.dtype)
         if self.sinks:
             arrays["sinks"] = sink_logits(rng, heads, self.sinks, self.sink_size)
+        if self.alibi:
+            arrays["alibi_slopes"] = alibi_slopes(rng, self.alibi, len(self.requests), heads)
         self._spoil_unread_pages(rng, arrays)
         if self.lists:
             unread = self._unread(arrays["blocks"], counts)
@@ -170,7 +176,7 @@ class PagedCase(BatchCase):
         layouts = {"q": self.q_layout, "blocks": self.lists_layout}
         layouts |= dict.fromkeys((*CACHES, "kv_cache"), self.cache_layout)
         layouts |= {f"{name}_scale": self.scale_layout for name in CACHES}
-        head_axes = dict.fromkeys(layouts, -2) | {"sinks": -1}
+        head_axes = dict.fromkeys(layouts, -2) | {"sinks": -1, "alibi_slopes": -1}
         inputs = {}
         for name, array in (caches.joined(arrays) if self.joined else arrays).items():
             layout = layouts.get(name, self.index_layout) if array.ndim else ROW_MAJOR

@@ -93,6 +93,8 @@ def scores() -> Iterator[Paged]:
     options: dict[str, Options] = {
         "softcap": {"softcap": 2.0},
         "softcap-e4m3": {"softcap": 2.0, "fp8": "e4m3", "scales": PER_SLOT},
+        "alibi": {"alibi": "bh"},
+        "alibi-softcap-e4m3": {"alibi": "h", "softcap": 2.0, "fp8": "e4m3", "scales": PER_SLOT},
         "sinks": {"sinks": "float32"},
         "scale": {"scale": 0.2},
         "no-lse": {"lse": False},
@@ -102,6 +104,8 @@ def scores() -> Iterator[Paged]:
     }
     for (name, option), (kind, batch) in itertools.product(options.items(), KINDS.items()):
         yield Paged(f"{name}-{kind}", **option, **batch)
+    yield Paged("alibi-split-keys", alibi="h", requests=decode(3000), kv_heads=1)
+    yield Paged("alibi-lists", alibi="bh", lists=drawn(3), **MIXED)
     yield Paged("sinks-split-keys", sinks="bfloat16", requests=decode(3000), kv_heads=1)
     yield Paged("sinks-padded", sinks="float32", requests=[(1, 0), (80, 70), (2, 200)])
     yield Paged("negative-scale", scale=-0.1, **MIXED)
@@ -217,7 +221,7 @@ def _filling_a_gpu(cases: list[Paged]) -> Iterator[Paged]:
     """A GPU forms unions only if each of its multiprocessors gets one."""
     for case in cases:
         rows = case.kv_heads * case.group * sum(rows for rows, _ in case.requests if rows > 16)
-        plain = not (case.fp8 or case.softcap or case.window is not None)
+        plain = not (case.fp8 or case.softcap or case.alibi or case.window is not None)
         if rows and plain and 4 <= case.group <= 64 and 64 < case.head_dim <= 128:
             yield replace(case, name=f"copied-{case.name}", copies=40_000 // rows, gpu_only=True)
 

@@ -188,7 +188,7 @@ def _faint_keys(dice: Dice, head_dim: int) -> Options:
     queries = dice.length(dice.size.tokens / 10)
     kv_heads, group = dice.heads(queries * keys, keys * head_dim // 4)
     peak = Peak(dice.pick(0, keys - 1), math.log(keys) + dice.pick(1.6, 2.5, 3.5))
-    hiding = ("window", "q_offset", "q_lens", "kv_lens", "mask", "sinks", "softcap")
+    hiding = ("window", "q_offset", "q_lens", "kv_lens", "mask", "sinks", "softcap", "alibi")
     return dict.fromkeys(hiding) | {
         "batch": 1,
         "queries": queries,

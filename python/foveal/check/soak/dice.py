@@ -124,6 +124,7 @@ class Dice:
     def scoring(self, head_dim: int, dtype: str) -> dict[str, Any]:
         """The options that dense and paged attention share."""
         options: dict[str, Any] = {"softcap": self.maybe(0.15, self.pick(2.0, 5.0, 30.0))}
+        options["alibi"] = self.maybe(0.12, self.pick("h", "bh"))
         if self.chance(0.2):
             spread = self.pick(0.3, 0.7, 1.5, -1.0)
             options |= {"scale": spread / head_dim**0.5, "score_size": 8 * abs(spread)}

@@ -19,7 +19,7 @@ def refuse_position_encoding(pos_encoding_mode: str) -> None:
     if pos_encoding_mode != "NONE":
         raise NotImplementedError(
             f"pos_encoding_mode is {pos_encoding_mode!r}, but foveal supports only 'NONE'. "
-            "Rotate q and k first, or pass ALiBi to foveal.attention as an additive mask."
+            "Rotate q and k first, or pass alibi_slopes to foveal.attention."
         )
 
 

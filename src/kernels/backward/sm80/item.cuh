@@ -37,6 +37,9 @@ struct Item {
   int end;
   Band band;  // from the owned tokens towards the streamed ones
   int split;
+  // For ALiBi.
+  int sequence_idx;
+  int owned_offset;  // puts an owned token among the streamed ones
 
   // The tokens of a step that lie from the window's start for one owned token to its end for
   // another.
@@ -79,7 +82,9 @@ FOVEAL_DEVICE Item find_item(const Params& params, int index) {
           .begin = begin,
           .end = std::min(begin + kTileRows, owned.count),
           .band = OwnsKeys ? band.reversed() : band,
-          .split = line % params.splits};
+          .split = line % params.splits,
+          .sequence_idx = found.sequence,
+          .owned_offset = static_cast<int>(OwnsKeys ? -sequence.q_offset : sequence.q_offset)};
 }
 
 // The tokens of a step that the mask or the block pattern shows to a cell.

@@ -142,7 +142,8 @@ void for_each_side(const BackwardProblem& problem, const RowTerms& terms,
                 .lifts = problem.lifts,
                 .scale = scale,
                 .rounds_scores = scores == Scores::kRounded,
-                .plain_logits = scores == Scores::kExact && !scale.capped() && !biased,
+                .plain_logits = scores == Scores::kExact && !scale.capped() && !biased &&
+                                !attention.options.alibi.present(),
                 .group = Divisor(attention.heads / attention.kv_heads)};
   run(params, false);
 
@@ -168,7 +169,7 @@ using enum Needs;
 const Route<BackwardPasses> kRoute{"backward/sm80",
                                    causal | window | q_offset | softcap | sinks | lengths | lse |
                                        state | varlen | mask | bias | blocks | inner |
-                                       deterministic,
+                                       deterministic | alibi,
                                    nullptr, launch<Scores::kExact>};
 
 // Digests and splits would cost every call more launches, so this does without them.

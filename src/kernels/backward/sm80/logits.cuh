@@ -8,6 +8,7 @@
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
+#include "core/score_options.h"
 #include "foveal/tensor.h"
 #include "kernels/backward/sm80/item.cuh"
 #include "kernels/backward/sm80/params.h"
@@ -60,6 +61,17 @@ class Pairs {
             candidate_.query_head(item), OwnsKeys ? owned : streamed};
   }
 
+  FOVEAL_DEVICE void add_alibi(HalfStep& logits, const AlibiSlopes& slopes,
+                               const Item& item) const {
+    const float slope = slopes.at(item.sequence_idx, candidate_.query_head(item));
+    const int first = candidate_.step * kStepRows + first_column_ - tile::fragment_column();
+#pragma unroll
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      tile::add_alibi(logits, row, slope,
+                      tile::distances_from(first - item.owned_offset - nearest_token(item, row)));
+    }
+  }
+
   FOVEAL_DEVICE void add_bias(HalfStep& logits, const ElementMask& bias, const Item& item) const {
     const std::int64_t row_stride = OwnsKeys ? bias.key_stride : bias.strides.token;
     const std::int64_t column_stride = OwnsKeys ? bias.strides.token : bias.key_stride;
@@ -106,6 +118,8 @@ FOVEAL_DEVICE void find_logits(HalfStep& scores, HalfStep& slopes, const Pairs<O
       scores.update([&](float score) { return arch::rounded_product(score, factor); });
     }
   });
+  const AlibiSlopes& alibi = params.problem.options.alibi;
+  if (alibi.present()) pairs.add_alibi(scores, alibi, item);
   const ElementMask& mask = params.problem.mask;
   if (mask.data != nullptr && mask.dtype != DType::boolean) pairs.add_bias(scores, mask, item);
 }

@@ -77,7 +77,7 @@ struct Params {
   tile::LogitScale scale{};
   bool rounds_scores = false;
   ScoreScale coarse_scale{problem.head_dim};  // for those
-  bool plain_logits = true;                   // no cap, bias or rounding
+  bool plain_logits = true;                   // no cap, bias, ALiBi or rounding
 
   Divisor group{};  // query heads for each KV head
   Divisor heads{};  // owned

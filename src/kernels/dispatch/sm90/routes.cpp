@@ -20,13 +20,15 @@ namespace {
 constexpr double kDenseSpeed = 2.1;
 
 bool gather_fits(const AttentionProblem& problem, const Target& target) {
-  return problem.blocks.present() &&
-         forward::sm80::gathers_faster(problem, dense::masked_tiles(problem, target), kDenseSpeed);
+  if (!problem.blocks.present()) return false;
+  if (!dense::kRoute.fits(problem, target)) return forward::sm80::kGather.fits(problem, target);
+  return forward::sm80::gathers_faster(problem, dense::masked_tiles(problem, target), kDenseSpeed);
 }
 
 const Route<AttentionProblem> kGather = forward::sm80::kGather.with(gather_fits);
 
-constexpr std::array kAttention{&block_sparse::kRoute, &kGather, &dense::kRoute};
+constexpr std::array kAttention{&block_sparse::kRoute, &kGather, &dense::kRoute,
+                                &forward::sm80::kDense};
 constexpr std::array kFineStage{&block_sparse::kFineStage, &forward::sm80::kFineStage};
 constexpr std::array kBackward{&backward::sm90::kOnePass, &backward::sm90::kTwoPass,
                                &backward::sm80::kRoute};

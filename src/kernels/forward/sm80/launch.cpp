@@ -55,7 +55,7 @@ void launch_tiles(Params& params, const Call& call) {
   if (params.walk != Walk::kMask || !problem.blocks.present())
     return launch_items(params, call.context);
   Plan& plan = params.plan;
-  const BlockDigest digest(problem, plan.item_tokens.value(), plan.packed_heads.value(),
+  const BlockDigest digest(problem, plan.item_tokens.value(), plan.packed_heads.value(), kTileKeys,
                            ceil_div(2 * call.target.num_sms, plan.units), call.context);
   digest.for_each_band(plan.unit_items.value(), call.context.stream,
                        [&](TokenRange band, const tile::MaskSummary& summary) {
@@ -93,10 +93,12 @@ void run(Params params, Splitting splitting, const Call& call) {
     params.mask = summarize_mask(problem, params.plan.item_tokens.value(),
                                  params.plan.packed_heads.value(), context);
   }
-  params.adjusts_all = params.scale.capped() || params.scale.outer <= 0 ||
+  const bool has_alibi = problem.options.alibi.present();
+  params.adjusts_all = has_alibi || params.scale.capped() || params.scale.outer <= 0 ||
                        params.mask.bias.data != nullptr || params.pages.scales_vary;
-  // A merge takes any reference for the maximum, unless its own result is a state.
-  params.always_exact = !problem.outputs.normalized() || params.pages.scales_vary;
+  // A merge takes any reference for the maximum, unless its own result is a state. Under ALiBi
+  // the maximum rises with each tile up to the diagonal.
+  params.always_exact = !problem.outputs.normalized() || has_alibi || params.pages.scales_vary;
 
   const int splits = params.plan.splits.value();
   trace::RouteScope::note_plan(
@@ -164,13 +166,14 @@ using enum Needs;
 
 const Route<AttentionProblem> kDense{"forward/sm80/dense",
                                      causal | window | q_offset | softcap | sinks | lengths | lse |
-                                         state | varlen | mask | bias | blocks | inner | fp8,
+                                         state | varlen | mask | bias | blocks | inner | fp8 |
+                                         alibi,
                                      nullptr, launch_dense};
 
-const Route<AttentionProblem> kGather{
-    "forward/sm80/gather",
-    causal | window | q_offset | softcap | sinks | lengths | lse | state | blocks | inner | fp8,
-    gather_fits, launch_gathered};
+const Route<AttentionProblem> kGather{"forward/sm80/gather",
+                                      causal | window | q_offset | softcap | sinks | lengths | lse |
+                                          state | blocks | inner | fp8 | alibi,
+                                      gather_fits, launch_gathered};
 
 const Route<FineStage> kFineStage{"forward/sm80/gather", blocks | lse | coarse_term,
                                   fine_stage_fits, launch_fine_stage};

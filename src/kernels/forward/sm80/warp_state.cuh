@@ -216,6 +216,7 @@ class WarpState {
         scores[band].scale_rows({row_scale(2 * band), row_scale(2 * band + 1)});
     }
     if (params_.adjusts_all) {
+      const bool has_alibi = params_.problem.options.alibi.present();
       if (S::kFp8 && params_.pages.scales_vary) {
         tile::scale_keys<S::kBands>(
             scores, KeyScales(params_.problem.k_scale, params_.pages.batch, shared_.work, note));
@@ -228,11 +229,28 @@ class WarpState {
                   note.first_keys[column / kPieceKeys] + column % kPieceKeys};
         };
         scale = tile::to_logits(scores[band], params_.scale, params_.scale.capped(),
-                                params_.mask.bias.data != nullptr, place);
+                                params_.mask.bias.data != nullptr || has_alibi, place);
       }
+      if (has_alibi) add_alibi(scores, note);
     }
     if ((flags & Note::kHides) != 0) hide_keys(scores, params_, shared_, note, warp_);
     return scale;
+  }
+
+  FOVEAL_DEVICE void add_alibi(typename S::Scores& logits, const Note& note) const {
+    const Work& work = shared_.work;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const int row = warp_ * S::kWarpRows + tile::fragment_row(i);
+      const int head = work.first_head + row % params_.plan.packed_heads;
+      const int position = work.position + seeing_token(params_, work, row);
+      tile::add_alibi(logits[i / 2], i % 2,
+                      params_.problem.options.alibi.at(work.sequence_idx, head), [&](int group) {
+                        constexpr int kPieceGroups = kPieceKeys / 8;
+                        return tile::distances_from(note.first_keys[group / kPieceGroups] -
+                                                    position)(group % kPieceGroups);
+                      });
+    }
   }
 
   // Returns the sum of all this thread's weights.

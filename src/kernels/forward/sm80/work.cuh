@@ -47,6 +47,8 @@ struct Work {
   std::int64_t list_start;
   int next_tile;  // the first that has not been looked at
   int end_tile;
+
+  int position;  // of its first token; only for ALiBi
 };
 
 // `find_packed_tile` by a whole warp, which waits for a fifth as many loads. The rows before the
@@ -109,6 +111,7 @@ FOVEAL_DEVICE void find_keys(Work& work, const Params& params, const Sequence& s
   const Plan& plan = params.plan;
   const int keys = sequence.keys.count;
   work.window = window_at(params.problem.options, position).clamped(-work.tokens, keys);
+  work.position = static_cast<int>(position);
   work.key_begin = std::max(work.window.begin, 0);
   work.key_end = std::min(work.window.end + work.live_tokens - 1, keys);
   work.kv_origin = sequence.keys.first;

@@ -19,6 +19,7 @@ struct Config {
   // room for Q among the registers.
   bool plain_scores = false;
   bool unions = false;  // it serves only the work of unions.h
+  bool alibi = false;   // it serves only calls with ALiBi, and no other does
 };
 
 }  // namespace foveal::gpu::dense

@@ -86,6 +86,7 @@ class Consumer {
     work_at_ = work_cursor_.take();
     shared_.work_ring.wait_full(work_at_);
     if (kFp8 && rows().work.exists()) rows().load_input_scales(input_scales_);
+    if (Shared::kAlibi && rows().work.exists()) rows().load_alibi_slopes(alibi_slopes_);
     shared_.q_ring.wait_full(q_cursor_);
     if constexpr (Shared::kQInRegisters) {
       tile::load(queries_, shared_.q[rows().warpgroup()], rows().first_row());
@@ -130,6 +131,7 @@ class Consumer {
         arch::wgmma_commit();
       }
       turns_.pass();
+      if constexpr (Shared::kAlibi) find_ramp();
       // A branch costs some 35 clocks here, so a plain tile meets only this one and the last.
       if (!noted(TileNote::kEdge | TileNote::kMasked | TileNote::kExact)) [[likely]] {
         finish_turn(v_at, k_at);
@@ -138,7 +140,9 @@ class Consumer {
         return false;
       }
       float sums[tile::kThreadRows];
-      if (!kFp8 && capped()) {
+      if constexpr (Shared::kAlibi) {
+        try_weigh(tile::Unchanged{}, v_at, sums, ramp_);
+      } else if (!kFp8 && capped()) {
         try_weigh(tile::Softcap{params_.scale.inner}, v_at, sums);
       } else {
         try_weigh(tile::Unchanged{}, v_at, sums);
@@ -155,6 +159,13 @@ class Consumer {
       }
       softmax_.add(sums);
     }
+  }
+
+  // While the products run.
+  FOVEAL_DEVICE void find_ramp() {
+#pragma unroll
+    for (int row = 0; row < tile::kThreadRows; ++row)
+      ramp_.set(row, alibi_slopes_[row], rows().distance_to(note_.first_key, row));
   }
 
   FOVEAL_DEVICE void finish_turn(Cursor v_at, Cursor k_at) {
@@ -250,7 +261,7 @@ class Consumer {
 
   template <class Transform>
   FOVEAL_DEVICE void try_weigh(const Transform& transform, Cursor v_at,
-                               float (&sums)[tile::kThreadRows]) {
+                               float (&sums)[tile::kThreadRows], const auto&... tilt) {
     const float slopes[tile::kThreadRows] = {params_.scale.outer_log2 * input_scales_[0],
                                              params_.scale.outer_log2 * input_scales_[1]};
     tile::Softmax<T> trial = softmax_;
@@ -260,14 +271,15 @@ class Consumer {
         if (!chose_[row]) trial.stale_intercept[row] = -kInfinity;
       }
     }
-    trial.template try_weigh<0, kEarlySteps>(weights_, scores_, transform, slopes, sums);
+    trial.template try_weigh<0, kEarlySteps>(weights_, scores_, transform, slopes, sums, tilt...);
     if constexpr (kOverlaps) {
       // This V landed long ago. But ptxas hoists a wait for products to the top of its basic block,
       // and the barrier's loop starts a new one.
       tile::pin<0, kEarlySteps>(weights_);
       shared_.kv_ring.wait_full(v_at);
       finish_output<0>(v_at);
-      trial.template try_weigh<kEarlySteps, kSteps>(weights_, scores_, transform, slopes, sums);
+      trial.template try_weigh<kEarlySteps, kSteps>(weights_, scores_, transform, slopes, sums,
+                                                    tilt...);
     }
   }
 
@@ -278,7 +290,15 @@ class Consumer {
     }
     const bool biased = !Shared::kPlainScores && noted(TileNote::kMasked) &&
                         params_.mask_summary.bias.data != nullptr;
-    const float scale = tile::to_logits(scores_, params_.scale, capped(), biased, tile::NoPlace{});
+    const float scale = tile::to_logits(scores_, params_.scale, capped(), biased || Shared::kAlibi,
+                                        tile::NoPlace{});
+    if constexpr (Shared::kAlibi) {
+#pragma unroll
+      for (int row = 0; row < tile::kThreadRows; ++row) {
+        tile::add_alibi(scores_, row, alibi_slopes_[row],
+                        tile::distances_from(rows().distance_to(note_.first_key, row)));
+      }
+    }
     if (biased) {
       rows().template add_bias<std::conditional_t<kFp8, float, T>>(scores_, note_.first_key);
     } else if (noted(TileNote::kEdge | TileNote::kMasked)) {
@@ -313,6 +333,10 @@ class Consumer {
   tile::Softmax<T> softmax_{};
 
   bool chose_[tile::kThreadRows] = {true, true};  // the noted tile; only unions change it
+
+  // Only for ALiBi.
+  float alibi_slopes_[tile::kThreadRows]{};
+  tile::Ramp ramp_{};  // of the noted tile
 
   // Only FP8 changes these.
   float input_scales_[tile::kThreadRows] = {1, 1};

@@ -10,7 +10,7 @@
 namespace foveal::gpu::dense {
 
 // Each shape was the fastest of several on the benchmark case of its head size; the second ones for
-// 128, on softcap-causal and bsr-fp8-128x128.
+// 128, on softcap-causal and bsr-fp8-128x128. Those for ALiBi repeat the shapes without it.
 // clang-format off
 inline constexpr std::array kConfigs{
     Config{.head_dim = 64, .value_dim = 64, .warpgroups = 3, .tile_keys = 128, .slots = 8,
@@ -38,6 +38,13 @@ inline constexpr std::array kConfigs{
     Config{.head_dim = 128, .value_dim = 128, .warpgroups = 2, .tile_keys = 128, .slots = 5,
            .early_steps = 4, .staging_columns = 128, .q_in_registers = true, .plain_scores = true,
            .unions = true},
+    Config{.head_dim = 64, .value_dim = 64, .warpgroups = 3, .tile_keys = 128, .slots = 8,
+           .early_steps = 8, .staging_columns = 64, .alibi = true},
+    Config{.head_dim = 128, .value_dim = 128, .warpgroups = 2, .tile_keys = 128, .slots = 5,
+           .early_steps = 4, .staging_columns = 128, .q_in_registers = true, .plain_scores = true,
+           .alibi = true},
+    Config{.head_dim = 256, .value_dim = 256, .warpgroups = 2, .tile_keys = 64, .slots = 5,
+           .early_steps = 4, .staging_columns = 0, .alibi = true},
 };
 // clang-format on
 

@@ -38,6 +38,9 @@ class KeyTiles {
       upcoming_ = aligned(work.key_begin - alignment + 1) - kTileKeys;
       unvisited_ = 0;
       classified_from_ = work.key_begin;
+    } else if constexpr (kOpensAtDiagonal) {
+      const int back = upcoming_ - std::max(last_position(), work.key_begin);
+      if (back > 0) upcoming_ = opener_ = upcoming_ - round_up(back, int{kTileKeys});
     } else if constexpr (kOpensBelowDiagonal) {
       int clear = upcoming_;
       while (clear + kTileKeys > work.window_end) clear -= kTileKeys;
@@ -54,7 +57,7 @@ class KeyTiles {
         note.first_key < std::max(work_.key_begin, work_.window_begin + work_.tokens - 1) ||
         note.first_key + kTileKeys > clear_end || work_.live_tokens < work_.tokens;
     if (edge) note.flags |= TileNote::kEdge;
-    if (needs_exact_maximum(note.flags)) note.flags |= TileNote::kExact;
+    if (needs_exact_maximum(note.flags) || bends(note.first_key)) note.flags |= TileNote::kExact;
     if constexpr (Shared::kFp8) {
       constexpr int kRunTiles = ceil_div(tile::kFp8RunKeys, kTileKeys);
       if (tiles_ > 0 && tiles_ % kRunTiles == 0) note.flags |= TileNote::kNewRun;
@@ -68,6 +71,7 @@ class KeyTiles {
 
   // Whether the planner should be finding the next item by the time of this tile.
   [[nodiscard]] FOVEAL_DEVICE bool nears_end(const TileNote& note) const {
+    if (kOpensAtDiagonal && note.first_key == opener_) return false;
     return (note.flags & TileNote::kLast) != 0 ||
            note.first_key - work_.key_begin <= kNoticeTiles * kTileKeys;
   }
@@ -83,6 +87,9 @@ class KeyTiles {
   // the next against their stale maximum. A whole tile goes first instead.
   static constexpr bool kOpensBelowDiagonal =
       !Masked && Shared::kWarpgroups * tile::kWarpgroupRows > kTileKeys;
+  // Under ALiBi the nearest tile goes first, or the maximum would rise with each that led up to it.
+  static constexpr bool kOpensAtDiagonal = !Masked && Shared::kAlibi;
+  static constexpr bool kHasOpener = kOpensBelowDiagonal || kOpensAtDiagonal;
   // Long enough for the planner to draw a ticket and read a sequence's lengths.
   static constexpr int kNoticeTiles = 2;
 
@@ -90,10 +97,20 @@ class KeyTiles {
     return (key + alignment_ - 1) & -alignment_;
   }
 
+  [[nodiscard]] FOVEAL_DEVICE int last_position() const {
+    return work_.position + work_.tokens - 1;
+  }
+
+  // Whether ALiBi's term is no tile::Ramp here, since some row has keys on both its sides.
+  [[nodiscard]] FOVEAL_DEVICE bool bends(int first_key) const {
+    return Shared::kAlibi && first_key < last_position() &&
+           first_key + kTileKeys - 1 > work_.position;
+  }
+
   // A stale maximum copes with hidden scores only with no cap, and in rows that have seen a key.
   [[nodiscard]] FOVEAL_DEVICE bool needs_exact_maximum(int flags) const {
     const bool capped = params_.scale.capped();
-    if (params_.exact_maximum || (Shared::kFp8 && capped)) return true;
+    if (params_.exact_maximum || ((Shared::kFp8 || Shared::kAlibi) && capped)) return true;
     if (Masked && (flags & TileNote::kMasked) != 0 &&
         (Shared::kPlainScores || params_.mask_summary.bias.data != nullptr)) {
       return true;
@@ -113,9 +130,9 @@ class KeyTiles {
     if constexpr (Masked) {
       return advance_to_seen_tile();
     } else {
-      if (kOpensBelowDiagonal && upcoming_ == opener_) upcoming_ = aligned(work_.key_end);
+      if (kHasOpener && upcoming_ == opener_) upcoming_ = aligned(work_.key_end);
       upcoming_ -= kTileKeys;
-      if (kOpensBelowDiagonal && upcoming_ == opener_) upcoming_ -= kTileKeys;
+      if (kHasOpener && upcoming_ == opener_) upcoming_ -= kTileKeys;
       return upcoming_ + kTileKeys > work_.key_begin;
     }
   }

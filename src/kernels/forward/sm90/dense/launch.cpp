@@ -92,7 +92,8 @@ void launch_bands(Params& params, const Context& context) {
   const int query_tiles = params.query_tiles.value();
   const int units = whole.most_items / query_tiles;
   const BlockDigest digest(params.problem, whole.block_tokens, whole.packed_heads,
-                           ceil_div(whole.blocks, units), context);
+                           kConfigs.at(whole.config_idx).tile_keys, ceil_div(whole.blocks, units),
+                           context);
   if (whole.dynamic) params.tickets_drawn = digest.counter();
   digest.for_each_band(
       query_tiles, context.stream, [&](TokenRange band, const tile::MaskSummary& summary) {
@@ -187,14 +188,19 @@ void launch_dense(const AttentionProblem& problem, const Call& call) {
   launch(problem, make_plan(problem, call.target.num_sms), {}, call);
 }
 
+bool fits(const AttentionProblem& problem, const Target& /*target*/) {
+  return std::cmp_less(choose_config(problem), kConfigs.size());
+}
+
 using enum Needs;
 
 }  // namespace
 
 const Route<AttentionProblem> kRoute{"forward/sm90/dense",
                                      causal | window | q_offset | softcap | sinks | lengths | lse |
-                                         state | varlen | mask | bias | blocks | inner | fp8,
-                                     nullptr, launch_dense};
+                                         state | varlen | mask | bias | blocks | inner | fp8 |
+                                         alibi,
+                                     fits, launch_dense};
 
 plan::MaskedTiles masked_tiles(const AttentionProblem& problem, const Target& target) {
   const Plan plan = make_plan(problem, target.num_sms);

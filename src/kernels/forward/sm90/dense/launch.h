@@ -13,9 +13,10 @@
 
 namespace foveal::gpu::dense {
 
+// It has no instance for FP8 with ALiBi.
 extern const Route<AttentionProblem> kRoute;
 
-// The tiles that kRoute would run under the problem's block pattern.
+// The tiles that kRoute would run under the problem's block pattern, if it fits.
 plan::MaskedTiles masked_tiles(const AttentionProblem& problem, const Target& target);
 
 // Whether `launch_paged` takes this problem and cache.

@@ -72,23 +72,32 @@ bool has_hidden_costs(const AttentionProblem& problem) {
 // A guess: an element mask is usually padding or a triangle.
 bool cuts_most_tiles(const AttentionProblem& problem) {
   constexpr int kUsualTile = 128;
+  constexpr int kBlocksPerRareMask = 8;
   const BlockPattern& blocks = problem.blocks;
-  return blocks.present() && (blocks.block_rows % kUsualTile != 0 ||
-                              blocks.block_keys % kUsualTile != 0 || blocks.inner != nullptr);
+  if (!blocks.present()) return false;
+  if (blocks.block_rows % kUsualTile != 0 || blocks.block_keys % kUsualTile != 0) return true;
+  if (blocks.indptr.present()) return blocks.inner != nullptr;
+  const double entries = static_cast<double>(blocks.rows) * blocks.list_length *
+                         (blocks.varies_by_batch() ? problem.batch : 1) *
+                         (blocks.varies_by_head() ? problem.heads : 1);
+  return blocks.inner_count > entries / kBlocksPerRareMask;
 }
 
 }  // namespace
 
 int choose_config(const AttentionProblem& problem) {
   const bool biased = problem.mask.data != nullptr && problem.mask.dtype != DType::boolean;
-  const bool adjusts_scores = problem.options.softcap > 0 || biased || cuts_most_tiles(problem);
+  const bool alibi = problem.options.alibi.present();
+  // Under ALiBi, the next instance with code for cut tiles is twice as wide.
+  const bool adjusts_scores =
+      problem.options.softcap > 0 || biased || (!alibi && cuts_most_tiles(problem));
   const auto* const found = std::ranges::find_if(kConfigs, [&](const Config& config) {
     // Its tiles would straddle a pattern's blocks, and the next instance's do not.
     const bool straddles =
         config.fp8 && config.head_dim == 128 && config.tile_keys != 128 && problem.blocks.present();
-    return config.fp8 == is_fp8(problem.q.dtype) && problem.head_dim <= config.head_dim &&
-           problem.value_dim <= config.value_dim && !(config.plain_scores && adjusts_scores) &&
-           !straddles;
+    return config.fp8 == is_fp8(problem.q.dtype) && config.alibi == alibi &&
+           problem.head_dim <= config.head_dim && problem.value_dim <= config.value_dim &&
+           !(config.plain_scores && adjusts_scores) && !straddles;
   });
   return static_cast<int>(found - kConfigs.begin());
 }

@@ -65,7 +65,7 @@ FOVEAL_DEVICE std::uint32_t draw_ticket(const Params& params, std::uint32_t prev
 
 template <class Shared>
 FOVEAL_DEVICE void run_planner(const Params& params, Shared& shared) {
-  Scheduler<Shared::kTileKeys, Shared::kFp8> scheduler(params);
+  Scheduler<Shared::kTileKeys, Shared::kFp8, Shared::kAlibi> scheduler(params);
   tile::RingCursor<Shared::kWorkSlots> work_cursor;
   tile::RingCursor<1> q_cursor;
   auto ticket = static_cast<std::uint32_t>(arch::block_index());

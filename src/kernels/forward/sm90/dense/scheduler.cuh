@@ -23,7 +23,7 @@
 namespace foveal::gpu::dense {
 
 // A whole warp runs it. Tickets must not fall from one call to the next.
-template <int TileKeys, bool Fp8>
+template <int TileKeys, bool Fp8, bool Alibi>
 class Scheduler {
  public:
   FOVEAL_DEVICE explicit Scheduler(const Params& params) : params_(params) {}
@@ -157,15 +157,16 @@ class Scheduler {
     work.key_begin = begin;
     work.key_end = end;
     work.kv_origin = sequence.keys.first + begin;
+    // Packed rows outside every sequence see no key, and have no scales or slopes.
+    const int own_sequence = sequence_idx < problem.batch ? sequence_idx : 0;
+    if constexpr (Fp8 || Alibi) work.sequence_idx = own_sequence;
+    if constexpr (Alibi) work.position = static_cast<int>(sequence.q_offset) + block_first;
     if constexpr (Fp8) {
       work.real_key_end = end > begin ? std::min(end, sequence.keys.count) : 0;
       work.first_value_group =
           params_.values.first_group(problem, sequence_idx, sequence, work.kv_head);
-      // Packed rows outside every sequence see no key, and have no scales.
-      const int scaled = sequence_idx < problem.batch ? sequence_idx : 0;
-      work.sequence_idx = scaled;
-      work.key_scale = problem.k_scale.at(scaled, 0, work.kv_head);
-      work.value_scale = problem.v_scale.at(scaled, 0, work.kv_head);
+      work.key_scale = problem.k_scale.at(own_sequence, 0, work.kv_head);
+      work.value_scale = problem.v_scale.at(own_sequence, 0, work.kv_head);
     } else {
       work.real_key_end = sequence.keys.count;
     }

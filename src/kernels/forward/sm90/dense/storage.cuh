@@ -47,6 +47,8 @@ struct alignas(16) Work {
   int first_step;  // these two only for unions
   int steps;
 
+  int position;  // of its first token. Only for ALiBi, which also has `sequence_idx`
+
   [[nodiscard]] constexpr bool exists() const { return tokens >= 0; }
 };
 
@@ -89,6 +91,7 @@ struct Storage {
   static constexpr int kStagingColumns = kConfig.staging_columns;
   static constexpr bool kFp8 = kConfig.fp8;
   static constexpr bool kUnions = kConfig.unions;
+  static constexpr bool kAlibi = kConfig.alibi;
   static constexpr int kConsumerWarps = kWarpgroups * tile::kWarpgroupWarps;
   static constexpr int kThreads = (kWarpgroups + 1) * tile::kWarpgroupThreads;
   // Consumers hold two items while they pass from one to the next; the loader may be further on.

@@ -88,6 +88,17 @@ struct WarpRows {
     }
   }
 
+  FOVEAL_DEVICE void load_alibi_slopes(float (&slopes)[tile::kThreadRows]) const {
+#pragma unroll
+    for (int row = 0; row < tile::kThreadRows; ++row)
+      slopes[row] = params.problem.options.alibi.at(work.sequence_idx, place(row).head);
+  }
+
+  // From the position of this thread's row 0 or 1.
+  [[nodiscard]] FOVEAL_DEVICE int distance_to(int key, int thread_row) const {
+    return key - work.position - place(thread_row).token;
+  }
+
   // Adds the additive mask, which is fp32 or T, and hides the keys outside each row's range.
   template <class T, int Keys>
   FOVEAL_DEVICE void add_bias(tile::Accumulator<Keys>& logits, int first_key) const {

@@ -165,8 +165,8 @@ void launch_short(const PagedProblem& problem, const Call& call) {
 }
 
 using enum Needs;
-constexpr Needs kCovers =
-    causal | softcap | sinks | lse | keep_padding | window | varlen | prefix_lens | lists | fp8;
+constexpr Needs kCovers = causal | softcap | sinks | lse | keep_padding | window | varlen |
+                          prefix_lens | lists | fp8 | alibi;
 
 }  // namespace
 

@@ -141,8 +141,10 @@ class WarpRows {
     Scores scores = score<S>(queries_, step.k);
     scores.scale_rows(score_scale_);
     if (scales_vary) tile::scale_keys(&scores, own_scales(scales.k));
-    if (masked || params_.scale.capped()) [[unlikely]] {
+    const bool has_alibi = params_.problem.options.alibi.present();
+    if (masked || params_.scale.capped() || has_alibi) [[unlikely]] {
       if (params_.scale.capped()) cap(scores, note);
+      if (has_alibi) add_alibi(scores, note);
       hide_keys(scores, visible);
     }
 
@@ -163,6 +165,18 @@ class WarpRows {
     auto rest = params_.scale;
     rest.inner = 1;  // it went into `score_scale_`
     tile::to_logits<tile::LogBase::kTwo>(scores, rest, true, true, place);
+  }
+
+  FOVEAL_DEVICE void add_alibi(Scores& logits, StepNote note) const {
+#pragma unroll
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      const int head = share_.head(params_.plan, tile_row(row));
+      const int position =
+          share_.item.tile.first_position + tile_row(row) / params_.plan.tile_heads;
+      tile::add_alibi(logits, row,
+                      params_.problem.options.alibi.at(share_.item.request, head) * kLog2E,
+                      tile::distances_from(note.first_key - position));
+    }
   }
 
   // One for each of this lane's columns of the scores.

@@ -10,7 +10,7 @@ using enum Needs;
 
 const Route<PagedProblem> kSm80{
     "paged/prefill/sm80",
-    causal | softcap | sinks | lse | keep_padding | window | varlen | prefix_lens | fp8, fits,
-    launch<forward::sm80::launch_paged>};
+    causal | softcap | sinks | lse | keep_padding | window | varlen | prefix_lens | fp8 | alibi,
+    fits, launch<forward::sm80::launch_paged>};
 
 }  // namespace foveal::gpu::paged::prefill

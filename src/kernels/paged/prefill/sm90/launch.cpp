@@ -18,7 +18,7 @@ using enum Needs;
 
 const Route<PagedProblem> kSm90{
     "paged/prefill/sm90",
-    causal | softcap | sinks | lse | keep_padding | window | varlen | prefix_lens, dense_fits,
-    launch<dense::launch_paged>};
+    causal | softcap | sinks | lse | keep_padding | window | varlen | prefix_lens | alibi,
+    dense_fits, launch<dense::launch_paged>};
 
 }  // namespace foveal::gpu::paged::prefill
