@@ -196,3 +196,13 @@ def test_a_padding_row_changes_no_slot(back_end, slot, tokens):
     arrays = inputs((2, tokens), heads, key_dim=128) | {"state_slots": np.array([-1, slot])}
     _, pool = assert_recurs(**put(back_end, arrays | {"state": before}))
     assert np.flatnonzero((to_numpy(pool) != before).any(axis=(1, 2, 3))).tolist() == [slot]
+
+
+def test_fp16_values_are_not_rounded_before_the_prediction_leaves_them(kernels):
+    """With positive keys and values and no decay, most of each value is predicted."""
+    rng = np.random.default_rng(0)
+    q, k, v = rng.random((3, 1, 1024, 1, 128)).astype(np.float16)
+    g, beta = np.zeros((1, 1024, 1), np.float32), np.full((1, 1024, 1), 0.6, np.float32)
+    expected = reference.delta_rule(q, k, v, g, beta, normalize_qk=True)
+    results = foveal.delta_rule(*map(kernels.put, (q, k, v, g, beta)), normalize_qk=True)
+    assert reference.relative_error(results[1], expected[1]) < 5e-3

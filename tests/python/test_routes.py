@@ -91,11 +91,14 @@ ROUTES = [
         ({"beta_per_channel": True}, "delta/recurrent"),
         ({"steps": "buffer", "key_dim": 64}, "delta/recurrent"),
         ({"tokens": 1}, "delta/recurrent"),
+        ({"key_dim": 256}, "delta/chunked/sm90"),
     ),
     (
-        DeltaBackwardCase("delta-backward", heads=1, dtype="float32", key_dim=32),
-        "delta/backward/recurrent",
-        "delta/backward/recurrent",
+        DeltaBackwardCase("delta-backward", heads=1, key_dim=40),
+        "delta/backward/chunked/sm90",
+        "delta/backward/chunked/sm80",
+        ({"dtype": "float32"}, "delta/backward/recurrent"),
+        ({"key_dim": 36}, "delta/backward/recurrent"),
     ),
 ]
 

@@ -230,6 +230,13 @@ def long() -> Iterator[Delta]:
     yield Delta("long-gdn", a_log=SLOW, dtype="float16", pool=True, **one, **GDN)
     yield Delta("long-packed", tokens=(30, 1500, 0, 470), heads=1, a_log=SLOW, pool=True)
     yield Delta("long-many-heads", tokens=850, heads=17, key_dim=24, value_dim=40, a_log=SLOW)
+    cut: Options = {"heads": 1, "a_log": SLOW}
+    for key_dim, value_dim, options in ((256, 256, {}), (200, 72, GDN), (72, 200, {})):
+        sizes: Options = {"key_dim": key_dim, "value_dim": value_dim, **options}
+        yield Delta(f"long-head-{key_dim}-{value_dim}", tokens=1500, **sizes, **cut)
+    yield Delta("long-batch", tokens=1500, batch=2, key_dim=64, state_layout=KEYS_FIRST, **cut)
+    several = (1400, 2, 0, 1700, 65, 900)
+    yield Delta("long-several", tokens=several, key_dim=64, chunk_states="bfloat16", **cut)
     yield Delta("long-fp32", dtype="float32", a_log=SLOW, key_dim=64, **one)
 
     repeated: Options = {"repeated_key": True, "beta": 0.98, "heads": 1, "initial": False}

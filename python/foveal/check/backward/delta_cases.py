@@ -111,6 +111,9 @@ def head_sizes() -> Iterator[Backward]:
             )
     yield Backward("kda-head-128-128-grouped", tokens=83, heads=1, group=2)
     yield Backward("gdn-head-128-128", tokens=83, heads=1, group=2, **GDN)
+    for kind, options in KINDS.items():
+        wide: Options = {"key_dim": 136, "value_dim": 40, "tokens": (83, 0, 30), "heads": 2}
+        yield Backward(f"{kind}-head-136-40-grouped", group=3, **wide, **options)
     yield Backward("kda-head-256-256", key_dim=256, tokens=67, heads=1)
     for turn, (key_dim, value_dim) in enumerate([(1, 1), (3, 5), (100, 36), (129, 7), (250, 33)]):
         yield Backward(
@@ -146,6 +149,7 @@ def long() -> Iterator[Backward]:
     yield Backward(
         "long-among-short", a_log=SLOW, tokens=(3, 1, 1200, 0, 70, 1), heads=1, key_dim=64
     )
+    yield replace(Backward("long-head-200-72", a_log=SLOW, value_dim=72, **one), key_dim=200)
     yield Backward("long-fp32", dtype="float32", a_log=SLOW, **one)
 
     repeated: Options = {"repeated_key": True, "beta": 0.98, "heads": 1, "tokens": 300}
