@@ -38,8 +38,7 @@ Work work_of(const Params& params, const Target& target, const Kernels& kernels)
   // Two waves of slices can fill the SMs better than one.
   const int most_slices = task_blocks < target.num_sms ? 2 * target.num_sms / task_blocks : 0;
   // Measured on an H100. A forward map needs no queries.
-  const float map_time = (paired ? 1.35F : 0.8F) + (params.reverse ? 0.15F : 0) +
-                         (getenv("MT") ? atof(getenv("MT")) : 0);  // TEMP
+  const float map_time = (paired ? 1.3F : 0.85F) + (params.reverse ? 0.15F : 0);
   return {.num_sms = target.num_sms,
           .unit_tokens = saves ? kDeltaChunkTokens : kChunkTokens,
           .task_blocks = task_blocks,

@@ -11,6 +11,7 @@
 #include "kernels/delta/chunked/stored_number.cuh"
 #include "tile/elements.cuh"
 #include "tile/fragments.cuh"
+#include "tile/narrow_row.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::delta::chunked {
@@ -99,30 +100,17 @@ struct StateRows {
                                         : arch::pack<BFloat16>(left, right);
   }
 
-  // Neighbouring lanes swap a pair, so that each row's four lanes fill a whole sector.
   template <int KeyDim>
   FOVEAL_DEVICE void store_narrow_runs(const tile::Accumulator<KeyDim>& state,
                                        const StatePool& pool, int slot) const {
-    const int odd = tile::lane_index() % 2;
-    const int first_key = tile::fragment_column() + 6 * odd;
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
       const int value = first_row + tile::fragment_row(row);
-      const int keys_left = value < end_row ? keys - first_key : 0;
-      auto* const words = reinterpret_cast<std::uint32_t*>(
-          static_cast<std::uint16_t*>(pool.data) + pool.offset(slot, head, value) + first_key);
-      const auto pair = [&](int group) {
-        return narrow_pair(pool, state.at(row, group, 0), state.at(row, group, 1));
-      };
-#pragma unroll
-      for (int step = 0; step < KeyDim / 16; ++step) {
-        const std::uint32_t low = pair(2 * step);
-        const std::uint32_t high = pair(2 * step + 1);
-        const std::uint32_t other = arch::shuffle_xor(odd != 0 ? low : high, 1);
-        if (16 * step < keys_left)
-          tile::store_vector<2>(words + 8 * step,
-                                {{odd != 0 ? other : low, odd != 0 ? high : other}});
-      }
+      tile::store_narrow_row<KeyDim>(
+          static_cast<std::uint16_t*>(pool.data) + pool.offset(slot, head, value),
+          value < end_row ? keys : 0, [&](int group) {
+            return narrow_pair(pool, state.at(row, group, 0), state.at(row, group, 1));
+          });
     }
   }
 

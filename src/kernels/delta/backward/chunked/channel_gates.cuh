@@ -17,6 +17,7 @@
 #include "kernels/delta/backward/chunked/slab.cuh"
 #include "kernels/delta/backward/chunked/storage.cuh"
 #include "kernels/delta/chunked/gates.cuh"
+#include "kernels/delta/chunked/stored_number.cuh"
 #include "tile/fragments.cuh"
 #include "tile/warp.cuh"
 
@@ -24,14 +25,32 @@ namespace foveal::gpu::delta::backward::chunked {
 
 using GateSlab = tile::Operand<Half, kHalfTokens>;
 
-// A thread for each of the part's channels calls it.
-FOVEAL_DEVICE void publish_gate_parameters(ChannelStorage& shared, const DeltaProblem& problem,
-                                           const Place& place, int own) {
-  const int channel = place.course.part * kPartKeys + own;
-  const float bias = channel < problem.key_dim ? gate_bias(problem.gate, place.head, channel) : 0;
-  if (own == 0) shared.rate = gate_rate(problem.gate, place.head);
-  shared.gate_biases[own] = bias;
-}
+// The first threads bring in a channel's bias each, and the head's rate. Nothing waits for the
+// loads until `publish`.
+class GateParameters {
+ public:
+  FOVEAL_DEVICE GateParameters(const DeltaProblem& problem, const Place& place)
+      : gate_(problem.gate) {
+    const int own = arch::thread_index();
+    const int channel = place.course.part * kPartKeys + own;
+    const FloatVector& bias = gate_.dt_bias;
+    if (bias.data != nullptr && own < kPartKeys && channel < problem.key_dim)
+      number_.load(bias.data, bias.dtype,
+                   place.head * bias.stride + channel * gate_.dt_bias_channel_stride);
+    if (gate_.a_log.data != nullptr && own == kPartKeys)
+      number_.load(gate_.a_log.data, gate_.a_log.dtype, place.head * gate_.a_log.stride);
+  }
+
+  FOVEAL_DEVICE void publish(ChannelStorage& shared) const {
+    const int own = arch::thread_index();
+    if (own < kPartKeys) shared.gate_biases[own] = number_.value(gate_.dt_bias.dtype);
+    if (own == kPartKeys) shared.rate = exponential(number_.value(gate_.a_log.dtype));
+  }
+
+ private:
+  const DeltaGate& gate_;
+  StoredNumber number_;  // 0 if it is absent
+};
 
 template <class Shared>
 class ChannelGates {

@@ -36,12 +36,14 @@ class ChannelTerms {
   FOVEAL_DEVICE void add(StateProducts& products, Course course) {
     reads_ = products.reads;
     const int tokens = course.tokens;
-    gates_ = ChannelGates(params_, shared_, seat_).activated(tokens);
-    share_gates();
+    share_gates(ChannelGates(params_, shared_, seat_).activated(tokens));
     float others[4]{};
-    const GateSlab gates = other_gates();
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) add_all_gates(others, gates, group);
+    for (int block = 0; block < kBlocks; ++block) {
+      const GateWords gates = load_gates(1 - seat_.half, block);
+      add_all_gates(others, gates, 0);
+      add_all_gates(others, gates, 1);
+    }
 
     const int own_tokens = tokens - kHalfTokens * seat_.half;
     add_from_state({others[0], others[2]}, products.passing);
@@ -60,7 +62,14 @@ class ChannelTerms {
       const float crossing = shared_.crossing_paths[1 - seat_.half][seat_.channel(row)];
       d_gates_.update_row(row, [&](float sum) { return sum + crossing; });
     }
-    return ChannelGates(params_, shared_, seat_).differentiate(d_gates_, gates_, place, course);
+    GateSlab gates;
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      const GateWords loaded = load_gates(seat_.half, block);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) gates.steps[block][i] = loaded.words[i];
+    }
+    return ChannelGates(params_, shared_, seat_).differentiate(d_gates_, gates, place, course);
   }
 
  private:
@@ -72,6 +81,7 @@ class ChannelTerms {
     float factors[4];
     std::uint32_t queries[2];
     std::uint32_t keys[2];
+    std::uint32_t raw[2][2];  // by reader
   };
 
   // A group's terms of d_g: those of its queries, and then those of its keys.
@@ -108,6 +118,8 @@ class ChannelTerms {
     for (int row = 0; row < 2; ++row) {
       const auto pair = arch::pack<BFloat16>(tokens.factors[2 * row], tokens.factors[2 * row + 1]);
       const int word = 2 * (group % 2) + row;
+      tokens.raw[kByQuery][row] = readers.words[kByQuery][word];
+      tokens.raw[kByKey][row] = readers.words[kByKey][word];
       tokens.queries[row] = arch::multiply_pairs<BFloat16>(readers.words[kByQuery][word], pair);
       tokens.keys[row] = arch::multiply_pairs<BFloat16>(readers.words[kByKey][word], pair);
     }
@@ -121,25 +133,26 @@ class ChannelTerms {
              {low.keys[0], low.keys[1], high.keys[0], high.keys[1]}}};
   }
 
-  FOVEAL_DEVICE static void add_gates(float (&sums)[4], const GateSlab& gates, int group,
+  FOVEAL_DEVICE static void add_gates(float (&sums)[4], const GateWords& gates, int group,
                                       std::uint32_t weights) {
-    arch::mma_k8<Half>(sums, words_of(gates, group)[0], words_of(gates, group)[1], weights);
+    arch::mma_k8<Half>(sums, gates.words[2 * (group % 2)], gates.words[2 * (group % 2) + 1],
+                       weights);
   }
 
-  FOVEAL_DEVICE static void add_all_gates(float (&sums)[4], const GateSlab& gates, int group) {
+  FOVEAL_DEVICE static void add_all_gates(float (&sums)[4], const GateWords& gates, int group) {
     add_gates(sums, gates, group, arch::pack<Half>(1 / kGateUnit, 1 / kGateUnit));
   }
 
   // Calls `visit(i, groups)` for `Blocks` blocks of a half from `first`, from the border outwards.
   // `passed` starts as the sum of any gates between them and the border.
   template <Side Of, int Blocks, class Visit>
-  FOVEAL_DEVICE void sweep(int half, const GateSlab& gates, int first, float (&passed)[4],
-                           const Visit& visit) const {
+  FOVEAL_DEVICE void sweep(int half, int first, float (&passed)[4], const Visit& visit) const {
     const std::uint32_t weights = sides().words[2 * Of];
 #pragma unroll
     for (int step = 0; step < Blocks; ++step) {
       const int i = Of == kLater ? step : Blocks - 1 - step;
       const Readers readers = load_readers<Of>(half, first + i);
+      const GateWords gates = load_gates(half, first + i);
       Decayed groups[2];
 #pragma unroll
       for (int turn = 0; turn < 2; ++turn) {
@@ -155,26 +168,34 @@ class ChannelTerms {
 
   // The blocks under their decays to the border, as operands.
   template <Side Of, int Blocks>
-  FOVEAL_DEVICE void decay(Readers (&blocks)[Blocks], int half, const GateSlab& gates) const {
+  FOVEAL_DEVICE void decay(Readers (&blocks)[Blocks], int half) const {
     float passed[4]{};
-    sweep<Of, Blocks>(half, gates, 0, passed,
+    sweep<Of, Blocks>(half, 0, passed,
                       [&](int i, const Decayed* groups) { blocks[i] = readers_of(groups); });
   }
 
   // Takes gradients of decayed queries or keys back through their factors.
   template <bool Adds = true>
-  FOVEAL_DEVICE static void take(Slab& gradients, std::uint32_t* terms, int group,
-                                 const float (&factors)[4], const std::uint32_t (&decayed)[2],
-                                 const float* d_decayed) {
+  FOVEAL_DEVICE void take(Reader reader, Terms& terms, int group, const Decayed& tokens,
+                          const float* d_decayed) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      terms[row] = arch::multiply_pairs<BFloat16>(
-          decayed[row], arch::pack<BFloat16>(d_decayed[2 * row], d_decayed[2 * row + 1]));
+      const float* const d_pair = d_decayed + 2 * row;
+      const auto term = [&](int side) {
+        return tokens.factors[2 * row + side] * d_pair[side] *
+               tile::unpack<BFloat16>(tokens.raw[reader][row], side);
+      };
+      terms.words[2 * reader + row] =
+          Shared::kFine ? arch::pack<BFloat16>(term(0), term(1))
+                        : arch::multiply_pairs<BFloat16>(
+                              (reader == kByQuery ? tokens.queries : tokens.keys)[row],
+                              arch::pack<BFloat16>(d_pair[0], d_pair[1]));
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      float& sum = gradients.values[4 * group + i];
-      sum = Adds ? arch::fma(factors[i], d_decayed[i], sum) : factors[i] * d_decayed[i];
+      float& sum = reads_[reader].values[4 * group + i];
+      sum =
+          Adds ? arch::fma(tokens.factors[i], d_decayed[i], sum) : tokens.factors[i] * d_decayed[i];
     }
   }
 
@@ -182,14 +203,14 @@ class ChannelTerms {
   FOVEAL_DEVICE Terms take_both(int group, const Decayed& tokens, const float* d_queries,
                                 const float* d_keys) {
     Terms terms;
-    take<Adds>(reads_[kByQuery], terms.words, group, tokens.factors, tokens.queries, d_queries);
-    take<Adds>(reads_[kByKey], terms.words + 2, group, tokens.factors, tokens.keys, d_keys);
+    take<Adds>(kByQuery, terms, group, tokens, d_queries);
+    take<Adds>(kByKey, terms, group, tokens, d_keys);
     return terms;
   }
 
   FOVEAL_DEVICE Terms take_keys(int group, const Decayed& tokens, const float* d_keys) {
     Terms terms;
-    take(reads_[kByKey], terms.words + 2, group, tokens.factors, tokens.keys, d_keys);
+    take(kByKey, terms, group, tokens, d_keys);
     return terms;
   }
 
@@ -228,44 +249,36 @@ class ChannelTerms {
     spread<Of>(terms, first, beyond);
   }
 
-  // A thread's activated gates, where its partner in the other half finds them.
+  // A thread's activated gates, where it and its partner in the other half find them.
   [[nodiscard]] FOVEAL_DEVICE GateWords* shared_gates(int half) const {
     GateWords* all = params_.activated_gates + arch::block_index() * kBlockGateWords;
     if constexpr (Shared::kRoomy) all = shared_.panels.activated_gates;
     return all + (half * kHalfWarps + seat_.column) * kBlocks * tile::kWarpThreads + lane_;
   }
 
-  FOVEAL_DEVICE void share_gates() const {
+  FOVEAL_DEVICE void share_gates(const GateSlab& gates) const {
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      const auto& words = gates_.steps[block];
+      const auto& words = gates.steps[block];
       shared_gates(seat_.half)[block * tile::kWarpThreads] = {
           {words[0], words[1], words[2], words[3]}};
     }
     arch::named_barrier_sync(1 + seat_.column, kHalves * tile::kWarpThreads);
   }
 
-  [[nodiscard]] FOVEAL_DEVICE GateSlab other_gates() const {
-    GateSlab gates;
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      const GateWords loaded = shared_gates(1 - seat_.half)[block * tile::kWarpThreads];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) gates.steps[block][i] = loaded.words[i];
-    }
-    return gates;
+  [[nodiscard]] FOVEAL_DEVICE GateWords load_gates(int half, int block) const {
+    return shared_gates(half)[block * tile::kWarpThreads];
   }
 
   // The paths from S to this half's tokens, and on to E. `others` is the sum of the other half's
   // gates.
-  FOVEAL_DEVICE void add_from_state(const float (&others)[2], const TokenMatrix& passing) {
-    const float through[]{diagonal(passing, 0), diagonal(passing, 1)};
+  FOVEAL_DEVICE void add_from_state(const float (&others)[2], const float (&through)[2]) {
     const bool is_later = seat_.half > 0;
     float passed[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) passed[i] = is_later ? others[i / 2] : 0;
     Terms terms[kGroups];
-    sweep<kLater, kBlocks>(seat_.half, gates_, 0, passed, [&](int block, const Decayed* groups) {
+    sweep<kLater, kBlocks>(seat_.half, 0, passed, [&](int block, const Decayed* groups) {
 #pragma unroll
       for (int group = 2 * block; group < 2 * block + 2; ++group) {
         scale_group(reads_[kByQuery], group, shared_.scales[kByQuery], seat_);
@@ -289,7 +302,7 @@ class ChannelTerms {
 #pragma unroll
     for (int i = 0; i < 4; ++i) passed[i] = seat_.half > 0 ? 0 : others[i / 2];
     Terms terms[kGroups];
-    sweep<kEarlier, kBlocks>(seat_.half, gates_, 0, passed, [&](int block, const Decayed* groups) {
+    sweep<kEarlier, kBlocks>(seat_.half, 0, passed, [&](int block, const Decayed* groups) {
 #pragma unroll
       for (int group = 2 * block; group < 2 * block + 2; ++group)
         terms[group] = take_keys(group, groups[group % 2], writes.values + 4 * group);
@@ -314,7 +327,7 @@ class ChannelTerms {
     Readers last;
     Terms terms[2 * Blocks];
     float passed[4]{};
-    sweep<kLater, Blocks>(seat_.half, gates_, first, passed, [&](int i, const Decayed* groups) {
+    sweep<kLater, Blocks>(seat_.half, first, passed, [&](int i, const Decayed* groups) {
       TokenMatrix sums[2]{};
 #pragma unroll
       for (int n = 0; n < 2 * Blocks; ++n) {
@@ -356,14 +369,14 @@ class ChannelTerms {
   FOVEAL_DEVICE void add_across() {
     Readers others[kBlocks];
     if (seat_.half > 0) {
-      decay<kEarlier>(others, 0, other_gates());
+      decay<kEarlier>(others, 0);
       add_later(0, others, kFirstAcross);
       return;
     }
-    decay<kLater>(others, 1, other_gates());
+    decay<kLater>(others, 1);
     Terms terms[kGroups];
     float passed[4]{};
-    sweep<kEarlier, kBlocks>(0, gates_, 0, passed, [&](int block, const Decayed* groups) {
+    sweep<kEarlier, kBlocks>(0, 0, passed, [&](int block, const Decayed* groups) {
       add_earlier(terms, block, groups, others, kFirstAcross);
     });
     spread<kEarlier>(terms, 0);
@@ -374,7 +387,7 @@ class ChannelTerms {
     const int square = square_within(seat_.half, 1, 0);
     Terms terms[2];
     float passed[4]{};
-    sweep<kEarlier, 1>(seat_.half, gates_, 0, passed, [&](int block, const Decayed* groups) {
+    sweep<kEarlier, 1>(seat_.half, 0, passed, [&](int block, const Decayed* groups) {
       const Readers later = add_later<1>(1, {readers_of(groups)}, square);
       add_earlier<1>(terms, block, groups, {later}, square);
     });
@@ -401,22 +414,24 @@ class ChannelTerms {
                    {columns[0][2 * earlier + later], columns[1][2 * earlier + later]}};
     };
     const Readers readers = load_readers<kLater>(seat_.half, block);
-    add_halves(2 * block, readers, pairs(1, 0));
+    const GateWords gates = load_gates(seat_.half, block);
+    add_halves(2 * block, readers, gates, pairs(1, 0));
 #pragma unroll
     for (int i = 0; i < 2; ++i) add_own_scores(2 * block + i, readers, pairs(i, i));
 #pragma unroll 1
     for (int level = 0; level < 3; ++level) {
       const arch::Bytes16 constants = shared_.levels[level][lane_];
 #pragma unroll
-      for (int i = 0; i < 2; ++i) add_level(2 * block + i, readers, pairs(i, i), constants);
+      for (int i = 0; i < 2; ++i) add_level(2 * block + i, readers, gates, pairs(i, i), constants);
     }
   }
 
   // Level 8.
-  FOVEAL_DEVICE void add_halves(int first, const Readers& readers, const Pairs& pairs) {
+  FOVEAL_DEVICE void add_halves(int first, const Readers& readers, const GateWords& gates,
+                                const Pairs& pairs) {
     const auto on = [&](Side side, int group) {
       float exponents[4]{};
-      add_gates(exponents, gates_, group, sides().words[2 * side]);
+      add_gates(exponents, gates, group, sides().words[2 * side]);
       return decayed(readers, group, exponents);
     };
     const Decayed earlier = on(kEarlier, first);
@@ -443,11 +458,11 @@ class ChannelTerms {
   }
 
   // Level 1, 2 or 4, where one product serves both sides.
-  FOVEAL_DEVICE void add_level(int group, const Readers& readers, const Pairs& pairs,
-                               const arch::Bytes16& constants) {
+  FOVEAL_DEVICE void add_level(int group, const Readers& readers, const GateWords& gates,
+                               const Pairs& pairs, const arch::Bytes16& constants) {
     const auto [to_exponents, to_gates, as_later, as_earlier] = constants.words;
     float exponents[4]{};
-    add_gates(exponents, gates_, group, to_exponents);
+    add_gates(exponents, gates, group, to_exponents);
     const Decayed tokens = decayed(readers, group, exponents);
     float d_queries[4]{};
     float d_keys[4]{};
@@ -470,7 +485,6 @@ class ChannelTerms {
   const Seat& seat_;
   int lane_;
   Slab* reads_ = nullptr;
-  GateSlab gates_{};
   Slab d_gates_{};
 };
 

@@ -74,8 +74,8 @@ class HeadTerms {
   }
 
  private:
-  [[nodiscard]] FOVEAL_DEVICE float paths_through(const TokenMatrix& passing) const {
-    const float own = diagonal(passing, 0) + diagonal(passing, 1);
+  [[nodiscard]] FOVEAL_DEVICE float paths_through(const float (&passing)[2]) const {
+    const float own = passing[0] + passing[1];
     return tile::sum_over_lanes<tile::kWarpThreads>(seat_.lane % tile::kRowLanes == 0 ? own : 0) *
            arch::exp2(shared_.exponents.at(kTokens - 1));
   }

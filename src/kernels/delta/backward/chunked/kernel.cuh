@@ -24,6 +24,7 @@
 #include "arch/sm80/overlap.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/delta_problem.h"
+#include "foveal/tensor.h"
 #include "kernels/delta/backward/chunked/channel_gates.cuh"
 #include "kernels/delta/backward/chunked/channel_terms.cuh"
 #include "kernels/delta/backward/chunked/head_terms.cuh"
@@ -48,8 +49,9 @@ class Gradients {
       : params_(params), problem_(params.problem.forward), shared_(shared) {}
 
   FOVEAL_DEVICE void run() {
-    if constexpr (Shared::kPerChannel) set_up_levels(shared_, warp_, tile::lane_index());
-    if (warp_ == kPlanningWarp) {
+    if constexpr (Shared::kPerChannel)
+      set_up_levels(shared_, tile::warp_index(), tile::lane_index());
+    if (tile::warp_index() == kPlanningWarp) {
       Planner planner(params_, shared_.itinerary);
       planner.set_up();
       planner.plan(0);
@@ -63,11 +65,14 @@ class Gradients {
       const Course course = shared_.itinerary.course(step);
       if (kRoomy && course.has_values()) await_values(step, 0);
       arch::sync_block();
-      if (step > 0) transfers_.deliver_keys(step - 1, shared_.itinerary.course(step - 1));
+      if (course.has_values()) [[likely]] {
+        take(step);
+        continue;
+      }
+      deliver_last(step);
       if (course.tokens == 0) return;
-      if constexpr (kRoomy) transfers_.request_keys(step);
-      if (warp_ == kPlanningWarp) Planner(params_, shared_.itinerary).plan(step + 1);
-      course.revisits ? revisit(step, course) : take(step, course);
+      look_ahead(step);
+      revisit(step, course);
     }
   }
 
@@ -76,6 +81,7 @@ class Gradients {
   static constexpr int kPlanningWarp = PairShare::kFirstFreeWarp;
   static constexpr int kScalingWarp = kPlanningWarp + 1;
 
+  using Unit = ValueUnit<kRoomy>;
   using Terms = std::conditional_t<Shared::kPerChannel, ChannelTerms<Shared>, HeadTerms<Shared>>;
 
   // It stays in shared memory: the registers are needed.
@@ -88,15 +94,25 @@ class Gradients {
   }
 
   FOVEAL_DEVICE void request_values(int step, int panel) {
-    if (warp_ == kScalingWarp && panel == 0)
+    if (tile::warp_index() == kScalingWarp && panel == 0)
       request_token_factors(shared_, step, tile::lane_index());
     transfers_.request_values(step, panel);
   }
 
   FOVEAL_DEVICE void await_values(int step, int panel) {
     transfers_.await_values(step, panel);
-    if (warp_ == kScalingWarp && panel == 0)
+    Unit::show_copies();
+    if (tile::warp_index() == kScalingWarp && panel == 0)
       publish_token_scales(shared_, problem_, tile::lane_index());
+  }
+
+  FOVEAL_DEVICE void deliver_last(int step) {
+    if (step > 0) transfers_.deliver_keys(step - 1, shared_.itinerary.course(step - 1));
+  }
+
+  FOVEAL_DEVICE void look_ahead(int step) {
+    if constexpr (kRoomy) transfers_.request_keys(step);
+    if (tile::warp_index() == kPlanningWarp) Planner(params_, shared_.itinerary).plan(step + 1);
   }
 
   // With the second barrier.
@@ -112,12 +128,13 @@ class Gradients {
     transfers_.prefetch(step + 1);
   }
 
-  FOVEAL_DEVICE void take(int step, Course course) {
+  FOVEAL_DEVICE void take(int step) {
     StateProducts products;
     multiply(step, products);
     await_keys(step);
 
-    const Seat seat{warp_};
+    const Course course = shared_.itinerary.course(step);
+    const Seat seat;
     Terms terms(params_, shared_, seat);
     terms.add(products, course);
     KeyGradients key_gradients(params_, shared_, seat, shared_.panels.keys.inputs, products.reads);
@@ -127,12 +144,12 @@ class Gradients {
     if (course.finishes()) key_gradients.finish();
     TokenSums& sums = token_sums(step);
     const float total = terms.finish(place(step), course, sums);
-    if (seat.lane == 0) sums.totals[course.part][warp_] = total;
+    if (seat.lane == 0) sums.totals[course.part][seat.warp] = total;
   }
 
   FOVEAL_DEVICE void revisit(int step, Course course) {
     await_keys(step);
-    const Seat seat{warp_};
+    const Seat seat;
     Slab gradients[2]{};
     KeyGradients key_gradients(params_, shared_, seat, shared_.panels.keys.inputs, gradients);
     key_gradients.add_kept(course.part);
@@ -140,33 +157,33 @@ class Gradients {
   }
 
   FOVEAL_DEVICE void multiply(int step, StateProducts& products) {
-    const Seat seat{warp_};
-    PairShare pairs(seat);
-    if constexpr (Shared::kPerChannel) {
-      if (!pairs.present()) {
-        publish_gate_parameters(shared_, problem_, place(step),
-                                arch::thread_index() - kPlanningWarp * tile::kWarpThreads);
-      }
-    }
+    Slab pairs{};
+    Unit unit;
+    auto& values = shared_.panels.values;
+    if constexpr (kRoomy) unit.start(values, products, pairs);
+    const GateParameters parameters(problem_, place(step));
+    deliver_last(step);
+    look_ahead(step);
+    if constexpr (Shared::kPerChannel) parameters.publish(shared_);
+    if constexpr (kRoomy) unit.finish(values, products, pairs);
 #pragma unroll 1
-    for (int panel = 0;; ++panel) {
-      if (!kRoomy || panel > 0) {
-        arch::sync_block();
-        request_values(step, panel);
-        await_values(step, panel);
-        arch::sync_block();
-      }
-      if (pairs.present()) pairs.add(shared_.panels.values);
-      products.add(shared_.panels.values, seat);
-      if ((panel + 1) * Shared::kPanelSteps * kSquareSide >= problem_.value_dim) break;
+    for (int panel = kRoomy ? 1 : 0; panel * Shared::kPanelSteps * kSquareSide < problem_.value_dim;
+         ++panel) {
+      arch::sync_block();
+      request_values(step, panel);
+      await_values(step, panel);
+      arch::sync_block();
+      unit.start(values, products, pairs);
+      unit.finish(values, products, pairs);
     }
-    if (pairs.present()) pairs.publish(shared_, token_sums(step));
+    unit.hand_over(products);
+    const Seat seat;
+    if (PairShare share(seat); share.present()) share.publish(pairs, shared_, token_sums(step));
   }
 
   const GradientParams& params_;
   const DeltaProblem& problem_;
   Shared& shared_;
-  unsigned warp_ = tile::warp_index();
   Transfers<Shared> transfers_{params_, shared_};
 };
 
@@ -178,14 +195,14 @@ void gradients_kernel(const FOVEAL_GRID_CONSTANT GradientParams params) {
 
 template <bool PerChannel, bool Roomy>
 void launch_gradients(const GradientParams& params, int blocks, void* stream) {
-  using Shared = Storage<PerChannel, Roomy>;
-  static_assert(sizeof(Shared) <= (Roomy ? 227 : 99) * 1024,
-                "more shared memory than a block may have");
-  arch::launch<gradients_kernel<Shared>>({.blocks = blocks,
-                                          .threads = kThreads,
-                                          .shared_bytes = sizeof(Shared),
-                                          .overlap_previous = true},
-                                         stream, params);
+  constexpr int kBytes = sizeof(Storage<PerChannel, Roomy>);
+  static_assert(kBytes <= (Roomy ? 227 : 99) * 1024, "more shared memory than a block may have");
+  const arch::LaunchShape shape{
+      .blocks = blocks, .threads = kThreads, .shared_bytes = kBytes, .overlap_previous = true};
+  if (params.problem.forward.q.dtype == DType::float16)
+    return arch::launch<gradients_kernel<Storage<PerChannel, Roomy, PerChannel>>>(shape, stream,
+                                                                                  params);
+  arch::launch<gradients_kernel<Storage<PerChannel, Roomy>>>(shape, stream, params);
 }
 
 }  // namespace foveal::gpu::delta::backward::chunked

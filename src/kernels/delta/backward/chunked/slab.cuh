@@ -31,7 +31,7 @@ FOVEAL_DEVICE const std::uint32_t* words_of(const tile::Operand<T, kHalfTokens>&
 // Where a thread stands in the block. Each stage makes its own, or all that follows from it would
 // be worked out before the main loop, and spilled.
 struct Seat {
-  unsigned warp;
+  unsigned warp = tile::warp_index();
   int half = static_cast<int>(warp / kHalfWarps);
   int column = static_cast<int>(warp % kHalfWarps);  // of 16 channels
   int lane = tile::lane_index();

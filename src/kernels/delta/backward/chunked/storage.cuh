@@ -48,12 +48,17 @@ struct alignas(Two) PerToken {
   }
 };
 
+// A half's dO and Z are neighbours, so that one product takes both.
+constexpr int gradient_row(int reader, int half, int block = 0) {
+  return kHalfTokens * (2 * half + reader) + kSquareSide * block;
+}
+
 // All that the sums over values need.
 template <int Values>
 struct ValuePanel {
   static constexpr int kSteps = Values / kSquareSide;
 
-  tile::SharedTile<BFloat16, kTokens, Values> gradients[2];  // dO, and Z, by reader
+  tile::SharedTile<BFloat16, 2 * kTokens, Values> gradients;  // dO and Z; see `gradient_row`
   Square updates[kSteps][kRecordChunks];
   Square states[2][kSteps][kHalfWarps];  // S, and E
 };
@@ -117,12 +122,14 @@ struct ChannelStorage : PairStorage {
   float crossing_paths[kHalves][kPartKeys];
 };
 
-template <bool PerChannel, bool Roomy>
+// With `Fine`, d_g is rounded less often, which makes up for the rounding of fp16 inputs to bf16.
+template <bool PerChannel, bool Roomy, bool Fine = false>
 struct Storage : std::conditional_t<PerChannel, ChannelStorage, HeadStorage> {
   Panels<PerChannel, Roomy> panels;
 
   static constexpr bool kPerChannel = PerChannel;
   static constexpr bool kRoomy = Roomy;
+  static constexpr bool kFine = Fine;
   static constexpr int kPanelSteps = decltype(panels.values)::kSteps;
 };
 

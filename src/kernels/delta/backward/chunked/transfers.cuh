@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "arch/sm80/async_copy.cuh"
 #include "arch/sm80/memory.cuh"
@@ -47,6 +48,25 @@ FOVEAL_DEVICE void for_each_chunk(tile::SharedTile<T, kTokens, Columns>& tile, c
       });
 }
 
+// One reader's rows of the gradients.
+template <class Tile>
+struct ReaderRows {
+  Tile& tile;  // NOLINT(cppcoreguidelines-avoid-const-or-ref-data-members)
+  int reader;
+};
+
+template <int Columns, class Visit>
+FOVEAL_DEVICE void for_each_chunk(ReaderRows<tile::SharedTile<BFloat16, 2 * kTokens, Columns>> rows,
+                                  const Span& span, int panel, const Visit& visit) {
+  constexpr int kChunks = Columns / 8;
+  for_each_chunk<kTokens, kChunks>(
+      span, 0, panel * kChunks, [&](int row, int done, int chunk, char* global, bool present) {
+        const int skipped = gradient_row(rows.reader, (row + done) / kHalfTokens);
+        visit(rows.tile.chunk(row % kHalfTokens, chunk) + skipped * tile::kPanelChunks, global,
+              present);
+      });
+}
+
 template <int Rows, int Columns, class Visit>
 FOVEAL_DEVICE void for_each_chunk(Square (&squares)[Rows][Columns], const Span& span, int panel,
                                   const Visit& visit) {
@@ -66,8 +86,8 @@ class Transfers {
 
   FOVEAL_DEVICE void request_values(int step, int panel) const {
     auto& values = shared_.panels.values;
-    request(values.gradients[kByQuery], step, kOutputGradients, panel);
-    request(values.gradients[kByKey], step, kValueGradients, panel);
+    request(gradients(kByQuery), step, kOutputGradients, panel);
+    request(gradients(kByKey), step, kValueGradients, panel);
     request(values.updates, step, kUpdates, panel);
     request(values.states[0], step, kStates, panel);
     request(values.states[1], step, kStateGradients, panel);
@@ -80,8 +100,8 @@ class Transfers {
     if (problem_.q.dtype != DType::float16) [[likely]]
       return;
     const Span& d_v = shared_.itinerary.span(step, kHalfValueGradients);
-    round_to_bfloat16(shared_.panels.values.gradients[kByQuery]);
-    for_each_chunk(shared_.panels.values.gradients[kByKey], d_v, panel,
+    round_to_bfloat16(gradients(kByQuery));
+    for_each_chunk(gradients(kByKey), d_v, panel,
                    [](arch::Bytes16* own, char* global, bool present) {
                      arch::Bytes16 elements = arch::load_shared(own);
                      tile::convert<BFloat16, Half>(elements.words);
@@ -133,8 +153,13 @@ class Transfers {
   }
 
  private:
+  [[nodiscard]] FOVEAL_DEVICE auto gradients(Reader reader) const {
+    auto& tile = shared_.panels.values.gradients;
+    return ReaderRows<std::remove_reference_t<decltype(tile)>>{tile, reader};
+  }
+
   template <class Tile>
-  FOVEAL_DEVICE static void round_to_bfloat16(Tile& tile) {
+  FOVEAL_DEVICE static void round_to_bfloat16(Tile&& tile) {
     for_each_chunk(tile, Span{}, 0, [](arch::Bytes16* own, char* /*global*/, bool /*present*/) {
       arch::Bytes16 elements = arch::load_shared(own);
       tile::convert<Half, BFloat16>(elements.words);
@@ -151,7 +176,7 @@ class Transfers {
   }
 
   template <class Tile>
-  FOVEAL_DEVICE void request(Tile& tile, int step, Array array, int panel = 0) const {
+  FOVEAL_DEVICE void request(Tile&& tile, int step, Array array, int panel = 0) const {
     for_each_chunk(
         tile, shared_.itinerary.span(step, array), panel,
         [](void* own, char* global, bool present) { arch::copy_async(own, global, present); });

@@ -12,12 +12,12 @@
 #include "kernels/delta/backward/chunked/storage.cuh"
 #include "kernels/delta/chunked/records.cuh"
 #include "kernels/delta/chunked/token_square.cuh"
-#include "tile/fragment_place.cuh"
 #include "tile/fragments.cuh"
 
 namespace foveal::gpu::delta::backward::chunked {
 
-// One reader's block of later tokens, from this warp's half, with a half of earlier ones.
+// One reader's block of later tokens, from this warp's half, with a half of earlier ones. The later
+// ones are the rows of its sums.
 class PairShare {
  public:
   // The earlier half has no pairs with the later, so these warps are free for other work.
@@ -27,69 +27,54 @@ class PairShare {
 
   [[nodiscard]] FOVEAL_DEVICE bool present() const { return earlier_half() <= seat_.half; }
 
-  template <int Values>
-  FOVEAL_DEVICE void add(ValuePanel<Values>& panel) {
-    const auto place = tile::FragmentPlace::columns_first();
-#pragma unroll 2
-    for (int step = 0; step < Values / kSquareSide; ++step) {
-      Fragment gradients;
-      arch::load_matrices(gradients, place.in(panel.gradients[reader()], first_token(), step));
-#pragma unroll
-      for (int block = 0; block < kBlocks; ++block) {
-        add_product<Form::plain>(
-            squares_[block].values, gradients,
-            lane_row(panel.updates[step][kBlocks * earlier_half() + block], seat_.lane));
-      }
-    }
-  }
+  [[nodiscard]] FOVEAL_DEVICE int later_block() const { return seat_.column % 2; }
+  [[nodiscard]] FOVEAL_DEVICE int reader() const { return seat_.column / 2 % 2; }
+  [[nodiscard]] FOVEAL_DEVICE int earlier_half() const { return seat_.column / kFirstFreeWarp; }
 
-  // Makes dP and dB of the products. With a decay per head they get D too, and lose the diagonal.
+  // Makes dP and dB of the sums. With a decay per head they get D too, and lose the diagonal.
   template <class Shared>
-  FOVEAL_DEVICE void publish(Shared& shared, TokenSums& sums) {
+  FOVEAL_DEVICE void publish(Slab& sums, Shared& shared, TokenSums& token_sums) {
     const bool across = earlier_half() < seat_.half;
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
       const int token = first_token() + 8 * row + seat_.lane / tile::kRowLanes;
       const float scale = shared.scales[reader()].at(token);
-#pragma unroll
-      for (int block = 0; block < kBlocks; ++block)
-        squares_[block].update_row(row, [&](float pair) { return pair * scale; });
-      if (!across) publish_diagonal(shared, sums, row, token);
-      if constexpr (!Shared::kPerChannel) decay(shared.exponents, row, token);
+      sums.update_row(row, [&](float pair) { return pair * scale; });
+      if (!across) publish_diagonal(sums, shared, token_sums, row, token);
+      if constexpr (!Shared::kPerChannel) decay(sums, shared.exponents, row, token);
     }
+    PackedSlab squares;
+    squares.round(sums);
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       if (!across && block > later_block()) continue;
       const int index = across ? square_across(later_block(), block)
                                : square_within(seat_.half, later_block(), block);
-      store_square(shared.pairs[reader()][index], rounded(squares_[block]).steps[0], seat_.lane);
+      store_square(shared.pairs[reader()][index], squares.steps[block], seat_.lane);
     }
   }
 
  private:
-  [[nodiscard]] FOVEAL_DEVICE int later_block() const { return seat_.column % 2; }
-  [[nodiscard]] FOVEAL_DEVICE int reader() const { return seat_.column / 2 % 2; }
-  [[nodiscard]] FOVEAL_DEVICE int earlier_half() const { return seat_.column / kFirstFreeWarp; }
-
   [[nodiscard]] FOVEAL_DEVICE int first_token() const {
     return kHalfTokens * seat_.half + kSquareSide * later_block();
   }
 
   template <class Shared>
-  FOVEAL_DEVICE void publish_diagonal(Shared& shared, TokenSums& sums, int row, int token) const {
-    const auto of = [&](const TokenMatrix& square) {
-      return token % 2 == 0 ? square.at(row, row, 0) : square.at(row, row, 1);
+  FOVEAL_DEVICE void publish_diagonal(const Slab& sums, Shared& shared, TokenSums& token_sums,
+                                      int row, int token) const {
+    const auto of = [&](int group) {
+      return token % 2 == 0 ? sums.at(row, group, 0) : sums.at(row, group, 1);
     };
-    const float own = later_block() == 0 ? of(squares_[0]) : of(squares_[1]);
+    const float own = later_block() == 0 ? of(row) : of(2 + row);
     if (seat_.lane / 8 != seat_.lane % tile::kRowLanes) return;
     if (reader() == kByKey) {
-      sums.diagonal[token] = own;
+      token_sums.diagonal[token] = own;
     } else if constexpr (!Shared::kPerChannel) {
       shared.own_scores.at(token) = own;
     }
   }
 
-  FOVEAL_DEVICE void decay(PerToken& exponents, int row, int token) {
+  FOVEAL_DEVICE void decay(Slab& sums, PerToken& exponents, int row, int token) {
     const float exponent = exponents.at(token);
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
@@ -99,49 +84,49 @@ class PairShare {
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
         const float factor = arch::exp2(exponent - others.elements[side]);
-        float& pair = squares_[group / 2].at(row, group % 2, side);
+        float& pair = sums.at(row, group, side);
         pair = first + side < token ? pair * factor : 0;
       }
     }
   }
 
   const Seat& seat_;
-  TokenMatrix squares_[kBlocks]{};
 };
 
 struct StateProducts {
   Slab reads[2]{};  // by reader
   Slab writes{};
-  TokenMatrix passing{};  // its diagonal has the sums of S * E
+  float passing[tile::kThreadRows]{};  // the sums of S * E
+};
 
+// Finds those on the diagonal of a product.
+struct Passing {
+  TokenMatrix product{};
+
+  FOVEAL_DEVICE void add_to(StateProducts& products) const {
+#pragma unroll
+    for (int row = 0; row < tile::kThreadRows; ++row)
+      products.passing[row] += diagonal(product, row);
+  }
+
+  // Adds a step's share, and leaves its squares of S and E as left operands.
   template <int Values>
-  FOVEAL_DEVICE void add(ValuePanel<Values>& panel, const Seat& seat) {
-#pragma unroll 2
-    for (int step = 0; step < Values / kSquareSide; ++step) {
-      Fragment state;
-      Fragment d_state;
-      load_transposed(state, panel.states[0][step][seat.column], seat.lane);
-      load_transposed(d_state, panel.states[1][step][seat.column], seat.lane);
-      // In halves: as a right operand of 16 values, `state` would need its words in another order.
+  FOVEAL_DEVICE void add(Fragment (&states)[2], ValuePanel<Values>& panel, int step,
+                         const Seat& seat) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        arch::mma_k8<BFloat16>(passing.values + i % 2 * 4, d_state[i / 2 * 2],
-                               d_state[i / 2 * 2 + 1], state[i]);
-      }
+    for (int i = 0; i < 2; ++i)
+      load_transposed(states[i], panel.states[i][step][seat.column], seat.lane);
+    // In halves: as a right operand of 16 values, S would need its words in another order.
 #pragma unroll
-      for (int block = 0; block < kBlocks; ++block) {
-        const int in_record = kBlocks * seat.half + block;
-#pragma unroll
-        for (int reader = 0; reader < 2; ++reader) {
-          add_product<Form::transposed>(
-              reads[reader].values + 8 * block, state,
-              seat.rows_first.in(panel.gradients[reader], kSquareSide * in_record, step));
-        }
-        add_product<Form::plain>(writes.values + 8 * block, d_state,
-                                 lane_row(panel.updates[step][in_record], seat.lane));
-      }
+    for (int i = 0; i < 4; ++i) {
+      arch::mma_k8<BFloat16>(product.values + i % 2 * 4, states[1][i / 2 * 2],
+                             states[1][i / 2 * 2 + 1], states[0][i]);
     }
   }
 };
+
+// One architecture's way to add a panel to the products. `start` may return before they are done.
+template <bool Roomy>
+class ValueUnit;
 
 }  // namespace foveal::gpu::delta::backward::chunked

@@ -103,7 +103,7 @@ class Preparer {
     return Tile::kPanels;
   }
 
-  // And the gates and queries: all that preparing needs.
+  // And the gates and queries: all that preparing needs. Prefetching them into L2 measured slower.
   FOVEAL_DEVICE void load_keys(int slot, TokenRange tokens) const {
     auto& tiles = shared_.tiles[slot];
     arch::Barrier& landed = shared_.landed[slot];
@@ -136,7 +136,6 @@ class Preparer {
 
   FOVEAL_DEVICE void prepare(tile::RingCursor<kSlots> at, int step) {
     const TokenNumbers numbers = preparation_.load_numbers(step);
-    preparation_.prefetch(step + kWarps);
     arch::wait(shared_.landed[at.slot], at.lap_parity);
     if (arch::elect_one()) {
       if (step < kWarps) arch::arrive(shared_.started[step]);

@@ -1,4 +1,5 @@
 #include "kernels/delta/backward/chunked/kernel.cuh"
+#include "kernels/delta/backward/chunked/sm80/unit.cuh"
 
 namespace foveal::gpu::delta::backward::chunked {
 
