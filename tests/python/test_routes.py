@@ -38,6 +38,14 @@ ROUTES = [
         ({"alibi": "h", "dtype": "e4m3"}, "forward/sm80/dense"),
     ),
     (
+        AttentionCase("short", batch=64, heads=4, queries=16, keys=16),
+        "forward/short_keys",
+        "forward/short_keys",
+        ({"keys": 200}, "forward/sm90/dense"),
+        ({"batch": 2}, "forward/sm90/dense"),
+        ({"alibi": "h"}, "forward/sm90/dense"),
+    ),
+    (
         SPARSE,
         "forward/sm90/block_sparse",
         "forward/sm80/gather",

@@ -5,6 +5,7 @@
 #include "kernels/delta/backward/launch.h"
 #include "kernels/delta/launch.h"
 #include "kernels/dispatch/routes.h"
+#include "kernels/forward/short_keys/launch.h"
 #include "kernels/forward/sm80/launch.h"
 #include "kernels/indexer/launch.h"
 #include "kernels/paged/launch.h"
@@ -12,7 +13,8 @@
 namespace foveal::gpu {
 namespace {
 
-constexpr std::array kAttention{&forward::sm80::kGather, &forward::sm80::kDense};
+constexpr std::array kAttention{&forward::short_keys::kRoute, &forward::sm80::kGather,
+                                &forward::sm80::kDense};
 constexpr std::array kFineStage{&forward::sm80::kFineStage};
 constexpr std::array kBackward{&backward::sm80::kRoute};
 constexpr std::array kPaged{&paged::topk_prefill::kSm80, &paged::prefill::kSm80,

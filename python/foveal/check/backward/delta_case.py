@@ -98,7 +98,9 @@ class DeltaBackwardCase(DeltaCase):
     def _with_other_gradients(self, inputs: Arrays) -> dict[str, Floats]:
         """The reference for another draw: the results' gradients move on by one value channel."""
         turned = {
-            n: np.roll(x, 1, -1 if n == "d_out" else -2) for n, x in inputs.items() if n[:2] == "d_"
+            name: np.roll(reference.to_numpy(x), 1, -1 if name == "d_out" else -2)
+            for name, x in inputs.items()
+            if name.startswith("d_")
         }
         return reference.delta_rule_backward(**self._arguments(inputs | turned))
 

@@ -59,6 +59,9 @@ def _shape(dice: Dice, head_dim: int, can_pack: bool, backward: bool) -> Options
     if dice.chance(0.06):
         batch, keys = 1, dice.length(_LONG_CONTEXT * dice.size.tokens)
         queries = dice.length(dice.size.tokens / 10)
+    elif dice.chance(0.12):  # many short sequences have a kernel of their own
+        batch, keys = dice.between(8, 40), dice.length(200)
+        queries = dice.pick(keys, keys, dice.length(200))
     elements = batch * max(queries, keys // 4) * head_dim
     most = max(_MOST_BACKWARD_HEADS // batch, 1) if backward else None
     kv_heads, group = dice.heads(batch * queries * keys * (1 + backward), elements, most)

@@ -6,6 +6,7 @@
 #include "kernels/delta/backward/launch.h"
 #include "kernels/delta/launch.h"
 #include "kernels/dispatch/routes.h"
+#include "kernels/forward/short_keys/launch.h"
 #include "kernels/forward/sm80/launch.h"
 #include "kernels/forward/sm90/block_sparse/launch.h"
 #include "kernels/forward/sm90/dense/launch.h"
@@ -27,7 +28,19 @@ bool gather_fits(const AttentionProblem& problem, const Target& target) {
 
 const Route<AttentionProblem> kGather = forward::sm80::kGather.with(gather_fits);
 
-constexpr std::array kAttention{&block_sparse::kRoute, &kGather, &dense::kRoute,
+// The host cannot see whether a packed batch has long sequences too, so each kernel takes its own.
+void launch_short_and_long(const AttentionProblem& problem, const Call& call) {
+  using forward::short_keys::kMostPackedRows;
+  forward::short_keys::launch_short_ones(problem, call);
+  if (problem.cu_seqlens_q.present() && problem.q_tokens > kMostPackedRows)
+    dense::launch_long_ones(problem, kMostPackedRows, call.unaudited());
+}
+
+const Route<AttentionProblem> kShortKeys{forward::short_keys::kRoute.name,
+                                         forward::short_keys::kRoute.covers,
+                                         forward::short_keys::kRoute.fits, launch_short_and_long};
+
+constexpr std::array kAttention{&kShortKeys, &block_sparse::kRoute, &kGather, &dense::kRoute,
                                 &forward::sm80::kDense};
 constexpr std::array kFineStage{&block_sparse::kFineStage, &forward::sm80::kFineStage};
 constexpr std::array kBackward{&backward::sm90::kOnePass, &backward::sm90::kTwoPass,

@@ -207,6 +207,11 @@ plan::MaskedTiles masked_tiles(const AttentionProblem& problem, const Target& ta
   return {plan.block_tokens, kConfigs.at(plan.config_idx).tile_keys};
 }
 
+void launch_long_ones(const AttentionProblem& problem, int short_rows, const Call& call) {
+  launch(problem, plan_mixed_batch(problem, short_rows, false, call.target.num_sms),
+         {.short_rows = short_rows}, call);
+}
+
 bool reads_cache(const AttentionProblem& problem, const PagedBatch& batch) {
   return batch.page_size() >= Pages::kLeastBoxKeys &&
          reads_pages(kConfigs.at(choose_config(problem)));

@@ -19,6 +19,9 @@ extern const Route<AttentionProblem> kRoute;
 // The tiles that kRoute would run under the problem's block pattern, if it fits.
 plan::MaskedTiles masked_tiles(const AttentionProblem& problem, const Target& target);
 
+// As kRoute does, for the packed sequences of more than `short_rows` rows.
+void launch_long_ones(const AttentionProblem& problem, int short_rows, const Call& call);
+
 // Whether `launch_paged` takes this problem and cache.
 bool reads_cache(const AttentionProblem& problem, const PagedBatch& batch);
 

@@ -141,7 +141,7 @@ Plan make_plan(const AttentionProblem& problem, int num_sms) {
 }
 
 Plan plan_mixed_batch(AttentionProblem problem, int short_rows, bool may_split, int num_sms) {
-  const int long_requests = std::min(problem.batch, problem.q_tokens / (short_rows + 1));
+  const int long_requests = std::min(problem.sequence_count(), problem.q_tokens / (short_rows + 1));
   problem.batch = 1;
   Plan plan = make_plan(problem, num_sms);
   if (!may_split) plan.splits = 1;
