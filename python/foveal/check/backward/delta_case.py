@@ -98,7 +98,7 @@ class DeltaBackwardCase(DeltaCase):
     def _with_other_gradients(self, inputs: Arrays) -> dict[str, Floats]:
         """The reference for another draw: the results' gradients move on by one value channel."""
         turned = {
-            name: np.roll(reference.to_numpy(x), 1, -1 if name == "d_out" else -2)
+            name: np.roll(np.asarray(x), 1, -1 if name == "d_out" else -2)
             for name, x in inputs.items()
             if name.startswith("d_")
         }

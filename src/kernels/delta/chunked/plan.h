@@ -95,8 +95,8 @@ class Estimate {
 
  private:
   // Measured on an H100: a block's start and end, two more launches, and composing one slice.
-  static constexpr float kStart = 11;
-  static constexpr float kLaunches = 6;
+  static constexpr float kStart = 13;
+  static constexpr float kLaunches = 9;
   static constexpr float kLink = 1;
 
   [[nodiscard]] constexpr float chunks(std::int64_t units) const {
