@@ -62,13 +62,9 @@ def test_a_packed_neighbours_nan_stays_its_own(back_end, poison):
 
 
 @pytest.mark.parametrize("head_dim", [72, 80, 96, 136])
-def test_unusual_fp8_head_sizes_are_right_or_refused(back_end, head_dim):
+def test_unusual_fp8_head_sizes_are_right(back_end, head_dim):
     q, k, v = back_end.qkv(head_dim=head_dim, dtype="e4m3")
-    if back_end.name != "cpu" and head_dim % 16:
-        with pytest.raises((ValueError, NotImplementedError), match=f"{head_dim}.* 16"):
-            foveal.attention(q, k, v)
-    else:
-        assert_close(foveal.attention(q, k, v), reference.attention(q, k, v), "e4m3")
+    assert_close(foveal.attention(q, k, v), reference.attention(q, k, v), "e4m3")
 
 
 def test_error_does_not_grow_with_the_number_of_keys(back_end):

@@ -38,7 +38,8 @@ def leaves(device, dtype=torch.float32):
 
 
 def ours(x, weight, bias, state, **options):
-    options.setdefault("cu_seqlens", integers(OFFSETS, x.device))
+    if "cu_seqlens" not in options:  # copying them to a GPU waits for it
+        options["cu_seqlens"] = integers(OFFSETS, x.device)
     return foveal.short_conv(x, weight, bias=bias, state=state, **options)
 
 

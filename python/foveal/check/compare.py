@@ -127,10 +127,13 @@ def compare_values(
     return _require_rows(name, actual, wanted, live, bound) if live.any() else 0.0
 
 
-def compare_gradient(name: str, actual: Floats, wanted: Floats, flows: Any, bound: float) -> float:
+def compare_gradient(
+    name: str, actual: Floats, wanted: Floats, flows: Any, bound: float, *, row_floor: Any = 0
+) -> float:
     """Checks a gradient, whose rows must be exactly zero where nothing `flows`.
 
     Where terms cancel altogether, as with a single key, their rounding is measured against 1.
+    A single row's error is measured against at least its `row_floor`.
     """
     if actual.shape != wanted.shape:
         raise Mismatch(f"{name} has shape {actual.shape}, but should have {wanted.shape}")
@@ -139,7 +142,7 @@ def compare_gradient(name: str, actual: Floats, wanted: Floats, flows: Any, boun
         return 0.0
     if np.abs(wanted).max() < _VANISHING:
         actual, wanted = actual + 1, wanted + 1
-    return _require_rows(name, actual, wanted, flows, bound)
+    return _require_rows(name, actual, wanted, flows, bound, row_floor=row_floor)
 
 
 def require_within(name: str, actual: Floats, wanted: Floats, allowed: Floats) -> None:
@@ -196,7 +199,14 @@ def _require_close(name: str, actual: Floats, wanted: Floats, live: Any, allowed
 
 
 def _require_rows(
-    name: str, actual: Floats, wanted: Floats, live: Any, bound: float, row_sum: Any = None
+    name: str,
+    actual: Floats,
+    wanted: Floats,
+    live: Any,
+    bound: float,
+    row_sum: Any = None,
+    *,
+    row_floor: Any = 0,
 ) -> float:
     """Checks the error of the whole and of each row, and returns the former."""
     errors = np.linalg.norm(actual - wanted, axis=-1)
@@ -206,7 +216,7 @@ def _require_rows(
         # An average of many values is small, and would hide beside rows that see a few.
         spread = np.sqrt(np.mean((sizes**2 * row_sum)[live]) / np.where(live, row_sum, 1))
         typical = np.minimum(typical, spread)
-    wrong = errors > _ROW_ALLOWANCE * bound * np.maximum(sizes, typical)
+    wrong = errors > _ROW_ALLOWANCE * bound * np.maximum(np.maximum(sizes, typical), row_floor)
     error = float(np.linalg.norm(errors) / (np.linalg.norm(sizes) or 1.0))
     if wrong.any():
         raise Mismatch(

@@ -59,9 +59,14 @@ class DeltaBackwardCase(DeltaCase):
                 _compare_sums(f"d_{name}", to_numpy(actual), wanted, floor, bound)
                 continue
             bound = max(bounds[0], bound)
-            if is_allowing_for_chance() and name != "state" and wanted.ndim < arrays["v"].ndim:
-                bound *= allowance_for_sums(wanted, self._spread(name, redrawn()[name]))
-            errors.append(self._compare_rows(name, actual, wanted, bound))
+            row_floor: Any = 0
+            if is_allowing_for_chance() and name in ("g", "beta"):
+                other = self._spread(name, redrawn()[name])
+                if wanted.ndim < arrays["v"].ndim:
+                    bound *= allowance_for_sums(wanted, other)
+                else:  # one channel may carry a row of d_g, and its sum may have cancelled
+                    row_floor = np.linalg.norm(other, axis=-1)
+            errors.append(self._compare_rows(name, actual, wanted, bound, row_floor))
         return max(errors)
 
     def arrays(self) -> Arrays:
@@ -128,7 +133,9 @@ class DeltaBackwardCase(DeltaCase):
     def _spread(self, name: str, array: Any) -> Any:
         return super()._spread(name.removeprefix("d_"), array)
 
-    def _compare_rows(self, name: str, actual: Any, wanted: Floats, bound: float) -> float:
+    def _compare_rows(
+        self, name: str, actual: Any, wanted: Floats, bound: float, row_floor: Any
+    ) -> float:
         # A tiny gradient may underflow its type.
         least = float(ml_dtypes.finfo(actual.dtype).smallest_subnormal)
         values = to_numpy(actual)
@@ -141,8 +148,10 @@ class DeltaBackwardCase(DeltaCase):
             if (values != 0)[~flows].any():
                 raise Mismatch(f"d_{name} is not zero at a token of no sequence")
             values, wanted = (_in_runs(x[flows]) for x in (values, wanted))
-            flows = np.ones(wanted.shape, bool, like=wanted)
-        return compare_gradient(f"d_{name}", values, wanted, flows[..., 0], bound)
+            flows, row_floor = np.ones(wanted.shape, bool, like=wanted), 0
+        return compare_gradient(
+            f"d_{name}", values, wanted, flows[..., 0], bound, row_floor=row_floor
+        )
 
     def _size_of_terms(self, name: str, arrays: Arrays, d_g: Floats) -> float:
         """What the parameter's gradient would be, were all tokens' terms to have one sign."""

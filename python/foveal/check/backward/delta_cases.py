@@ -46,7 +46,9 @@ def gates() -> Iterator[Backward]:
     for case in borrowed(forward.gates()):
         kind, _, strength = case.name.partition("-")
         if kind != "uniform" or strength in ("0", "1", "5", "12", "200", "inf"):
-            yield case
+            # Under slow decay a head's d_g is nearly one sum, which may cancel by chance.
+            is_one_sum = not case.per_channel and case.a_log == SLOW
+            yield replace(case, heads=4) if is_one_sum else case
     for (kind, options), activation in itertools.product(KINDS.items(), ("softplus", "bounded")):
         infinite: Options = {"activation": activation, "gate": infinite_logits, "heads": 1}
         yield Backward(f"{kind}-{activation}-infinite", **infinite, **options)
