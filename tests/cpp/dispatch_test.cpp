@@ -69,6 +69,9 @@ void select_blocks(const SelectProblem& /*problem*/, const Context& /*context*/)
   ++record.launches;
 }
 void append_kv(const AppendProblem& /*problem*/, const Context& /*context*/) { ++record.launches; }
+void extend_cache(const ExtendProblem& /*problem*/, const Context& /*context*/) {
+  ++record.launches;
+}
 void short_conv(const ShortConvProblem& /*problem*/, const Context& /*context*/) {
   ++record.launches;
 }

@@ -34,6 +34,7 @@ FOVEAL_DEVICE Task equal_task(const Params& params, int index) {
   task.first_units = plan.work.units_of(task.tokens.count);
   if (plan.slices > 0) {
     const float units = plan.first_share * static_cast<float>(task.first_units);
+    // NOLINTNEXTLINE(bugprone-incorrect-roundings): any cut near the share will do
     task.first_units = std::min(static_cast<int>(units + 0.5F), task.first_units);
   }
   if (problem.chunk_states.present()) {

@@ -100,7 +100,8 @@ class Estimate {
   static constexpr float kLink = 1;
 
   [[nodiscard]] constexpr float chunks(std::int64_t units) const {
-    return static_cast<float>(units * (work_.unit_tokens / kChunkTokens));
+    const int unit_chunks = work_.unit_tokens / kChunkTokens;
+    return static_cast<float>(units * unit_chunks);
   }
 
   [[nodiscard]] constexpr float waves(int tasks, int sms) const {
