@@ -27,6 +27,7 @@ OPERATIONS = {
     "CPU": "^cpu-",
     "Short convolution": "^(backward-)?short-conv",
     "Video Sparse Attention, backward": "^backward-vsa",
+    "Training step of a hybrid layer": "^train-hybrid",
     "Delta rule, backward": "^backward-(kda|gdn)",
     "Dense attention, backward": "^backward-",
     "FP8 attention": "^fp8-d",
