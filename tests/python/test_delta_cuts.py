@@ -4,8 +4,7 @@ import pytest
 
 import foveal
 from foveal.check.delta_case import DeltaCase
-
-SLOW = -6
+from foveal.check.delta_cases import SLOW
 
 
 def kernels_of(back_end, **options):

@@ -12,6 +12,7 @@
 #include "foveal/context.h"
 #include "foveal/delta_rule.h"
 #include "foveal/tensor.h"
+#include "kernels/common/aligned_gradients.h"
 #include "kernels/common/alignment.h"
 #include "kernels/common/audit/launch.h"
 #include "kernels/common/route.h"
@@ -171,11 +172,11 @@ void scan(Params params, const Call& call, const Kernels& kernels) {
 void launch(const DeltaProblem& problem, const Call& call, const Kernels& kernels) {
   const Context& context = call.context;
   Params params{.problem = with_aligned_inputs(problem, context), .saved = saved_squares(problem)};
-  const RowsShape shape = shape_of(problem, problem.value_heads, problem.value_dim);
-  const bool in_place = is_mappable(problem.out, shape);
-  if (!in_place) params.problem.out = scratch_rows(context, problem.out.dtype, shape);
+  const ResultRows out(problem.out, shape_of(problem, problem.value_heads, problem.value_dim),
+                       context);
+  params.problem.out = out.rows();
   scan(params, call, kernels);
-  if (!in_place) copy_rows(params.problem.out, problem.out, shape, context);
+  out.deliver(context);
   audit::launch(problem, {call.log, audit::Start::early, call.target.num_sms, context.stream});
 }
 
