@@ -47,6 +47,14 @@ struct AttentionArgs {
 
   // fp32 [H] or [B, H]. The query at position p adds -slope * |p - j| to key j's logit.
   std::optional<Tensor> alibi_slopes{};
+
+  // The share of the softmax's weights that become 0; the others are divided by 1 - dropout. Which
+  // they are depends only on the seed, the sequence, the head, the query and the key.
+  float dropout = 0;
+  std::int64_t seed = 0;
+  // Added to `seed` when the kernels run, so that a graph's replays can differ. It is one int64, or
+  // its low and high halves as two int32.
+  std::optional<Tensor> seed_array{};
 };
 
 // What turns an un-normalised output into a result: out / row_sum, and row_max + ln(row_sum).

@@ -27,6 +27,10 @@ struct AttentionGradients {
 
   // For a share of the keys: the merged state's. They keep the sum that a huge LSE has lost.
   std::optional<RowStatistics> statistics{};
+
+  // A result, for an additive mask: fp32, fp16 or bf16. It broadcasts to [B, H, Lq, Lk], and is
+  // summed along each axis on which it has one entry.
+  std::optional<Tensor> d_mask{};
 };
 
 struct VideoGradients {
@@ -41,8 +45,8 @@ struct VideoGradients {
   bool deterministic = false;
 };
 
-// A mask and ALiBi's slopes get no gradient. If `out` and `lse` are merged over more keys than k
-// holds, the results are these keys' share of the whole gradient.
+// ALiBi's slopes get no gradient. If `out` and `lse` are merged over more keys than k holds, the
+// results are these keys' share of the whole gradient.
 FOVEAL_API void attention_backward(const AttentionArgs& forward,
                                    const AttentionGradients& gradients,
                                    const Context& context = {});

@@ -12,7 +12,6 @@ namespace foveal::api {
 namespace {
 
 constexpr int kHeadSizeStep = 8;
-constexpr int kMaxHeadSize = 256;
 
 // More than any address space, and little enough that sums of a few offsets fit 64 bits.
 constexpr std::int64_t kMaxAxisBytes = std::int64_t{1} << 56;

@@ -1,10 +1,14 @@
 #include "api/attention_call.h"
 
+#include <algorithm>
 #include <array>
+#include <cmath>
+#include <cstdint>
 
 #include "api/attention_inputs.h"
 #include "api/block_mask.h"
 #include "api/index_values.h"
+#include "core/dropout.h"
 #include "core/fail.h"
 
 namespace foveal::api {
@@ -117,6 +121,36 @@ Scales scales_of(const char* name, const std::optional<Tensor>& tensor, const Ar
   return {static_cast<const float*>(tensor->data), {.batch = batch, .head = head}};
 }
 
+const std::uint32_t* stored_seed_of(const Tensor& tensor, const Outputs& outputs) {
+  const Argument seed = outputs.input({"seed_array"}, tensor, kIndexTypes);
+  const bool is_whole = tensor.dtype == DType::int64
+                            ? seed.rank() == 0 || (seed.rank() == 1 && tensor.shape[0] == 1)
+                            : seed.rank() == 1 && tensor.shape[0] == 2 && tensor.strides[0] == 1;
+  if (!is_whole) {
+    fail(ErrorKind::value, "seed_array has shape ", seed.shape(), " and dtype ",
+         name_of(tensor.dtype), ", but must be one int64 or two adjacent int32");
+  }
+  return static_cast<const std::uint32_t*>(tensor.data);
+}
+
+Dropout dropout_of(const AttentionArgs& args, const Outputs& outputs) {
+  const double rate = args.dropout;
+  if (!(rate >= 0 && rate <= 1)) {
+    fail(ErrorKind::value, "dropout is ", args.dropout, ", but must be from 0 to 1");
+  }
+  const std::uint32_t* const stored =
+      args.seed_array ? stored_seed_of(*args.seed_array, outputs) : nullptr;
+  if (rate == 0) return {};
+  if (is_float8(args.q.dtype)) {
+    fail(ErrorKind::not_implemented, "dropout is ", args.dropout,
+         ", but must be 0 with FP8 inputs");
+  }
+  return {.threshold = static_cast<std::uint32_t>(std::min(std::ceil(rate * 0x1p32), 0x1p32 - 1)),
+          .gain = rate < 1 ? static_cast<float>(1 / (1 - rate)) : 1,
+          .given_seed = static_cast<std::uint64_t>(args.seed),
+          .stored_seed = stored};
+}
+
 void check_index_values(const AttentionProblem& problem, const AttentionArgs& args,
                         const IndexReader& reader) {
   if (!(problem.is_ragged() || args.block_mask) || !checks_index_values(reader.backend)) return;
@@ -156,12 +190,16 @@ Backend AttentionCall::finish(const Outputs& outputs, const Context& context) co
   set_mask(problem, args, outputs);
   problem.options.sinks = outputs.sinks(args.sinks, problem.heads);
   problem.options.alibi = checked_slopes(args.alibi_slopes, problem.batch, problem.heads, outputs);
+  problem.dropout = dropout_of(args, outputs);
   problem.q_scale = scales_of("q_scale", args.q_scale, q, problem.batch, outputs);
   problem.k_scale = scales_of("k_scale", args.k_scale, k, problem.batch, outputs);
   problem.v_scale = scales_of("v_scale", args.v_scale, v, problem.batch, outputs);
 
   const Backend backend = backend_for(q);
   if (backend == Backend::gpu) require_half_precision_on_gpu(q);
+  if (backend == Backend::cpu && problem.dropout.present()) {
+    fail(ErrorKind::not_implemented, "dropout is not supported on the CPU");
+  }
   check_index_values(problem, args, {backend, problem.device, context});
   return backend;
 }

@@ -105,6 +105,7 @@ void run(const AttentionArgs& forward, const AttentionGradients& gradients,
     if (!forward.sinks) fail(ErrorKind::value, "d_sinks is given, but goes only with sinks");
     problem.d_sinks = add_sinks_gradient(outputs, *gradients.d_sinks, attention.heads);
   }
+  if (gradients.d_mask) fail(ErrorKind::not_implemented, "d_mask is not supported");
   problem.d_out = read_results(attention, forward, gradients.d_out, call.out_shape(), outputs);
   if (gradients.d_lse) {
     problem.d_lse = read_scalars("d_lse", *gradients.d_lse, call.out_shape(), outputs);

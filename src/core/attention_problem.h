@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/block_pattern.h"
+#include "core/dropout.h"
 #include "core/score_options.h"
 #include "core/views.h"
 #include "foveal/tensor.h"
@@ -61,6 +62,8 @@ struct AttentionProblem {
   IndexVector cu_seqlens_k{};
   IndexVector q_lens{};
   IndexVector kv_lens{};
+
+  Dropout dropout{};  // never with FP8
 
   [[nodiscard]] constexpr RowsShape q_shape() const {
     return {cu_seqlens_q.present() ? 1 : batch, q_tokens, heads, head_dim};

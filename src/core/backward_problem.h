@@ -6,9 +6,12 @@
 // Rows that see no key, and keys that no row sees, get zeros. For a large LSE, see large_lse.h.
 #pragma once
 
+#include <cstdint>
+
 #include "core/attention_problem.h"
 #include "core/video_problem.h"
 #include "core/views.h"
+#include "foveal/tensor.h"
 
 namespace foveal {
 
@@ -16,6 +19,15 @@ struct InputGradients {
   Rows q{};  // the three have one type: the inputs', or fp32
   Rows k{};
   Rows v{};
+};
+
+// [batch, query, head, key], of fp32, fp16 or bf16: the gradient by the logits, summed along each
+// axis whose stride is 0. Hidden pairs add nothing. Null data means absent.
+struct MaskGradient {
+  void* data = nullptr;
+  DType dtype = DType::float32;
+  Strides strides{};
+  std::int64_t key_stride = 0;
 };
 
 struct BackwardProblem {
@@ -31,6 +43,8 @@ struct BackwardProblem {
   RowScalars sink_shares{};  // each row's term of d_sinks
   // A power of two that each row of d_out was divided by to fit fp16, and that its weights make up.
   RowScalars lifts{};
+
+  MaskGradient d_mask{};  // on a GPU it has a kernel of its own, so routes may ignore it
 };
 
 struct VideoBackwardProblem {

@@ -8,6 +8,9 @@
 
 namespace foveal {
 
+// The channels of a head, in every kind of softmax attention.
+inline constexpr int kMaxHeadSize = 256;
+
 // [batch, token, head, ...]. A packed tensor is a single batch entry.
 struct Strides {
   std::int64_t batch = 0;

@@ -11,8 +11,7 @@
 namespace foveal::cpu {
 namespace {
 
-constexpr int kMostChannels = 256;
-using Channels = std::array<float, kMostChannels>;
+using Channels = std::array<float, kMaxHeadSize>;
 
 // The kernels convert whole groups of channels, so a part of a row passes through room for all.
 class Converter {

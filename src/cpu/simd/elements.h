@@ -21,7 +21,6 @@
 
 namespace foveal::cpu::FOVEAL_ISA {
 
-inline constexpr int kMaxHeadSize = 256;
 inline constexpr int kHeadSizeStep = 8;
 
 // An element of a boolean mask. It loads as what it adds to a score: 0 or -inf.

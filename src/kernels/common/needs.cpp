@@ -80,6 +80,7 @@ const char* name_of(Needs needs) {
     case chunk_states: return "chunk_states";
     case step_states: return "step_states";
     case alibi: return "alibi_slopes";
+    case dropout: return "dropout";
   }
   // clang-format on
   return "nothing";
@@ -88,12 +89,12 @@ const char* name_of(Needs needs) {
 Needs needs_of(const AttentionProblem& problem) {
   const auto& [device, batch, q_tokens, kv_tokens, heads, kv_heads, head_dim, value_dim, q, k, v,
                outputs, q_scale, k_scale, v_scale, options, has_q_offset, first_position, elements,
-               pattern, cu_seqlens_q, cu_seqlens_k, q_lens, kv_lens] = problem;
+               pattern, cu_seqlens_q, cu_seqlens_k, q_lens, kv_lens, drops] = problem;
   return needs_of(q.dtype) | needs_of(outputs) | needs_of(options) | when(has_q_offset, q_offset) |
          when(elements.data != nullptr, elements.dtype == DType::boolean ? mask : bias) |
          when(pattern.present(), blocks) | when(pattern.inner != nullptr, inner) |
          when(cu_seqlens_q.present() || cu_seqlens_k.present(), varlen) |
-         when(q_lens.present() || kv_lens.present(), lengths);
+         when(q_lens.present() || kv_lens.present(), lengths) | when(drops.present(), dropout);
 }
 
 Needs needs_of(const FineStage& stage) { return needs_of(stage.problem) | coarse_term; }
@@ -105,7 +106,8 @@ Needs needs_of(const VideoProblem& problem) {
 }
 
 Needs needs_of(const BackwardProblem& problem) {
-  const auto& [attention, d_out, d_lse, gradients, d_sinks, repeats, sink_shares, lifts] = problem;
+  const auto& [attention, d_out, d_lse, gradients, d_sinks, repeats, sink_shares, lifts, d_mask] =
+      problem;
   return needs_of(attention) | when(repeats, deterministic);
 }
 

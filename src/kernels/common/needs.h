@@ -48,6 +48,7 @@ enum class Needs : std::uint32_t {  // NOLINT(performance-enum-size): a set of b
   step_states = 1U << 26,
   // More options on scores.
   alibi = 1U << 27,
+  dropout = 1U << 28,
 };
 
 constexpr Needs operator|(Needs a, Needs b) {
