@@ -28,8 +28,8 @@ struct AttentionGradients {
   // For a share of the keys: the merged state's. They keep the sum that a huge LSE has lost.
   std::optional<RowStatistics> statistics{};
 
-  // A result, for an additive mask: fp32, fp16 or bf16. It broadcasts to [B, H, Lq, Lk], and is
-  // summed along each axis on which it has one entry.
+  // A result, for an additive mask: fp32, fp16 or bf16. It has the mask's shape, and so is summed
+  // along the axes on which that broadcasts.
   std::optional<Tensor> d_mask{};
 };
 

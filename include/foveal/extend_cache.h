@@ -11,11 +11,11 @@
 namespace foveal {
 
 struct ExtendCacheArgs {
-  Tensor q;        // [B, Lq, H, D]: the queries that will attend to the cache
-  Tensor k;        // [B, new, Hkv, D]; q's type
-  Tensor v;        // as k
-  Tensor k_cache;  // [rows, slots, Hkv, D], or pages as in `paged_attention`; q's type
-  Tensor v_cache;  // as k_cache
+  Tensor q;                   // [B, Lq, H, D]: the queries that will attend to the cache
+  std::optional<Tensor> k{};  // [B, new, Hkv, D]; q's type. Without it the caches are only read
+  std::optional<Tensor> v{};  // as k
+  Tensor k_cache;             // [rows, slots, Hkv, D], or pages as in `paged_attention`; q's type
+  Tensor v_cache;             // as k_cache
 
   // The keys that each sequence has so far: [B], or else `cache_length` for all.
   std::optional<Tensor> cache_seqlens{};
@@ -36,7 +36,9 @@ struct ExtendCacheArgs {
   bool rotary_interleaved = false;    // pair i is channels 2i and 2i + 1, and not i and pairs + i
   bool queries_advance = false;       // query t is at the position of new key t, and not of key 0
 
-  Tensor new_seqlens;  // contiguous int32 [B]: receives the lengths that include the new keys
+  // Contiguous int32 [B]: receives the lengths that include the new keys. A call without k may
+  // leave it out. That call only checks its arguments, and queues no kernel.
+  std::optional<Tensor> new_seqlens{};
 };
 
 // Writes k and v behind each sequence's keys. If any index is bad, nothing is stored. The CPU then

@@ -4,8 +4,9 @@ from typing import Any, TypeAlias
 
 from foveal import _library
 from foveal._block_mask import ARRAY_NAMES, SIZE_NAMES, BlockMask
+from foveal._dropout import dropout_arguments
 from foveal._frameworks import Array, DType, Framework, dtype_name, float_type_name, framework_of
-from foveal._operation import Arguments, Operation, refusal_of_gradient
+from foveal._operation import EAGER_OPS, Arguments, Operation, refusal_of_gradient
 from foveal._quantize import Quantized, unpack_quantized
 from foveal._state import State
 from foveal._tracing import Tensor, is_traced, torch
@@ -15,18 +16,18 @@ Window: TypeAlias = tuple[int | None, int | None]
 # What the forward and the backward pass share.
 INPUTS = (
     "q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "kv_lens", "q_lens", "mask", "sinks",
-    "alibi_slopes", *ARRAY_NAMES,
+    "alibi_slopes", "seed_array", *ARRAY_NAMES,
 )  # fmt: skip
 OPTIONS = (
     "bool causal, SymInt? window_left, SymInt? window_right, SymInt? q_offset, float? scale, "
-    f"float? softcap, SymInt? {', SymInt? '.join(SIZE_NAMES)}"
+    f"float? softcap, float? dropout, SymInt? seed, SymInt? {', SymInt? '.join(SIZE_NAMES)}"
 )
 ATTENTION = Operation(
     "attention",
     (*INPUTS, "q_scale", "k_scale", "v_scale"),
     ("out", "lse", "row_max", "row_sum"),
     OPTIONS,
-    differentiable=("q", "k", "v", "sinks"),
+    differentiable=("q", "k", "v", "mask", "sinks"),
 )
 
 
@@ -47,6 +48,8 @@ def attention(
     cu_seqlens_k: Array | None = None,
     q_lens: Array | None = None,
     kv_lens: Array | None = None,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
     return_lse: bool = False,
     out: Array | None = None,
     out_dtype: DType | None = None,
@@ -72,6 +75,10 @@ def attention(
         cu_seqlens_k: [B + 1] offsets of the packed keys.
         q_lens: [B] lengths; a sequence's later queries see no key.
         kv_lens: [B] lengths; a sequence's later keys do not exist.
+        dropout: the share of the softmax's weights that become 0. The others are divided by
+            1 - dropout.
+        seed: chooses those weights: an integer, or an array of one int64 on q's device. For torch
+            tensors, None draws it from that device's generator.
         return_lse: also return the fp32 natural-log LSE, shaped like out without its last axis.
         out: a buffer for the output, shaped like q with Dv for D.
         out_dtype: bfloat16, float16 or float32. The default is the type of `out`, or else of q,
@@ -88,10 +95,16 @@ def attention(
     }  # fmt: skip
     if window is not None:
         unpack_window(options, window)
+    if type(dropout) is not float or dropout:
+        options |= dropout_arguments(q, dropout, seed)
     if type(q) is Tensor and out_dtype is None and not is_traced():
         if out is not None:
             options["out"] = out
             framework_of("q", q).adopt_output("out", out)
+        elif q.requires_grad and (  # type: ignore[union-attr]
+            results := EAGER_OPS["record_attention"](q, k, v, options, deterministic)
+        ):
+            return results if return_lse else results[0]
         result = _library.current.direct["attention"](options, return_lse, q=q, k=k, v=v)
         if result is not None:
             return result
@@ -126,6 +139,8 @@ def attention_state(
     cu_seqlens_k: Array | None = None,
     q_lens: Array | None = None,
     kv_lens: Array | None = None,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
     acc_dtype: DType = "float32",
     out: Array | None = None,
     deterministic: bool = False,
@@ -142,6 +157,7 @@ def attention_state(
         "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "kv_lens": kv_lens,
         "q_lens": q_lens, "mask": mask, "causal": causal, "window": window, "q_offset": q_offset,
         "scale": scale, "softcap": softcap, "alibi_slopes": alibi_slopes,
+        **dropout_arguments(q, dropout, seed),
     }  # fmt: skip
     framework, call = attention_call(q, k, v, options)
     if out is None and ATTENTION.takes_op(call):

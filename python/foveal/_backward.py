@@ -5,16 +5,18 @@ from typing import NamedTuple
 
 from foveal._attention import INPUTS, OPTIONS, Window, attention_call, torch_type
 from foveal._block_mask import BlockMask
+from foveal._dropout import dropout_arguments
 from foveal._frameworks import Array, DType, Framework, dtype_name, float_type_name, framework_of
 from foveal._operation import Arguments, Operation
 from foveal._quantize import Quantized
+from foveal._tracing import is_number
 from foveal._video import TILING_OPTIONS, VIDEO, full_gate, tiling_options
 
 _GRADIENTS = ("d_q", "d_k", "d_v")
 ATTENTION_BACKWARD = Operation(
     "attention_backward",
     (*INPUTS, "out", "lse", "d_out", "d_lse", "row_max", "row_sum"),
-    (*_GRADIENTS, "d_sinks"),
+    (*_GRADIENTS, "d_sinks", "d_mask"),
     f"{OPTIONS}, bool deterministic",
 )
 VIDEO_BACKWARD = Operation(
@@ -62,11 +64,14 @@ def attention_backward(
     cu_seqlens_k: Array | None = None,
     q_lens: Array | None = None,
     kv_lens: Array | None = None,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
     deterministic: bool = False,
     grad_dtype: DType | None = None,
     grads: Sequence[Array] | None = None,
+    d_mask: Array | None = None,
 ) -> Gradients:
-    """The gradients of `attention`, whose other arguments it takes. A mask or a slope gets none.
+    """The gradients of `attention`, whose other arguments it takes. A slope gets none.
 
     Args:
         d_out: the loss's gradient with respect to out, of its shape and type.
@@ -77,25 +82,33 @@ def attention_backward(
         row_max: with `row_sum`, those of the merged `State` when k is a share of the keys. They
             keep the sum that a huge LSE has lost.
         row_sum: see `row_max`.
+        seed: with `dropout`, the forward call's.
         deterministic: repeat bit for bit on a GPU too, which may be slower.
         grad_dtype: float32, or the inputs' type, which is the default.
         grads: buffers (d_q, d_k, d_v) of one such type, which are overwritten.
+        d_mask: a buffer for the gradient of an additive mask, of its shape and any float type.
 
     Returns:
         The gradients of q, k and v, and the fp32 gradient of `sinks` or None.
     """
     framework, wanted = _check_inputs(q, k, v, grad_dtype)
+    if seed is None and is_number(dropout) and dropout > 0:
+        raise ValueError("seed must be the forward call's when dropout is given, got None")
     options = {
         "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "kv_lens": kv_lens,
         "q_lens": q_lens, "mask": mask, "sinks": sinks, "out": out, "lse": lse, "d_out": d_out,
         "d_lse": d_lse, "row_max": row_max, "row_sum": row_sum, "causal": causal, "window": window,
         "q_offset": q_offset, "scale": scale, "softcap": softcap, "alibi_slopes": alibi_slopes,
-        "deterministic": deterministic,
+        "deterministic": deterministic, **dropout_arguments(q, dropout, seed),
     }  # fmt: skip
     _, call = attention_call(q, k, v, options)
-    if grads is None and ATTENTION_BACKWARD.takes_op(call):
-        d_q, d_k, d_v, d_sinks = ATTENTION_BACKWARD.compute(
-            "attention_backward", call, dtype=torch_type("grad_dtype", wanted), heads_first=False
+    if d_mask is not None:
+        framework.adopt_output("d_mask", d_mask)
+        call["d_mask"] = d_mask
+    elif grads is None and ATTENTION_BACKWARD.takes_op(call):
+        dtype = torch_type("grad_dtype", wanted)
+        d_q, d_k, d_v, d_sinks, _ = ATTENTION_BACKWARD.compute(
+            "attention_backward", call, dtype=dtype, heads_first=False, mask_gradient=False
         )
         return Gradients(d_q, d_k, d_v, None if sinks is None else d_sinks)
 

@@ -22,6 +22,7 @@ Arguments: TypeAlias = dict[str, Any]
 
 # foveal._torch fills these, by name. torch's dispatcher takes longer than a short kernel, so each
 # functional op has an eager form that goes round it. That form takes `Arguments`.
+# "record_attention" is `_torch.eager_attention.record`.
 TORCH_OPS: dict[str, Any] = {}
 EAGER_OPS: dict[str, Any] = {}
 

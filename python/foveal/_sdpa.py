@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from foveal import _library
+from foveal._dropout import dropout_arguments
 from foveal._frameworks import Array
 from foveal._layouts import attend
-from foveal._operation import refusal_of_gradient
+from foveal._operation import EAGER_OPS
 from foveal._tracing import Tensor, is_traced, torch
 
 _AS_THEY_ARE = _library.TENTATIVE | _library.TRANSPOSED
@@ -31,17 +32,16 @@ def scaled_dot_product_attention(
         key: [..., H, S, E].
         value: [..., H, S, Ev].
         attn_mask: broadcasts to [..., H, L, S]: boolean (true is visible) or additive. It may also
-            be one of `torch.nn.attention.bias`'s causal masks. It gets no gradient.
-        dropout_p: only 0.
+            be one of `torch.nn.attention.bias`'s causal masks.
+        dropout_p: the share of the weights that are dropped, as the device's generator chooses.
         is_causal: query i sees keys up to i, whatever L and S are.
         scale: the default is E ** -0.5.
         enable_gqa: the heads of `key` and of `value` need only divide those of `query`.
     """
-    if dropout_p != 0:
-        raise NotImplementedError(f"dropout_p is {dropout_p}, but foveal supports only 0")
     _require_matrices("query", query)
     _require_matrices("key", key)
     _require_matrices("value", value)
+    dropout = {} if dropout_p == 0 else dropout_arguments(query, dropout_p, None, "dropout_p")
     q_offset = 0 if is_causal else None
     if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":
         if is_causal:
@@ -63,10 +63,15 @@ def scaled_dot_product_attention(
         and (attn_mask is None or type(attn_mask) is Tensor)
     ):
         call = {
-            "q": query, "k": key, "v": value, "mask": _with_four_axes(attn_mask),
-            "causal": is_causal, "q_offset": q_offset, "scale": scale,
+            "mask": _with_four_axes(attn_mask), "causal": is_causal, "q_offset": q_offset,
+            "scale": scale, **dropout,
         }  # fmt: skip
-        if (out := _library.current.direct["attention"](call, False, _AS_THEY_ARE)) is not None:
+        if query.requires_grad and (
+            results := EAGER_OPS["record_attention"](query, key, value, call, False, _AS_THEY_ARE)
+        ):
+            return results[0]
+        direct = _library.current.direct["attention"]
+        if (out := direct(call, False, _AS_THEY_ARE, q=query, k=key, v=value)) is not None:
             return out
 
     if _is_usual(query, key, value, enable_gqa):
@@ -89,6 +94,7 @@ def scaled_dot_product_attention(
         causal=is_causal,
         q_offset=q_offset,
         scale=scale,
+        **dropout,
     )
     out = out.transpose(1, 2)
     if len(batch) == 1:
@@ -169,8 +175,6 @@ def _tokens_first(tensor: Array, batch: Sequence[int], heads: int) -> Array:
 def _mask(mask: Any, batch: Sequence[int], scores: tuple[int, int, int]) -> Array:
     if not isinstance(mask, Tensor):
         raise TypeError(f"attn_mask must be a torch.Tensor or None, got {type(mask).__name__}")
-    if mask.requires_grad and torch.is_grad_enabled():
-        raise refusal_of_gradient("attn_mask", "only query, key and value get one")
     shape = (*(batch or [1]), *scores)
     if mask.ndim > len(shape) or any(
         mask.shape[-axis] != 1 and mask.shape[-axis] != shape[-axis]

@@ -197,9 +197,6 @@ Backend AttentionCall::finish(const Outputs& outputs, const Context& context) co
 
   const Backend backend = backend_for(q);
   if (backend == Backend::gpu) require_half_precision_on_gpu(q);
-  if (backend == Backend::cpu && problem.dropout.present()) {
-    fail(ErrorKind::not_implemented, "dropout is not supported on the CPU");
-  }
   check_index_values(problem, args, {backend, problem.device, context});
   return backend;
 }

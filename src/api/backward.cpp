@@ -49,6 +49,24 @@ float* add_sinks_gradient(Outputs& outputs, const Tensor& tensor, int heads) {
   return heads > 0 ? static_cast<float*>(tensor.data) : nullptr;
 }
 
+MaskGradient add_mask_gradient(Outputs& outputs, const Tensor& tensor,
+                               const AttentionArgs& forward) {
+  if (!forward.mask || forward.mask->dtype == DType::boolean) {
+    fail(ErrorKind::value, "d_mask is given, but goes only with an additive mask");
+  }
+  const Argument mask({"mask"}, *forward.mask, kFloatTypes);
+  mask.require_rank(4, "[B, H, Lq, Lk], with 1 for an axis that broadcasts");
+  const Argument d_mask({"d_mask"}, tensor, kFloatTypes);
+  d_mask.require_shape(mask.shape().values, "the same as mask");
+  outputs.add(d_mask);
+  if (d_mask.empty()) return {};
+  return {
+      .data = tensor.data,
+      .dtype = tensor.dtype,
+      .strides = {.batch = d_mask.stride(0), .token = d_mask.stride(2), .head = d_mask.stride(1)},
+      .key_stride = d_mask.stride(3)};
+}
+
 RowScalars read_scalars(const char* name, const Tensor& tensor, Shape out_shape,
                         const Outputs& outputs) {
   const Argument scalars = outputs.input({name}, tensor, kFloat32Only);
@@ -105,7 +123,7 @@ void run(const AttentionArgs& forward, const AttentionGradients& gradients,
     if (!forward.sinks) fail(ErrorKind::value, "d_sinks is given, but goes only with sinks");
     problem.d_sinks = add_sinks_gradient(outputs, *gradients.d_sinks, attention.heads);
   }
-  if (gradients.d_mask) fail(ErrorKind::not_implemented, "d_mask is not supported");
+  if (gradients.d_mask) problem.d_mask = add_mask_gradient(outputs, *gradients.d_mask, forward);
   problem.d_out = read_results(attention, forward, gradients.d_out, call.out_shape(), outputs);
   if (gradients.d_lse) {
     problem.d_lse = read_scalars("d_lse", *gradients.d_lse, call.out_shape(), outputs);
@@ -117,7 +135,12 @@ void run(const AttentionArgs& forward, const AttentionGradients& gradients,
   }
   const Backend backend = call.finish(outputs, context);
 
-  if (call.q.empty() && call.k.empty() && problem.d_sinks == nullptr) return;
+  if (problem.d_mask.data != nullptr) {
+    if (attention.heads == 0)
+      fail(ErrorKind::not_implemented, "d_mask is given, but q has no heads");
+  } else if (call.q.empty() && call.k.empty() && problem.d_sinks == nullptr) {
+    return;
+  }
   drop_headless_queries(attention);
   if (backend == Backend::gpu) {
     gpu::attention_backward(problem, context);

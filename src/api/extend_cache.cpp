@@ -24,45 +24,73 @@ namespace {
 
 constexpr std::array kInt32Only{DType::int32};
 
+void set_new_rows(ExtendProblem& problem, const Argument& q, const Argument& k, const Argument& v) {
+  k.require_rank(4, "[B, new, Hkv, D]");
+  k.require_dtype_of(q);
+  v.require_dtype_of(q);
+  problem.new_tokens = k.count(1, "tokens");
+  k.require_shape({problem.batch, problem.new_tokens, problem.kv_heads, problem.head_dim},
+                  "keys for each sequence of q and each head of k_cache");
+  v.require_shape(k.shape().values, "the same as k");
+  problem.k = k.rows(true);
+  problem.v = v.rows(true);
+}
+
+void set_new_lengths(ExtendProblem& problem, const Tensor& tensor, Outputs& outputs) {
+  const Argument lengths({"new_seqlens"}, tensor, kInt32Only);
+  lengths.require_shape({problem.batch}, "one length for each sequence");
+  if (problem.batch > 1 && lengths.stride(0) != 1) {
+    fail(ErrorKind::value, "new_seqlens has strides ", lengths.strides(),
+         ", but must be contiguous (stride 1)");
+  }
+  problem.new_lengths = static_cast<std::int32_t*>(outputs.add(lengths).tensor().data);
+}
+
 // It refuses all that attention would, which would be too late for the cache.
 void set_rows(ExtendProblem& problem, const ExtendCacheArgs& args, const Argument& q,
               Backend backend, Outputs& outputs) {
+  if ((args.k || args.v || args.rotated_q) && !(args.k && args.v && args.new_seqlens)) {
+    fail(ErrorKind::value,
+         !args.k   ? "k"
+         : !args.v ? "v"
+                   : "new_seqlens",
+         " is absent, but a call that writes needs k, v and new_seqlens");
+  }
   const Argument k_cache({"k_cache"}, args.k_cache, kFloatTypes);
   const Argument v_cache({"v_cache"}, args.v_cache, kFloatTypes);
-  const Argument k({"k"}, args.k, kFloatTypes);
-  const Argument v({"v"}, args.v, kFloatTypes);
   q.require_rank(4, "[B, Lq, H, D]");
-  k.require_rank(4, "[B, new, Hkv, D]");
   k_cache.require_rank(4, "[rows, slots, Hkv, D], or pages");
-  for (const Argument* each : {&k_cache, &v_cache, &k, &v}) each->require_dtype_of(q);
+  k_cache.require_dtype_of(q);
+  v_cache.require_dtype_of(q);
   if (backend == Backend::gpu) require_half_precision_on_gpu(q);
 
   problem.batch = q.count(0, "batch entries");
   problem.q_tokens = q.count(1, "tokens");
   problem.heads = q.count(2, "heads");
   problem.head_dim = q.any_head_size();
-  problem.new_tokens = k.count(1, "tokens");
   problem.cache_entries = k_cache.count(0, "rows");
   problem.capacity = k_cache.count(1, "slots");
   problem.kv_heads = k_cache.count(2, "heads");
   k_cache.require_head_size_of(q);
   require_whole_groups(q, k_cache);
   v_cache.require_shape(k_cache.shape().values, "the same as k_cache");
-  k.require_shape({problem.batch, problem.new_tokens, problem.kv_heads, problem.head_dim},
-                  "keys for each sequence of q and each head of k_cache");
-  v.require_shape(k.shape().values, "the same as k");
+  std::array inputs{k_cache, v_cache};
+  if (args.k && args.v) {
+    inputs = {Argument({"k"}, *args.k, kFloatTypes), Argument({"v"}, *args.v, kFloatTypes)};
+    set_new_rows(problem, q, inputs[0], inputs[1]);
+    outputs.add(k_cache);
+    outputs.add(v_cache);
+  }
   if (2 * std::int64_t{problem.new_tokens} * problem.kv_heads +
           std::int64_t{problem.q_tokens} * problem.heads >
       std::numeric_limits<int>::max()) {
-    fail(ErrorKind::not_implemented, "q and k have shapes ", q.shape(), " and ", k.shape(),
-         ", but a sequence must have fewer than 2^31 rows in q, k and v together");
+    fail(ErrorKind::not_implemented, "q has shape ", q.shape(), " and k has ", problem.new_tokens,
+         " tokens, but a sequence must have fewer than 2^31 rows in q, k and v together");
   }
 
   problem.q = q.rows(true);
-  problem.k = k.rows(true);
-  problem.v = v.rows(true);
-  problem.k_cache = outputs.add(k_cache).rows(true);
-  problem.v_cache = outputs.add(v_cache).rows(true);
+  problem.k_cache = k_cache.rows(true);
+  problem.v_cache = v_cache.rows(true);
   if (args.block_table) {
     problem.page_shift = cache_shape(k_cache).page_shift;
     static_cast<void>(q.head_size());
@@ -71,13 +99,7 @@ void set_rows(ExtendProblem& problem, const ExtendCacheArgs& args, const Argumen
     problem.v_cache = cache_rows(v_cache, backend);
   }
 
-  const Argument lengths({"new_seqlens"}, args.new_seqlens, kInt32Only);
-  lengths.require_shape({problem.batch}, "one length for each sequence");
-  if (problem.batch > 1 && lengths.stride(0) != 1) {
-    fail(ErrorKind::value, "new_seqlens has strides ", lengths.strides(),
-         ", but must be contiguous (stride 1)");
-  }
-  problem.new_lengths = static_cast<std::int32_t*>(outputs.add(lengths).tensor().data);
+  if (args.new_seqlens) set_new_lengths(problem, *args.new_seqlens, outputs);
   if (args.rotated_q) {
     const Argument rotated({"rotated_q"}, *args.rotated_q, kFloatTypes);
     rotated.require_shape(q.shape().values, "the same as q");
@@ -85,8 +107,7 @@ void set_rows(ExtendProblem& problem, const ExtendCacheArgs& args, const Argumen
     problem.rotated_q = outputs.add(rotated).rows(true);
     outputs.check_input(q);
   }
-  outputs.check_input(k);
-  outputs.check_input(v);
+  for (const Argument& input : inputs) outputs.check_input(input);
 }
 
 Rotation rotation_of(const ExtendCacheArgs& args, int head_dim, const Outputs& outputs) {
@@ -218,6 +239,7 @@ void run(const ExtendCacheArgs& args, const Context& context) {
   if (checks_index_values(backend)) {
     check_index_values(problem, args, {backend, problem.device, context});
   }
+  if (!args.new_seqlens) return;
   if (backend == Backend::gpu) {
     gpu::extend_cache(problem, context);
   } else {

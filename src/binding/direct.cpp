@@ -5,9 +5,9 @@
 //   direct(call, both, manner=0, **more)    allocates the results too, and returns them
 //
 // `call` is a dict. It and `more` hold the arguments under the names in the operation's table.
-// Attention returns out, or with `both` (out, lse). The delta rule returns (out, None), or with
-// `both` (out, final state). For anything unusual a built-in returns None, and has done nothing:
-// the caller then goes the general way.
+// Attention returns out, or with `both` (out, lse), and its backward pass (d_q, d_k, d_v). The
+// delta rule returns (out, None), or with `both` (out, final state). For anything unusual a
+// built-in returns None, and has done nothing: the caller then goes the general way.
 #include <tvm/ffi/c_api.h>
 #include <tvm/ffi/extra/c_env_api.h>
 
@@ -42,6 +42,8 @@ constexpr std::size_t kMostFields = 64;
 constexpr long kTentative = 1;   // arguments that the operation refuses count as unusual
 constexpr long kTransposed = 2;  // attention has heads before tokens, and a state K before V
 
+constexpr int kTokens = 1;  // the axis of attention's arrays
+
 using Axes = std::array<std::int64_t, 4>;
 
 // An operation's table, in Python's terms. A place that it lacks is `names.size()`.
@@ -58,6 +60,8 @@ struct Places {
     v = std::min(place_of("v"), place_of("v_cache"));
     out = place_of("out");
     lse = place_of("lse");
+    d_out = place_of("d_out");
+    d_q = place_of("d_q");
     cu_seqlens = place_of("cu_seqlens");
     state = place_of("state");
     state_slots = place_of("state_slots");
@@ -67,7 +71,7 @@ struct Places {
   Export* function;
   std::vector<PyObject*> names;  // interned, so their addresses tell them apart
   std::vector<TVMFFIAny> defaults;
-  std::size_t k, v, out, lse, cu_seqlens, state, state_slots, final_state;
+  std::size_t k, v, out, lse, d_out, d_q, cu_seqlens, state, state_slots, final_state;
 };
 
 PyObject* decline() {
@@ -100,6 +104,7 @@ class Call {
   PyObject* run_with_results(bool both) {
     // q and v must tell the results' shapes and types: FP8 does not.
     if (!has_rows(0) || !has_rows(places_.v) || tensors_[0].dtype.bits <= 8) return decline();
+    if (places_.d_q < places_.names.size()) return differentiate();
     return places_.lse < places_.names.size() ? attend(both) : advance_states(both);
   }
 
@@ -153,7 +158,6 @@ class Call {
 
   // A given `out` is used.
   PyObject* attend(bool return_lse) {
-    constexpr int kTokens = 1;
     const bool has_out = is_tensor(places_.out);
     if (is_transposed() && (has_out || !transpose(0, kTokens) || !transpose(places_.k, kTokens) ||
                             !transpose(places_.v, kTokens))) {
@@ -164,14 +168,32 @@ class Call {
     shape[q.ndim - 1] = size_from_end(places_.v, 1);
     Reference out(has_out ? new_reference(objects_[places_.out]) : nullptr);
     if (is_transposed()) {  // it lies as q does
-      const bool lies_transposed = std::abs(q.strides[kTokens + 1]) > std::abs(q.strides[kTokens]);
-      out = allocate(places_.out, 0, {shape, q.ndim, kTokens, lies_transposed});
+      out = allocate(places_.out, 0, {shape, q.ndim, kTokens, has_heads_first(0)});
     } else if (!has_out) {
       out = allocate(places_.out, 0, {shape, q.ndim});
     }
     if (!out || !return_lse) return run(std::move(out));
     const Reference lse = allocate(places_.lse, kFloat32, {shape, q.ndim - 1});
     return lse ? run(Reference(PyTuple_Pack(2, out.get(), lse.get()))) : nullptr;
+  }
+
+  // d_k and d_v follow d_q in the table. If transposed, each lies as its input does.
+  PyObject* differentiate() {
+    const std::array inputs{std::size_t{0}, places_.k, places_.v};
+    if (!has_rows(places_.k)) return decline();
+    for (const std::size_t place : {inputs[0], inputs[1], inputs[2], places_.out, places_.d_out}) {
+      if (is_transposed() && !transpose(place, kTokens)) return decline();
+    }
+    std::array<Reference, 3> gradients;
+    for (std::size_t index = 0; index < inputs.size(); ++index) {
+      const std::size_t input = inputs[index];
+      Layout layout{shape_of(input), tensors_[input].ndim};
+      if (is_transposed()) layout = {layout.shape, layout.rank, kTokens, has_heads_first(input)};
+      gradients[index] = allocate(places_.d_q + index, input, layout);
+      if (!gradients[index]) return nullptr;
+    }
+    return run(
+        Reference(PyTuple_Pack(3, gradients[0].get(), gradients[1].get(), gradients[2].get())));
   }
 
   PyObject* advance_states(bool output_final_state) {
@@ -295,7 +317,12 @@ class Call {
     return is_tensor(place) && (tensors_[place].ndim == 3 || tensors_[place].ndim == 4);
   }
 
-  // These two are for an argument that `has_rows`.
+  // These three are for an argument that `has_rows`.
+  [[nodiscard]] bool has_heads_first(std::size_t place) const {
+    const std::int64_t* const strides = tensors_[place].strides;
+    return std::abs(strides[kTokens + 1]) > std::abs(strides[kTokens]);
+  }
+
   [[nodiscard]] Axes shape_of(std::size_t place) const {
     Axes shape{};
     std::copy_n(tensors_[place].shape, tensors_[place].ndim, shape.begin());

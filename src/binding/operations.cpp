@@ -42,7 +42,7 @@ static std::optional<RowStatistics> row_statistics(Table& table) {
 // The forward and the backward pass share these two.
 static void attention_inputs(Table& table, AttentionArgs& args, BlockMask& mask) {
   FOVEAL_FIELDS(args.q, args.k, args.v, args.cu_seqlens_q, args.cu_seqlens_k, args.kv_lens,
-                args.q_lens, args.mask, args.sinks, args.alibi_slopes);
+                args.q_lens, args.mask, args.sinks, args.alibi_slopes, args.seed_array);
   FOVEAL_FIELDS(mask.keep, mask.indices, mask.counts, mask.indptr, mask.inner, mask.kv_block_sizes,
                 mask.inner_indices);
 }
@@ -50,7 +50,10 @@ static void attention_inputs(Table& table, AttentionArgs& args, BlockMask& mask)
 static void attention_options(Table& table, AttentionArgs& args, BlockMask& mask) {
   FOVEAL_FIELDS(args.causal);
   table.window(args.window);
-  FOVEAL_FIELDS(args.q_offset, args.scale, args.softcap);
+  FOVEAL_FIELDS(args.q_offset, args.scale, args.softcap, args.dropout);
+  std::optional<std::int64_t> seed;
+  FOVEAL_FIELDS(seed);
+  args.seed = seed.value_or(0);
   std::optional<std::array<std::int64_t, 2>> block;
   sides(table, {"block_rows", "block_keys"}, block);
   sides(table, {"mask_rows", "mask_keys"}, mask.shape);
@@ -79,7 +82,7 @@ FOVEAL_OPERATION(attention_backward) {
   attention_inputs(table, args, mask);
   FOVEAL_FIELDS(args.out, args.lse, gradients.d_out, gradients.d_lse);
   gradients.statistics = row_statistics(table);
-  FOVEAL_FIELDS(gradients.d_q, gradients.d_k, gradients.d_v, gradients.d_sinks);
+  FOVEAL_FIELDS(gradients.d_q, gradients.d_k, gradients.d_v, gradients.d_sinks, gradients.d_mask);
   attention_options(table, args, mask);
   FOVEAL_FIELDS(gradients.deterministic);
   table.run(foveal::attention_backward, args, gradients);

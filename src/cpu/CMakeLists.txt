@@ -4,8 +4,9 @@ add_library(
   foveal_cpu STATIC any_head_size.cpp append_kv.cpp attention.cpp attention_backward.cpp
                     block_attention.cpp block_keys.cpp block_tasks.cpp delta_backward.cpp
                     delta_rule.cpp delta_tasks.cpp extend_cache.cpp instruction_set.cpp
-                    key_gradients.cpp merge.cpp paged_attention.cpp quantize.cpp select_blocks.cpp
-                    short_conv.cpp thread_pool.cpp video.cpp video_backward.cpp video_parts.cpp)
+                    key_gradients.cpp mask_gradient.cpp merge.cpp paged_attention.cpp quantize.cpp
+                    select_blocks.cpp short_conv.cpp thread_pool.cpp video.cpp video_backward.cpp
+                    video_parts.cpp)
 target_link_libraries(foveal_cpu PUBLIC foveal_options PRIVATE Threads::Threads)
 
 # Compiles simd/ once more, into the namespace foveal::cpu::<name>. Further arguments are flags.

@@ -16,6 +16,7 @@
 #include "cpu/cpu.h"
 #include "cpu/kernels.h"
 #include "cpu/key_gradients.h"
+#include "cpu/mask_gradient.h"
 #include "cpu/scratch.h"
 #include "cpu/thread_pool.h"
 
@@ -173,6 +174,7 @@ void attention_backward(const BackwardProblem& problem) {
       with_shares.sink_shares = {sink_shares.data(), scalars.contiguous_strides()};
     }
     Plan(with_shares).run();
+    if (problem.d_mask.data != nullptr) find_mask_gradient(problem);
     clear_unowned(gradients.q, attention.q_shape(), attention.cu_seqlens_q, attention.batch);
     clear_unowned(gradients.k, attention.k_shape(), attention.cu_seqlens_k, attention.batch);
     clear_unowned(gradients.v, attention.v_shape(), attention.cu_seqlens_k, attention.batch);

@@ -80,11 +80,20 @@ struct KeySums {
   std::int64_t pitch;
 };
 
-// It writes its rows of d_q, and adds their share of d_k and d_v to `sums`.
+// fp32 sums of the logits' gradients, from a task's first row and its sequence's first key.
+struct MaskSums {
+  float* data = nullptr;
+  std::int64_t query_stride = 0;
+  int key_stride = 0;
+};
+
+// It writes its rows of d_q, and adds their share of d_k and d_v to `sums`. With `mask_sums` it
+// only adds to those.
 struct BackwardTask {
   AttentionTask attention;  // of its outputs, only `out` is needed, and that is read
-  Rows d_q;                 // at query 0
-  KeySums sums;
+  Rows d_q{};               // at query 0
+  KeySums sums{};
+  MaskSums mask_sums{};
 };
 
 // Some tokens of one head of a video.
@@ -167,6 +176,7 @@ struct Kernels {
   void (*attend_backward)(const BackwardProblem& problem, const BackwardTask& task,
                           void* workspace);
   float (*sink_gradient)(const BackwardProblem& problem, int head);
+  void (*store_mask_row)(const MaskGradient& d_mask, RowIndex row, int keys, const float* source);
 
   // Between a tensor's row and fp32 numbers, which have room for a multiple of kMaxLanes.
   void (*load_row)(const Rows& rows, RowIndex row, int width, float* target);

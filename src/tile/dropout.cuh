@@ -14,6 +14,12 @@ namespace foveal::tile {
 // The words of this thread's two rows, which it finds once for an item.
 struct RowWords {
   std::uint32_t rows[kThreadRows];
+
+  // If the warp's rows are adjacent tokens from `first`.
+  FOVEAL_DEVICE static RowWords from(DropoutWords words, int first) {
+    const DropoutWords own = words.from(first + fragment_row(0));
+    return {{own[0], own[8]}};
+  }
 };
 
 // Which of this thread's weights in one tile are kept.
@@ -50,6 +56,14 @@ class KeptWeights {
     static_assert(sizeof(T) == 2);
 #pragma unroll
     for (int step = 0; step < Operand<T, Columns>::kSteps; ++step) drop(weights.steps[step], step);
+  }
+
+  template <int Columns>
+  FOVEAL_DEVICE void drop_with_gain(Accumulator<Columns>& numbers) const {
+#pragma unroll
+    for (int i = 0; i < Accumulator<Columns>::kValues; ++i) {
+      numbers.values[i] = has(i) ? numbers.values[i] * dropout_.gain : 0;
+    }
   }
 
   // For the backward pass: turns d_out . v into dS, and then drops the weight. The gain of d_v is

@@ -208,9 +208,9 @@ def deterministic_flags(monkeypatch):
     """What each backward pass of `attention` tells C++."""
     flags, direct = [], _library.current.direct["attention_backward"]
 
-    def spy(call):
+    def spy(call, *others, **more):
         flags.append(call["deterministic"])
-        return direct(call)
+        return direct(call, *others, **more)
 
     monkeypatch.setitem(_library.current.direct, "attention_backward", spy)
     yield flags
@@ -323,7 +323,9 @@ def test_what_gets_no_gradient_is_refused():
     number, one = torch.nn.Parameter(torch.ones(1, 1, 1, 1)), integers([1], "cpu")
     fp8, cache = foveal.quantize(q), k[:, :8]
     calls = {
-        "mask .* only q, k, v, sinks": lambda: foveal.attention(q, k, v, mask=number),
+        "alibi_slopes .* only q, k, v, mask": lambda: foveal.attention(
+            q, k, v, alibi_slopes=number.flatten().repeat(4)
+        ),
         "v_scale .* FP8": lambda: foveal.attention(fp8, fp8, foveal.Quantized(fp8.data, number)),
         "sinks .* FP8": lambda: foveal.attention(fp8, fp8, fp8, sinks=number.flatten().repeat(4)),
         "x .* quantize has no": lambda: foveal.quantize(q * number),

@@ -49,6 +49,8 @@ DENSE = {
     "window": (replace(CAUSAL, window=4), 2 * (6 + 37 * 4)),
     "bias": (replace(SMALL, bias="learned"), 3200),
     "alibi": (replace(CAUSAL, bias="ALiBi"), 1640),
+    "dropout": (replace(PADDED, layout="right mask", dropout=0.1), 40 * 53),
+    "bias gradient": (replace(SMALL, group=1, bias="learned", bias_gradient=True), 3200),
     "packed": (dense.packed(replace(CAUSAL, logits="local"), (9, 1, 30)), 511),
     "kv_lens": (replace(PADDED, layout="kv_lens"), 40 * 53),
     "right mask": (replace(PADDED, layout="right mask"), 40 * 53),

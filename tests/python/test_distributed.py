@@ -144,11 +144,12 @@ SHARED_CASES = {
     "softcap": {"softcap": 2.0, "scale": 0.3, "causal": True, "window": (9, -1)},
     "more-keys": {"lengths": (37, 90), "causal": True, "layout": "zigzag"},
     "rows-with-no-key": {"lengths": (90, 21), "causal": True},
+    "alibi": {"alibi_slopes": [2.0**-head for head in range(8)], "causal": True},
+    "alibi-zigzag": {"alibi_slopes": [0.1] * 8, "layout": "zigzag", "lengths": (37, 90)},
 }
 ULYSSES_CASES = {
     "fewer-kv-heads-than-ranks": {"heads": (6, 2), "sinks": True},
     "uneven-heads": {"heads": (10, 5)},
-    "alibi": {"alibi_slopes": [2.0**-head for head in range(8)], "causal": True},
     "boolean-mask": {"mask": "boolean", "kv_lens": [101, 33]},
     "block-mask": {"mask": "blocks", "heads": (6, 3)},
     "flex-mask": {"mask": "flex"},
@@ -165,6 +166,37 @@ def test_ring(on_ranks, case):
 @pytest.mark.parametrize("case", SHARED_CASES | ULYSSES_CASES)
 def test_ulysses(on_ranks, case):
     on_ranks(check_attention, method="ulysses", **(SHARED_CASES | ULYSSES_CASES)[case])
+
+
+def check_dropout(group, device, method, seed):
+    """With the identity for v, the output shows the mask, which the gradients must follow too."""
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    q, k, d_out = gaussians(device, *[(1, 64, 4, 64)] * 3, dtype=dtype)
+    v = torch.eye(64, device=device, dtype=dtype)[None, :, None].expand(q.shape)
+    shards = divided(64, "zigzag", group)
+    local = [leaf(shards.shard(x)) for x in (q, k, v)]
+    torch.manual_seed(0)
+    out = getattr(distributed, f"{method}_attention")(*local, shards, dropout=0.5, seed=seed)
+    out.backward(shards.shard(d_out))
+    out, *gradients = (shards.gather(x) for x in (out.detach(), *(x.grad for x in local)))
+
+    kept = out.transpose(1, 2) != 0
+    assert 0.48 < kept.double().mean() < 0.52
+    patches = kept.unfold(2, 8, 8).unfold(3, 8, 8).reshape(-1, 64)
+    assert len(patches.unique(dim=0)) == len(patches)  # no two calls have the same mask
+    exact = [leaf(x.double()) for x in (q, k, v)]
+    weights = (torch.einsum("bqhd,bkhd->bhqk", *exact[:2]) / 8).softmax(-1)
+    expected = torch.einsum("bhqk,bkhd->bqhd", 2 * weights * kept, exact[2])
+    assert_near("out", out, expected, BOUNDS[dtype][0])
+    wanted = torch.autograd.grad(expected, exact, d_out.double())
+    for name, actual, gradient in zip("qkv", gradients, wanted, strict=True):
+        assert_near(name, actual, gradient, BOUNDS[dtype][1])
+
+
+@pytest.mark.parametrize("seed", [None, 3])
+@pytest.mark.parametrize("method", ["ring", "ulysses"])
+def test_dropout(on_ranks, method, seed):
+    on_ranks(check_dropout, method=method, seed=seed)
 
 
 def check_huge_scores(group, device):

@@ -228,6 +228,24 @@ def test_bad_input_leaves_the_cache_alone(change, error, message):
     assert not cache.any()
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"v_cache": torch.zeros(1, 16, 2, 32)}, ValueError, "v_cache has shape"),
+        ({"k_cache": torch.zeros(1, 16, 2, 64).half()}, TypeError, "k_cache has dtype"),
+        ({"cache_seqlens": 17}, ValueError, "cache_seqlens must be from 0 to 16"),
+        ({"cache_seqlens": torch.tensor([3, 3])}, ValueError, "cache_seqlens has shape"),
+        (PAST_THE_PAGES | {"cache_leftpad": torch.tensor([1])}, ValueError, "cache_leftpad"),
+    ],
+)
+def test_bad_input_without_new_keys(change, error, message, compiled):
+    cache, function = torch.zeros(1, 16, 2, 64), flash_attn.flash_attn_with_kvcache
+    function = torch.compile(function, backend="aot_eager") if compiled else function
+    with pytest.raises(error, match=f"^{message}"):
+        function(**{"q": cache[:, :1], "k_cache": cache, "v_cache": cache} | change)
+
+
 @pytest.mark.parametrize(
     ("dtype", "size", "error"), [(torch.float64, 64, TypeError), (torch.float32, 264, ValueError)]
 )
@@ -238,9 +256,9 @@ def test_a_refused_head_leaves_the_cache_alone(dtype, size, error):
     assert not cache.any()
 
 
-def test_dropout_and_a_wrong_packing_are_refused():
+def test_a_wrong_rate_and_a_wrong_packing_are_refused():
     qkv = torch.zeros(1, 4, 3, 2, 64)
-    with pytest.raises(NotImplementedError, match=r"^dropout_p is 0\.1"):
-        flash_attn.flash_attn_qkvpacked_func(qkv, 0.1)
+    with pytest.raises(ValueError, match=r"^dropout_p must be from 0 to 1"):
+        flash_attn.flash_attn_qkvpacked_func(qkv, -0.1)
     with pytest.raises(ValueError, match=r"^kv must be \[B, Lk, 2, Hkv, D\]"):
         flash_attn.flash_attn_kvpacked_func(qkv[:, :, 0], qkv)

@@ -238,6 +238,43 @@ def test_attention_gradients(platform):
     assert_gradients_close(gradients(keep, *inputs), expected)
 
 
+@with_emulator
+@pytest.mark.parametrize("seed", [-7, np.int32(-7)], ids=["static", "traced"])
+def test_gradients_with_dropout_and_a_bias(platform, seed):
+    inputs, d_out = (*qkv(), normal(1, 4, 40, 70, dtype="float32")), normal(2, 40, 4, 64)
+
+    def gradients(seed, *inputs):
+        def attend(q, k, v, bias):
+            return fj.attention(q, k, v, mask=bias, dropout=0.3, seed=seed, return_lse=True)[0]
+
+        return jax.vjp(attend, *inputs)[1](d_out)
+
+    actual = jax.jit(gradients, static_argnums=(0,) * (type(seed) is int))(seed, *inputs)
+    options, d_bias = {"mask": inputs[3], "dropout": 0.3, "seed": -7}, np.empty(inputs[3].shape)
+    results = reference.attention(*qkv(), return_lse=True, **options)
+    expected = reference.attention_backward(d_out, *qkv(), *results, d_mask=d_bias, **options)
+    assert_gradients_close(actual, (*expected[:3], d_bias))
+
+
+def test_a_constant_bias_costs_no_gradient():
+    def loss(q, bias):
+        return fj.attention(q, *qkv()[1:], mask=bias).astype("float32").sum()
+
+    inputs = qkv()[0], normal(1, 4, 40, 70)
+    programs = [str(jax.make_jaxpr(jax.grad(jax.jit(loss), n))(*inputs)) for n in (0, (0, 1))]
+    assert [" r3 " in program for program in programs] == [False, True]
+
+
+@pytest.mark.parametrize("new_key", [jax.random.key, jax.random.PRNGKey])
+def test_a_key_is_a_seed(platform, new_key):
+    attend = jax.jit(lambda key: fj.attention(*qkv(), dropout=0.3, seed=key))
+    for key in jax.random.split(new_key(0)):
+        seed = np.asarray(jax.random.bits(key, (2,), jnp.uint32))
+        assert_close(np.asarray(attend(key)), reference.attention(*qkv(), dropout=0.3, seed=seed))
+    with pytest.raises(ValueError, match=r"^seed must be given"):
+        fj.attention(*qkv(), dropout=0.3)
+
+
 def test_video_gradients(platform):
     arrays, gate, d_out = qkv((1, 175), (1, 175)), normal(4, 1), normal(1, 175, 4, 64)
 
@@ -327,7 +364,7 @@ POOL = {"state": normal(2, 4, 64, 64), "state_slots": indices(1, 0)}
 @pytest.mark.parametrize(
     ("call", "name"),
     [
-        (lambda x: fj.attention(*qkv(), mask=x[:1, :1, :1, :1]), "attention .* mask"),
+        (lambda x: fj.attention(*qkv(), alibi_slopes=x[0, 0, :, 0]), "attention .* alibi_slopes"),
         (lambda x: fj.attention_state(x, x, x).out, "attention_state .* q"),
         (lambda x: fj.quantize(x).scale, "quantize .* x"),
         (lambda x: fj.delta_rule(x, x, x, x, x[..., 0], **POOL)[0], "with state_slots .* q"),

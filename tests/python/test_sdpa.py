@@ -112,14 +112,13 @@ def test_autocast():
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"dropout_p": 0.1}, NotImplementedError, "dropout_p is 0.1"),
+        ({"dropout_p": 1.1}, ValueError, "dropout_p must be from 0 to 1"),
         ({"key": torch.zeros(2, 2, 33, 64)}, ValueError, "key has 2 heads.*enable_gqa"),
         ({"key": torch.zeros(2, 3, 33, 64), "enable_gqa": True}, ValueError, "key has 3 heads"),
         ({"value": torch.zeros(3, 4, 33, 64)}, ValueError, "value has shape.*broadcast"),
         ({"query": torch.zeros(64)}, ValueError, "query must be"),
         ({"query": None}, TypeError, "query must be a torch.Tensor"),
         ({"attn_mask": torch.zeros(2, 20, 33)}, ValueError, "attn_mask has shape"),
-        ({"attn_mask": torch.zeros(33).requires_grad_()}, NotImplementedError, "attn_mask req"),
     ],
 )
 def test_bad_input(change, error, message):

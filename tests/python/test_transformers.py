@@ -362,12 +362,6 @@ def test_refused_keywords(keywords):
         ours(**batch("left"), **keywords)
 
 
-def test_dropout_is_refused():
-    ours, _ = pair("llama", GROUPED | {"attention_dropout": 0.1})
-    with pytest.raises(NotImplementedError, match=r"dropout.*0\.1"):
-        ours.train()(**batch("none"))
-
-
 @pytest.mark.parametrize("kind", ["bloom", "gpt_neo", "roformer", "xlm", "deepseek_v4"])
 def test_a_model_that_would_not_call_foveal_is_refused_as_it_loads(kind):
     config = transformers.AutoConfig.for_model(kind)

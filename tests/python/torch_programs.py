@@ -110,7 +110,10 @@ def paged(q, k, k_cache, v_cache, index_cache, table, lengths, offsets, slots):
     step = flash_attn.flash_attn_with_kvcache(
         q[None, :1], k_cache, v_cache, new, new, cache_seqlens=before, block_table=table
     )
-    return blocks, sparse, out, lists, step, k_cache
+    again = flash_attn.flash_attn_with_kvcache(
+        q[None, :1], k_cache, v_cache, cache_seqlens=before, block_table=table
+    )
+    return blocks, sparse, out, lists, step, again, k_cache
 
 
 def conv_inputs(device, length):

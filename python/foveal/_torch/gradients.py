@@ -13,10 +13,13 @@ from foveal._torch.registry import Call, call_by_name
 def attention(call: Call, d_out: Tensor | None, d_lse: Tensor | None) -> dict[str, Any]:
     if d_out is None:
         d_out = torch.zeros_like(call.out)
-    d_q, d_k, d_v, d_sinks = call_by_name(
-        "attention_backward", call, d_out=d_out, d_lse=d_lse, row_max=None, row_sum=None, dtype=None
+    has_mask = call.needs_gradient.get("mask", False)
+    unused = dict.fromkeys(("row_max", "row_sum", "dtype"))
+    d_q, d_k, d_v, d_sinks, d_mask = call_by_name(
+        "attention_backward", call, d_out=d_out, d_lse=d_lse, mask_gradient=has_mask, **unused
     )
-    return {"q": d_q, "k": d_k, "v": d_v, "sinks": None if call.sinks is None else d_sinks}
+    d_sinks = None if call.sinks is None else d_sinks
+    return {"q": d_q, "k": d_k, "v": d_v, "mask": d_mask if has_mask else None, "sinks": d_sinks}
 
 
 def attention_state(

@@ -4,11 +4,12 @@ from foveal._attention import ATTENTION
 from foveal._backward import ATTENTION_BACKWARD, VIDEO_BACKWARD
 from foveal._delta_backward import DELTA_BACKWARD
 from foveal._delta_rule import DELTA_RULE
-from foveal._extend_cache import EXTEND
+from foveal._extend_cache import CHECK_CACHE, EXTEND
+from foveal._operation import EAGER_OPS
 from foveal._paged import APPEND, ATTEND, RANK, SELECT
 from foveal._quantize import QUANTIZE, QUANTIZE_BY
 from foveal._short_conv import SHORT_CONV, SHORT_CONV_BACKWARD
-from foveal._torch import gradients, merge, results, short_conv
+from foveal._torch import eager_attention, gradients, merge, results, short_conv
 from foveal._torch.registry import define_backward, define_functional, define_mutating
 from foveal._video import VIDEO
 
@@ -48,7 +49,7 @@ _FORWARD = (
     ),
 )
 _BACKWARD = (
-    (results.attention_backward, ATTENTION_BACKWARD, _TYPED),
+    (results.attention_backward, ATTENTION_BACKWARD, f"{_TYPED}, bool mask_gradient"),
     (
         results.video_sparse_attention_backward,
         VIDEO_BACKWARD,
@@ -57,7 +58,7 @@ _BACKWARD = (
 )
 OPERATIONS = (
     ATTENTION, ATTENTION_BACKWARD, VIDEO, VIDEO_BACKWARD, QUANTIZE, QUANTIZE_BY, ATTEND, SELECT,
-    RANK, APPEND, EXTEND, DELTA_RULE, DELTA_BACKWARD, SHORT_CONV, SHORT_CONV_BACKWARD,
+    RANK, APPEND, EXTEND, CHECK_CACHE, DELTA_RULE, DELTA_BACKWARD, SHORT_CONV, SHORT_CONV_BACKWARD,
 )  # fmt: skip
 
 for allocate, operation, outputs, options in _FORWARD:
@@ -85,6 +86,7 @@ for operation in OPERATIONS:
 merge.define()
 
 define_backward("attention", gradients.attention)
+EAGER_OPS["record_attention"] = eager_attention.record
 define_backward("attention_state", gradients.attention_state, constants=("row_max",))
 define_backward(SHORT_CONV.name, short_conv.gradients, choose=short_conv.choose_saved)
 define_backward(

@@ -24,7 +24,7 @@ _CALLS: dict[str, type[Call]] = {}
 _DEFAULTS: dict[str, Arguments] = {}  # in the order of the op's parameters
 
 
-def _hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     """Or else it is traced when a compiled function runs eager code, such as a `backward()`."""
     try:  # as torch.compiler.disable does, but that spends seconds on importing Dynamo
         frames: Any = torch._C._dynamo.eval_frame
@@ -37,7 +37,7 @@ def _hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
     _LIBRARY.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
-    _LIBRARY.impl(name, _hidden_from_dynamo(run), "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, hidden_from_dynamo(run), "CompositeExplicitAutograd")
     torch.library.register_fake(f"foveal::{name}", fake, lib=_LIBRARY)
     TORCH_OPS[name] = op = getattr(torch.ops.foveal, name).default
     _DEFAULTS[name] = {
@@ -93,7 +93,7 @@ def define_functional(
     def fake(*arguments: Any) -> Any:
         return returned(arguments[0], allocate(Call(**dict(zip(names, arguments, strict=True)))))
 
-    @_hidden_from_dynamo
+    @hidden_from_dynamo
     def compute(arguments: Arguments) -> Any:
         call = _CALLS[name](**arguments)
         if prepare is not None:
@@ -115,6 +115,17 @@ def define_functional(
 def functional_schema(parameters: Sequence[tuple[str, str]], results: Sequence[str]) -> str:
     arguments = ", ".join(f"{kind} {name}" for kind, name in parameters)
     return f"({arguments}) -> ({', '.join(f'Tensor {name}' for name in results)})"
+
+
+def new_call(name: str, /, **arguments: Any) -> Call:
+    return _CALLS[name](**arguments)
+
+
+def require_first_derivative(name: str) -> None:
+    if torch.is_grad_enabled():
+        raise NotImplementedError(
+            f"create_graph is True, but foveal's {name} has no second derivative"
+        )
 
 
 def call_by_name(name: str, call: Call, **others: Any) -> Any:
@@ -163,16 +174,13 @@ def define_backward(
         ctx.inputs, ctx.places, ctx.others = inputs, places, others
         ctx.save_for_backward(*tensors)
 
-    @_hidden_from_dynamo
+    @hidden_from_dynamo
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         save(ctx, parameters, dict(zip(parameters, inputs, strict=True)), output)
 
-    @_hidden_from_dynamo
+    @hidden_from_dynamo
     def differentiate(ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
-        if torch.is_grad_enabled():
-            raise NotImplementedError(
-                f"create_graph is True, but foveal's {name} has no second derivative"
-            )
+        require_first_derivative(name)
         tensors = ctx.saved_tensors
         saved = {key: tensors[place] for key, place in ctx.places.items()}
         call = _CALLS[name](**ctx.others, **saved)
@@ -197,7 +205,7 @@ def _with_autograd(
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(f"foveal_{name}", (torch.autograd.Function,), methods)
 
-    @_hidden_from_dynamo
+    @hidden_from_dynamo
     def apply(arguments: Arguments) -> Any:
         inputs = [key for key, value in arguments.items() if getattr(value, "requires_grad", False)]
         return function.apply(arguments, inputs, *[arguments[key] for key in inputs])

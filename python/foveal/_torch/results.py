@@ -26,7 +26,8 @@ def attention_state(call: Call) -> Buffers:
 
 def attention_backward(call: Call) -> Buffers:
     d_sinks = None if call.sinks is None else _empty(call.q, call.sinks.shape, torch.float32)
-    return _gradients(call, call.dtype) | {"d_sinks": d_sinks}
+    d_mask = _empty(call.mask, call.mask.shape) if call.mask_gradient else None
+    return _gradients(call, call.dtype) | {"d_sinks": d_sinks, "d_mask": d_mask}
 
 
 def video_sparse_attention(call: Call) -> Buffers:

@@ -16,6 +16,7 @@ FORWARD_NAMES = (
     *("dense-d128", "dense-d128-causal", "dense-d64", "dense-d256", "window-1024", "vit-b"),
     *("bert-128", "bert-512-padded", "siglip-d72", "sdxl-cross-77", "swin-bias-d32", "t5-bias"),
     *("llama-2048", "gpt2", "oss-window-128", "packed-short", "packed-sft"),
+    *("bert-512-padded-dropout", "gpt2-dropout"),
     *(name for name in SHAPES if name.startswith("flex-")),
 )
 
@@ -41,6 +42,10 @@ CASES = [
     *(
         dense(f"backward-{name.removeprefix('dense-')}", (SHAPES | OPTIONS)[name])
         for name in FORWARD_NAMES
+    ),
+    *(
+        dense(f"backward-{name}-gradient", replace(SHAPES[name], bias_gradient=True))
+        for name in ("t5-bias", "swin-bias-d32")
     ),
     dense("backward-gqa-causal", LLAMA),
     video("backward-vsa-480p", FINE_480, 12),

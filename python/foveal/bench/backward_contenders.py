@@ -25,8 +25,11 @@ def our_dense(deterministic: bool, problem: Dense) -> Call:
     results = dense_contenders.in_layout(forward, attend)()
 
     def backward(q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, *saved: Tensor) -> object:
-        inputs = (d_out, q, k, v, *saved)
-        return foveal.attention_backward(*inputs, deterministic=deterministic, **options)[:3]
+        d_bias = torch.empty_like(options["mask"]) if forward.shape.bias_gradient else None
+        gradients = foveal.attention_backward(
+            d_out, q, k, v, *saved, deterministic=deterministic, d_mask=d_bias, **options
+        )
+        return gradients[:3] if d_bias is None else (*gradients[:3], d_bias)
 
     return dense_contenders.in_layout(forward, backward, problem.d_out, *results)
 
@@ -64,6 +67,9 @@ def recorded(contender: Contender, problem: Dense) -> tuple[Call, list[Tensor]]:
     """A forward call that autograd records, and its inputs."""
     forward = copy.copy(problem.forward)
     forward.q, forward.k, forward.v = leaves = _leaves([forward.q, forward.k, forward.v])
+    if forward.shape.bias_gradient and forward.bias is not None:
+        forward.bias = forward.mask = forward.bias.detach().requires_grad_()
+        leaves = [*leaves, forward.bias]
     return contender(forward), leaves
 
 
@@ -101,7 +107,9 @@ def _both_modes(ours: Callable[[bool, Any], Call]) -> dict[str, Contender]:
 def dense_workload(problem: Dense) -> Workload:
     forward_peers = dense_contenders.peers(problem.forward, backward=True)
     peers = {name: partial(dense_peer, peer) for name, peer in forward_peers.items()}
-    return Workload(problem, _both_modes(our_dense) | peers)
+    drops = problem.forward.shape.dropout
+    variants = dict.fromkeys(peers, problem.with_unknown_seed()) if drops else {}
+    return Workload(problem, _both_modes(our_dense) | peers, variants)
 
 
 def video_workload(problem: Video) -> Workload:

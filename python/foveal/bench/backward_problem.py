@@ -1,5 +1,6 @@
 """The backward problems: a forward one with a d_out, and the fp64 gradients of a sampled head."""
 
+import copy
 import math
 from collections.abc import Sequence
 from functools import cached_property
@@ -45,9 +46,31 @@ class Dense:
         self.bytes_moved = 2 * forward.bytes_moved
         self._sequences = forward.sampled_sequences(SAMPLED_SEQUENCES)
 
+    def with_unknown_seed(self) -> "Dense":
+        problem = copy.copy(self)
+        problem.forward = self.forward.with_unknown_seed()
+        problem.tolerance = problem.forward.tolerance
+        return problem
+
     def error_of(self, *gradients: torch.Tensor) -> float:
-        samples = [self._sampled(each, *gradients) for each in self._sequences]
-        return _largest_error(list(map(torch.cat, zip(*samples, strict=True))), self._answer)
+        """Takes the gradients of q, k and v, and then the bias's if the shape has that."""
+        samples = [self._sampled(each, *gradients[:3]) for each in self._sequences]
+        actual, expected = list(map(torch.cat, zip(*samples, strict=True))), self._answer
+        if self.forward.shape.bias_gradient:
+            actual, expected = [*actual, gradients[3][0, -1]], [*expected, self._bias_answer]
+        return _largest_error(actual, expected)
+
+    @cached_property
+    def _bias_answer(self) -> torch.Tensor:
+        """Of the last head, over the whole batch. A learned bias comes with no other option."""
+        problem = self.forward
+        assert problem.bias is not None
+        (bias,) = _leaves(problem.bias[0, -1])
+        q, k, v, d_out = (
+            x[:, :, -1].double() for x in (problem.q, problem.k, problem.v, self.d_out)
+        )
+        out = (q @ k.mT / math.sqrt(q.shape[-1]) + bias).softmax(-1) @ v
+        return torch.autograd.grad(out, bias, d_out)[0]
 
     def _sampled(self, where: dense_problem.Sequence, *qkv: torch.Tensor) -> list[torch.Tensor]:
         q, k, v = (x[where.batch_index] for x in qkv)

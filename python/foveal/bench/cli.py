@@ -30,14 +30,15 @@ from foveal.bench import (
     portable,
     report,
     sweeps,
+    training,
     video,
 )
 from foveal.bench.case import OURS, Case, Measurement, Result, is_peer
 from foveal.bench.harness import first_line
 
 FAMILIES = (
-    dense, video, blocks, paged, conv, delta, backward, delta_backward, hybrid_layer, portable,
-    latency,
+    dense, video, blocks, paged, conv, delta, backward, delta_backward, hybrid_layer, training,
+    portable, latency,
 )  # fmt: skip
 CASES: list[Case] = [case for family in FAMILIES for case in family.CASES]
 DEFAULT_ROUNDS, SWEEP_ROUNDS = 24, 8

@@ -77,6 +77,9 @@ SHAPES = {
     "flex-neighbourhood-2d": replace(FLEX, rule=Rule("neighbourhood", (128, 13))),
     "flex-alibi": replace(FLEX, causal=True, bias="ALiBi"),
 }
+SHAPES |= {
+    f"{name}-dropout": replace(SHAPES[name], dropout=0.1) for name in ("bert-512-padded", "gpt2")
+}
 # These show what an option costs.
 OPTIONS = {
     "packed-causal": packed(CAUSAL, (5011, 311, 8192, 1530, 77, 2749, 6200, 903, 3803)),

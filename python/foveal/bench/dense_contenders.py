@@ -27,6 +27,8 @@ def our_options(problem: Problem) -> dict[str, Any]:
         options["softcap"] = shape.softcap
     if shape.bias == "ALiBi":
         options["alibi_slopes"] = problem.slopes
+    if shape.dropout:
+        options |= {"dropout": shape.dropout, "seed": problem.seed}
     if shape.layout == "packed":
         options |= {"cu_seqlens_q": problem.offsets, "cu_seqlens_k": problem.offsets}
     elif shape.layout == "kv_lens":
@@ -53,7 +55,16 @@ def in_layout(problem: Problem, function: Callable[..., Any], *more: Tensor) -> 
 
 
 def ours(problem: Problem) -> Call:
-    return in_layout(problem, partial(foveal.attention, **our_options(problem)))
+    call = in_layout(problem, partial(foveal.attention, **our_options(problem)))
+    if (seed := problem.seed) is None:
+        return call
+
+    def drawing_a_seed() -> Any:
+        """As a call without one does, but so that the answer can know it."""
+        seed.random_()
+        return call()
+
+    return drawing_a_seed
 
 
 def flash_attention(module_name: str, problem: Problem) -> Call:
@@ -61,6 +72,8 @@ def flash_attention(module_name: str, problem: Problem) -> Call:
     shape = problem.shape
     if shape.bias or (shape.layout != "kv_lens" and problem.mask is not None):
         raise NotImplementedError("it takes no mask")
+    if shape.dropout:
+        raise NotImplementedError("it has no dropout")
     module = importlib.import_module(module_name)
     options: dict[str, Any] = {"causal": shape.causal, "softcap": shape.softcap or 0.0}
     if shape.window:
@@ -99,7 +112,9 @@ def sdpa(
             return pytorch_flash(problem)
         raise NotImplementedError("it would need a mask of every score")
     q, k, v = (each.transpose(1, 2) for each in (problem.q, problem.k, problem.v))
-    attend = partial(function, q, k, v, mask, is_causal=shape.causal, enable_gqa=shape.group > 1)
+    attend = partial(
+        function, q, k, v, mask, shape.dropout, is_causal=shape.causal, enable_gqa=shape.group > 1
+    )
     if backend is None:
         return lambda: attend().transpose(1, 2)
 
@@ -118,7 +133,8 @@ def pytorch_flash(problem: Problem) -> Call:
         sizes = (problem.offsets, problem.offsets, max(shape.lengths), max(shape.lengths))
     window = {"window_size_left": shape.window - 1, "window_size_right": 0} if shape.window else {}
     op = partial(torch.ops.aten._flash_attention_forward, **window)
-    return in_layout(problem, lambda *inputs: op(*inputs, *sizes, 0.0, shape.causal, False)[0])
+    options = (shape.dropout, shape.causal, False)
+    return in_layout(problem, lambda *inputs: op(*inputs, *sizes, *options)[0])
 
 
 def flex_mask(problem: Problem) -> Any:
@@ -133,8 +149,8 @@ def flex_mask(problem: Problem) -> Any:
 
 def flex(problem: Problem) -> Call:
     shape, bias, slopes = problem.shape, problem.bias, problem.slopes
-    if shape.layout != "equal" or shape.softcap:
-        raise NotImplementedError("the benchmark gives it no lengths and no softcap")
+    if shape.layout != "equal" or shape.softcap or shape.dropout:
+        raise NotImplementedError("the benchmark gives it no lengths, softcap or dropout")
 
     score_mod = None
     if shape.bias == "ALiBi":
@@ -170,4 +186,6 @@ def peers(problem: Problem, *, backward: bool = False) -> dict[str, Contender]:
 
 def workload(shape: Shape, device: str) -> Workload:
     problem = Problem(shape, device)
-    return Workload(problem, {OURS: ours, **peers(problem)})
+    found = peers(problem)
+    variants = dict.fromkeys(found, problem.with_unknown_seed()) if shape.dropout else {}
+    return Workload(problem, {OURS: ours, **found}, variants)

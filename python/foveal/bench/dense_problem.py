@@ -1,16 +1,18 @@
 """A dense attention problem: its shape, its inputs, its cost and its fp64 answer."""
 
+import copy
 import itertools
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from foveal import reference
 from foveal.bench import inputs
 
 SAMPLED_SEQUENCES = 8
@@ -75,6 +77,8 @@ class Shape:
     layout: Literal["equal", "packed", "kv_lens", "right mask", "left mask"] = "equal"
     lengths: tuple[int, ...] = ()
     logits: inputs.Logits = "flat"
+    dropout: float = field(default=0.0, repr=False)
+    bias_gradient: bool = field(default=False, repr=False)
 
     @property
     def q_tokens(self) -> int:
@@ -129,6 +133,8 @@ class Shape:
             self.window and f"window {self.window}",
             self.softcap and f"softcap {self.softcap:g}",
             self.bias and f"{self.bias} bias",
+            self.bias_gradient and "with its gradient",
+            self.dropout and f"dropout {self.dropout:g}",
             self.rule and f"{self.rule.name} {list(self.rule.sizes)}",
             lengths and f"{self.layout}: {count} lengths from {lengths[0]} to {lengths[-1]}",
             self.logits != "flat" and f"{self.logits} logits",
@@ -158,6 +164,14 @@ class Problem:
         self.slopes = 2 ** (-8 * (self.arange(shape.heads) + 1) / shape.heads)
         size = (1, shape.heads, shape.q_tokens, shape.tokens)
         self.bias = self.normal(*size) if shape.bias == "learned" else None
+        self.seed = torch.tensor([1], device=device) if shape.dropout else None
+
+    def with_unknown_seed(self) -> "Problem":
+        """A peer drops other weights, so it need only be near the answer without dropout."""
+        problem = copy.copy(self)
+        problem.seed = None
+        problem.tolerance = 2 * math.sqrt(self.shape.dropout / (1 - self.shape.dropout))
+        return problem
 
     def normal(self, *size: int) -> Tensor:
         dtype = self.shape.dtype
@@ -242,4 +256,18 @@ class Problem:
         if self.visibility:
             hidden |= ~self.visibility(rows[:, None], keys)
         weights = scores.masked_fill(hidden, -math.inf).softmax(-1).masked_fill(hidden, 0)
+        if self.seed is not None:
+            kept = self._kept(sequence, heads)[:, rows].unflatten(0, (-1, shape.group))
+            weights = weights * kept / (1 - shape.dropout)
         return torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1, 2)
+
+    def _kept(self, sequence: Sequence, heads: int) -> Tensor:
+        """What dropout keeps in the last heads. A left mask's keys count from the padding."""
+        shape, number = self.shape, self.shape.sequences.index(sequence)
+        queries, keys, _ = sequence.sizes
+        hidden = sequence.keys.start if shape.layout == "left mask" else 0
+        masks = [
+            reference.dropout_mask(shape.dropout, self.seed, number, head, queries, hidden + keys)
+            for head in range(shape.heads - heads, shape.heads)
+        ]
+        return torch.stack([torch.as_tensor(x[:, hidden:], device=self.device) for x in masks])

@@ -113,6 +113,16 @@ def alibi(dice: Dice) -> Shape:
     return replace(causal(models.ALIBI, 512, 4096, dice), bias="ALiBi", logits="flat")
 
 
+def dropout(dice: Dice) -> Shape:
+    """Encoders and decoders, at the rate that nearly all of them train with."""
+    draw = dice.choice((padded, partial(causal, models.DECODERS, 128, 2048)))
+    return replace(draw(dice), dropout=0.1)
+
+
+def bias_gradient(dice: Dice) -> Shape:
+    return replace(fixed(models.BIASED, dice), bias_gradient=True)
+
+
 def fp8(dice: Dice) -> Case:
     shape = blocks_problem.Shape(**vars(fixed(models.DIFFUSION, dice)), fp8=True)
     return blocks.case("", replace(shape, causal=dice.random() < 0.5))
@@ -246,6 +256,7 @@ TRAINED: dict[str, Callable[[Dice], Shape]] = {
     "window": partial(causal, models.WINDOWED, 1024, 12288),
     "mask": ruled,
     "alibi": alibi,
+    "dropout": dropout,
 }
 INFERRED: dict[str, Callable[[Dice], Shape]] = {
     "temporal": partial(fixed, models.TEMPORAL),
@@ -287,12 +298,9 @@ FAMILIES: dict[str, Kinds] = {
         **cases_of(dense.case, TRAINED | INFERRED),
         "fp8": fp8,
         "bsr": bsr,
-        **dict.fromkeys(("dropout", "heads-of-512", "int8")),
+        **dict.fromkeys(("heads-of-512", "int8")),
     },
-    "backward": {
-        **cases_of(backward.dense, TRAINED),
-        **dict.fromkeys(("dropout", "bias-gradient")),
-    },
+    "backward": cases_of(backward.dense, TRAINED | {"bias-gradient": bias_gradient}),
     "paged": {
         **cases_of(paged.case, SERVED),
         "topk-prefill": partial(listed, paged_problem.Attention, False),

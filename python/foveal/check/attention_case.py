@@ -8,6 +8,7 @@ import numpy as np
 
 from foveal import Quantized, reference
 from foveal._attention import Window, attention_into
+from foveal._dropout import dropout_arguments
 from foveal.check.case import (
     FP8_TYPES,
     SHORT_NAMES,
@@ -67,6 +68,9 @@ class AttentionCase(Case):
     alibi: str | None = None  # the axes of its slopes: "h" or "bh"
     sinks: str | None = None  # their type
     sink_size: int = 4
+    dropout: float = 0.0
+    seed: int = 2**62 + 12345
+    seed_dtype: str | None = None  # of an array that holds it
     mask: MaskMaker | None = None
     blocks: Pattern | None = None
 
@@ -112,6 +116,7 @@ class AttentionCase(Case):
         if not self.lse:
             outputs.pop("lse", None)
         arguments = self.library_arguments(inputs) | arrays_of(outputs)
+        arguments |= dropout_arguments(None, arguments.pop("dropout"), arguments.pop("seed"))
         self.repeat(lambda: attention_into(**arguments), device, outputs)
         results = read_results(inputs, outputs)
         level_outlier(results, expected, self.outlier)
@@ -128,7 +133,7 @@ class AttentionCase(Case):
 
     @property
     def options(self) -> dict[str, Any]:
-        names = ("causal", "window", "q_offset", "scale", "softcap")
+        names = ("causal", "window", "q_offset", "scale", "softcap", "dropout", "seed")
         return {name: getattr(self, name) for name in names}
 
     def library_arguments(self, inputs: dict[str, Placed]) -> dict[str, Any]:
@@ -138,7 +143,7 @@ class AttentionCase(Case):
                 call[name] = Quantized(call[name], call.pop(f"{name}_scale"))
         if self.blocks:
             call = _with_mask(call, self.blocks.block_mask(call, self._lengths))
-        return call | self.options
+        return self.options | call
 
     def reference_arguments(self, arrays: dict[str, HostArray]) -> dict[str, Any]:
         """Those of `reference.attention_state`, which takes no sinks."""
@@ -150,7 +155,7 @@ class AttentionCase(Case):
             others = _with_mask(
                 others, self.blocks.element_mask(arrays, self._lengths, arrays["q"])
             )
-        return others | self.options
+        return self.options | others
 
     def inputs(self) -> dict[str, HostArray]:
         """The call's arrays, with NaN wherever a value must not count."""
@@ -191,6 +196,8 @@ class AttentionCase(Case):
             arrays["sinks"] = sink_logits(rng, self.heads, self.sinks, self.sink_size)
         if self.alibi:
             arrays["alibi_slopes"] = alibi_slopes(rng, self.alibi, self._sequences, self.heads)
+        if self.seed_dtype:
+            arrays["seed"] = np.array([self.seed], np.int64).view(self.seed_dtype)
         arrays = {"q": q, "k": k, "v": v, **arrays}
         if self._is_fp8:
             self._quantize(rng, arrays)
@@ -239,6 +246,7 @@ class AttentionCase(Case):
         layouts = {"q": self.q_layout, "k": self.kv_layout, "v": self.kv_layout}
         layouts |= {f"{name}_scale": self.scale_layout for name in "qkv"}
         head_axes = dict.fromkeys(layouts, -2) | {"sinks": -1, "alibi_slopes": -1}
+        layouts["seed"] = ROW_MAJOR
         inputs = {}
         for name, array in arrays.items():
             if name in head_axes and self.copies > 1:

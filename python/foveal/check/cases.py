@@ -32,6 +32,7 @@ from foveal.check.case import (
     Options,
     ragged,
 )
+from foveal.check.dropout_kinds import DROPOUT_KINDS
 from foveal.check.memory import HostArray, Layout
 from foveal.check.merge_case import MergeCase as Merge
 
@@ -281,6 +282,19 @@ def alibi() -> Iterator[Attention]:
         yield replace(Attention(f"alibi-{kind}", alibi="h"), **options)
 
 
+def dropout_by_head_size() -> Iterator[Attention]:
+    for d, dv in [(64, 64), (128, 128), (192, 128), (256, 256)]:
+        sizes: Options = {"dropout": 0.2, "head_dim": d, "value_dim": dv, "queries": 200}
+        yield Attention(f"dropout-head-{d}", **sizes)
+        yield Attention(f"dropout-head-{d}-causal", causal=True, **sizes)
+
+
+def dropout() -> Iterator[Attention]:
+    for kind, options in DROPOUT_KINDS.items():
+        yield replace(Attention(f"dropout-{kind}", dropout=0.1), **options)
+    yield Attention("dropout-state", dropout=0.5, state=True, causal=True)
+
+
 def layouts() -> Iterator[Attention]:
     shape: Options = {"batch": 2, "queries": 70, "keys": 140, **GROUPED}
     kinds = {
@@ -368,12 +382,13 @@ def merges() -> Iterator[Merge]:
 
 def all_cases() -> list[Case]:
     cases: list[Case] = []
-    for case in (*head_sizes(), *options_by_head_size(), *alibi_by_head_size()):
+    sized = [head_sizes, options_by_head_size, alibi_by_head_size, dropout_by_head_size]
+    for case in itertools.chain.from_iterable(family() for family in sized):
         cases += [case.typed(dtype) for dtype in SHORT_NAMES]
 
     # The rest take turns at the types and, unless they name one, at the head sizes.
     families = [lengths, groups, positions, padded_batches, packed, split_keys]
-    families += [boolean_masks, additive_masks, scores, layouts, outputs, alibi]
+    families += [boolean_masks, additive_masks, scores, layouts, outputs, alibi, dropout]
     turns = itertools.cycle(itertools.product((64, 128, 256, 128, 64), ("bfloat16", "float16")))
     for case in itertools.chain.from_iterable(family() for family in families):
         cases += [case.taking_turn(*next(turns)), case.typed("float32")]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from foveal import _library
-from foveal._extend_cache import EXTEND
+from foveal._extend_cache import CHECK_CACHE, EXTEND
 from foveal._integers import integer
 from foveal._layouts import attend
 from foveal._paged import paged_attention
@@ -63,20 +63,11 @@ def extended(
     options: dict[str, Any],
 ) -> tuple[Tensor, Cache]:
     """Stores k and v, unless C++ finds a fault. Returns q, rotated as k was, and the cache."""
-    lengths, rows, leftpad, table = indices
-    if lengths is None:
+    if indices[0] is None:
         raise ValueError("cache_seqlens must say where k and v go, got None")
-    is_common = not isinstance(lengths, Tensor)
-    new_lengths = q.new_empty(q.shape[0], dtype=torch.int32)
-    call = {
-        "q": q, "k": with_contiguous_rows("k", k), "v": with_contiguous_rows("v", v),
-        "cache_seqlens": None if is_common else lengths, "cache_batch_idx": rows,
-        "cache_leftpad": leftpad, "block_table": table,
-        "k_cache": require_tensor("k_cache", k_cache),
-        "v_cache": require_tensor("v_cache", v_cache), "new_seqlens": new_lengths,
-        "cache_length": integer("cache_seqlens", lengths) if is_common else 0,
-        "window_left": options["window_left"],
-    }  # fmt: skip
+    call = _call(q, k_cache, v_cache, indices, options)
+    call["k"], call["v"] = with_contiguous_rows("k", k), with_contiguous_rows("v", v)
+    call["new_seqlens"] = lengths = q.new_empty(q.shape[0], dtype=torch.int32)
     if rotary is not None:
         cos, sin, interleaved = rotary
         is_local = options["causal"] or max(options["window_left"], options["window_right"]) >= 0
@@ -88,51 +79,45 @@ def extended(
         }  # fmt: skip
     note_write((k_cache, v_cache))
     EXTEND.run(call)
-    if rows is None and leftpad is None:
-        return q, Cache(k_cache, v_cache, new_lengths, table)
-    return q, _chosen(k_cache, v_cache, new_lengths, rows, leftpad)
+    return q, _cache(k_cache, v_cache, lengths, indices)
 
 
-def checked(q: Tensor, k_cache: Tensor, v_cache: Tensor, indices: Indices) -> Cache:
-    """For a call without new keys."""
-    lengths, rows, leftpad, table = indices
-    batch, _, heads, channels = q.shape
-    entries, slots, kv_heads, _ = require_axes("k_cache", k_cache, "B, Lk, Hkv, D").shape
-    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
-        if require_shape(name, cache, (entries, slots, kv_heads, channels)).dtype != q.dtype:
-            raise TypeError(f"{name} must have q's type {q.dtype}, got {cache.dtype}")
-        _require_beside(name, cache, q)
-    if kv_heads == 0 or heads % kv_heads:
-        raise ValueError(f"k_cache must have a divisor of {heads} heads, got {kv_heads}")
-
-    if table is not None:
-        if rows is not None or leftpad is not None:
-            name = "cache_batch_idx" if leftpad is None else "cache_leftpad"
-            raise ValueError(f"{name} must be None when block_table is given")
-        slots *= require_table(table, batch).shape[1]
-    elif entries < (least := batch if rows is None else min(batch, 1)):
-        raise ValueError(f"k_cache must have at least {least} rows, got {entries}")
-    if not isinstance(lengths, Tensor):
-        length = slots if lengths is None else integer("cache_seqlens", lengths)
-        if not 0 <= length <= slots:
-            raise ValueError(f"cache_seqlens must be from 0 to {slots}, got {length}")
-        lengths = torch.full((batch,), length, dtype=torch.int32, device=q.device)
-    per_sequence = {"cache_seqlens": lengths, "cache_batch_idx": rows, "cache_leftpad": leftpad}
-    for name, values in per_sequence.items():
-        if values is not None:
-            _require_beside(name, require_integers(name, require_shape(name, values, (batch,))), q)
-    if lengths.is_cpu:  # attention would refuse them too, by another name
-        check = IndexCheck()
-        lengths = check.if_failed(-1, check.within("cache_seqlens", lengths, slots))
-    if rows is None and leftpad is None:
-        return Cache(k_cache, v_cache, lengths, table)
-    return _chosen(k_cache, v_cache, lengths, rows, leftpad)
-
-
-def _chosen(
-    k: Tensor, v: Tensor, lengths: Tensor, rows: Tensor | None, leftpad: Tensor | None
+def checked(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, indices: Indices, options: dict[str, Any]
 ) -> Cache:
-    """The rows are copied, and a mask hides the padding."""
+    """For a call without new keys."""
+    lengths, _, _, table = indices
+    if lengths is None:
+        lengths = require_axes("k_cache", k_cache, "B, Lk, Hkv, D").shape[1]
+        lengths *= 1 if table is None else require_table(table, q.shape[0]).shape[1]
+    call = _call(q, k_cache, v_cache, (lengths, *indices[1:]), options)
+    # A compiled graph would drop a call that has no result.
+    if not isinstance(lengths, Tensor) or is_traced():
+        call["new_seqlens"] = lengths = q.new_empty(q.shape[0], dtype=torch.int32)
+    CHECK_CACHE.run(call)
+    return _cache(k_cache, v_cache, lengths, indices)
+
+
+def _call(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, indices: Indices, options: dict[str, Any]
+) -> dict[str, Any]:
+    lengths, rows, leftpad, table = indices
+    is_common = not isinstance(lengths, Tensor)
+    return {
+        "q": q, "cache_seqlens": None if is_common else lengths, "cache_batch_idx": rows,
+        "cache_leftpad": leftpad, "block_table": table,
+        "k_cache": require_tensor("k_cache", k_cache),
+        "v_cache": require_tensor("v_cache", v_cache),
+        "cache_length": integer("cache_seqlens", lengths) if is_common else 0,
+        "window_left": options["window_left"],
+    }  # fmt: skip
+
+
+def _cache(k: Tensor, v: Tensor, lengths: Tensor, indices: Indices) -> Cache:
+    """Chosen rows are copied, and a mask hides the padding."""
+    _, rows, leftpad, table = indices
+    if rows is None and leftpad is None:
+        return Cache(k, v, lengths, table)
     check, (entries, slots), mask = IndexCheck(), k.shape[:2], None
     if rows is not None:
         rows = check.within("cache_batch_idx", rows, entries - 1)
@@ -141,11 +126,6 @@ def _chosen(
         leftpad = check.within("cache_leftpad", leftpad, slots)
         mask = torch.arange(slots, device=k.device) >= leftpad[:, None, None, None]
     return Cache(k, v, check.if_failed(-1, lengths), None, mask)
-
-
-def _require_beside(name: str, tensor: Tensor, q: Tensor) -> None:
-    if tensor.device != q.device:
-        raise ValueError(f"{name} must be on q's device {q.device}, got {tensor.device}")
 
 
 def _rotary_table(name: str, table: Tensor) -> Tensor:

@@ -10,10 +10,12 @@ from torch import Tensor
 
 import foveal
 from foveal._attention import Window, window_sides
+from foveal._dropout import derived_seed, rank_seed
 from foveal._integers import integer
+from foveal._operation import refusal_of_gradient
 from foveal._state import merge_into
 from foveal.distributed._exchange import as_bytes, untraced
-from foveal.distributed._ring_plan import RingPlan
+from foveal.distributed._ring_plan import Call, RingPlan
 from foveal.distributed._shards import Shards, key_shards, require_tensor
 
 
@@ -29,15 +31,18 @@ def ring_attention(
     window: Window | None = None,
     scale: float | None = None,
     softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    seed: int | Tensor | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
 ) -> Any:
     """`foveal.attention`, where q, k, v and the results are [B, this rank's tokens, H, ...].
 
-    `causal` and `window` go by positions in the whole sequence. With `causal`, make `shards` a
-    zigzag, or the last rank has twice the mean work. `kv_shards` divides the keys, if `shards`
-    does not.
+    `causal`, `window` and ALiBi go by positions in the whole sequence. With `causal`, make `shards`
+    a zigzag, or the last rank has twice the mean work. `kv_shards` divides the keys, if `shards`
+    does not. Which weights `dropout` drops depends on the division too.
     """
     kv_shards = key_shards(shards, kv_shards)
     for name, x, division in (("q", q, shards), ("k", k, kv_shards), ("v", v, kv_shards)):
@@ -45,13 +50,18 @@ def ring_attention(
         division.require_local(name, x, 1)
         if x.dtype not in (torch.bfloat16, torch.float16, torch.float32):
             raise TypeError(f"{name} must be bfloat16, float16 or float32, got {x.dtype}")
-    options: dict[str, Any] = {"scale": scale, "softcap": softcap, "deterministic": deterministic}
+    options: dict[str, Any] = {
+        "scale": scale, "softcap": softcap, "alibi_slopes": alibi_slopes, "dropout": dropout,
+        "seed": rank_seed(q, dropout, seed, shards.rank), "deterministic": deterministic,
+    }  # fmt: skip
+    if isinstance(alibi_slopes, Tensor) and alibi_slopes.requires_grad and torch.is_grad_enabled():
+        raise refusal_of_gradient("alibi_slopes", "only q, k, v and sinks get one")
     # A call with no queries checks the rest, so that no rank fails with a transfer under way.
     with torch.no_grad():
         foveal.attention(q[:, :0], k, v, causal=causal, window=window, sinks=sinks, **options)
 
     left, right = map(_side, window_sides((None, None) if window is None else window))
-    plan = RingPlan(shards, kv_shards, left, 0 if causal else right)
+    plan = RingPlan(shards, kv_shards, left, 0 if causal else right, alibi_slopes is not None)
     out, lse = _RingAttention.apply(q, k, v, sinks, plan, options)
     return (out, lse) if return_lse else out
 
@@ -112,6 +122,16 @@ def _visits(k: Tensor, v: Tensor, plan: RingPlan) -> Iterator[tuple[int, Tensor,
     yield last, k, v
 
 
+def _calls(plan: RingPlan, step: int, options: dict[str, Any]) -> Iterator[Call]:
+    """A step's calls, with all their options. No two calls of any ranks share a seed."""
+    ranks = plan.keys.ranks
+    for index, call in enumerate(plan.calls(step)):
+        own = call.options | options
+        if own["seed"] is not None:
+            own["seed"] = derived_seed(own["seed"], (index * ranks + step) * ranks)
+        yield call._replace(options=own)
+
+
 class _Results(NamedTuple):
     out: Tensor
     lse: Tensor
@@ -125,9 +145,9 @@ def _forward(
     places = [place for place, _ in plan.queries.local_spans(plan.queries.rank)]
     states: list[list[foveal.State]] = [[] for _ in places]  # at most two for each span of rows
     for step, keys, values in _visits(k, v, plan):
-        for call in plan.calls(step):
+        for call in _calls(plan, step, options):
             state = foveal.attention_state(
-                q[:, call.rows], keys[:, call.keys], values[:, call.keys], **call.options, **options
+                q[:, call.rows], keys[:, call.keys], values[:, call.keys], **call.options
             )
             for place, parts in zip(places, states, strict=True):
                 if call.rows.start <= place.start < call.rows.stop:
@@ -164,7 +184,7 @@ def _backward(
     hop = None
     for step, keys, values in _visits(k, v, plan):
         shares = []
-        for rows, columns, visibility in plan.calls(step):
+        for rows, columns, own in _calls(plan, step, options):
             gradients = foveal.attention_backward(
                 d_out[:, rows],
                 q[:, rows],
@@ -176,8 +196,7 @@ def _backward(
                 row_max=row_max[:, rows],
                 row_sum=row_sum[:, rows],
                 grad_dtype=torch.float32,
-                **visibility,
-                **options,
+                **own,
             )
             d_q[:, rows].add_(gradients.q)
             shares.append((columns, gradients.k, gradients.v))

@@ -19,6 +19,7 @@ class RingPlan:
     keys: Shards
     left: int | None  # the window's sides, or None where it is open
     right: int | None
+    needs_positions: bool = False  # as ALiBi does: then every call has its `q_offset`
 
     def source(self, step: int) -> int:
         """The rank whose keys are here at this step."""
@@ -27,7 +28,7 @@ class RingPlan:
     def calls(self, step: int) -> list[Call]:
         rank, source = self.queries.rank, self.source(step)
         same_tokens = source == rank and self.queries.spans == self.keys.spans
-        if same_tokens and (self.left, self.right) == (None, 0):
+        if same_tokens and (self.left, self.right) == (None, 0) and not self.needs_positions:
             local = slice(0, self.queries.lengths[rank])  # a rank's positions rise, gaps or not
             return [Call(local, local, {"causal": True})]
 
@@ -49,7 +50,7 @@ class RingPlan:
         if least > most:
             return None
         if (least, most) == (lowest, highest):
-            return {}
+            return {"q_offset": first_row} if self.needs_positions else {}
         return {"window": (self.left, self.right), "q_offset": first_row}
 
 

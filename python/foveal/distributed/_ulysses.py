@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 import foveal
+from foveal._dropout import rank_seed
 from foveal._integers import integer
 from foveal.distributed._exchange import to_heads, to_tokens
 from foveal.distributed._shards import Shards, divide, key_shards, require_tensor
@@ -121,14 +122,18 @@ def ulysses_attention(
     mask: Tensor | foveal.BlockMask | None = None,
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
+    dropout: float = 0.0,
+    seed: int | Tensor | None = None,
     **options: Any,
 ) -> Any:
     """`foveal.attention`, where q, k, v and the results hold this rank's tokens of every head.
 
     Masks, sinks, slopes, lengths and offsets describe the whole call, and are the same on every
-    rank. `kv_shards` divides the keys, if `shards` does not.
+    rank. `kv_shards` divides the keys, if `shards` does not. Which weights `dropout` drops depends
+    on the number of ranks too.
     """
     _refuse_out(options)
+    options |= {"dropout": dropout, "seed": rank_seed(q, dropout, seed, shards.rank)}
     queries, keys = _trades(q, k, v, shards, kv_shards)
     if isinstance(mask, Tensor):
         require_tensor("mask", mask, 4)

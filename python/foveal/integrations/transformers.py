@@ -46,12 +46,7 @@ def unsupported(argument: str, what: str) -> NotImplementedError:
     )
 
 
-def refuse_unsupported(dropout: float, kwargs: dict[str, Any]) -> None:
-    if dropout:
-        raise NotImplementedError(
-            f'dropout must be 0 with attn_implementation="{NAME}", got {dropout}; call'
-            " model.eval(), or to train set the attention dropout in the model's config to 0"
-        )
+def refuse_unsupported(kwargs: dict[str, Any]) -> None:
     if kwargs.get("output_attentions"):
         raise unsupported("output_attentions=True", "the attention weights")
     for argument, what in UNSUPPORTED.items():
@@ -84,6 +79,8 @@ def visibility_of(
 
 
 def with_bias(mask: torch.Tensor | None, bias: torch.Tensor | None) -> torch.Tensor | None:
+    if bias is not None and bias.stride(-1) != 1:  # T5's has its heads innermost
+        bias = bias.contiguous()
     if mask is None or bias is None:
         return bias if mask is None else mask
     return torch.where(mask, bias, -math.inf) if mask.dtype == torch.bool else bias + mask
@@ -155,7 +152,7 @@ def attention_forward(
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
     """The attention interface: takes [B, H, S, D] and returns [B, S, H, D], and no weights."""
-    refuse_unsupported(dropout, kwargs)
+    refuse_unsupported(kwargs)
     documents = kwargs.get(KEYWORD)
     if documents is None and isinstance(attention_mask, Visibility):
         documents = attention_mask.documents
@@ -169,7 +166,11 @@ def attention_forward(
             documents.require_one("a layer with block_indices")
         states = (query, key, value)
         places = (kwargs.get(blocks.KEY_COUNTS), kwargs.get("position_ids"))
-        passed: dict[str, Any] = {"scaling": scaling, "deterministic": deterministic}
+        passed: dict[str, Any] = {
+            "dropout": dropout,
+            "scaling": scaling,
+            "deterministic": deterministic,
+        }
         out = attend_to_blocks(module, states, attention_mask, block_indices, *places, **passed)
         return out, None
 
@@ -195,6 +196,7 @@ def attention_forward(
         "scale": scaling,
         "softcap": softcap,
         "sinks": s_aux,
+        "dropout": dropout or 0.0,
         "deterministic": bool(deterministic),
     }
 

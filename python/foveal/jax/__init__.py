@@ -61,9 +61,15 @@ class State(foveal.State):
         return self._derive("lse")
 
 
-def attention(q: Any, k: Any, v: Any, *, deterministic: bool = False, **options: Any) -> Any:
-    """Differentiable in q, k, v and `sinks`. `deterministic` is the backward pass's."""
-    return _gradients.attention({"q": q, "k": k, "v": v, **options}, deterministic)
+def attention(
+    q: Any, k: Any, v: Any, *, seed: Any = None, deterministic: bool = False, **options: Any
+) -> Any:
+    """Differentiable in q, k, v, `sinks` and an additive `mask`.
+
+    `seed` may be a key of `jax.random`. `deterministic` is the backward pass's.
+    """
+    arguments = {"q": q, "k": k, "v": v, "seed": _gradients.seed_array(seed), **options}
+    return _gradients.attention(arguments, deterministic)
 
 
 def video_sparse_attention(
@@ -73,7 +79,8 @@ def video_sparse_attention(
     return _gradients.video_sparse_attention({"q": q, "k": k, "v": v, **options}, deterministic)
 
 
-def attention_state(q: Any, k: Any, v: Any, **options: Any) -> State:
+def attention_state(q: Any, k: Any, v: Any, *, seed: Any = None, **options: Any) -> State:
+    options["seed"] = _gradients.seed_array(seed)
     return State(*_parts(_forward_only(foveal.attention_state, q=q, k=k, v=v, **options)))
 
 

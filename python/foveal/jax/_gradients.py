@@ -7,6 +7,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.interpreters import ad
 
 import foveal
 from foveal import _library
@@ -57,7 +58,9 @@ def _differentiable(
     backward: Backward,
     arguments: Arguments,
     inputs: Sequence[str],
+    costly: Sequence[str] = (),
 ) -> Any:
+    """If the gradient of a `costly` input is wanted, what was saved has its name too."""
     inputs = [name for name in inputs if _has_gradient(arguments.get(name))]
     arguments = constants(function.__name__, arguments, but=inputs)
     # A rule must be given every array, and only arrays.
@@ -72,19 +75,39 @@ def _differentiable(
         )
         return rebuilt
 
-    def forward_rule(*arrays: jax.Array) -> Any:
+    def forward_rule(*primals: Any) -> Any:
+        arrays = [primal.value for primal in primals]
         results, saved = forward(with_arrays(arrays))
-        return results, (arrays, saved)
+        wanted = {path[0].key for path, x in zip(paths, primals, strict=True) if x.perturbed}
+        return results, (arrays, saved | {f"d_{name}": None for name in costly if name in wanted})
 
     def backward_rule(residuals: Any, d_results: Any) -> tuple[Any, ...]:
         arrays, saved = residuals
-        gradients = backward(with_arrays(arrays), saved, d_results)
+        gradients = backward(with_arrays(arrays), saved, jax.tree.map(_as_array, d_results))
         by_path = dict(jax.tree.leaves_with_path({name: gradients[name] for name in inputs}))
         return tuple(map(by_path.get, paths))
 
     call = jax.custom_vjp(lambda *arrays: trace(function, **with_arrays(arrays)))
-    call.defvjp(forward_rule, backward_rule)
+    call.defvjp(forward_rule, backward_rule, symbolic_zeros=True)
     return call(*varying_like(given, given))
+
+
+def _as_array(gradient: Any) -> Any:
+    is_zero = isinstance(gradient, jax.custom_derivatives.SymbolicZero)
+    return ad.zeros_like_aval(gradient.aval) if is_zero else gradient
+
+
+def seed_array(seed: Any) -> Any:
+    """A key or an integer that JAX traces, as the two halves of 64 bits."""
+    if not is_array(seed):
+        return seed
+    seed = jnp.asarray(seed)
+    is_raw_key = seed.dtype == jnp.uint32 and seed.ndim == 1
+    if is_raw_key or jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
+        return jax.random.bits(seed, (2,), jnp.uint32).view(jnp.int32)
+    if seed.dtype == jnp.int32 and seed.size == 1:
+        return jnp.stack([seed, seed >> 31]).reshape(2)
+    return seed
 
 
 def _without(arguments: Arguments, *names: str) -> Arguments:
@@ -94,6 +117,11 @@ def _without(arguments: Arguments, *names: str) -> Arguments:
 def attention(arguments: Arguments, deterministic: bool) -> Any:
     return_lse = arguments.get("return_lse", False)
 
+    def with_mask_gradient(**cells: Any) -> Arguments:
+        if "d_mask" in cells:
+            cells["d_mask"] = Cell("d_mask", cells["mask"].shape, cells["mask"].dtype)
+        return foveal.attention_backward(**cells)._asdict() | {"mask": cells.get("d_mask")}
+
     def forward(arguments: Arguments) -> tuple[Any, Arguments]:
         out, lse = trace(foveal.attention, **arguments | {"return_lse": True})
         return (out, lse) if return_lse else out, {"out": out, "lse": lse}
@@ -101,18 +129,19 @@ def attention(arguments: Arguments, deterministic: bool) -> Any:
     def backward(arguments: Arguments, saved: Arguments, d_results: Any) -> Arguments:
         d_out, d_lse = d_results if return_lse else (d_results, None)
         gradients: Arguments = trace(
-            foveal.attention_backward,
+            with_mask_gradient,
             d_out=d_out,
             d_lse=d_lse,
             deterministic=deterministic,
             **saved,
             **_without(arguments, "return_lse", "out", "out_dtype"),
-        )._asdict()
+        )
         if gradients["sinks"] is not None:
             gradients["sinks"] = gradients["sinks"].astype(arguments["sinks"].dtype)
         return gradients
 
-    return _differentiable(foveal.attention, forward, backward, arguments, ("q", "k", "v", "sinks"))
+    inputs = ("q", "k", "v", "mask", "sinks")
+    return _differentiable(foveal.attention, forward, backward, arguments, inputs, ("mask",))
 
 
 def video_sparse_attention(arguments: Arguments, deterministic: bool) -> Any:

@@ -11,6 +11,7 @@ from foveal.reference.convolution import short_conv, short_conv_backward
 from foveal.reference.delta import delta_rule, delta_rule_results
 from foveal.reference.delta_backward import delta_rule_backward
 from foveal.reference.dense import attention, attention_state
+from foveal.reference.dropout import dropout_mask
 from foveal.reference.paged import appended, block_scores, paged_attention, select_blocks
 from foveal.reference.quantization import dequantize, quantize
 from foveal.reference.state import State, merge
@@ -28,6 +29,7 @@ __all__ = [
     "delta_rule_backward",
     "delta_rule_results",
     "dequantize",
+    "dropout_mask",
     "mask_from_blocks",
     "mask_from_bsr",
     "mask_from_indices",

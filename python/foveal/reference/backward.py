@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from foveal.reference.arrays import Floats, element_type, rounded, to_numpy
+from foveal.reference.dropout import dropped
 from foveal.reference.state import shifted_exp
 from foveal.reference.video import (
     Tiles,
@@ -44,9 +45,15 @@ def attention_backward(
     sinks: Any = None,
     scale: float | None = None,
     softcap: float | None = None,
+    dropout: float = 0.0,
+    seed: Any = None,
+    d_mask: Floats | None = None,
     **visibility: Any,
 ) -> Gradients:
-    """As `foveal.attention_backward`. With fp64's own `out` and `lse`, it is the exact gradient."""
+    """As `foveal.attention_backward`. With fp64's own `out` and `lse`, it is the exact gradient.
+
+    `d_mask` is an fp64 buffer.
+    """
     d_out, q, k, v, out, lse = (to_numpy(x) for x in (d_out, q, k, v, out, lse))
     heads, kv_heads = q.shape[-2], k.shape[-2]
     if scale is None:
@@ -54,8 +61,10 @@ def attention_backward(
     deltas = (d_out * out).sum(axis=-1) - (0 if d_lse is None else to_numpy(d_lse))
     d_q, d_k, d_v = (np.zeros_like(x) for x in (q, k, v))
     d_sinks = None if sinks is None else np.zeros(heads, like=q)
+    if d_mask is not None:
+        d_mask[...] = 0
 
-    for sequence in sequences(q.shape, k.shape, **visibility, like=q):
+    for index, sequence in enumerate(sequences(q.shape, k.shape, **visibility, like=q)):
         for head in range(heads):
             rows = (*sequence.queries, head)
             keys = (*sequence.keys, head // (heads // kv_heads))
@@ -75,13 +84,25 @@ def attention_backward(
             excess = np.where(totals > 1, totals, 1)  # even in fp64, a huge LSE loses its sum
             weights = weights / excess[:, None]
 
-            d_dots = weights * (d_out[rows] @ seen_v.T - deltas[rows][:, None]) * slopes
+            kept = dropped(weights, dropout, seed, index, head)
+            d_logits = kept * (d_out[rows] @ seen_v.T) - weights * deltas[rows][:, None]
+            if d_mask is not None:
+                _add_to_mask(d_mask, index, head, d_logits)
+            d_dots = d_logits * slopes
             d_q[rows] = d_dots @ seen_k
             d_k[keys] += d_dots.T @ q[rows]
-            d_v[keys] += weights.T @ d_out[rows]
+            d_v[keys] += kept.T @ d_out[rows]
             if d_sinks is not None:
                 d_sinks[head] -= (sink / excess) @ deltas[rows]
     return Gradients(d_q, d_k, d_v, d_sinks)
+
+
+def _add_to_mask(d_mask: Floats, batch: int, head: int, d_logits: Floats) -> None:
+    plane = d_mask[batch % d_mask.shape[0], head % d_mask.shape[1]]
+    for axis in (0, 1):
+        if plane.shape[axis] == 1:
+            d_logits = d_logits.sum(axis=axis, keepdims=True)
+    plane[: d_logits.shape[0], : d_logits.shape[1]] += d_logits
 
 
 def video_sparse_attention_backward(

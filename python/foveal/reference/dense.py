@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from foveal.reference.arrays import steps
+from foveal.reference.dropout import dropped
 from foveal.reference.quantization import dequantize
 from foveal.reference.state import State, merge, shifted_exp
 from foveal.reference.visibility import sequences
@@ -17,6 +18,8 @@ def attention_state(
     *,
     scale: float | None = None,
     softcap: float | None = None,
+    dropout: float = 0.0,
+    seed: Any = None,
     **visibility: Any,
 ) -> State:
     """As `foveal.attention_state`. `visibility` holds the keywords of `visibility.sequences`."""
@@ -29,7 +32,7 @@ def attention_state(
     row_sum = np.zeros(q.shape[:-1], like=q)
     kv_head = np.arange(heads, like=q) // (heads // kv_heads)
 
-    for sequence in sequences(q.shape, k.shape, **visibility, like=q):
+    for index, sequence in enumerate(sequences(q.shape, k.shape, **visibility, like=q)):
         _, q_count, k_count = sequence.visible.shape
         for some in steps(heads, (q_count + q.shape[-1]) * k_count, like=q):
             rows, visible = (*sequence.queries, some), sequence.visible[some]
@@ -47,6 +50,8 @@ def attention_state(
             maxima = scores.max(axis=-1, initial=-np.inf)
             weights = shifted_exp(scores, maxima[..., None])
             row_max[rows], row_sum[rows] = maxima.T, weights.sum(axis=-1).T
+            for place, head in enumerate(range(heads)[some] if dropout else ()):
+                weights[place] = dropped(weights[place], dropout, seed, index, head)
             acc[rows] = (weights @ seen_v).swapaxes(0, 1)
     return State(acc, row_max, row_sum)
 

@@ -86,6 +86,17 @@ inline float sink_gradient(const BackwardProblem& problem, int head) {
   return static_cast<float>(sum);
 }
 
+inline void store_mask_row(const MaskGradient& d_mask, RowIndex row, int keys,
+                           const float* source) {
+  with_typed(d_mask.data, d_mask.dtype, [&](auto* data) {
+    data += offset_of(d_mask.strides, row);
+    for (int key = 0; key < keys; key += kLanes) {
+      store_some(data + key * d_mask.key_stride, d_mask.key_stride, keys - key,
+                 load_some(source + key, 1, keys - key));
+    }
+  });
+}
+
 class BackwardKernel {
  public:
   void run(const BackwardProblem& problem, const BackwardTask& task) {
@@ -104,7 +115,7 @@ class BackwardKernel {
         attend_tile(tile);
       });
     }
-    store_d_q();
+    if (!is_for_mask()) store_d_q();
   }
 
  private:
@@ -118,6 +129,8 @@ class BackwardKernel {
     Column d_out[kMaxHeadSize];
     Column d_q[kMaxHeadSize];
   };
+
+  [[nodiscard]] bool is_for_mask() const { return task_->mask_sums.data != nullptr; }
 
   void load_rows() {
     const AttentionProblem& attention = problem_->attention;
@@ -196,7 +209,7 @@ class BackwardKernel {
       const int count = smaller(kPanelRows, live_count_ - first);
       if (!has_large_lse(first, count) || !prepare_panel(first, count, tile)) continue;
       with_count<kPanelVectors>((count + kLanes - 1) / kLanes, [&]<int kVectors>(Count<kVectors>) {
-        multiply_panel<kVectors>(first, tile.size());
+        multiply_panel<kVectors>(first, tile);
         for (int v = 0, place = first / kLanes; v < kVectors; ++v, ++place) {
           if (changes_scores(problem_->attention.options)) find_logits(place, tile.size());
           mask_.apply(v, weights_, place);
@@ -270,29 +283,48 @@ class BackwardKernel {
       }
       if (!converted) convert_keys(tile);
       converted = true;
-      attend_panel(first, (count + kLanes - 1) / kLanes, tile.size());
+      attend_panel(first, count, tile);
     }
     add_to_keys(tile, run_start, live_count_);
   }
 
   template <int kVectors>
-  void multiply_panel(int first_row, int keys) {
+  void multiply_panel(int first_row, KeyRange tile) {
     const Panel& panel = panels_[first_row / kPanelRows];
     const int place = first_row / kLanes;
     const float scale = problem_->attention.options.scale;
-    compute_scores<kVectors>(k_tile_, panel.q, k_.width, scale, keys, weights_, place);
-    compute_scores<kVectors>(v_tile_, panel.d_out, v_.width, 1, keys, d_scores_, place);
+    compute_scores<kVectors>(k_tile_, panel.q, k_.width, scale, tile.size(), weights_, place);
+    compute_scores<kVectors>(v_tile_, panel.d_out, v_.width, 1, tile.size(), d_scores_, place);
+    drop_in_panel(d_scores_, place, kVectors, tile);
   }
 
-  void attend_panel(int first_row, int vectors, int keys) {
+  void drop_in_panel(Scores scores, int place, int vectors, KeyRange tile) {
+    if (!rows_.drops()) return;
+    for (int v = place; v < place + vectors; ++v) drop(rows_, v * kLanes, tile, scores, v);
+  }
+
+  void attend_panel(int first_row, int count, KeyRange tile) {
     Panel& panel = panels_[first_row / kPanelRows];
     const int place = first_row / kLanes;
-    with_count<kPanelVectors>(vectors, [&]<int kVectors>(Count<kVectors>) {
-      multiply_panel<kVectors>(first_row, keys);
+    const int keys = tile.size();
+    with_count<kPanelVectors>((count + kLanes - 1) / kLanes, [&]<int kVectors>(Count<kVectors>) {
+      multiply_panel<kVectors>(first_row, tile);
       for (int v = 0; v < kVectors; ++v) differentiate_softmax(v, place + v, keys);
+      if (is_for_mask()) return add_to_mask(first_row, count, tile);
+      drop_in_panel(weights_, place, kVectors, tile);
       if (finite_keys_) return add_to_queries<kVectors, false>(panel, 0, place, keys);
       for (int v = 0; v < kVectors; ++v) add_to_queries<1, true>(panel, v, place + v, keys);
     });
+  }
+
+  [[gnu::noinline]] void add_to_mask(int first_row, int count, KeyRange tile) {
+    const MaskSums sums = task_->mask_sums;
+    for (int row = first_row; row < first_row + count; ++row) {
+      float* target = sums.data + row * sums.query_stride + tile.first * sums.key_stride;
+      for (int key = 0; key < tile.size(); ++key, target += sums.key_stride) {
+        *target += d_scores_[key][row / kLanes][row % kLanes];
+      }
+    }
   }
 
   // The last strip may run past `keys`, into scores that nothing reads.
@@ -332,11 +364,13 @@ class BackwardKernel {
     Floats delta = load(delta_ + first_row);
     if (const ScoreOptions options = problem_->attention.options; changes_scores(options)) {
       find_logits(place, keys);
-      for (int key = 0; key < keys; ++key) {
-        d_scores_[key][place] =
-            (d_scores_[key][place] - delta) * logit_derivative(weights_[key][place], options);
+      if (!is_for_mask()) {  // which is added after the cap
+        for (int key = 0; key < keys; ++key) {
+          d_scores_[key][place] =
+              (d_scores_[key][place] - delta) * logit_derivative(weights_[key][place], options);
+        }
+        delta = Floats{};
       }
-      delta = Floats{};
     }
     mask_.apply(v, weights_, place);
 
@@ -376,7 +410,7 @@ class BackwardKernel {
   }
 
   void add_to_keys(KeyRange tile, int first_row, int end_row) {
-    if (first_row == end_row) return;
+    if (first_row == end_row || is_for_mask()) return;
     const KeySums& sums = task_->sums;
     for (int key = 0; key < tile.size(); ++key) {
       targets_[key] = sums.data + (k_.token_of(tile.first + key) - sums.first_token) * sums.pitch;

@@ -111,6 +111,7 @@ class FewRowsKernel {
     Ints weightless{};
     for (int row = 0; row < count; ++row) weightless |= compute_weights(state_[row], tile.size());
     if (v.scales.data != nullptr) scale_weights(v, tile);
+    if (rows_->drops()) drop_weights(tile);
     for_each_batch([&]<int kRows>(Count<kRows>, Row* batch) {
       if (any(weightless)) {
         add_values<kRows, true>(batch, values);
@@ -184,6 +185,15 @@ class FewRowsKernel {
       for (int row = 0; row < rows_->live_count(); ++row) {
         float* weights = state_[row].scores + (first - tile.first);
         store(weights, weighted<true>(load(weights), scales));
+      }
+    }
+  }
+
+  void drop_weights(KeyRange tile) {
+    for (int row = 0; row < rows_->live_count(); ++row) {
+      for (int first = tile.first; first < tile.end; first += kLanes) {
+        float* weights = state_[row].scores + (first - tile.first);
+        store(weights, rows_->drop_in_keys(load(weights), row, first, tile.end));
       }
     }
   }

@@ -107,6 +107,9 @@ class ManyRowsKernel {
         compute_scores<kVectors>(panel, k_tile_ + skipped, keys.size());
         adjust_scores(panel, keys.size());
         compute_weights<kVectors>(panel, keys.size());
+        for (int v = 0; v < kVectors && rows_->drops(); ++v) {
+          drop(*rows_, panel.first_row + v * kLanes, keys, scores_, v);
+        }
         if (finite_values) {
           add_values<kVectors, false>(panel, v_tile_ + skipped, keys.size());
         } else {

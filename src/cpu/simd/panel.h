@@ -65,6 +65,15 @@ inline bool convert_tile(DType dtype, KeyRows source, KeyRange tile, float (*tar
   return !any(not_finite);
 }
 
+// Dropout on a vector of rows from `first_row`, whose number for the first key is scores[0][place].
+template <int kPitch>
+FOVEAL_INLINE void drop(const TaskRows& rows, int first_row, KeyRange keys,
+                        Floats (*scores)[kPitch], int place) {
+  for (int key = 0; key < keys.size(); ++key) {
+    scores[key][place] = rows.drop_in_rows(scores[key][place], first_row, keys.first + key);
+  }
+}
+
 // What the mask and the window do to one panel's scores against some keys of a tile.
 class PanelMask {
  public:

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/attention_problem.h"
+#include "core/dropout.h"
 #include "core/geometry.h"
 #include "cpu/kernels.h"
 #include "cpu/simd/elements.h"
@@ -124,6 +125,7 @@ class TaskRows {
         ++query;
       }
     }
+    if (drops()) find_dropout_words();
   }
 
   void finish() {
@@ -180,6 +182,22 @@ class TaskRows {
     if (problem_->options.alibi.present()) add_alibi(row, keys, bias, effect);
   }
 
+  [[nodiscard]] bool drops() const { return problem_->dropout.present(); }
+
+  // Dropout on a vector of rows, from `first_row`, against one key.
+  [[nodiscard]] FOVEAL_INLINE Floats drop_in_rows(Floats weights, int first_row, int key) const {
+    return dropped(weights, read<Words>(query_words_ + first_row), key_word(key));
+  }
+
+  // The same on one row, against a vector of keys from `first`. The last before `end` stands in for
+  // later ones.
+  [[nodiscard]] Floats drop_in_keys(Floats weights, int row, int first, int end) const {
+    Words words{};
+    for (int lane = 0; lane < kLanes; ++lane)
+      words[lane] = key_word(smaller(first + lane, end - 1));
+    return dropped(weights, words, query_words_[row]);
+  }
+
   // Maxima pass over NaN scores, so a row of only those would look empty but for its sum.
   void add_span(int row, const float* acc, float max, float sum) {
     totals_[row].add(acc, __builtin_isnan(sum) ? sum : max, sum,
@@ -187,6 +205,25 @@ class TaskRows {
   }
 
  private:
+  void find_dropout_words() {
+    const DropoutSeed seed = problem_->dropout.seed();
+    key_words_ = seed.keys();
+    for (int row = 0; row < task_->row_count; ++row) {
+      query_words_[row] = seed.queries(task_->sequence_idx, head_[row])[query_[row]];
+    }
+  }
+
+  [[nodiscard]] FOVEAL_INLINE std::uint32_t key_word(int key) const {
+    return key_words_[task_->key_tokens != nullptr ? task_->key_tokens[key] : key];
+  }
+
+  // `Dropout::keeps` for a vector, and the gain.
+  [[nodiscard]] FOVEAL_INLINE Floats dropped(Floats weights, Words words,
+                                             std::uint32_t other) const {
+    const Dropout& dropout = problem_->dropout;
+    return words * other > dropout.threshold ? weights * dropout.gain : Floats{};
+  }
+
   // The task's first key at this position or after it, or else the end of its keys.
   [[nodiscard]] int first_key_from(std::int64_t position) const {
     int low = task_->keys.first;
@@ -297,6 +334,8 @@ class TaskRows {
   int head_[kMaxTaskRows];
   int first_key_[kMaxTaskRows];
   int end_key_[kMaxTaskRows];
+  std::uint32_t query_words_[kMaxTaskRows];
+  DropoutWords key_words_;
   RowTotal totals_[kMaxTaskRows];
 };
 

@@ -47,6 +47,7 @@ void launch(const BackwardProblem& problem, const Call& call) {
   }
   const RowTerms terms = find_row_terms(aligned, context);
   if (has_pairs) route.run({aligned, terms}, call);
+  if (!has_pairs && problem.d_mask.data != nullptr) sm80::clear_mask_gradient(problem, call);
   if (problem.d_sinks != nullptr) {
     add_lines(aligned.sink_shares.data, attention.heads, head_rows, problem.d_sinks, context);
   }

@@ -17,6 +17,9 @@ namespace sm80 {
 extern const Route<BackwardPasses> kRoute;
 // Scores are rounded to the inputs' type, as in video attention's coarse stage.
 extern const Route<BackwardPasses> kRoundedScores;
+
+// For a call without queries or without keys, which takes no route.
+void clear_mask_gradient(const BackwardProblem& problem, const Call& call);
 }  // namespace sm80
 
 }  // namespace foveal::gpu::backward

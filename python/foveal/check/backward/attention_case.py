@@ -29,6 +29,7 @@ class BackwardCase(AttentionCase):
     keys: Any = 150
 
     d_lse: bool = False
+    d_mask: str | None = None  # its type
     grad_dtype: str | None = None
     deterministic: bool = False
     # Compare with the gradients at the rounded out. A row of two or three keys magnifies that
@@ -54,7 +55,10 @@ class BackwardCase(AttentionCase):
         rows: dict[str, Any] = self._row_arrays(arrays, own)
         if self.at_stored_out:
             rows["out"] = rounded(rows["out"], FLOAT_TYPES[self._out_dtype])
-        expected = reference.attention_backward(**rows, **arguments, sinks=arrays.get("sinks"))
+        d_mask = np.zeros(arrays["mask"].shape, like=own.acc) if self.d_mask else None
+        expected = reference.attention_backward(
+            **rows, **arguments, sinks=arrays.get("sinks"), d_mask=d_mask
+        )
 
         if not (self.merged or self.sinks):  # so a row that sees none of these keys sees nothing
             arrays["q"][own.row_sum == 0] = rows["d_out"][own.row_sum == 0] = np.nan
@@ -64,6 +68,10 @@ class BackwardCase(AttentionCase):
             f"d_{name}": Placed.poisoned(device, inputs[name].array.shape, dtype, self.grad_layout)
             for name in "qkv"
         }
+        grads = tuple(arrays_of(outputs).values())
+        if self.d_mask:
+            shape, dtype = arrays["mask"].shape, FLOAT_TYPES[self.d_mask]
+            outputs["d_mask"] = Placed.poisoned(device, shape, dtype, self.mask_layout)
 
         def call() -> dict[str, Any]:
             gradients = foveal.attention_backward(
@@ -71,7 +79,8 @@ class BackwardCase(AttentionCase):
                 **self.library_arguments(inputs),
                 deterministic=self.deterministic,
                 grad_dtype=self.grad_dtype,
-                grads=tuple(arrays_of(outputs).values()),
+                grads=grads,
+                d_mask=arrays_of(outputs).get("d_mask"),
             )
             return {"d_sinks": gradients.sinks}
 
@@ -80,6 +89,8 @@ class BackwardCase(AttentionCase):
 
         active = rows["d_out"].any(axis=-1) | (rows.get("d_lse", 0) != 0)
         error = self._compare(results, expected, active & (own.row_sum > 0))
+        if d_mask is not None:
+            self._compare_mask(to_numpy(results["d_mask"]), d_mask, arguments, rows)
         if expected.sinks is not None:
             allowed = self._bound * self._sink_terms(arrays["sinks"], rows)
             wanted = (self._copied(x, -1) for x in (expected.sinks, allowed))
@@ -136,6 +147,27 @@ class BackwardCase(AttentionCase):
                 last[...] = np.where(np.isfinite(last) & rows, wanted[..., -1], last)
             errors.append(compare_gradient(f"d_{name}", actual, wanted, rows, self._bound))
         return max(errors)
+
+    def _compare_mask(
+        self, actual: Floats, wanted: Floats, arguments: dict[str, Any], rows: dict[str, Any]
+    ) -> None:
+        """An element's terms may cancel, so its error is measured against its pairs' weights.
+
+        With a d_out of zero and a d_lse of one, the gradient is the sum of those.
+        """
+        weights = np.zeros_like(wanted)
+        probe: dict[str, Any] = {
+            "d_out": np.zeros_like(rows["out"]),
+            "d_lse": np.ones_like(rows["lse"]),
+        }
+        reference.attention_backward(**arguments | rows | probe, d_mask=weights)
+        channels = rows["out"].shape[-1]
+        term_size = (channels**0.5 + 4 * self.d_lse) / (1 - self.dropout or 1)
+        spread = np.where(weights < 1, weights, np.sqrt(weights))
+        rounding = GRADIENT_BOUNDS[self.d_mask or "float32"]
+        smallest = 2**-24 if self.d_mask == "float16" else 2**-100
+        allowed = self._bound * 4 * term_size * spread + rounding * np.abs(wanted)
+        require_within("d_mask", actual, wanted, np.where(weights > 0, allowed + smallest, 0))
 
     @property
     def _bound(self) -> float:

@@ -8,6 +8,7 @@ from typing import cast
 from foveal.check import masks, patterns
 from foveal.check.backward.attention_case import BackwardCase as Backward
 from foveal.check.case import ALIGNED_GAPS, HEADS_FIRST, SHORT_NAMES, UNALIGNED, Options, ragged
+from foveal.check.dropout_kinds import DROPOUT_KINDS
 from foveal.check.memory import Layout
 from foveal.check.patterns import FORMS, Pattern, uneven
 
@@ -166,6 +167,49 @@ def scores() -> Iterator[Backward]:
         yield Backward(f"sinks-{short}", sinks=dtype, causal=True, **GROUPED)
 
 
+def dropout_by_head_size() -> Iterator[Backward]:
+    for size in (64, 128, 256):
+        shape: Options = {"dropout": 0.2, "head_dim": size, **SEVERAL_TILES}
+        yield Backward(f"dropout-head-{size}", **shape)
+        yield Backward(f"dropout-head-{size}-causal", causal=True, **shape)
+
+
+def dropout() -> Iterator[Backward]:
+    for kind, options in DROPOUT_KINDS.items():
+        yield replace(Backward(f"dropout-{kind}", dropout=0.1), **options)
+    yield Backward("dropout-merged", dropout=0.5, merged=True, d_lse=True, out_dtype="float32")
+    lowest = masks.additive("float32", masks.padded_causal, finite=True)
+    yield Backward("dropout-lowest", dropout=0.3, batch=2, heads=1, mask=lowest)
+
+
+def mask_gradients() -> Iterator[Backward]:
+    types = itertools.cycle(SHORT_NAMES)
+    for axes in ("bhqk", "hqk", "bqk", "qk", "bk", "hk", "bhq", "h", ""):
+        bias = masks.additive(dtype := next(types), masks.random(axes))
+        yield Backward(
+            f"d_mask-over-{axes or 'nothing'}", batch=3, mask=bias, d_mask=dtype, **GROUPED
+        )
+    kinds: dict[str, Options] = {
+        "causal": {"causal": True, "queries": 200, "keys": 140},
+        "window-lens": {"window": (40, 3), "q_lens": [100, 3, 65], "kv_lens": [0, 150, 70]},
+        "softcap-alibi": {"softcap": 2.0, "alibi": "bh", "q_offset": 20},
+        "dropout": {"dropout": 0.3},
+        "sinks-lse": {"sinks": "float32", "d_lse": True},
+        "merged": {"merged": True, "out_dtype": "float32", "idle_tails": 30},
+        "windows": {"batch": 37, "queries": 49, "keys": 49, "head_dim": 32},
+        "head-200-24": {"head_dim": 200, "value_dim": 24},
+        "head-5-100": {"head_dim": 5, "value_dim": 100},
+        "odd-strides": {"mask_layout": UNALIGNED},
+        "transposed": {"mask_layout": Layout(swapped=(-2, -1))},
+        "lowest": {"mask": masks.additive("float32", masks.padded_causal, finite=True)},
+        "no-batch": {"batch": 0},
+        "no-keys": {"keys": 0, "mask": masks.additive("float32", masks.random("hq"))},
+    }
+    shared = Backward("", batch=3, mask=masks.additive("float32", masks.random("hqk")))
+    for kind, options in kinds.items():
+        yield replace(shared, name=f"d_mask-{kind}", d_mask="float32", **options)
+
+
 def results() -> Iterator[Backward]:
     """What the forward call left, and what is asked of the backward one."""
     yield Backward("lse", d_lse=True)
@@ -303,14 +347,14 @@ def _named(case: Backward, deterministic: bool) -> Backward:
 
 def all_cases() -> list[Backward]:
     cases = []
-    for case in (*head_sizes(), *options_by_head_size()):
+    for case in (*head_sizes(), *options_by_head_size(), *dropout_by_head_size()):
         cases += [(case.typed(dtype), False) for dtype in SHORT_NAMES]
         cases.append((case.typed("bfloat16"), True))
     cases += [(case.typed("bfloat16"), mode) for case in large() for mode in (False, True)]
 
     # The rest meet both modes, and take turns at the types and head sizes.
     families = [lengths, groups, positions, padded_batches, packed, element_masks, scores, results]
-    families += [layouts, block_patterns, block_options, long_narrow_heads]
+    families += [layouts, block_patterns, block_options, long_narrow_heads, dropout, mask_gradients]
     turns = itertools.cycle(
         [(128, "bfloat16"), (64, "float16"), (256, "bfloat16"), (128, "float16"), (64, "bfloat16")]
     )

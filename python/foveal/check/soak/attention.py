@@ -8,7 +8,7 @@ import numpy as np
 from foveal.check import masks, patterns
 from foveal.check.attention_case import AttentionCase
 from foveal.check.backward.attention_case import BackwardCase
-from foveal.check.case import MaskMaker, Options
+from foveal.check.case import Options
 from foveal.check.memory import HostArray, Layout
 from foveal.check.merge_case import MergeCase
 from foveal.check.patterns import FORMS, Pattern
@@ -93,7 +93,7 @@ def _positions(dice: Dice, keys: int) -> Options:
     }
 
 
-def _element_mask(dice: Dice, shape: Options, backward: bool) -> MaskMaker:
+def _element_mask(dice: Dice, shape: Options, backward: bool) -> Options:
     scores = math.prod(shape[name] for name in ("batch", "heads", "queries", "keys"))
     axes = dice.pick("qk", dice.axes("bhqk"), "bhqk")
     if scores > dice.size.elements and "q" in axes:
@@ -101,10 +101,11 @@ def _element_mask(dice: Dice, shape: Options, backward: bool) -> MaskMaker:
     others = (masks.patches, masks.few_keys, masks.left_padding, masks.padded_causal)
     keep = masks.random(axes) if dice.chance(0.6) else dice.pick(*others)
     if dice.chance(0.6):
-        return keep
+        return {"mask": keep}
     dtype = dice.any_float()
     finite = dtype != "float16" and not backward and dice.chance(0.2)
-    return masks.additive(dtype, keep, finite)
+    bias: Options = {"mask": masks.additive(dtype, keep, finite)}
+    return bias | {"d_mask": dice.maybe(0.6, dice.any_float())} if backward else bias
 
 
 def _pattern(dice: Dice, shape: Options) -> Pattern:
@@ -138,7 +139,7 @@ def _call(dice: Dice, dtype: str, *, step: int = 8, backward: bool = False) -> O
     value_dim = dice.maybe(0.2, dice.head_dim(step))
     call = _shape(dice, max(head_dim, value_dim or 0), kind == "plain", backward)
     if kind == "mask":
-        call["mask"] = _element_mask(dice, call, backward)
+        call |= _element_mask(dice, call, backward)
     if kind == "blocks":
         call["blocks"] = _pattern(dice, call)
     call |= _positions(dice, _longest(call["keys"])) | dice.scoring(head_dim, dtype)
@@ -172,12 +173,22 @@ def _outputs(dice: Dice, state: bool) -> Options:
     return outputs | ({"sink_size": 1} if out_dtype == "float16" else {})
 
 
+def _dropout(dice: Dice) -> Options:
+    if not dice.chance(0.2):
+        return {}
+    seed = int(dice.rng.integers(-(2**63), 2**63))
+    rate, stored = dice.pick(0.1, 0.1, 0.5, 0.01), dice.maybe(0.5, dice.index_dtype())
+    return {"dropout": rate, "seed": seed, "seed_dtype": stored}
+
+
 def attention(dice: Dice, name: str, state: bool = False) -> AttentionCase:
     call = _call(dice, dice.dtype())
     if dice.chance(0.15):
         call |= trend(dice, _key_count(call), dice.pick(12, 100)) | {"sinks": None}
     elif not state and dice.chance(0.1):
         call["outlier"] = OUTLIER
+    else:
+        call |= _dropout(dice)
     return AttentionCase(name, **call | _outputs(dice, state))
 
 
@@ -217,7 +228,7 @@ def fp8(dice: Dice, name: str) -> AttentionCase:
 
 
 def attention_backward(dice: Dice, name: str) -> BackwardCase:
-    call = _call(dice, dice.dtype(), backward=True)
+    call = _call(dice, dice.dtype(), backward=True) | _dropout(dice)
     q_axes, kv_axes = (4 if isinstance(call[name], int) else 3 for name in ("queries", "keys"))
     return BackwardCase(
         name,

@@ -7,6 +7,7 @@
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
+#include "core/dropout.h"
 #include "core/geometry.h"
 #include "core/tile_slots.h"
 #include "core/views.h"
@@ -37,9 +38,9 @@ struct Item {
   int end;
   Band band;  // from the owned tokens towards the streamed ones
   int split;
-  // For ALiBi.
   int sequence_idx;
-  int owned_offset;  // puts an owned token among the streamed ones
+  int owned_offset;  // for ALiBi: it puts an owned token among the streamed ones
+  DropoutSeed seed;
 
   // The tokens of a step that lie from the window's start for one owned token to its end for
   // another.
@@ -84,7 +85,8 @@ FOVEAL_DEVICE Item find_item(const Params& params, int index) {
           .band = OwnsKeys ? band.reversed() : band,
           .split = line % params.splits,
           .sequence_idx = found.sequence,
-          .owned_offset = static_cast<int>(OwnsKeys ? -sequence.q_offset : sequence.q_offset)};
+          .owned_offset = static_cast<int>(OwnsKeys ? -sequence.q_offset : sequence.q_offset),
+          .seed = problem.dropout.seed()};
 }
 
 // The tokens of a step that the mask or the block pattern shows to a cell.

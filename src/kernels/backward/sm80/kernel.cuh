@@ -137,8 +137,10 @@ FOVEAL_DEVICE void add_steps(WarpRows<C, Careful>& rows, Storage<C>& shared, con
   const bool works = rows.any_counts();
   sweep(shared, params, [&](int stage, const Step& step) {
     if (!works) return;
-    if (step.plain()) {
-      rows.add_plain_step(stage);
+    if (step.plain() && !params.problem.dropout.present()) {
+      rows.template add_plain_step<false>(stage, step);
+    } else if (step.plain() && !Careful) {
+      rows.template add_plain_step<true>(stage, step);
     } else {
       rows.add_any_step(stage, step);
     }

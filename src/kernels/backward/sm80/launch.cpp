@@ -13,6 +13,7 @@
 #include "foveal/context.h"
 #include "foveal/tensor.h"
 #include "kernels/backward/launch.h"
+#include "kernels/backward/sm80/mask_gradient.h"
 #include "kernels/backward/sm80/params.h"
 #include "kernels/backward/sm80/streamed_terms.h"
 #include "kernels/common/block_count.h"
@@ -123,9 +124,10 @@ void run_side(Params params, bool owns_keys, const Target& target, const Context
 }
 
 // Calls `run` with each side's parameters and whether it owns keys, in the order that they need.
+// The mask's gradient follows.
 template <class Run>
-void for_each_side(const BackwardProblem& problem, const RowTerms& terms,
-                   const StreamedTerms& streamed_terms, Scores scores, const Run& run) {
+void for_each_side(const BackwardPasses& problem, const StreamedTerms& streamed_terms,
+                   Scores scores, const Call& call, const Run& run) {
   const AttentionProblem& attention = problem.attention;
   const auto scale = tile::LogitScale::of(attention.options);
   const bool biased = attention.mask.data != nullptr && attention.mask.dtype != DType::boolean;
@@ -135,7 +137,7 @@ void for_each_side(const BackwardProblem& problem, const RowTerms& terms,
                 .owned = queries,
                 .streamed = keys,
                 .results = {problem.gradients.q},
-                .terms = terms,
+                .terms = problem.terms,
                 .streamed_terms = streamed_terms,
                 .d_lse = problem.d_lse,
                 .sink_shares = problem.sink_shares,
@@ -151,6 +153,8 @@ void for_each_side(const BackwardProblem& problem, const RowTerms& terms,
   params.streamed = queries;
   params.results = {problem.gradients.k, problem.gradients.v};
   run(params, true);
+
+  if (problem.d_mask.data != nullptr) launch_mask_gradient(problem, streamed_terms, call);
 }
 
 template <Scores kScores>
@@ -158,8 +162,8 @@ void launch(const BackwardPasses& passes, const Call& call) {
   const auto run = [&](const Params& params, bool owns_keys) {
     run_side(params, owns_keys, call.target, call.context);
   };
-  for_each_side(passes, passes.terms, stream_terms(passes, passes.terms, false, call.context),
-                kScores, run);
+  for_each_side(passes, stream_terms(passes, passes.terms, false, call.context), kScores, call,
+                run);
 }
 
 using enum Needs;
@@ -169,7 +173,7 @@ using enum Needs;
 const Route<BackwardPasses> kRoute{"backward/sm80",
                                    causal | window | q_offset | softcap | sinks | lengths | lse |
                                        state | varlen | mask | bias | blocks | inner |
-                                       deterministic | alibi,
+                                       deterministic | alibi | dropout,
                                    nullptr, launch<Scores::kExact>};
 
 // Digests and splits would cost every call more launches, so this does without them.
@@ -180,8 +184,8 @@ void launch_after_hopper(const BackwardPasses& passes, const TileMarks& marks, c
     launch_tiles(params, owns_keys, all_tiles(params.problem, owns_keys), call.context.stream,
                  2 * call.target.num_sms);
   };
-  for_each_side(passes, passes.terms, stream_terms(passes, passes.terms, true, call.context),
-                Scores::kExact, run);
+  for_each_side(passes, stream_terms(passes, passes.terms, true, call.context), Scores::kExact,
+                call, run);
 }
 
 const Route<BackwardPasses> kRoundedScores{"backward/sm80", mask | bias | lse, nullptr,

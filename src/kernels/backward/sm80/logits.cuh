@@ -8,12 +8,14 @@
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
+#include "core/dropout.h"
 #include "core/score_options.h"
 #include "foveal/tensor.h"
 #include "kernels/backward/sm80/item.cuh"
 #include "kernels/backward/sm80/params.h"
 #include "kernels/backward/sm80/steps.cuh"
 #include "kernels/common/score_scale.cuh"
+#include "tile/dropout.cuh"
 #include "tile/elements.cuh"
 #include "tile/fragments.cuh"
 #include "tile/logits.cuh"
@@ -28,6 +30,19 @@ using HalfStep = tile::Accumulator<kHalfRows>;
 FOVEAL_DEVICE int owned_token(const Item& item, int row) {
   return item.begin + arch::thread_index() / tile::kWarpThreads * tile::kWarpRows +
          tile::fragment_row(row);
+}
+
+// Of the warp's rows against a step's, from `first_row`.
+template <bool OwnsKeys>
+FOVEAL_DEVICE tile::KeptWeights kept_weights(const Params& params, const Item& item,
+                                             const Step& step, int first_row) {
+  const Candidate<OwnsKeys> candidate(params, step.candidate());
+  const DropoutWords queries = item.seed.queries(item.sequence_idx, candidate.query_head(item));
+  const DropoutWords keys = item.seed.keys();
+  return {
+      params.problem.dropout,
+      tile::RowWords::from(OwnsKeys ? keys : queries, owned_token(item, 0) - tile::fragment_row(0)),
+      OwnsKeys ? queries : keys, candidate.step * kStepRows + first_row};
 }
 
 // This thread's pairs in half a step.

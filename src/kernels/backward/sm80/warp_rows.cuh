@@ -20,6 +20,7 @@
 #include "kernels/backward/sm80/steps.cuh"
 #include "kernels/backward/sm80/storage.cuh"
 #include "kernels/common/row_terms.h"
+#include "tile/dropout.cuh"
 #include "tile/elements.cuh"
 #include "tile/fragments.cuh"
 #include "tile/row_chunks.cuh"
@@ -54,13 +55,17 @@ class WarpRows {
     return arch::any_lane(counts(0) || counts(1));
   }
 
-  FOVEAL_DEVICE void add_plain_step(int stage) {
+  template <bool Drops>
+  FOVEAL_DEVICE void add_plain_step(int stage, const Step& step) {
 #pragma unroll
     for (int first_row = 0; first_row < kStepRows; first_row += C::kPlainRows) {
       Tiles<C::kPlainRows> tiles = multiply<C::kPlainRows>(stage, first_row);
+      const tile::KeptWeights kept = kept_in(step, first_row);
       for_each_pair<C::kPlainRows>(stage, first_row, [&](int i, const RowTerm& term) {
         float& weight = tiles.weights.values[i];
         weight = arch::exp2(arch::fma(weight, params_.scale.outer_log2, -term.lse2));
+        if constexpr (Drops)
+          return kept.differentiate(i, weight, tiles.d_scores.values[i], term.delta);
         tiles.d_scores.values[i] = weight * (tiles.d_scores.values[i] - term.delta);
       });
       accumulate(tiles, stage, first_row);
@@ -82,6 +87,13 @@ class WarpRows {
             tiles.weights.values[i] = pairs.visible(i) ? weight : 0;
             tiles.d_scores.values[i] = pairs.visible(i) ? d_score : 0;
           });
+          if (C::kFindsValued && params_.problem.dropout.present()) {
+            const tile::KeptWeights kept = kept_in(step, first_row);
+#pragma unroll
+            for (int i = 0; i < HalfStep::kValues; ++i) {
+              if (!kept.has(i)) tiles.weights.values[i] = 0;
+            }
+          }
           accumulate(tiles, stage, first_row);
           // What huge keys have in common cancels in d_q only if dS has twice T's bits.
           if constexpr (Careful && !C::kOwnsKeys) {
@@ -141,7 +153,7 @@ class WarpRows {
       store_sums(d_scored_, params_.results.scored, problem.head_dim, problem.options.scale);
     }
     if constexpr (C::kFindsValued) {
-      store_sums(d_valued_, params_.results.valued, problem.value_dim, 1);
+      store_sums(d_valued_, params_.results.valued, problem.value_dim, problem.dropout.gain);
     }
   }
 
@@ -165,6 +177,10 @@ class WarpRows {
     const int token = owned_token(item, row);
     if (token >= item.end) return {};
     return params_.terms.of_head(item.owned.batch, item.owned.head)[item.owned.first + token];
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE tile::KeptWeights kept_in(const Step& step, int first_row) const {
+    return kept_weights<C::kOwnsKeys>(params_, shared_.item, step, first_row);
   }
 
   // Rows do not mix, so one that does not count may hold anything until it is stored as zeros.
@@ -242,6 +258,9 @@ class WarpRows {
       if ((step.present >> first_row & 0xFFFFU) == 0) continue;
       const Pairs<C::kOwnsKeys> pairs(params_, shared_.item, step, first_row);
       Tiles<kHalfRows> tiles = multiply<kHalfRows>(stage, first_row);
+      if (C::kFindsScored && params_.problem.dropout.present()) {
+        kept_in(step, first_row).drop_with_gain(tiles.d_scores);
+      }
       body(first_row, pairs, tiles);
     }
   }

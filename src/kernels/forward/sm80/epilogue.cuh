@@ -57,7 +57,7 @@ class Epilogue {
 
   // Writes the statistics, and turns the sums into the output.
   FOVEAL_DEVICE void finish_rows(WarpState<S>& state) const {
-    float value_scale = 1;
+    float value_scale = S::kScaled ? 1 : problem_.dropout.gain;
     if (S::kScaled && work_.live_tokens > 0) {
       value_scale = params_.pages.scales_vary
                         ? state.value_gain.inverse()

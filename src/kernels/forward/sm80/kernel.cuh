@@ -56,6 +56,7 @@ FOVEAL_DEVICE bool start_item(const Params& params, S& shared, const Loader<S>& 
     if (tile::lane_index() < S::kWarpRows)
       shared.mask_rows[own.row] = find_mask_row(params, work, own);
   }
+  if (!S::kScaled && params.problem.dropout.present()) share_dropout_words(params, shared, own);
   if (warp == 0) write_notes(params, shared, 0);
   arch::sync_block();
   if (shared.notes[0].flags == Note::kEnd) {

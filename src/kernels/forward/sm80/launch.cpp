@@ -167,12 +167,12 @@ using enum Needs;
 const Route<AttentionProblem> kDense{"forward/sm80/dense",
                                      causal | window | q_offset | softcap | sinks | lengths | lse |
                                          state | varlen | mask | bias | blocks | inner | fp8 |
-                                         alibi,
+                                         alibi | dropout,
                                      nullptr, launch_dense};
 
 const Route<AttentionProblem> kGather{"forward/sm80/gather",
                                       causal | window | q_offset | softcap | sinks | lengths | lse |
-                                          state | blocks | inner | fp8 | alibi,
+                                          state | blocks | inner | fp8 | alibi | dropout,
                                       gather_fits, launch_gathered};
 
 const Route<FineStage> kFineStage{"forward/sm80/gather", blocks | lse | coarse_term,

@@ -8,6 +8,7 @@
 #include "arch/sm80/math.cuh"
 #include "arch/sm80/memory.cuh"
 #include "arch/sm80/thread.cuh"
+#include "core/dropout.h"
 #include "core/half.h"
 #include "core/views.h"
 #include "foveal/tensor.h"
@@ -72,6 +73,16 @@ FOVEAL_DEVICE const void* find_mask_row(const Params& params, const Work& work,
     return params.mask.visible.row(work.q_batch, slot / params.mask.row_tokens, own.head);
   return static_cast<const char*>(bias.data) +
          bias.strides.offset(work.q_batch, slot, own.head) * size_of(bias.dtype);
+}
+
+template <class S>
+FOVEAL_DEVICE void share_dropout_words(const Params& params, S& shared, const LaneRow<S>& own) {
+  const DropoutSeed seed = params.problem.dropout.seed();
+  const Work& work = shared.work;
+  const int query = own.token - params.problem.rows_of(work.sequence_idx).first;
+  if (tile::lane_index() < S::kWarpRows)
+    shared.row_words[own.row] = seed.queries(work.sequence_idx, own.head)[query];
+  if (arch::thread_index() == 0) shared.key_words = seed.keys();
 }
 
 // From bf16 to fp16, in place. Returns the gain, with which that is exact down to 2^-31 of the

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "arch/sm80/thread.cuh"
+#include "core/dropout.h"
 #include "core/half.h"
 #include "kernels/forward/sm80/params.h"
 #include "kernels/forward/sm80/work.cuh"
@@ -100,8 +101,12 @@ struct Storage {
   Note notes[kNotes];
   Work work;
   const void* mask_rows[kMostWarps * kWarpRows];  // each row's bits or biases
-  float row_scales[kMostWarps * kWarpRows];       // with FP8, what makes each row's scores real
-  float row_references[kMostWarps * kWarpRows];   // with dequantized keys; see warp_state.cuh
+  union {
+    float row_scales[kMostWarps * kWarpRows];         // with FP8, what makes each row's scores real
+    std::uint32_t row_words[kMostWarps * kWarpRows];  // with dropout
+  };
+  DropoutWords key_words;
+  float row_references[kMostWarps * kWarpRows];  // with dequantized keys; see warp_state.cuh
 
   static constexpr int bytes(int warps) { return sizeof(Storage) + warps * sizeof(QTile); }
 

@@ -20,6 +20,7 @@
 #include "kernels/forward/sm80/storage.cuh"
 #include "kernels/forward/sm80/visibility.cuh"
 #include "kernels/masks/piece_lists.h"
+#include "tile/dropout.cuh"
 #include "tile/elements.cuh"
 #include "tile/fragments.cuh"
 #include "tile/key_scales.cuh"
@@ -135,6 +136,9 @@ class WarpState {
     add_sums(sums);
     if (S::kFp8 && params_.pages.scales_vary) [[unlikely]] {
       scale_values(weighed.weights, note);
+    }
+    if (!S::kScaled && params_.problem.dropout.present()) [[unlikely]] {
+      drop(weighed.weights, note);
     }
     return true;
   }
@@ -307,6 +311,21 @@ class WarpState {
       softmax[i / 2].stale_intercept[i % 2] = 0;
     }
     return 1;
+  }
+
+  FOVEAL_DEVICE void drop(typename S::Weights& weights, const Note& note) const {
+    static_assert(kPieceKeys == tile::Operand<typename S::Weight, kTileKeys>::kStepColumns);
+    const std::uint32_t* const words = shared_.row_words + warp_ * S::kWarpRows;
+#pragma unroll
+    for (int piece = 0; piece < kTilePieces; ++piece) {
+#pragma unroll
+      for (int band = 0; band < S::kBands; ++band) {
+        const tile::RowWords rows{
+            {words[tile::fragment_row(2 * band)], words[tile::fragment_row(2 * band + 1)]}};
+        tile::KeptWeights(params_.problem.dropout, rows, shared_.key_words, note.first_keys[piece])
+            .drop(weights[band].steps[piece], 0);
+      }
+    }
   }
 
   FOVEAL_DEVICE void scale_values(typename S::Weights& weights, const Note& note) {

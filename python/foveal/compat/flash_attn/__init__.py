@@ -1,8 +1,7 @@
 """FlashAttention-2's `flash_attn` package, for torch tensors on the GPU or the CPU.
 
-Dropout is refused. `max_seqlen*` and `num_splits` only guide FlashAttention's
-scheduling, so they are accepted and have no effect. As there, the LSE has heads before tokens, and
-is +inf for a row that sees no key.
+`max_seqlen*` and `num_splits` only guide FlashAttention's scheduling, so they are accepted and have
+no effect. As there, the LSE has heads before tokens, and is +inf for a row that sees no key.
 """
 
 import math
@@ -12,8 +11,10 @@ import torch
 from torch import Tensor
 
 from foveal import _library
+from foveal._dropout import dropout_arguments
 from foveal._integers import sides
 from foveal._layouts import attend
+from foveal._operation import EAGER_OPS
 from foveal._tracing import is_number, is_traced
 from foveal.compat import _kv_cache
 from foveal.compat._forward_only import forward_only
@@ -106,6 +107,8 @@ def flash_attn_varlen_func(
     offsets = _offsets(cu_seqlens_q, cu_seqlens_k)
     if block_table is None:
         return _attend(q, k, v, deterministic, return_attn_probs, **offsets, **options)
+    if dropout_p != 0:
+        raise NotImplementedError(f"dropout_p must be 0 with block_table, got {dropout_p}")
     out, lse = _attend_packed_on_pages(
         q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, return_attn_probs, options
     )
@@ -190,7 +193,7 @@ def flash_attn_with_kvcache(
     elif has_rotary:
         raise ValueError("rotary_cos and rotary_sin need new keys and values, but k and v are None")
     else:
-        cache = _kv_cache.checked(q, k_cache, v_cache, indices)
+        cache = _kv_cache.checked(q, k_cache, v_cache, indices, options)
     out, lse = cache.attend(q, return_softmax_lse, options)
     return (out, _flash_lse(lse)) if return_softmax_lse else out
 
@@ -203,8 +206,6 @@ def _options(
     softcap: float,
     alibi_slopes: Tensor | None,
 ) -> dict[str, Any]:
-    if dropout_p != 0:
-        raise NotImplementedError(f"dropout_p is {dropout_p}, but foveal supports only 0")
     scale = None if scale is None else _finite("softmax_scale", scale)
     softcap = _finite("softcap", softcap)
     left, right = _window(window)
@@ -212,6 +213,8 @@ def _options(
         "causal": bool(causal), "window_left": left, "window_right": right, "scale": scale,
         "softcap": softcap if softcap > 0 else 0.0,
     }  # fmt: skip
+    if dropout_p != 0:
+        options["dropout"] = dropout_p
     if alibi_slopes is not None:
         options["alibi_slopes"] = require_tensor("alibi_slopes", alibi_slopes)
     return options
@@ -263,7 +266,13 @@ def _unpack(name: str, packed: Tensor, axes: str) -> tuple[Tensor, ...]:
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, deterministic: bool, return_lse: bool, **options: Any
 ) -> Any:
+    if "dropout" in options:
+        options |= dropout_arguments(require_tensor("q", q), options["dropout"], None, "dropout_p")
     if type(q) is Tensor and not return_lse and not is_traced():
+        if q.requires_grad and (
+            results := EAGER_OPS["record_attention"](q, k, v, options, deterministic)
+        ):
+            return results[0]
         direct = _library.current.direct["attention"]
         if (out := direct(options, False, _library.TENTATIVE, q=q, k=k, v=v)) is not None:
             return out
