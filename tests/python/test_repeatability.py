@@ -39,6 +39,7 @@ CASES = [
     QuantizeCase("quantize", shape=(2, 700, 4, 64)),
     DeltaCase("delta-step", tokens=1, heads=1),
     DeltaCase("delta-chunks", tokens=700, heads=1, key_dim=64),
+    DeltaCase("delta-mixed", tokens=(1, 330, 3), heads=1, key_dim=64, value_dim=128),
     DeltaBackwardCase("delta-backward", tokens=(150, 20), heads=1, group=2, key_dim=64),
     PagedCase("decode", **TOKENS),
     PagedCase("mixed", **MIXED),

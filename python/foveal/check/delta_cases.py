@@ -201,6 +201,21 @@ def odd_head_sizes() -> Iterator[Delta]:
         )
 
 
+def mixed_batches() -> Iterator[Delta]:
+    """Beside a prompt, a sequence of up to four tokens goes token by token."""
+    mixed: Options = {"tokens": (1, 40, 2, 0, 4, 5, 1), "margins": (1, 9), "heads": 1, "group": 2}
+    forms: list[tuple[int, int, Options]] = [
+        (128, 128, {"pool": True, "padding": (2,), **GDN}),
+        (128, 200, {"pool": True, "state_dtype": "bfloat16", "gate_dtype": "float32"}),
+        (72, 40, {"state_layout": KEYS_FIRST, "dtype": "float16"}),
+        (24, 128, {"state_layout": KEYS_FIRST, "state_dtype": "float16", **GDN}),
+        (64, 64, {"initial": False, "layout": UNALIGNED, "out_layout": ALIGNED_GAPS}),
+    ]
+    for key_dim, value_dim, options in forms:
+        name = f"mixed-head-{key_dim}-{value_dim}"
+        yield Delta(name, key_dim=key_dim, value_dim=value_dim, **mixed, **options)
+
+
 def state_forms() -> Iterator[Delta]:
     """The recurrent kernel has an instance for each width of key and each way to reach a state."""
     layouts = {"values-first": Layout(), "keys-first": KEYS_FIRST, "unaligned": UNALIGNED}
@@ -237,6 +252,10 @@ def long() -> Iterator[Delta]:
     yield Delta("long-batch", tokens=1500, batch=2, key_dim=64, state_layout=KEYS_FIRST, **cut)
     several = (1400, 2, 0, 1700, 65, 900)
     yield Delta("long-several", tokens=several, key_dim=64, chunk_states="bfloat16", **cut)
+    # Too short for a cut, so two blocks share a head's rows.
+    yield Delta("long-halved", tokens=330, batch=2, value_dim=200, chunk_states="float32", **cut)
+    halved: Options = {"tokens": (330, 1, 40, 300), "margins": (2, 7), "value_dim": 72}
+    yield Delta("long-halved-packed", pool=True, **halved, **cut, **GDN)
     yield Delta("long-fp32", dtype="float32", a_log=SLOW, key_dim=64, **one)
 
     repeated: Options = {"repeated_key": True, "beta": 0.98, "heads": 1, "initial": False}
@@ -262,7 +281,8 @@ def large() -> Iterator[Delta]:
 
 def all_cases() -> list[Delta]:
     cases = [replace(case, dtype=dtype) for case in head_sizes() for dtype in SHORT_NAMES]
-    cases += [*odd_head_sizes(), *state_forms(), *in_fp32(), *long(), *large()]
+    cases += [*odd_head_sizes(), *mixed_batches(), *state_forms()]
+    cases += [*in_fp32(), *long(), *large()]
 
     # The rest take turns at the 16-bit kernels. In fp32, they are held to a far tighter bound.
     turns = itertools.cycle(

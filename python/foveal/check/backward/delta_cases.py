@@ -152,6 +152,7 @@ def long() -> Iterator[Backward]:
         "long-among-short", a_log=SLOW, tokens=(3, 1, 1200, 0, 70, 1), heads=1, key_dim=64
     )
     yield replace(Backward("long-head-200-72", a_log=SLOW, value_dim=72, **one), key_dim=200)
+    yield Backward("long-halved", a_log=SLOW, tokens=(320, 3), heads=1, key_dim=64, value_dim=128)
     yield Backward("long-fp32", dtype="float32", a_log=SLOW, **one)
 
     repeated: Options = {"repeated_key": True, "beta": 0.98, "heads": 1, "tokens": 300}

@@ -11,15 +11,14 @@
 #include "arch/sm80/overlap.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
-#include "core/delta_problem.h"
 #include "core/half.h"
 #include "kernels/common/target.h"
 #include "kernels/delta/chunked/item.cuh"
 #include "kernels/delta/chunked/params.h"
 #include "kernels/delta/chunked/plan.h"
 #include "kernels/delta/chunked/records.cuh"
+#include "kernels/delta/chunked/records.h"
 #include "kernels/delta/chunked/token_square.cuh"
-#include "tile/elements.cuh"
 #include "tile/fragments.cuh"
 #include "tile/warp.cuh"
 
@@ -28,13 +27,12 @@ namespace {
 
 struct ComposeParams {
   Plan plan;
-  StatePool starts;
+  WideSquares starts;
   Squares transitions;
   std::int64_t remainder_words;  // from a square of F to its remainder
   std::int64_t slot_words;
-  int key_dim;
-  int value_dim;
-  int chain_blocks;  // for one chain
+  std::int64_t slot_squares;  // of `starts`
+  int chain_blocks;           // for one chain
 };
 
 // A stripe is 16 rows of the state.
@@ -57,12 +55,9 @@ class Composer {
       : params_(params), links_(chain.slices - 1), coming_links_(links_) {
     const Squares& transitions = params.transitions;
     const int head = block % transitions.heads;
-    const int row = block / transitions.heads * kStripes * kSquareSide + tile::fragment_row(0);
-    const int key = warp_ * kSquareSide + tile::fragment_column();
-    rows_left_ = params.value_dim - row;
-    keys_left_ = params.key_dim - key;
-    own_ = static_cast<float*>(params.starts.data) +
-           params.starts.offset(chain.first_slot, head, row) + key;
+    const int row = block / transitions.heads * kStripes;
+    stripes_left_ = params.starts.rows - row;
+    own_ = params.starts.at(chain.first_slot, head, row, warp_);
     coming_ = transitions.at(chain.first_slot + 1, head, 0, warp_)->words + 4 * lane_;
   }
 
@@ -72,13 +67,13 @@ class Composer {
     for (int place = 0; place < kAhead; ++place) fetch(place);
     pass_batch();
     Slab state = load(own_);
-    Slab next = load(own_ += params_.starts.slot_stride);
+    Slab next = load(own_ += params_.slot_squares);
 #pragma unroll 1
-    for (int link = 0; link < links_; ++link, own_ += params_.starts.slot_stride) {
+    for (int link = 0; link < links_; ++link, own_ += params_.slot_squares) {
       const int turn = link % 2;
       publish(state, turn);
       state = next;
-      if (link + 1 < links_) next = load(own_ + params_.starts.slot_stride);
+      if (link + 1 < links_) next = load(own_ + params_.slot_squares);
       arch::sync_block();
       Slab small[2]{};
 #pragma unroll 1
@@ -97,9 +92,7 @@ class Composer {
 #pragma unroll
       for (int i = 0; i < Slab::kValues; ++i)
         state.values[i] += small[0].values[i] + small[1].values[i];
-      for_each_pair(state, own_, [](float left, float right, float* address) {
-        tile::store_vector<2>(address, {{left, right}});
-      });
+      store(state);
     }
   }
 
@@ -112,25 +105,19 @@ class Composer {
 
   [[nodiscard]] FOVEAL_DEVICE int squares() const { return params_.transitions.columns; }
 
-  template <class Visit>
-  FOVEAL_DEVICE void for_each_pair(Slab& slab, float* own, const Visit& visit) const {
+  [[nodiscard]] FOVEAL_DEVICE Slab load(const WideSquare* own) const {
+    Slab slab{};
 #pragma unroll
-    for (int i = 0; i < 4 * kStripes; ++i) {
-      const int row = i / 4 * kSquareSide + i % 2 * 8;
-      const int key = i / 2 % 2 * 8;
-      if (row < rows_left_ && key < keys_left_)
-        visit(slab.values[2 * i], slab.values[2 * i + 1], own + row * params_.key_dim + key);
-    }
+    for (int stripe = 0; stripe < kStripes; ++stripe, own += squares())
+      if (stripe < stripes_left_) load_wide(slab.values + 8 * stripe, *own, lane_);
+    return slab;
   }
 
-  [[nodiscard]] FOVEAL_DEVICE Slab load(float* own) const {
-    Slab slab{};
-    for_each_pair(slab, own, [](float& left, float& right, const float* address) {
-      const auto pair = tile::load_vector<2>(address);
-      left = pair.elements[0];
-      right = pair.elements[1];
-    });
-    return slab;
+  FOVEAL_DEVICE void store(const Slab& slab) const {
+    WideSquare* own = own_;
+#pragma unroll
+    for (int stripe = 0; stripe < kStripes; ++stripe, own += squares())
+      if (stripe < stripes_left_) store_wide(*own, slab.values + 8 * stripe, lane_);
   }
 
   FOVEAL_DEVICE void publish(const Slab& state, int turn) {
@@ -190,9 +177,8 @@ class Composer {
   int warp_ = tile::warp_index();
   int lane_ = tile::lane_index();
   int links_;
-  int rows_left_;
-  int keys_left_;
-  float* own_;  // this thread's first element, in the slot at hand
+  int stripes_left_;
+  WideSquare* own_;  // this warp's first, in the slot at hand
   // The next batch of F to fetch.
   const std::uint32_t* coming_;
   int coming_square_ = 0;
@@ -216,8 +202,7 @@ void compose_kernel(const FOVEAL_GRID_CONSTANT ComposeParams params) {
 
 template <class Shared>
 void launch_instance(ComposeParams params, const Target& target, void* stream) {
-  params.chain_blocks =
-      params.transitions.heads * ceil_div(params.value_dim, Shared::kStripes * kSquareSide);
+  params.chain_blocks = params.starts.heads * ceil_div(params.starts.rows, Shared::kStripes);
   const int blocks =
       std::clamp(target.num_sms / params.chain_blocks, 1, params.plan.chains) * params.chain_blocks;
   // They start early, and would crowd onto the first SMs to fall idle if more than one fitted.
@@ -233,7 +218,6 @@ void launch_instance(ComposeParams params, const Target& target, void* stream) {
 }  // namespace
 
 void launch_compose(const Params& params, const Target& target, void* stream) {
-  const DeltaProblem& problem = params.problem;
   const Squares& transitions = params.transitions[0];
   const ComposeParams own{
       .plan = params.plan,
@@ -241,12 +225,11 @@ void launch_compose(const Params& params, const Target& target, void* stream) {
       .transitions = transitions,
       .remainder_words = (params.transitions[1].data - transitions.data) * kSquareWords,
       .slot_words = transitions.count(1) * kSquareWords,
-      .key_dim = problem.key_dim,
-      .value_dim = problem.value_dim,
+      .slot_squares = params.starts.count(1),
       .chain_blocks = 0};
   if (transitions.columns > 8) return launch_instance<ComposeStorage<16, 1>>(own, target, stream);
   // Every block reads all of F, so with many of them L2 is the limit.
-  const bool many = problem.value_heads * ceil_div(problem.value_dim, kSquareSide) > target.num_sms;
+  const bool many = params.starts.heads * params.starts.rows > target.num_sms;
   (many ? launch_instance<ComposeStorage<8, 2>>
         : launch_instance<ComposeStorage<8, 1>>)(own, target, stream);
 }

@@ -14,6 +14,7 @@
 #include "kernels/common/delta_sequences.cuh"
 #include "kernels/delta/chunked/params.h"
 #include "kernels/delta/chunked/plan.h"
+#include "kernels/delta/prefetch.cuh"
 
 namespace foveal::gpu::delta::chunked {
 
@@ -23,13 +24,20 @@ FOVEAL_DEVICE Task equal_task(const Params& params, int index) {
   const Plan& plan = params.plan;
   Task task{.sequence = index};
   const bool closing = params.pass == Pass::closing;
-  if (closing || index >= problem.sequences) {
+  if (plan.halves) {
+    task.sequence = index / 2;
+    task.half = index % 2;
+  } else if (closing || index >= problem.sequences) {
     const int parts = closing ? plan.slices : (plan.slices - 1) * plan.work.map_tasks;
     const auto place = static_cast<unsigned>(closing ? index : index - problem.sequences);
     task.sequence = static_cast<int>(place / parts);
     task.part = static_cast<int>(place % parts);
   }
+  prefetch(problem.state_slots, task.sequence);
   task.tokens = problem.tokens_of(task.sequence);
+  const SequenceSlots slots = problem.slots_of(task.sequence);
+  task.initial_slot = slots.initial;
+  task.final_slot = slots.final;
   task.chain = {task.sequence * plan.slices, plan.slices};
   task.first_units = plan.work.units_of(task.tokens.count);
   if (plan.slices > 0) {
@@ -42,6 +50,11 @@ FOVEAL_DEVICE Task equal_task(const Params& params, int index) {
         std::min<std::int64_t>(first_chunk_of(problem, task.sequence), problem.chunk_states.slots));
   }
   return task;
+}
+
+// Among those of its task.
+FOVEAL_DEVICE unsigned block_in_task(const Params& params) {
+  return static_cast<unsigned>(arch::block_index()) % params.plan.work.task_blocks;
 }
 
 // A block's first call. The later passes find the list complete, since no block lets them start
@@ -91,7 +104,7 @@ struct Item : Run<Reverse> {
 
   int first_record = 0;  // that has any of the tokens
   int first_entry = 0;   // the same in chunk_states
-  // In `starts`: where the walk finds its state, and where it leaves it for a later pass.
+  // Where the walk finds its state and leaves it: in `starts`, except at the sequence's two ends.
   int start_slot = kNoSlot;
   int end_slot = kNoSlot;
   bool ends_sequence = false;
@@ -100,18 +113,24 @@ struct Item : Run<Reverse> {
     const DeltaProblem& problem = params.problem;
     const Work& work = params.plan.work;
     // Heads go fastest: they read neighbouring memory.
-    const unsigned block = static_cast<unsigned>(arch::block_index()) % work.task_blocks;
+    const unsigned block = block_in_task(params);
     head = static_cast<int>(block % problem.value_heads);
     first_row = static_cast<int>(block / problem.value_heads) * kBlockValues;
     maps = params.pass == Pass::opening && task.part != Task::kFirstRun;
     const int slice = maps ? task.part / work.map_tasks : task.part;
     choose_rows(problem, maps ? task.part % work.map_tasks : 0, maps && work.map_tasks == 1);
+    if (task.half != Task::kAllRows) {
+      first_row += task.half * kHalfValues;
+      values = std::clamp(values - task.half * kHalfValues, 0, int{kHalfValues});
+    }
     choose_tokens(problem, work, task, slice);
 
     const int slot = task.chain.first_slot + slice;
-    if (params.pass == Pass::closing) start_slot = slot;
-    if (params.pass == Pass::opening && task.chain.slices > 0) end_slot = slot + 1;
+    const bool closing = params.pass == Pass::closing;
+    start_slot = closing ? slot : task.initial_slot;
+    if (!closing) end_slot = slot + 1;
     ends_sequence = slice + 1 == task.chain.slices;
+    if (ends_sequence) end_slot = task.final_slot;
   }
 
   [[nodiscard]] FOVEAL_DEVICE bool idle() const { return sequence < 0 || rows() == 0; }

@@ -31,22 +31,21 @@ constexpr int kLeastSliceTokens = 64;
 
 Work work_of(const Params& params, const Target& target, const Kernels& kernels) {
   const DeltaProblem& problem = params.problem;
-  const bool saves = params.saved.states.present() || problem.chunk_states.present();
-  const bool paired = problem.key_dim <= kernels.most_paired_keys;
   const int key_blocks = ceil_div(problem.key_dim, kBlockValues);
   const int task_blocks = problem.value_heads * value_blocks(problem);
   const std::int64_t tokens = shape_of(problem, 1, 1).rows();
   // Two waves of slices can fill the SMs better than one.
   const int most_slices = task_blocks < target.num_sms ? 2 * target.num_sms / task_blocks : 0;
-  // Measured on an H100. A forward map needs no queries.
-  const float map_time = (paired ? 1.3F : 0.85F) + (params.reverse ? 0.15F : 0);
-  return {.num_sms = target.num_sms,
-          .unit_tokens = saves ? kDeltaChunkTokens : kChunkTokens,
-          .task_blocks = task_blocks,
-          .map_tasks = paired ? 1 : 1 + ceil_div(key_blocks, value_blocks(problem)),
-          .map_time = map_time,
-          .most_slices =
-              static_cast<int>(std::min<std::int64_t>(most_slices, tokens / kLeastSliceTokens))};
+  Work work{.num_sms = target.num_sms,
+            .unit_tokens = params.saves() ? kDeltaChunkTokens : kChunkTokens,
+            .task_blocks = task_blocks,
+            .map_tasks = 1 + ceil_div(key_blocks, value_blocks(problem)),
+            .map_time = 0.85F,  // measured on an H100
+            .most_slices =
+                static_cast<int>(std::min<std::int64_t>(most_slices, tokens / kLeastSliceTokens))};
+  if (kernels.describe != nullptr) kernels.describe(params, work);
+  if (params.reverse) work.map_time += 0.15F;  // a forward map needs no queries
+  return work;
 }
 
 Plan plan_equal(const Work& work, int sequences, int tokens) {
@@ -63,6 +62,7 @@ Plan plan_equal(const Work& work, int sequences, int tokens) {
       least = time;
     }
   }
+  if (best.halves(units)) return {.work = work, .opening_tasks = 2 * sequences, .halves = true};
   const int slices = best.slices_of(units);
   if (slices == 0) return {.work = work, .opening_tasks = sequences};
   return {.work = work,
@@ -76,13 +76,17 @@ Plan plan_equal(const Work& work, int sequences, int tokens) {
 Plan plan_of(const DeltaProblem& problem, Work work, const Context& context) {
   const int sequences = problem.sequences;
   if (!problem.packed() || sequences == 1) return plan_equal(work, sequences, problem.tokens);
-  if (plan_equal(work, 1, problem.tokens).slices == 0) work.most_slices = 0;
+  // No sequence gains from more blocks unless one with all the tokens would.
+  const Plan longest = plan_equal(work, 1, problem.tokens);
+  const int wave = work.num_sms / work.task_blocks;
+  if (longest.slices == 0) work.most_slices = 0;
   Plan plan{.work = work, .opening_tasks = sequences};
   // In one wave of whole sequences, the order does not matter.
-  if (work.most_slices == 0 && sequences <= work.num_sms / work.task_blocks) return plan;
-  plan.opening_tasks += std::max(work.most_slices - 1, 0) * work.map_tasks;
+  if (longest.opening_tasks == 1 && longest.slices == 0 && sequences <= wave) return plan;
+  const int most_halved = work.half_time < 1 ? std::min(sequences, wave / 2) : 0;
+  plan.opening_tasks += std::max((work.most_slices - 1) * work.map_tasks, most_halved);
   plan.closing_tasks = work.most_slices;
-  plan.chains = std::min({sequences, work.most_slices, work.num_sms / work.task_blocks});
+  plan.chains = std::min({sequences, work.most_slices, wave});
   plan.tasks = scratch<Task>(context, plan.opening_tasks + plan.closing_tasks + plan.chains);
   plan.chain_list = reinterpret_cast<Chain*>(plan.tasks + plan.opening_tasks + plan.closing_tasks);
   return plan;
@@ -91,18 +95,14 @@ Plan plan_of(const DeltaProblem& problem, Work work, const Context& context) {
 void add_slice_scratch(Params& params, const Context& context) {
   const DeltaProblem& problem = params.problem;
   const int slots = params.plan.closing_tasks;
-  const std::int64_t head_stride = std::int64_t{problem.value_dim} * problem.key_dim;
-  const std::int64_t slot_stride = head_stride * problem.value_heads;
-  params.starts = {.data = scratch<float>(context, slots * slot_stride),
-                   .slots = slots,
-                   .slot_stride = slot_stride,
-                   .head_stride = head_stride,
-                   .value_stride = problem.key_dim,
-                   .key_stride = 1};
-  const std::int64_t squares = state_squares(problem, problem.key_dim).count(slots);
-  auto* const data = scratch<Square>(context, 2 * squares);
+  const int squares = ceil_div(problem.key_dim, kSquareSide);
+  WideSquares& starts = params.starts;
+  starts = {nullptr, problem.value_heads, ceil_div(problem.value_dim, kSquareSide), squares};
+  starts.data = scratch<WideSquare>(context, starts.count(slots));
+  const std::int64_t count = state_squares(problem, problem.key_dim).count(slots);
+  auto* const data = scratch<Square>(context, 2 * count);
   params.transitions[0] = state_squares(problem, problem.key_dim, data);
-  params.transitions[1] = state_squares(problem, problem.key_dim, data + squares);
+  params.transitions[1] = state_squares(problem, problem.key_dim, data + count);
 }
 
 void launch_portable_pass(const Params& params, void* stream) {
@@ -123,7 +123,7 @@ using enum Needs;
 
 }  // namespace
 
-const Kernels sm80::kKernels{launch_portable_pass, 0};
+const Kernels sm80::kKernels{launch_portable_pass, nullptr};
 
 const Route<DeltaProblem> kSm80{"delta/chunked/sm80",
                                 varlen | activations | channel_decay | state_slots | chunk_states,

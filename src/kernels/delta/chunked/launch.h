@@ -11,7 +11,7 @@ namespace foveal::gpu::delta::chunked {
 // One architecture's.
 struct Kernels {
   void (*launch_pass)(const Params&, void*);
-  int most_paired_keys;  // up to this head size, one block finds both F and Z
+  void (*describe)(const Params&, Work&);  // where they differ from the portable ones; or null
 };
 
 namespace sm80 {

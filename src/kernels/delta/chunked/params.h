@@ -14,6 +14,7 @@
 namespace foveal::gpu::delta::chunked {
 
 inline constexpr int kBlockValues = 128;  // rows of the state; a wider head takes several blocks
+inline constexpr int kHalfValues = kBlockValues / 2;
 
 // The backward pass divides by beta, so training keeps it this far from 0.
 inline constexpr float kLeastBeta = 0x1p-30F;
@@ -36,8 +37,12 @@ struct Params {
   Pass pass = Pass::opening;
   Plan plan{};
   // A slice's map goes to the next slice's slot: Z to `starts`, and F here with its remainder.
-  StatePool starts{};
+  WideSquares starts{};
   Squares transitions[2]{};
+
+  [[nodiscard]] constexpr bool saves() const {
+    return saved.states.present() || problem.chunk_states.present();
+  }
 };
 
 constexpr int value_blocks(const DeltaProblem& problem) {

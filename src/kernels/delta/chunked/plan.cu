@@ -13,6 +13,7 @@
 #include "foveal/delta_rule.h"
 #include "kernels/delta/chunked/params.h"
 #include "kernels/delta/chunked/plan.h"
+#include "kernels/delta/prefetch.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::delta::chunked {
@@ -24,10 +25,7 @@ constexpr int kMostLong = kThreads;
 
 struct PlanParams {
   Plan plan;
-  IndexVector offsets;
-  int sequences;
-  int tokens;
-  int most_entries;  // of chunk_states
+  DeltaProblem problem;
 };
 
 // Sums over sequences.
@@ -35,11 +33,13 @@ struct Counts {
   std::int64_t entries = 0;
   std::int64_t short_units = 0;
   int long_ones = 0;
+  int few_ones = 0;  // that go token by token
 
   FOVEAL_DEVICE void add(const Counts& other) {
     entries += other.entries;
     short_units += other.short_units;
     long_ones += other.long_ones;
+    few_ones += other.few_ones;
   }
 };
 
@@ -58,7 +58,7 @@ struct PlanStorage {
 class Planner {
  public:
   FOVEAL_DEVICE Planner(const PlanParams& params, PlanStorage& shared)
-      : params_(params), plan_(params.plan), work_(params.plan.work), shared_(shared) {}
+      : problem_(params.problem), plan_(params.plan), work_(params.plan.work), shared_(shared) {}
 
   FOVEAL_DEVICE void run() {
     const Counts all = visit_sequences([&](const Task& task, int place, bool is_long) {
@@ -67,10 +67,10 @@ class Planner {
       shared_.long_units[place] = work_.units_of(task.tokens.count);
     });
     long_ones_ = std::min(all.long_ones, int{kMostLong});
-    const int maps = list_long_ones(choose_cut(all.short_units));
-    if (long_ones_ == params_.sequences) return;
+    const int added = list_long_ones(choose_cut(all));
+    if (long_ones_ == problem_.sequences) return;
     visit_sequences([&](const Task& task, int place, bool is_long) {
-      if (!is_long) plan_.tasks[long_ones_ + maps + task.sequence - place] = task;
+      if (!is_long) plan_.tasks[long_ones_ + added + task.sequence - place] = task;
     });
   }
 
@@ -79,18 +79,21 @@ class Planner {
   template <class Visit>
   FOVEAL_DEVICE Counts visit_sequences(const Visit& visit) {
     Counts all;
-    for (int first = 0; first < params_.sequences; first += kThreads) {
+    for (int first = 0; first < problem_.sequences; first += kThreads) {
       const int sequence = first + thread_;
-      const bool present = sequence < params_.sequences;
-      const TokenRange tokens =
-          present ? token_range(params_.offsets, sequence, params_.tokens) : TokenRange{};
+      const bool present = sequence < problem_.sequences;
+      if (present) prefetch(problem_.state_slots, sequence);
+      const TokenRange tokens = present ? problem_.tokens_of(sequence) : TokenRange{};
+      const SequenceSlots slots = present ? problem_.slots_of(sequence) : SequenceSlots{};
       const int units = work_.units_of(tokens.count);
-      const bool is_long = tokens.count > short_tokens();
+      const bool has_few = present && tokens.count <= work_.few_tokens;
+      const bool is_long = !has_few && tokens.count > short_tokens();
+      const int short_units = is_long || has_few ? 0 : units;
       const int entries = ceil_div(tokens.count, int{kDeltaChunkTokens});
 
       const Counts through{tile::running_sum<tile::kWarpThreads, std::int64_t>(entries),
-                           tile::running_sum<tile::kWarpThreads, std::int64_t>(is_long ? 0 : units),
-                           tile::running_sum(is_long ? 1 : 0)};
+                           tile::running_sum<tile::kWarpThreads, std::int64_t>(short_units),
+                           tile::running_sum(is_long ? 1 : 0), tile::running_sum(has_few ? 1 : 0)};
       if (tile::lane_index() == tile::kWarpThreads - 1) shared_.of_warp[warp_] = through;
       arch::sync_block();
       Counts before{through.entries - entries, 0, through.long_ones - (is_long ? 1 : 0)};
@@ -98,10 +101,10 @@ class Planner {
         if (warp == warp_) before.add(all);
         all.add(shared_.of_warp[warp]);
       }
-      const auto entry = std::min<std::int64_t>(before.entries, params_.most_entries);
+      const auto entry = std::min<std::int64_t>(before.entries, problem_.chunk_states.slots);
       // Only offsets that overlap make too many long ones.
       if (present) {
-        visit(Task{sequence, tokens, static_cast<int>(entry), units},
+        visit(Task{sequence, tokens, slots.initial, slots.final, static_cast<int>(entry), units},
               std::min(before.long_ones, int{kMostLong}), is_long && before.long_ones < kMostLong);
       }
       arch::sync_block();
@@ -109,15 +112,16 @@ class Planner {
     return all;
   }
 
-  [[nodiscard]] FOVEAL_DEVICE int short_tokens() const { return params_.tokens / kMostLong; }
+  [[nodiscard]] FOVEAL_DEVICE int short_tokens() const { return problem_.tokens / kMostLong; }
 
   // Each thread tries one candidate.
-  FOVEAL_DEVICE Cut choose_cut(std::int64_t short_units) {
+  FOVEAL_DEVICE Cut choose_cut(const Counts& all) {
     int longest = 0;
     for (int i = 0; i < long_ones_; ++i) longest = std::max(longest, shared_.long_units[i]);
     const Cut cut = candidate(thread_, longest, work_);
     Estimate estimate(work_, cut);
-    estimate.add_whole(short_units, params_.sequences - long_ones_);
+    estimate.add_whole(all.short_units, problem_.sequences - long_ones_ - all.few_ones);
+    estimate.add_few(all.few_ones);
     for (int i = 0; i < long_ones_; ++i) estimate.add(shared_.long_units[i]);
 
     const float time = estimate.time();
@@ -132,13 +136,14 @@ class Planner {
   }
 
   // The opening pass has the first runs that were cut, then the maps, then the whole sequences.
-  // Returns the number of maps.
+  // Or it has the halves first. Returns how many more tasks than sequences that makes.
   FOVEAL_DEVICE int list_long_ones(Cut cut) {
     const int units = thread_ < long_ones_ ? shared_.long_units[thread_] : 0;
     int rank = 0;
     int first_slot = 0;
     int slices = 0;
     int chains = 0;
+    int halved = 0;
     for (int other = 0; other < long_ones_; ++other) {
       const int other_units = shared_.long_units[other];
       const int other_slices = cut.slices_of(other_units);
@@ -148,28 +153,33 @@ class Planner {
       }
       slices += other_slices;
       chains += other_slices > 0 ? 1 : 0;
+      halved += cut.halves(other_units) ? 1 : 0;
     }
-    const int maps = (slices - chains) * work_.map_tasks;
+    const int added = (slices - chains) * work_.map_tasks + halved;
     Task* const closing = plan_.tasks + plan_.opening_tasks;
-    for (int i = params_.sequences + maps + thread_; i < plan_.opening_tasks; i += kThreads)
+    for (int i = problem_.sequences + added + thread_; i < plan_.opening_tasks; i += kThreads)
       plan_.tasks[i] = {};
     for (int i = slices + thread_; i < plan_.closing_tasks; i += kThreads) closing[i] = {};
     for (int i = chains + thread_; i < plan_.chains; i += kThreads) plan_.chain_list[i] = {};
-    if (thread_ >= long_ones_) return maps;
+    if (thread_ >= long_ones_) return added;
 
     Task task = shared_.long_tasks[thread_];
     task.first_units = std::min(units, cut.first_units);
     task.chain = {first_slot, cut.slices_of(units)};
-    plan_.tasks[rank < chains ? rank : rank + maps] = task;
+    if (rank < halved) {
+      for (task.half = 0; task.half < 2; ++task.half) plan_.tasks[2 * rank + task.half] = task;
+      return added;
+    }
+    plan_.tasks[rank < chains ? rank : rank + added] = task;
     if (rank < chains) plan_.chain_list[rank] = task.chain;
     for (task.part = 0; task.part < task.chain.slices; ++task.part)
       closing[first_slot + task.part] = task;
     for (task.part = 0; task.part < (task.chain.slices - 1) * work_.map_tasks; ++task.part)
       plan_.tasks[chains + (first_slot - rank) * work_.map_tasks + task.part] = task;
-    return maps;
+    return added;
   }
 
-  const PlanParams& params_;
+  const DeltaProblem& problem_;
   const Plan& plan_;
   const Work& work_;
   PlanStorage& shared_;
@@ -186,10 +196,8 @@ FOVEAL_KERNEL(kThreads, 1) void plan_kernel(const FOVEAL_GRID_CONSTANT PlanParam
 }  // namespace
 
 void launch_plan(const Params& params, void* stream) {
-  const DeltaProblem& problem = params.problem;
   arch::launch<plan_kernel>({1, kThreads, sizeof(PlanStorage)}, stream,
-                            PlanParams{params.plan, problem.cu_seqlens, problem.sequences,
-                                       problem.tokens, problem.chunk_states.slots});
+                            PlanParams{params.plan, params.problem});
 }
 
 }  // namespace foveal::gpu::delta::chunked

@@ -8,6 +8,7 @@
 #include "arch/sm80/thread.cuh"
 #include "core/half.h"
 #include "kernels/delta/chunked/records.h"
+#include "tile/elements.cuh"
 #include "tile/fragments.cuh"
 #include "tile/warp.cuh"
 
@@ -43,6 +44,24 @@ FOVEAL_DEVICE void store_squares(const tile::Accumulator<KeyDim>& state, const S
       fragment[i] = Remainder ? remainder_of(left, right, word) : word;
     }
     if (step < squares.columns) store_fragment(words + step * kSquareWords, fragment);
+  }
+}
+
+// These two move a lane's 8 values of an accumulator.
+FOVEAL_DEVICE void load_wide(float* values, const WideSquare& square, int lane) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const auto four = tile::load_vector<4>(square.halves[half][lane]);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[4 * half + i] = four.elements[i];
+  }
+}
+
+FOVEAL_DEVICE void store_wide(WideSquare& square, const float* values, int lane) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float* const four = values + 4 * half;
+    tile::store_vector<4>(square.halves[half][lane], {{four[0], four[1], four[2], four[3]}});
   }
 }
 

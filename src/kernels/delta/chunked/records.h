@@ -23,9 +23,15 @@ struct alignas(16) Square {
   std::uint32_t words[kSquareWords];
 };
 
+// In fp32, for the states between a sequence's slices. Lane i has `halves[.][i]`.
+struct alignas(16) WideSquare {
+  float halves[2][kSquareWords / 4][4];
+};
+
 // A matrix of squares for each record and value head. Null data means absent.
-struct Squares {
-  Square* data = nullptr;
+template <class T>
+struct SquaresOf {
+  T* data = nullptr;
   int heads = 0;
   int rows = 0;
   int columns = 0;
@@ -36,11 +42,13 @@ struct Squares {
     return records * heads * rows * columns;
   }
 
-  [[nodiscard]] constexpr Square* at(std::int64_t record, int head, int row = 0,
-                                     int column = 0) const {
+  [[nodiscard]] constexpr T* at(std::int64_t record, int head, int row = 0, int column = 0) const {
     return data + ((record * heads + head) * rows + row) * columns + column;
   }
 };
+
+using Squares = SquaresOf<Square>;
+using WideSquares = SquaresOf<WideSquare>;
 
 constexpr Squares state_squares(const DeltaProblem& problem, int state_rows, void* data = nullptr) {
   return {static_cast<Square*>(data), problem.value_heads, ceil_div(state_rows, kSquareSide),

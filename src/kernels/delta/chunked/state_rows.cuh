@@ -8,6 +8,8 @@
 #include "core/delta_problem.h"
 #include "core/half.h"
 #include "foveal/tensor.h"
+#include "kernels/delta/chunked/records.cuh"
+#include "kernels/delta/chunked/records.h"
 #include "kernels/delta/chunked/stored_number.cuh"
 #include "tile/elements.cuh"
 #include "tile/fragments.cuh"
@@ -50,7 +52,12 @@ struct StateRows {
   FOVEAL_DEVICE void store(tile::Accumulator<KeyDim>& state, const StatePool& pool,
                            int slot) const {
     const bool wide = pool.dtype == DType::float32;
-    if (wide && has_runs_of<2>(pool)) return store_pairs(state, pool, slot);
+    if (wide && has_runs_of<2>(pool)) {
+      return for_each_pair<float>(state, pool, slot, 1,
+                                  [](float left, float right, float* first, float*) {
+                                    tile::store_vector<2>(first, {{left, right}});
+                                  });
+    }
     if (!wide && has_runs_of<4>(pool)) return store_narrow_runs(state, pool, slot);
     if (wide) {
       return for_each_pair<float>(state, pool, slot, pool.key_stride,
@@ -68,12 +75,19 @@ struct StateRows {
         });
   }
 
-  // To an fp32 pool whose keys are adjacent and aligned.
   template <int KeyDim>
-  FOVEAL_DEVICE void store_pairs(tile::Accumulator<KeyDim>& state, const StatePool& pool,
-                                 int slot) const {
-    for_each_pair<float>(state, pool, slot, 1, [](float left, float right, float* first, float*) {
-      tile::store_vector<2>(first, {{left, right}});
+  FOVEAL_DEVICE void load(tile::Accumulator<KeyDim>& state, const WideSquares& pool,
+                          int slot) const {
+    for_each_square(state, pool, slot, [](float* values, const WideSquare& square, int lane) {
+      load_wide(values, square, lane);
+    });
+  }
+
+  template <int KeyDim>
+  FOVEAL_DEVICE void store(tile::Accumulator<KeyDim>& state, const WideSquares& pool,
+                           int slot) const {
+    for_each_square(state, pool, slot, [](const float* values, WideSquare& square, int lane) {
+      store_wide(square, values, lane);
     });
   }
 
@@ -112,6 +126,16 @@ struct StateRows {
             return narrow_pair(pool, state.at(row, group, 0), state.at(row, group, 1));
           });
     }
+  }
+
+  template <int KeyDim, class Visit>
+  FOVEAL_DEVICE void for_each_square(tile::Accumulator<KeyDim>& state, const WideSquares& pool,
+                                     int slot, const Visit& visit) const {
+    if (first_row >= end_row) return;
+    WideSquare* const squares = pool.at(slot, head, first_row / kSquareSide);
+#pragma unroll
+    for (int step = 0; step < KeyDim / kSquareSide; ++step)
+      if (step < pool.columns) visit(state.values + 8 * step, squares[step], tile::lane_index());
   }
 
   // Calls `visit(left, right, left's address, right's address)`. This runs once, from cold caches,

@@ -18,12 +18,13 @@
 
 namespace foveal::gpu::delta::chunked {
 
-// Every thread of the state warps calls it.
+// Threads 0 to kBlockValues of some role call it.
 template <bool Reverse>
-FOVEAL_DEVICE void clear_unowned_output(const Params& params, const Item<Reverse>& item) {
+FOVEAL_DEVICE void clear_unowned_output(const Params& params, const Item<Reverse>& item,
+                                        int thread) {
   const DeltaProblem& problem = params.problem;
-  if (!Reverse && params.pass == Pass::opening && arch::thread_index() < item.values) {
-    clear_unowned_rows(problem, item.head, item.first_row + arch::thread_index(), item.sequence,
+  if (!Reverse && params.pass == Pass::opening && thread < item.values) {
+    clear_unowned_rows(problem, item.head, item.first_row + thread, item.sequence,
                        problem.sequences);
   }
 }
@@ -41,30 +42,32 @@ class Walk {
   // From the true state, with the output and whatever the call saves.
   FOVEAL_DEVICE void run() {
     State<Shared> state{};
-    const bool resumes = item_.start_slot != kNoSlot;
-    if (resumes) arch::wait_for_previous_kernel();  // the preparers need not
-    const SequenceSlots slots = problem_.slots_of(item_.sequence);
-    const int first_slot = resumes ? item_.start_slot : slots.initial;
-    if (first_slot != kNoSlot)
-      rows().load(state, resumes ? params_.starts : problem_.initial_state, first_slot);
+    if (params_.pass == Pass::closing) {
+      arch::wait_for_previous_kernel();  // the preparers need not
+      rows().load(state, params_.starts, item_.start_slot);
+    } else if (item_.start_slot != kNoSlot) {
+      rows().load(state, problem_.initial_state, item_.start_slot);
+    }
     Unit::hold(state);  // or the compiler carries it as integers, and copies it at every step
 
-    const int last_slot = item_.ends_sequence ? slots.final : item_.end_slot;
-    const StatePool& last_pool = item_.ends_sequence ? problem_.final_state : params_.starts;
-    const bool pauses = params_.saved.states.present() || problem_.chunk_states.present();
     const int chunks = item_.chunks();
     std::uint32_t* updates = nullptr;
-    // One place stores every state, since that takes much code.
+    // One place stores to every pool, since that takes much code.
 #pragma unroll 1
-    for (int step = 0, pause = pauses ? 0 : chunks;; ++step) {
+    for (int step = 0, pause = params_.saves() ? 0 : chunks;; ++step) {
       if (step == pause) [[unlikely]] {
         const bool done = step == chunks;
+        if (done && !item_.ends_sequence) {
+          if (item_.end_slot != kNoSlot) rows().store(state, params_.starts, item_.end_slot);
+          return;
+        }
         const int chunk = item_.chunk_at(step);
         const int record = chunk / kRecordChunks;
         const int slot =
-            done ? last_slot
+            done ? item_.end_slot
                  : problem_.chunk_states.slot_or_none(std::int64_t{item_.first_entry} + record);
-        if (slot != kNoSlot) rows().store(state, done ? last_pool : problem_.chunk_states, slot);
+        if (slot != kNoSlot)
+          rows().store(state, done ? problem_.final_state : problem_.chunk_states, slot);
         if (done) return;
         updates = save(state, item_.first_record + record);
         pause = std::min(step + (Reverse ? chunk % kRecordChunks + 1 : kRecordChunks), chunks);
@@ -82,7 +85,7 @@ class Walk {
     if (item_.transitions > 0) rows().set_identity(transition);
 #pragma unroll 1
     for (int step = 0; step < item_.chunks(); ++step) scanner_.map(states);
-    rows().store_pairs(states[0], params_.starts, item_.end_slot);
+    rows().store(states[0], params_.starts, item_.end_slot);
     if (item_.transitions == 0) return;
     store_squares(transition, params_.transitions[0], item_.end_slot, item_.head, first_row_);
     store_squares<true>(transition, params_.transitions[1], item_.end_slot, item_.head, first_row_);

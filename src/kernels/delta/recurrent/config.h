@@ -18,14 +18,14 @@ inline constexpr int kScatteredThreadsPerSm = 256;
 inline constexpr bool kStreamStateLoads = true;
 
 // For heads of up to `Keys` key channels.
-template <int Keys>
+template <int Keys, int Squares = kSquaresPerThread>
 struct RecurrentShape {
   static constexpr int kKeys = Keys;
   static constexpr int kThreads = Keys;  // each prepares one channel
 
   // Neighbouring threads share a group of rows. Past a warp, they take more squares each instead.
   static constexpr int kRowLanes =
-      Keys / (kSquare * kSquaresPerThread) < 32 ? Keys / (kSquare * kSquaresPerThread) : 32;
+      Keys / (kSquare * Squares) < 32 ? Keys / (kSquare * Squares) : 32;
   static constexpr int kSquares = Keys / (kSquare * kRowLanes);
   static constexpr int kSquareStep = kRowLanes * kSquare;       // keys from one to the next
   static constexpr int kRows = kThreads / kRowLanes * kSquare;  // of the state, in a block

@@ -11,12 +11,9 @@
 #include <algorithm>
 #include <cstdint>
 #include <limits>
-#include <optional>
 
 #include "arch/launch.cuh"
 #include "arch/runtime.h"
-#include "arch/sm80/math.cuh"
-#include "arch/sm80/memory.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
 #include "core/delta_problem.h"
@@ -29,12 +26,13 @@
 #include "kernels/common/audit/log.h"
 #include "kernels/common/delta_sequences.cuh"
 #include "kernels/common/route.h"
-#include "kernels/delta/activations.cuh"
 #include "kernels/delta/launch.h"
+#include "kernels/delta/prefetch.cuh"
+#include "kernels/delta/recurrent/access.h"
 #include "kernels/delta/recurrent/config.h"
 #include "kernels/delta/recurrent/state.cuh"
+#include "kernels/delta/recurrent/step.cuh"
 #include "kernels/delta/recurrent/token.cuh"
-#include "tile/elements.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::delta {
@@ -70,65 +68,6 @@ FOVEAL_DEVICE Work<Shape> work_of_thread(const RecurrentParams& params) {
           .thread = static_cast<unsigned>(arch::thread_index())};
 }
 
-FOVEAL_DEVICE void prefetch(const IndexVector& indices, std::int64_t index) {
-  if (indices.narrow != nullptr) arch::prefetch_global(indices.narrow + index * indices.stride);
-  if (indices.wide != nullptr) arch::prefetch_global(indices.wide + index * indices.stride);
-}
-
-// Advances the state by a token. Returns the output of row `thread % kSquare` of the thread's rows.
-template <class Shape, PoolAccess Access>
-FOVEAL_DEVICE float advance(StateTile<Shape, Access>& state, const SharedToken<Shape>& token,
-                            const DeltaProblem& problem, const Work<Shape>& work) {
-  tile::Vector<float, kSquare> keys[Shape::kSquares];
-  float recalled[kSquare] = {};
-  float read[kSquare] = {};
-#pragma unroll
-  for (int square = 0; square < Shape::kSquares; ++square) {
-    const int first = work.own_keys(square);
-    const auto decay = tile::load_vector<kSquare>(token.decay + first);
-    const auto query = tile::load_vector<kSquare>(token.query + first);
-    keys[square] = tile::load_vector<kSquare>(token.key + first);
-#pragma unroll
-    for (int i = 0; i < kSquare * kSquare; ++i) {
-      const int key = i / kSquare;
-      const int row = i % kSquare;
-      float& element = state.elements[square][row][key];
-      element = arch::rounded_product(element, decay.elements[key]);
-      recalled[row] = arch::fma(element, keys[square].elements[key], recalled[row]);
-      read[row] = arch::fma(element, query.elements[key], read[row]);
-    }
-  }
-
-  const TokenProducts products = token.products();
-  const float key_factor = norm_factor(problem, products.key_key);
-  const auto value = tile::load_vector<kSquare>(token.value + work.rows_in_block());
-  const auto beta = tile::load_vector<kSquare>(token.beta + work.rows_in_block());
-  const int own_row = work.thread % kSquare;
-  float output = 0;
-#pragma unroll
-  for (int row = 0; row < kSquare; ++row) {
-    const float prediction = key_factor * tile::sum_over_lanes<Shape::kRowLanes>(recalled[row]);
-    const float update = key_factor * beta.elements[row] * (value.elements[row] - prediction);
-    const float total = tile::sum_over_lanes<Shape::kRowLanes>(read[row]);
-    if (row == own_row) output = arch::fma(update, products.query_key, total);
-#pragma unroll
-    for (int i = 0; i < Shape::kSquares * kSquare; ++i) {
-      float& element = state.elements[i / kSquare][row][i % kSquare];
-      element = arch::fma(update, keys[i / kSquare].elements[i % kSquare], element);
-    }
-  }
-  return output * (problem.scale * norm_factor(problem, products.query_query));
-}
-
-template <class Shape>
-FOVEAL_DEVICE void store_output(const RecurrentParams& params, const Work<Shape>& work, int token,
-                                float output) {
-  const int row = work.own_rows() + work.lane_in_row();
-  if (work.lane_in_row() >= kSquare || row >= params.problem.value_dim) return;
-  const Stream& out = params.streams.out;
-  tile::store_as<1>(out.address(work, token, work.head, row), out.dtype, 0, {output});
-}
-
 // All of them audit. Those of one more sequence clear the packed rows that belong to none.
 template <class Shape, bool SavesStates>
 FOVEAL_DEVICE void use_spare_block(const RecurrentParams& params, const Work<Shape>& work) {
@@ -159,7 +98,6 @@ void recurrent_kernel(const FOVEAL_GRID_CONSTANT RecurrentParams params) {
     return use_spare_block<Shape, SavesStates>(params, work);
   }
 
-  // The slots then arrive while the offsets do.
   if (problem.packed()) prefetch(problem.state_slots, sequence);
   if constexpr (SavesStates) {
     prefetch(problem.accepted_tokens, sequence);
@@ -187,7 +125,8 @@ void recurrent_kernel(const FOVEAL_GRID_CONSTANT RecurrentParams params) {
       const int slot = problem.chunk_states.slot_or_none(chunk++);
       if (slot != kNoSlot) state.store(problem.chunk_states, slot);
     }
-    store_output(params, work, tokens.first + step, advance(state, token, problem, work));
+    store_output(problem, params.streams.out, work, tokens.first + step,
+                 advance(state, token, problem, work));
     if (SavesStates && !slots.padding) {
       const int slot = problem.step_slot(sequence, step);
       if (slot != kNoSlot) state.store(problem.step_states, slot);
@@ -195,18 +134,6 @@ void recurrent_kernel(const FOVEAL_GRID_CONSTANT RecurrentParams params) {
   }
   const int final_slot = shared.final_slots[work.thread];
   if (final_slot != kNoSlot) state.store(problem.final_state, final_slot);
-}
-
-// The one that suits every pool of the call.
-PoolAccess common_access(const DeltaProblem& problem) {
-  std::optional<PoolAccess> common;
-  for (const StatePool* pool : {&problem.initial_state, &problem.final_state, &problem.chunk_states,
-                                &problem.step_states}) {
-    if (!pool->present()) continue;
-    const PoolAccess access = access_for(*pool, problem);
-    common = common.value_or(access) == access ? access : PoolAccess::scattered;
-  }
-  return common.value_or(PoolAccess::keys_32);
 }
 
 template <class Shape, PoolAccess Access>

@@ -9,27 +9,11 @@
 #include "core/delta_problem.h"
 #include "core/half.h"
 #include "foveal/tensor.h"
+#include "kernels/delta/recurrent/access.h"
 #include "kernels/delta/recurrent/config.h"
 #include "tile/elements.cuh"
 
 namespace foveal::gpu::delta {
-
-// How a kernel moves states. All but the last move a line of kSquare neighbouring elements at once,
-// and need K and V to be multiples of that.
-enum class PoolAccess : std::uint8_t { keys_32, keys_16, values_32, values_16, scattered };
-
-inline PoolAccess access_for(const StatePool& pool, const DeltaProblem& problem) {
-  const bool along_keys = pool.key_stride == 1;
-  const std::int64_t multiples =
-      reinterpret_cast<std::intptr_t>(pool.data) / size_of(pool.dtype) | problem.key_dim |
-      problem.value_dim | (along_keys ? pool.value_stride : pool.key_stride) |
-      (pool.slots > 1 ? pool.slot_stride : 0) | (problem.value_heads > 1 ? pool.head_stride : 0);
-  if (multiples % kSquare != 0 || (!along_keys && pool.value_stride != 1)) {
-    return PoolAccess::scattered;
-  }
-  if (pool.dtype == DType::float32) return along_keys ? PoolAccess::keys_32 : PoolAccess::values_32;
-  return along_keys ? PoolAccess::keys_16 : PoolAccess::values_16;
-}
 
 template <class Shape, PoolAccess Access>
 class StateTile {

@@ -11,50 +11,11 @@
 #include "core/views.h"
 #include "foveal/tensor.h"
 #include "kernels/delta/activations.cuh"
+#include "kernels/delta/recurrent/access.h"
 #include "kernels/delta/recurrent/config.h"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::delta {
-
-// An input or the output, with its strides in bytes and every special case folded into them: a lone
-// token's time goes mostly to working out addresses.
-struct Stream {
-  char* data = nullptr;
-  std::int64_t sequence_bytes = 0;
-  std::int64_t token_bytes = 0;
-  std::int64_t head_bytes = 0;
-  int channel_bytes = 0;
-  DType dtype = DType::float32;
-
-  template <class Shape>
-  [[nodiscard]] FOVEAL_DEVICE char* address(const Work<Shape>& work, unsigned token, unsigned head,
-                                            int channel) const {
-    return data + (work.sequence * sequence_bytes + token * token_bytes + head * head_bytes) +
-           static_cast<unsigned>(channel * channel_bytes);
-  }
-};
-
-struct Streams {
-  Stream q, k, v, g, beta, out;
-};
-
-inline Streams streams_of(const DeltaProblem& problem) {
-  const auto stream = [&](const Rows& rows, bool per_channel) {
-    const int bytes = size_of(rows.dtype);
-    return Stream{.data = static_cast<char*>(rows.data),
-                  .sequence_bytes = problem.packed() ? 0 : rows.strides.batch * bytes,
-                  .token_bytes = rows.strides.token * bytes,
-                  .head_bytes = rows.strides.head * bytes,
-                  .channel_bytes = per_channel ? bytes : 0,
-                  .dtype = rows.dtype};
-  };
-  return {stream(problem.q, true),
-          stream(problem.k, true),
-          stream(problem.v, true),
-          stream(problem.g, problem.gate.per_channel),
-          stream(problem.beta, problem.beta_per_channel),
-          stream(problem.out, true)};
-}
 
 // Loading and converting are apart, so that a thread can have many loads in flight.
 class RawElement {

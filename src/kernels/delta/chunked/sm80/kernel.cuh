@@ -46,7 +46,7 @@ void chunked_kernel(const FOVEAL_GRID_CONSTANT Params params) {
     return Preparer<Shared, Reverse ? Use::reverse : Use::forward>(params, shared)
         .run(warp - kStateWarps);
   }
-  if (!item.maps) clear_unowned_output(params, item);
+  if (!item.maps) clear_unowned_output(params, item, arch::thread_index());
   if (warp >= state_warps) return;
   Walk<Shared, Unit<Shared, Reverse>, Reverse> walk(params, shared, item, warp);
   item.maps ? walk.template map<1>() : walk.run();

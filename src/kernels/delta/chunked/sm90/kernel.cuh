@@ -24,6 +24,7 @@
 #include "core/delta_problem.h"
 #include "kernels/delta/chunked/item.cuh"
 #include "kernels/delta/chunked/preparation.cuh"
+#include "kernels/delta/chunked/sm90/few_tokens.cuh"
 #include "kernels/delta/chunked/sm90/params.h"
 #include "kernels/delta/chunked/sm90/preparer.cuh"
 #include "kernels/delta/chunked/sm90/storage.cuh"
@@ -57,7 +58,9 @@ FOVEAL_KERNEL(Shared::kThreads, 1)
 void chunked_kernel(const FOVEAL_GRID_CONSTANT MappedParams params) {
   constexpr bool kPaired = Shared::kKeyDim <= kMostPairedKeys;
   constexpr int kWalkRegisters = kPaired ? 160 : 208;
-  constexpr int kMapRegisters = Shared::kKeyDim == kMostPairedKeys ? 184 : kWalkRegisters;
+  constexpr int kWidestMapRegisters = Shared::kPerChannel || Reverse ? 184 : 192;
+  constexpr int kMapRegisters =
+      Shared::kKeyDim == kMostPairedKeys ? kWidestMapRegisters : kWalkRegisters;
   constexpr int kPairRegisters = kPaired ? 256 : 296;  // of a state thread and a preparing one
   using WalkUnit = Unit<Shared, kPaired ? Shared::kKeyDim : 64>;
   using MapUnit = Unit<Shared, 64>;
@@ -68,7 +71,12 @@ void chunked_kernel(const FOVEAL_GRID_CONSTANT MappedParams params) {
       arch::prefetch_tensor_map(*map);
     if (Shared::kPerChannel) arch::prefetch_tensor_map(params.gate_map);
   }
-  const Item<Reverse> item(params, take_task(params));
+  const Task task = take_task(params);
+  if constexpr (kPaired && !Reverse) {
+    static_assert(Shared::kThreads == kFewTokensGroups * FewTokensShape::kThreads);
+    if (has_few_tokens(params, task)) return step_through_tokens(params, task);
+  }
+  const Item<Reverse> item(params, task);
   if (item.idle()) return end_after_previous_kernel();
   set_up(params, shared, item);
 
@@ -76,7 +84,6 @@ void chunked_kernel(const FOVEAL_GRID_CONSTANT MappedParams params) {
   const bool has_rows = warp / tile::kWarpgroupWarps * tile::kWarpgroupRows < item.rows();
   if (warp < kStateWarps && !item.maps) {
     arch::grow_registers<kWalkRegisters>();
-    clear_unowned_output(params, item);
     if (has_rows) Walk<Shared, WalkUnit, Reverse>(params, shared, item, warp).run();
   } else if (warp < kStateWarps) {
     arch::grow_registers<kMapRegisters>();
@@ -84,6 +91,8 @@ void chunked_kernel(const FOVEAL_GRID_CONSTANT MappedParams params) {
       Walk<Shared, MapUnit, Reverse>(params, shared, item, warp).template map<kPaired ? 2 : 1>();
   } else if (!item.maps) {
     arch::shrink_registers<kPairRegisters - kWalkRegisters>();
+    // The last warps have the longest wait for their first chunk.
+    clear_unowned_output(params, item, Shared::kThreads - 1 - arch::thread_index());
     Preparer<Shared, Reverse ? Use::reverse : Use::forward>(params, shared)
         .run(warp - kStateWarps, true);
   } else {

@@ -5,7 +5,9 @@
 #include "kernels/common/sm90/clipping_map.h"
 #include "kernels/delta/chunked/launch.h"
 #include "kernels/delta/chunked/params.h"
+#include "kernels/delta/chunked/plan.h"
 #include "kernels/delta/chunked/sm90/params.h"
+#include "kernels/delta/recurrent/access.h"
 
 namespace foveal::gpu::delta::chunked {
 namespace {
@@ -19,7 +21,9 @@ void launch_pass(const Params& params, void* stream) {
                              .k_map = map(problem.k, problem.heads, problem.key_dim),
                              .v_map = map(problem.v, problem.value_heads, problem.value_dim),
                              .out_map = map(problem.out, problem.value_heads, problem.value_dim)},
-                            params};
+                            params,
+                            streams_of(problem),
+                            common_access(problem)};
   const bool per_channel = problem.gate.per_channel;
   if (per_channel) mapped.gate_map = map(problem.g, problem.value_heads, problem.key_dim);
   using sm90::launch_mapped;
@@ -30,6 +34,18 @@ void launch_pass(const Params& params, void* stream) {
   }
 }
 
+// The times were measured on an H100. Wider heads are planned as on any other card.
+void describe(const Params& params, Work& work) {
+  const DeltaProblem& problem = params.problem;
+  if (problem.key_dim > sm90::kMostPairedKeys) return;
+  work.map_tasks = 1;
+  work.chunk_time = problem.gate.per_channel ? 1.05F : 0.75F;
+  work.map_time = 1.25F;
+  work.map_start = 6;
+  if (problem.value_dim > kHalfValues) work.half_time = 0.76F;
+  if (!params.saves() && common_access(problem) != PoolAccess::scattered) work.few_tokens = 4;
+}
+
 void launch_sm90(const DeltaProblem& problem, const Call& call) {
   launch(problem, call, sm90::kKernels);
 }
@@ -38,7 +54,7 @@ using enum Needs;
 
 }  // namespace
 
-const Kernels sm90::kKernels{launch_pass, kMostPairedKeys};
+const Kernels sm90::kKernels{launch_pass, describe};
 
 const Route<DeltaProblem> kSm90{"delta/chunked/sm90",
                                 varlen | activations | channel_decay | state_slots | chunk_states,

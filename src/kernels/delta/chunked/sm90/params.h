@@ -2,6 +2,7 @@
 
 #include "arch/sm90/tensor_map.h"
 #include "kernels/delta/chunked/params.h"
+#include "kernels/delta/recurrent/access.h"
 
 namespace foveal::gpu::delta::chunked::sm90 {
 
@@ -14,7 +15,11 @@ struct Maps {
   arch::TensorMap out_map{};
 };
 
-struct MappedParams : Maps, Params {};
+struct MappedParams : Maps, Params {
+  // For few_tokens.cuh.
+  Streams streams{};
+  PoolAccess access{};
+};
 
 // Up to this head size, a state warp has the registers for both F and Z.
 inline constexpr int kMostPairedKeys = 128;
