@@ -135,7 +135,7 @@ const std::uint32_t* stored_seed_of(const Tensor& tensor, const Outputs& outputs
 
 Dropout dropout_of(const AttentionArgs& args, const Outputs& outputs) {
   const double rate = args.dropout;
-  if (!(rate >= 0 && rate <= 1)) {
+  if (std::isnan(rate) || rate < 0 || rate > 1) {
     fail(ErrorKind::value, "dropout is ", args.dropout, ", but must be from 0 to 1");
   }
   const std::uint32_t* const stored =

@@ -97,6 +97,8 @@ TEST_F(BackwardErrors, TheForwardChecksHoldAndFp8IsRefused) {
   refuses(ErrorKind::value, {"kv_lens[1] is 8"});
   args.softcap = -1;
   refuses(ErrorKind::value, {"softcap is -1"});
+  args.dropout = 1.5;
+  refuses(ErrorKind::value, {"dropout is 1.5", "from 0 to 1"});
   args = make_args({.dtype = DType::float8_e4m3});
   refuses(ErrorKind::not_implemented, {"q has dtype float8_e4m3fn", "no backward pass"});
 }

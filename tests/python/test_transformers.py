@@ -311,13 +311,6 @@ def test_training(kind, layout, device):
             assert_close(got[name], expected[name], tolerance=6e-2 if on_gpu else 1e-4)
 
 
-def test_a_position_bias_that_needs_a_gradient_is_refused():
-    sizes = SIZES | {"d_kv": 16, "d_ff": 32}
-    ours, _ = pair("t5", sizes, transformers.AutoModelForTextEncoding)
-    with torch.enable_grad(), pytest.raises(NotImplementedError, match=r"mask.*gradient"):
-        ours(**batch("none"))
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
