@@ -58,6 +58,7 @@ class Fp8Softmax : private OnlineSoftmax {
   // Before a `weigh` that follows no trial, where a fall costs nothing.
   FOVEAL_DEVICE void allow_falls() { looks_[0] = looks_[1] = kFall; }
 
+  template <class T = E4M3>
   [[nodiscard]] FOVEAL_DEVICE bool is_suspect(float tile_sum) const {
     return !(tile_sum <= suspect_above_);
   }

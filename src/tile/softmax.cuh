@@ -2,10 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "arch/sm80/math.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
+#include "core/half.h"
 #include "tile/fragments.cuh"
 #include "tile/logits.cuh"
 #include "tile/row_result.cuh"
@@ -25,9 +27,10 @@ inline constexpr int kLiftBits = sizeof(T) == 1 ? 5 : 0;
 // stay in range. `weigh` moves the reference to the row's maximum; `try_weigh` leaves it alone,
 // which saves finding the maximum and rescaling the output.
 struct OnlineSoftmax {
-  // Below fp16's largest number, and low enough that a dominant key still gets a weight of
-  // exactly 1.
-  static constexpr float kLargestWeight = 16384;
+  // Below T's largest number, and low enough that a key which all but fills its row still gets a
+  // weight of exactly 1.
+  template <class T>
+  static constexpr float kLargestWeight = std::is_same_v<T, BFloat16> ? 0x1p24F : 0x1p14F;
 
   float reference[kThreadRows];
   float partial_sum[kThreadRows];  // over this thread's columns
@@ -53,15 +56,18 @@ struct OnlineSoftmax {
   }
 
   // Unless some lane's sum is, the weights that were tried are good. `add` their sums.
-  FOVEAL_DEVICE static bool is_suspect(float tile_sum) { return !(tile_sum <= kLargestWeight); }
+  template <class T>
+  FOVEAL_DEVICE static bool is_suspect(float tile_sum) {
+    return !(tile_sum <= kLargestWeight<T>);
+  }
 
   // Whether some row of the warp for which `counts(row)` holds got too large a weight, or NaN. The
   // tile must then go through `weigh`.
   template <class T, int Columns, class Counts>
   FOVEAL_DEVICE static bool rejects(const Operand<T, Columns>& /*weights*/,
                                     const float (&tile_sum)[kThreadRows], const Counts& counts) {
-    return arch::any_lane((is_suspect(tile_sum[0]) && counts(0)) ||
-                          (is_suspect(tile_sum[1]) && counts(1)));
+    return arch::any_lane((is_suspect<T>(tile_sum[0]) && counts(0)) ||
+                          (is_suspect<T>(tile_sum[1]) && counts(1)));
   }
 
   FOVEAL_DEVICE void add(const float (&tile_sum)[kThreadRows]) {

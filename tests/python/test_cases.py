@@ -11,16 +11,23 @@ import pytest
 import foveal
 from foveal._launches import compiled_kernels
 from foveal.check import Unavailable, cases_for, device_for, route_names, sample
+from foveal.check.attention_case import AttentionCase
 from foveal.check.memory import Host
 from support import emulated, has_hopper_kernels
 
 EVERYTHING = os.environ.get("FOVEAL_ALL_CASES") == "1"
-KERNEL_SETS = ("best", "portable")
+KERNEL_SETS = ("best", "portable", "general")
 ORDERS = ("random", "early", "random", "late")
 
 
 def each(cases):
     return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
+
+
+def differs(case, kernels):
+    """The general kernels differ from the best only in 16-bit attention without a block mask."""
+    dense = type(case) is AttentionCase and case.blocks is None and "float16" in case.dtype
+    return kernels != "general" or (dense and not case.name.startswith(("short-", "medium-")))
 
 
 def wider_sample(back_end):
@@ -74,9 +81,13 @@ def emulator_runs():
     for first, kernels in enumerate(KERNEL_SETS):
         for case, turn in zip(cases, itertools.cycle(ORDERS[first:] + ORDERS[:first])):
             for order in dict.fromkeys(ORDERS) if EVERYTHING else [turn]:
-                yield case.name, kernels, order, 4
+                if differs(case, kernels):
+                    yield case.name, kernels, order, 4
         for case in cases_for("emulator"):
-            if re.match("delta-(backward-)?long", case.name):  # more SMs cut it into more segments
+            # More SMs cut these into more parts.
+            if re.match("delta-(backward-)?long|medium-.*cluster", case.name) and differs(
+                case, kernels
+            ):
                 yield case.name, kernels, "late", 52
 
 
@@ -93,9 +104,18 @@ def test_every_route_and_kernel_runs_on_the_emulator():
         assert_every_route_and_kernel_runs("emulator", emulator_runs())
 
 
+GPU_RUNS = [
+    (case, kernels)
+    for case in cases_for("gpu")
+    for kernels in KERNEL_SETS
+    if differs(case, kernels)
+]
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("setting", KERNEL_SETS)
-@each(cases_for("gpu"))
+@pytest.mark.parametrize(
+    ("case", "setting"), GPU_RUNS, ids=lambda each: getattr(each, "name", each)
+)
 def test_gpu(case, setting):
     try:
         launches_of("gpu", case.name, setting)
@@ -107,5 +127,5 @@ def test_gpu(case, setting):
 def test_every_route_and_kernel_runs_on_the_gpu(gpu):
     if not has_hopper_kernels():
         pytest.skip("only Hopper runs both sets of kernels")
-    names = [case.name for case in cases_for("gpu") if not case.has_negative_strides]
-    assert_every_route_and_kernel_runs("gpu", itertools.product(names, KERNEL_SETS))
+    runs = [(case.name, kernels) for case, kernels in GPU_RUNS if not case.has_negative_strides]
+    assert_every_route_and_kernel_runs("gpu", runs)

@@ -144,7 +144,7 @@ def test_the_command_names_the_routes_that_it_reached(capsys):
     with emulated():
         assert main(["check", "dsv4|delta-length-1/"]) == 0
     assert capsys.readouterr().out.endswith(
-        "reached 2 routes: delta/recurrent forward/sm90/dense\n"
+        "reached 2 routes: delta/recurrent forward/sm90/medium\n"
     )
 
 

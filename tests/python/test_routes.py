@@ -31,17 +31,32 @@ DELTA = DeltaCase("delta", heads=1)
 # over on Hopper, where the first does not declare the option or fit the size.
 ROUTES = [
     (
-        AttentionCase("dense"),
+        AttentionCase("dense", head_dim=128, value_dim=64),
         "forward/sm90/dense",
         "forward/sm80/dense",
+    ),
+    (
+        AttentionCase("medium", queries=197, keys=197, causal=True),
+        "forward/sm90/medium",
+        "forward/sm80/dense",
+        ({"mask": masks.additive("bfloat16")}, "forward/sm90/medium"),
+        ({"mask": masks.additive("float32")}, "forward/sm90/dense"),
+        ({"dropout": 0.1}, "forward/sm90/medium"),
+        ({"dropout": 0.1, "head_dim": 256}, "forward/sm80/dense"),
         ({"alibi": "h"}, "forward/sm90/dense"),
         ({"alibi": "h", "dtype": "e4m3"}, "forward/sm80/dense"),
+    ),
+    (
+        AttentionCase("step", queries=1, keys=600),
+        "paged/decode/sm80",
+        "paged/decode/sm80",
+        ({"q_offset": 5, "alibi": "h"}, "forward/sm90/dense"),
     ),
     (
         AttentionCase("short", batch=64, heads=4, queries=16, keys=16),
         "forward/short_keys",
         "forward/short_keys",
-        ({"keys": 200}, "forward/sm90/dense"),
+        ({"keys": 120}, "forward/sm90/medium"),
         ({"batch": 2}, "forward/sm90/dense"),
         ({"alibi": "h"}, "forward/sm90/dense"),
     ),

@@ -17,6 +17,7 @@ from foveal.check import (
     delta_cases,
     fp8_cases,
     masks,
+    medium_cases,
     paged,
     quantize_case,
     short_keys_cases,
@@ -405,6 +406,6 @@ def all_cases() -> list[Case]:
     borrowed = [case for family in near for case in family()]
     borrowed += [case for family in far for case in family()][::3]
     cases += fp8_cases.all_cases(borrowed, [*large(), *block_cases.large()])
-    cases += [*short_keys_cases.all_cases(), *conv_cases.all_cases()]
+    cases += [*short_keys_cases.all_cases(), *medium_cases.all_cases(), *conv_cases.all_cases()]
     cases += [*quantize_case.all_cases(), *paged.all_cases(), *delta_cases.all_cases()]
     return [*cases, *backward.all_cases()]

@@ -6,7 +6,8 @@
 #include "core/merge_problem.h"
 #include "core/views.h"
 #include "foveal/context.h"
-#include "kernels/common/merge.h"
+#include "kernels/common/merge_splits.h"
+#include "kernels/common/route.h"
 #include "kernels/common/scratch.h"
 
 namespace foveal::gpu {
@@ -18,7 +19,8 @@ enum class SplitOrder : bool { kWithinEntries, kAcrossEntries };
 // problem's outputs, with its sinks.
 template <class Launch>
 void launch_and_merge(const AttentionProblem& problem, int splits, SplitOrder order,
-                      const Context& context, const Launch& launch) {
+                      const Call& call, const Launch& launch) {
+  const Context& context = call.context;
   const RowsShape shape = problem.out_shape();
   AttentionProblem partial = problem;
   partial.options.sinks = {};
@@ -37,12 +39,12 @@ void launch_and_merge(const AttentionProblem& problem, int splits, SplitOrder or
                          .acc_stride = split_rows * shape.width,
                          .row_max_stride = split_rows,
                          .row_sum_stride = split_rows};
-  launch_merge({.device = problem.device,
-                .shape = shape,
-                .stacks = {&stack, 1},
-                .sinks = problem.options.sinks,
-                .outputs = problem.outputs},
-               context);
+  launch_split_merge({.device = problem.device,
+                      .shape = shape,
+                      .stacks = {&stack, 1},
+                      .sinks = problem.options.sinks,
+                      .outputs = problem.outputs},
+                     call.target.num_sms, context);
 }
 
 }  // namespace foveal::gpu

@@ -47,14 +47,15 @@ Code code_for(int capability) {
   return code;
 }
 
-bool portable_kernels_forced() {
+std::string_view chosen_kernels() {
   const char* setting = std::getenv("FOVEAL_KERNELS");
-  const std::string_view choice = setting != nullptr ? setting : "";
-  if (choice == "portable") return true;
-  if (choice.empty() || choice == "best") return false;
-  throw Error(ErrorKind::value,
-              "FOVEAL_KERNELS is '" + std::string(choice) + "'; it must be 'best' or 'portable'");
+  const std::string_view choice = setting != nullptr && *setting != '\0' ? setting : "best";
+  if (choice == "best" || choice == "general" || choice == "portable") return choice;
+  throw Error(ErrorKind::value, "FOVEAL_KERNELS is '" + std::string(choice) +
+                                    "'; it must be 'best', 'general' or 'portable'");
 }
+
+bool portable_kernels_forced() { return chosen_kernels() == "portable"; }
 
 std::string describe(int index, const arch::DeviceInfo& info) {
   return "cuda:" + std::to_string(index) + " (" + info.name + ", compute capability " +
@@ -82,6 +83,8 @@ std::string describe_kernels(int capability) {
 }  // namespace
 
 bool has_hopper_kernels() { return code_for(kHopper).hopper; }
+
+bool general_kernels_forced() { return chosen_kernels() == "general"; }
 
 Target target_of(Device device, const char* argument) {
   const arch::DeviceInfo& info = arch::device_info(device.index);

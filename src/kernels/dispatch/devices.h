@@ -8,6 +8,8 @@ namespace foveal::gpu {
 
 bool has_hopper_kernels();
 
+bool general_kernels_forced();
+
 // Throws if the device gets none. `argument` names a tensor that is on it.
 Target target_of(Device device, const char* argument);
 

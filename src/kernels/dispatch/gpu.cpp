@@ -78,7 +78,8 @@ class Stay {
   [[nodiscard]] const Target& target() const { return target_; }
 
   [[nodiscard]] Call call(Operation operation, bool has_indices = true) const {
-    return {target_, target_.hopper ? hopper_routes() : portable_routes(), *context_,
+    return {target_, target_.hopper ? hopper_routes(general_kernels_forced()) : portable_routes(),
+            *context_,
             has_indices ? audit::open_log(device_, operation, context_->stream) : audit::Log{}};
   }
 

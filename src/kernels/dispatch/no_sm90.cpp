@@ -4,6 +4,6 @@
 
 namespace foveal::gpu {
 
-const Routes& hopper_routes() { return portable_routes(); }
+const Routes& hopper_routes(bool /*general*/) { return portable_routes(); }
 
 }  // namespace foveal::gpu

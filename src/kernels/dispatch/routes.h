@@ -8,6 +8,7 @@ namespace foveal::gpu {
 const Routes& portable_routes();
 
 // A build without sm_90a has the portable ones here too.
-const Routes& hopper_routes();
+// If `general`, `attention` goes without its kernels for special shapes.
+const Routes& hopper_routes(bool general = false);
 
 }  // namespace foveal::gpu

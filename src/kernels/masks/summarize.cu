@@ -6,6 +6,7 @@
 
 #include "arch/launch.cuh"
 #include "arch/sm80/math.cuh"
+#include "arch/sm80/overlap.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
@@ -105,6 +106,7 @@ FOVEAL_DEVICE std::uint32_t to_span_word(std::uint32_t lane_bits) {
 
 FOVEAL_KERNEL(kWarps* tile::kWarpThreads, 1)
 void summarize_mask_kernel(const FOVEAL_GRID_CONSTANT SummaryParams params) {
+  arch::allow_next_kernel();
   const RowsShape& tiles = params.tiles;
   const int span = arch::block_index() % tiles.width;
   const int tile_idx = arch::block_index() / tiles.width;
@@ -121,8 +123,21 @@ void summarize_mask_kernel(const FOVEAL_GRID_CONSTANT SummaryParams params) {
   const int first_key = (span - 1) * tile::kSpanKeys + lane * kSpanWords;
   const Sequence sequence = params.problem.sequence(batch);
   LaneBits all_rows{.visible = 0, .unchanged = ~0U};
+  // If the tile's last row sees every key, and with some bias, the other rows need not be read.
+  bool is_known = false;
+  if (params.summary.visible.words == nullptr && params.bias_copy == nullptr) {
+    const int token = first_token + tokens - 1;
+    const LaneBits last = read_keys(params, batch, token, head_tile * heads, first_key);
+    const std::uint32_t keys =
+        first_key < 0 ? 0 : bits_between(0, params.shape.width - first_key) & 0xFF;
+    is_known =
+        !arch::any_lane(
+            (~(last.visible & keys_in_range(params, sequence, token, first_key)) & keys) != 0) &&
+        (arch::any_lane((~last.unchanged & keys) != 0) || !arch::any_lane(keys != 0));
+    if (is_known) all_rows = {last.visible, 0};
+  }
 #pragma unroll 2
-  for (int row = warp; row < tokens * heads; row += kWarps) {
+  for (int row = warp; row < (is_known ? 0 : tokens * heads); row += kWarps) {
     const int token = first_token + row / heads;
     const int head = head_tile * heads + row % heads;
     const LaneBits bits = read_keys(params, batch, token, head, first_key);

@@ -1,6 +1,7 @@
 // The routes of `paged_attention`.
 #pragma once
 
+#include "core/attention_problem.h"
 #include "core/paged_problem.h"
 #include "kernels/common/route.h"
 
@@ -17,6 +18,8 @@ namespace decode::sm80 {
 extern const Route<PagedProblem> kRoute;
 // The short requests of a varlen batch, and its rows of padding. With any other it does nothing.
 extern const Route<PagedProblem> kShortRequests;
+// A few queries of `attention`, whose keys are not paged.
+extern const Route<AttentionProblem> kDenseCache;
 }  // namespace decode::sm80
 
 namespace decode::sm90 {

@@ -25,6 +25,9 @@ from foveal.reference.arrays import Floats, to_numpy
 
 _PARAMETERS = ("A_log", "dt_bias")
 _PARAMETER_ALLOWANCE = 2.5  # their gradients are sums that cancel
+# If every token erases the state, they all but vanish. What is left is fp32's rounding of terms as
+# large as the other gradients, so their size counts as at least this share of d_v's.
+_CANCELLED = 1e-3
 _RUN = 16  # of numbers that are judged together, where a row has only one
 
 
@@ -55,6 +58,7 @@ class DeltaBackwardCase(DeltaCase):
             bounds = self.bounds or (0, 0)
             if name in _PARAMETERS:
                 floor = 0 if self.many_heads else self._size_of_terms(name, arrays, expected["g"])
+                floor = max(floor, _CANCELLED * float(np.linalg.norm(expected["v"])))
                 bound = max(bounds[1], _PARAMETER_ALLOWANCE * bound)
                 _compare_sums(f"d_{name}", to_numpy(actual), wanted, floor, bound)
                 continue

@@ -52,7 +52,9 @@ def random_calls(seed: int, size: str, operations: list[str]) -> Iterator[Random
     turns = [name for name in operations for _ in range(OPERATIONS[name][1])]
     while True:
         for operation in rng.permutation(turns).tolist():
-            kernels = os.environ.get("FOVEAL_KERNELS") or KERNELS[int(rng.random() < 0.35)]
+            kernels = os.environ.get("FOVEAL_KERNELS") or str(
+                rng.choice(list(KERNELS), p=list(KERNELS.values()))
+            )
             yield RandomCall(operation, size, kernels, int(rng.integers(2**32)))
 
 

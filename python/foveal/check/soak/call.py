@@ -35,7 +35,7 @@ OPERATIONS: dict[str, tuple[Callable[[Dice, str], Case], int]] = {
     "delta_rule": (delta.delta_rule, 4),
     "delta_rule_backward": (delta.delta_rule_backward, 2),
 }
-KERNELS = ("best", "portable")
+KERNELS = {"best": 0.5, "general": 0.15, "portable": 0.35}  # and their shares of the calls
 _ORDERS = ("early", "late", "random")  # the emulator's
 # With random sizes, torch's cache would grow until other processes had no memory.
 _MOST_CACHED_BYTES = 2 << 30

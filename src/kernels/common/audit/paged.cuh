@@ -16,7 +16,8 @@
 namespace foveal::gpu::audit {
 
 // The offsets, and the lengths of the requests that have rows.
-FOVEAL_DEVICE void check_requests(const PagedBatch& batch, const Log& log, const Team& team) {
+FOVEAL_DEVICE void check_requests(const PagedBatch& batch, const Log& log, const Team& team,
+                                  Fault length_fault = Fault::seq_lens) {
   team.each_to_a_thread(batch.requests + 1, [&](int index) {
     if (batch.cu_seqlens_q.present()) {
       log.record_if(is_bad_offset(batch.cu_seqlens_q, index, batch.requests, batch.tokens),
@@ -27,7 +28,7 @@ FOVEAL_DEVICE void check_requests(const PagedBatch& batch, const Log& log, const
     if (rows == 0) return;
     const int most = batch.most_keys();
     if (batch.seq_lens.present()) {
-      log.record_if(is_outside(batch.seq_lens[index], most), Fault::seq_lens);
+      log.record_if(is_outside(batch.seq_lens[index], most), length_fault);
     }
     if (batch.prefix_lens.present()) {
       log.record_if(

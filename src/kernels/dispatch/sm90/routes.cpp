@@ -1,4 +1,5 @@
 #include <array>
+#include <span>
 
 #include "core/attention_problem.h"
 #include "kernels/backward/launch.h"
@@ -10,6 +11,7 @@
 #include "kernels/forward/sm80/launch.h"
 #include "kernels/forward/sm90/block_sparse/launch.h"
 #include "kernels/forward/sm90/dense/launch.h"
+#include "kernels/forward/sm90/medium/launch.h"
 #include "kernels/indexer/launch.h"
 #include "kernels/paged/launch.h"
 
@@ -28,6 +30,15 @@ bool gather_fits(const AttentionProblem& problem, const Target& target) {
 
 const Route<AttentionProblem> kGather = forward::sm80::kGather.with(gather_fits);
 
+// With more rows for each KV head, the decode kernel's products are too slow for Hopper's memory.
+bool few_queries_fit(const AttentionProblem& problem, const Target& target) {
+  constexpr int kMostRows = 32;
+  return problem.q_tokens <= kMostRows / (problem.heads / problem.kv_heads) &&
+         paged::decode::sm80::kDenseCache.fits(problem, target);
+}
+
+const Route<AttentionProblem> kFewQueries = paged::decode::sm80::kDenseCache.with(few_queries_fit);
+
 // The host cannot see whether a packed batch has long sequences too, so each kernel takes its own.
 void launch_short_and_long(const AttentionProblem& problem, const Call& call) {
   using forward::short_keys::kMostPackedRows;
@@ -40,7 +51,9 @@ const Route<AttentionProblem> kShortKeys{forward::short_keys::kRoute.name,
                                          forward::short_keys::kRoute.covers,
                                          forward::short_keys::kRoute.fits, launch_short_and_long};
 
-constexpr std::array kAttention{&kShortKeys, &block_sparse::kRoute, &kGather, &dense::kRoute,
+constexpr int kSpecialRoutes = 3;  // they come first
+constexpr std::array kAttention{&kFewQueries,          &medium::kRoute, &kShortKeys,
+                                &block_sparse::kRoute, &kGather,        &dense::kRoute,
                                 &forward::sm80::kDense};
 constexpr std::array kFineStage{&block_sparse::kFineStage, &forward::sm80::kFineStage};
 constexpr std::array kBackward{&backward::sm90::kOnePass, &backward::sm90::kTwoPass,
@@ -53,11 +66,15 @@ constexpr std::array kIndexer{&indexer::kRank, &indexer::kFp32, &indexer::kSm90}
 constexpr std::array kDelta{&delta::chunked::kSm90, &delta::kRecurrent};
 constexpr std::array kDeltaBackward{&delta::backward::chunked::kSm90, &delta::backward::kRecurrent};
 
-constexpr Routes kRoutes{kAttention, kFineStage, kBackward,     kPaged,
-                         kIndexer,   kDelta,     kDeltaBackward};
+constexpr Routes routes_with(Table<AttentionProblem> attention) {
+  return {attention, kFineStage, kBackward, kPaged, kIndexer, kDelta, kDeltaBackward};
+}
+
+constexpr Routes kRoutes = routes_with(kAttention);
+constexpr Routes kGeneralRoutes = routes_with(std::span(kAttention).subspan(kSpecialRoutes));
 
 }  // namespace
 
-const Routes& hopper_routes() { return kRoutes; }
+const Routes& hopper_routes(bool general) { return general ? kGeneralRoutes : kRoutes; }
 
 }  // namespace foveal::gpu

@@ -15,7 +15,7 @@
 #include "kernels/common/mappable_inputs.h"
 #include "kernels/common/route.h"
 #include "kernels/common/target.h"
-#include "kernels/forward/short_keys/dense_bias.h"
+#include "kernels/forward/dense_bias.h"
 #include "kernels/forward/short_keys/params.h"
 #include "kernels/plan/work.h"
 #include "tile/logit_scale.h"

@@ -106,7 +106,7 @@ void run(Params params, Splitting splitting, const Call& call) {
   const RowsShape shape = problem.out_shape();
   if (splits > 1) {
     // A copy, since `params` changes.
-    launch_and_merge(AttentionProblem{params.problem}, splits, SplitOrder::kAcrossEntries, context,
+    launch_and_merge(AttentionProblem{params.problem}, splits, SplitOrder::kAcrossEntries, call,
                      [&](const AttentionProblem& partial) {
                        params.problem = partial;
                        launch_tiles(params, call);

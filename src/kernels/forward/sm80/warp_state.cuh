@@ -127,7 +127,7 @@ class WarpState {
       for (int step = 0; step < kEarlySteps; ++step) weigh_step(weighed, step, step == 0, sums);
     } else {
       in_range = exponentiate(weighed.weights, scores, slopes, sums) <=
-                 tile::OnlineSoftmax::kLargestWeight;
+                 tile::OnlineSoftmax::kLargestWeight<Half>;
     }
     if (arch::any_lane(!exact && !in_range)) [[unlikely]] {
       exact_ = true;

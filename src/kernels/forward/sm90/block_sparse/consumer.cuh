@@ -183,7 +183,8 @@ class Consumer {
     softmax_.template try_weigh<0, kSteps>(weights, scores, tile::Unchanged{},
                                            {slope * input_scales_[0], slope * input_scales_[1]},
                                            sums);
-    if (arch::any_lane(softmax_.is_suspect(sums[0]) || softmax_.is_suspect(sums[1]))) [[unlikely]] {
+    if (arch::any_lane(softmax_.template is_suspect<T>(sums[0]) ||
+                       softmax_.template is_suspect<T>(sums[1]))) [[unlikely]] {
       if (softmax_.rejects(weights, sums, [](int) { return true; })) return false;
     }
     softmax_.add(sums);

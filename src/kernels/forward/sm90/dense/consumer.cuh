@@ -147,7 +147,8 @@ class Consumer {
       } else {
         try_weigh(tile::Unchanged{}, v_at, sums);
       }
-      const bool suspect = softmax_.is_suspect(sums[0]) || softmax_.is_suspect(sums[1]);
+      const bool suspect =
+          softmax_.template is_suspect<T>(sums[0]) || softmax_.template is_suspect<T>(sums[1]);
       if (arch::any_lane(noted(kStops) || suspect)) [[unlikely]] {
         if constexpr (kFp8) {
           softmax_.set_earlier_tiles(note_.earlier_tiles());

@@ -36,6 +36,15 @@ FOVEAL_DEVICE void store_from_registers(const WarpRows& rows,
   }
 }
 
+// The LSE or the statistics.
+FOVEAL_DEVICE void store_row_outputs(const WarpRows& rows, const tile::RowTotals& totals) {
+  if (!rows.params.has_row_outputs) return;
+  const Work& work = rows.work;
+  const RowPlace at = rows.place(tile::RowTotals::own_row());
+  if (at.token < work.tokens)
+    totals.store(rows.params.problem.outputs, work.out_batch, work.first_token + at.token, at.head);
+}
+
 template <class Shared>
 FOVEAL_DEVICE int staging_barrier(const WarpRows& rows) {
   return 1 + Shared::kWarpgroups + rows.warpgroup();
@@ -107,13 +116,7 @@ FOVEAL_DEVICE void store_item(Shared& shared, const WarpRows& rows,
   } else {
     store_from_registers<Half>(rows, output, factors);
   }
-
-  if (params.has_row_outputs) {
-    const Work& work = rows.work;
-    const RowPlace at = rows.place(tile::RowTotals::own_row());
-    if (at.token < work.tokens)
-      totals.store(outputs, work.out_batch, work.first_token + at.token, at.head);
-  }
+  store_row_outputs(rows, totals);
 }
 
 }  // namespace foveal::gpu::dense

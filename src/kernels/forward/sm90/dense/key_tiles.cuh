@@ -38,10 +38,9 @@ class KeyTiles {
       upcoming_ = aligned(work.key_begin - alignment + 1) - kTileKeys;
       unvisited_ = 0;
       classified_from_ = work.key_begin;
-    } else if constexpr (kOpensAtDiagonal) {
-      const int back = upcoming_ - std::max(last_position(), work.key_begin);
-      if (back > 0) upcoming_ = opener_ = upcoming_ - round_up(back, int{kTileKeys});
-    } else if constexpr (kOpensBelowDiagonal) {
+    } else if (kOpensAtDiagonal && upcoming_ > diagonal()) {
+      upcoming_ = opener_ = upcoming_ - round_up(upcoming_ - diagonal(), int{kTileKeys});
+    } else if constexpr (kOpensBelowDiagonal && !Shared::kAlibi) {
       int clear = upcoming_;
       while (clear + kTileKeys > work.window_end) clear -= kTileKeys;
       if (clear != upcoming_ && clear >= work.key_begin) upcoming_ = opener_ = clear;
@@ -87,8 +86,9 @@ class KeyTiles {
   // the next against their stale maximum. A whole tile goes first instead.
   static constexpr bool kOpensBelowDiagonal =
       !Masked && Shared::kWarpgroups * tile::kWarpgroupRows > kTileKeys;
-  // Under ALiBi the nearest tile goes first, or the maximum would rise with each that led up to it.
-  static constexpr bool kOpensAtDiagonal = !Masked && Shared::kAlibi;
+  // Logits tend to peak near a query's own position, and under ALiBi they must. That tile goes
+  // first, or the maximum would rise with each that led up to it.
+  static constexpr bool kOpensAtDiagonal = !Masked && !Shared::kFp8;
   static constexpr bool kHasOpener = kOpensBelowDiagonal || kOpensAtDiagonal;
   // Long enough for the planner to draw a ticket and read a sequence's lengths.
   static constexpr int kNoticeTiles = 2;
@@ -99,6 +99,13 @@ class KeyTiles {
 
   [[nodiscard]] FOVEAL_DEVICE int last_position() const {
     return work_.position + work_.tokens - 1;
+  }
+
+  // Without ALiBi, only rows that lie among the keys and see the last of them start there.
+  [[nodiscard]] FOVEAL_DEVICE int diagonal() const {
+    if (Shared::kAlibi) return std::max(last_position(), work_.key_begin);
+    const bool is_open = work_.position >= work_.key_begin && work_.window_end >= work_.key_end;
+    return is_open ? work_.position + work_.tokens / 2 : kMaxTokens;
   }
 
   // Whether ALiBi's term is no tile::Ramp here, since some row has keys on both its sides.

@@ -15,7 +15,6 @@
 #include "core/views.h"
 #include "foveal/context.h"
 #include "kernels/common/alignment.h"
-#include "kernels/common/audit/sequences.h"
 #include "kernels/common/counter.h"
 #include "kernels/common/fp8/sm90/transpose.h"
 #include "kernels/common/partials.h"
@@ -32,7 +31,6 @@
 #include "kernels/masks/summarize.h"
 #include "kernels/plan/density.h"
 #include "tile/key_bits.h"
-#include "tile/logit_scale.h"
 
 namespace foveal::gpu::dense {
 namespace {
@@ -111,32 +109,11 @@ void launch_bands(Params& params, const Context& context) {
 void launch_items(const AttentionProblem& problem, const Plan& plan, const Pages& pages,
                   bool exact_maximum, const Call& call) {
   const Context& context = call.context;
-  const int head_groups = problem.heads / plan.packed_heads;
-  const int query_tiles = ceil_div(problem.q_tokens, plan.block_tokens);
-  Params params{.q_map = {},
-                .k_map = {},
-                .v_map = {},
-                .out_map = {},
-                .problem = problem,
-                .plan = plan,
-                .group_heads = Divisor(problem.heads / problem.kv_heads),
-                .head_groups = Divisor(head_groups),
-                .splits = Divisor(plan.splits),
-                .query_tiles = Divisor(query_tiles),
-                .tail_units = Divisor(count_tail_units(
-                    plan, std::max(problem.batch, 1) * head_groups * plan.splits, query_tiles)),
-                .ragged_batch = problem.is_ragged() || pages.present(),
-                .scale = tile::LogitScale::of(problem.options),
-                .exact_maximum = exact_maximum,
-                .packed_sequences = pages.present() ? problem.batch : problem.sequence_count(),
-                .pages = pages,
-                .audited = audit::sequences_of(problem, call.log),
-                .pattern_log = problem.blocks.present() ? call.log : audit::Log{}};
+  Params params = params_for(problem, plan, plan.packed_heads, pages, call);
+  params.exact_maximum = exact_maximum;
 
   const RowsShape out_shape = problem.out_shape();
   const SoftmaxOutputs& outputs = problem.outputs;
-  params.has_row_outputs = outputs.lse.data != nullptr || !outputs.normalized();
-
   const Config& config = kConfigs.at(plan.config_idx);
   params.staged_output = config.staging_columns > 0 && outputs.out.dtype != DType::float32;
   if (params.staged_output)
@@ -181,7 +158,7 @@ void launch(const AttentionProblem& problem, const Plan& plan, const Pages& page
   // The merge kernel also writes the outputs that the attention kernel's wide stores cannot.
   if (plan.splits == 1 && is_mappable(problem.outputs.out, problem.out_shape()))
     return launch_into(problem);
-  launch_and_merge(problem, plan.splits, SplitOrder::kWithinEntries, call.context, launch_into);
+  launch_and_merge(problem, plan.splits, SplitOrder::kWithinEntries, call, launch_into);
 }
 
 void launch_dense(const AttentionProblem& problem, const Call& call) {
@@ -201,6 +178,10 @@ const Route<AttentionProblem> kRoute{"forward/sm90/dense",
                                          state | varlen | mask | bias | blocks | inner | fp8 |
                                          alibi,
                                      fits, launch_dense};
+
+double estimated_time(const AttentionProblem& problem, const Target& target) {
+  return fits(problem, target) ? make_plan(problem, target.num_sms).time : kInfinity;
+}
 
 plan::MaskedTiles masked_tiles(const AttentionProblem& problem, const Target& target) {
   const Plan plan = make_plan(problem, target.num_sms);

@@ -16,6 +16,9 @@ namespace foveal::gpu::dense {
 // It has no instance for FP8 with ALiBi.
 extern const Route<AttentionProblem> kRoute;
 
+// What kRoute would take, by workload.h. It is infinite if the route does not fit.
+double estimated_time(const AttentionProblem& problem, const Target& target);
+
 // The tiles that kRoute would run under the problem's block pattern, if it fits.
 plan::MaskedTiles masked_tiles(const AttentionProblem& problem, const Target& target);
 

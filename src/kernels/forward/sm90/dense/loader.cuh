@@ -1,14 +1,12 @@
 // The loader warp: streams each work item's tiles of K and V into the ring.
 #pragma once
 
-#include <cstdint>
-
-#include "arch/sm80/memory.cuh"
 #include "arch/sm80/thread.cuh"
 #include "arch/sm90/barrier.cuh"
 #include "arch/sm90/memory.cuh"
 #include "arch/sm90/thread.cuh"
 #include "arch/sm90/tma.cuh"
+#include "kernels/forward/sm90/dense/holes.cuh"
 #include "kernels/forward/sm90/dense/key_tiles.cuh"
 #include "kernels/forward/sm90/dense/params.h"
 #include "kernels/forward/sm90/dense/storage.cuh"
@@ -75,7 +73,7 @@ class Loader {
         load_tile<Masked>(values, params_.v_map, work, note.first_key, landed);
       }
       if (holes) {
-        clear_holes(values, [&](int key) { return tiles.real_keys(note.first_key + key); });
+        clear(values, [&](int key) { return tiles.real_keys(note.first_key + key); });
         if (tile::lane_index() == 0) arch::arrive(full);
       }
     }
@@ -98,28 +96,17 @@ class Loader {
     }
   }
 
-  // A weight of zero does not cancel a NaN, so the values of keys that no row sees are zeroed.
-  // `real_keys(key)` has a bit for every eighth key of the tile, from `key`.
   template <class RealKeys>
-  FOVEAL_DEVICE void clear_holes(typename Shared::VTile& values, const RealKeys& real_keys) {
-    const int lane = tile::lane_index();
+  FOVEAL_DEVICE void clear(typename Shared::VTile& values, const RealKeys& real_keys) {
     arch::wait(shared_.holed_tile_landed, holed_tiles_.take().lap_parity);
     if constexpr (Shared::kFp8) {
-      clear_keys(values, {real_keys(2 * (lane % 4)), real_keys(2 * (lane % 4) + 1)});
+      const int key = 2 * (tile::lane_index() % 4);
+      clear_keys(values, {real_keys(key), real_keys(key + 1)});
+      arch::fence_async_proxy();
+      arch::sync_warp();
     } else {
-      constexpr int kLanesPerRow = tile::kWarpThreads / 8;
-      std::uint32_t real = real_keys(lane % 8);
-#pragma unroll 1
-      for (int row = lane % 8; row < kTileKeys; row += 8, real >>= 1) {
-        if ((real & 1) != 0) continue;
-#pragma unroll
-        for (int chunk = 0; chunk < Shared::kValueDim / 8; chunk += kLanesPerRow) {
-          arch::store_shared(values.chunk(row, chunk + lane / 8), arch::Bytes16{});
-        }
-      }
+      clear_holes(values, real_keys);
     }
-    arch::fence_async_proxy();
-    arch::sync_warp();
   }
 
   const Params& params_;

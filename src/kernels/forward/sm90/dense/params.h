@@ -31,6 +31,7 @@ struct Plan {
   int most_items = 0;    // with offsets that rise; those that fall must not make the kernel run on
   bool uneven = false;   // items differ in cost, so their order matters
   bool dynamic = false;  // blocks draw items from a counter, instead of being dealt them
+  double time = 0;       // see workload.h
 };
 
 // How many of `units`, each of `query_tiles` items, go in the interleaved tail.

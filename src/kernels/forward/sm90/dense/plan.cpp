@@ -7,11 +7,15 @@
 #include "core/block_pattern.h"
 #include "core/geometry.h"
 #include "core/half.h"
+#include "core/views.h"
+#include "kernels/common/audit/sequences.h"
 #include "kernels/common/block_count.h"
+#include "kernels/common/route.h"
 #include "kernels/forward/sm90/dense/config.h"
 #include "kernels/forward/sm90/dense/instances.h"
 #include "kernels/forward/sm90/dense/params.h"
 #include "kernels/plan/work.h"
+#include "tile/logit_scale.h"
 
 namespace foveal::gpu::dense {
 namespace {
@@ -21,47 +25,40 @@ using plan::Count;
 constexpr int kMaxSplits = 128;
 constexpr int kMaxSplitWaves = 4;  // with more work than this, the last wave matters little
 
-// Costs, in the time that a block takes over one tile of keys.
-constexpr double kItemCost = 0.7;
-constexpr double kMergeLaunchCost = 2.5;
-constexpr double kPartialBytesPerTile = 3e6;
-
-// A typical sequence: exact for a plain batch, the mean for a packed one.
-struct Lengths {
-  Count queries;
-  Count keys;  // that one tile of queries can see, at most
-};
-
-Lengths typical_lengths(const AttentionProblem& problem) {
-  const Count queries = plan::typical_tokens(problem, problem.cu_seqlens_q, problem.q_tokens);
-  const Count window = most_keys_seen(problem.options, std::min<Count>(queries, 128));
-  return {queries,
-          std::min(plan::typical_tokens(problem, problem.cu_seqlens_k, problem.kv_tokens), window)};
+// Microseconds on an H100.
+ItemShape item_shape(const Config& config, int block_tokens) {
+  const double width = (config.head_dim + config.value_dim) / 2.0;
+  const double square_time = std::max(0.225, width * (width == 96 ? 0.0031 : 0.0025));  // 64 by 64
+  const double tile_time =
+      square_time * config.warpgroups * config.tile_keys / 64 * (config.fp8 ? 0.8 : 1);
+  return {block_tokens, block_tokens, config.tile_keys, tile_time,
+          1 + (config.head_dim > 128 ? config.head_dim / 100.0 : 0)};
 }
 
-int choose_splits(const AttentionProblem& problem, Count items, Count key_tiles, int blocks) {
-  const plan::Splitting splitting{items, key_tiles,
+void choose_splits(Plan& plan, const AttentionProblem& problem, int blocks) {
+  constexpr double kMergeLaunchTime = 5.5;
+  constexpr double kPartialBytesPerMicrosecond = 2.5e6;
+  const Workload work(problem, plan.packed_heads);
+  const ItemShape shape = item_shape(kConfigs.at(plan.config_idx), plan.block_tokens);
+  const Count items = work.items(plan.block_tokens);
+  plan.time = work.time(shape, 1, blocks);
+  if (items >= Count{kMaxSplitWaves} * blocks) return;
+
+  const plan::Splitting splitting{items, ceil_div<Count>(work.lengths.keys, shape.tile_keys),
                                   std::min<Count>(plan::most_splits(problem), kMaxSplits)};
+  for (Count waves = 1; waves <= kMaxSplitWaves; ++waves) {
+    const int splits = splitting.to_fill(waves * blocks);
+    const double time = work.time(shape, splits, blocks) + kMergeLaunchTime +
+                        2.0 * static_cast<double>(plan::state_bytes(problem)) * splits /
+                            kPartialBytesPerMicrosecond;
+    if (time >= plan.time) continue;
+    plan.time = time;
+    plan.splits = splits;
+  }
   if (plan::has_ragged_keys(problem)) {
     const int splits = splitting.to_fill(Count{kMaxSplitWaves} * blocks, 8);
-    if (splits > 1 && splits * items >= blocks) return splits;
+    if (splits > 1 && splits * items >= blocks) plan.splits = splits;
   }
-
-  const auto state_bytes = static_cast<double>(plan::state_bytes(problem));
-  const auto cost = [&](Count splits) {
-    const double merge = splits == 1
-                             ? 0
-                             : kMergeLaunchCost + 2 * state_bytes * static_cast<double>(splits) /
-                                                      kPartialBytesPerTile;
-    return merge + static_cast<double>(ceil_div<Count>(items * splits, blocks)) *
-                       (static_cast<double>(ceil_div(key_tiles, splits)) + kItemCost);
-  };
-  Count best = 1;
-  for (Count waves = 1; waves <= kMaxSplitWaves; ++waves) {
-    const Count splits = splitting.to_fill(waves * blocks);
-    if (splits > best && cost(splits) < cost(best)) best = splits;
-  }
-  return static_cast<int>(best);
 }
 
 // Whether only the device knows what an item costs.
@@ -105,8 +102,8 @@ int choose_config(const AttentionProblem& problem) {
 Plan make_plan(const AttentionProblem& problem, int num_sms) {
   const int config_idx = choose_config(problem);
   const Config& config = kConfigs.at(config_idx);
-  const Lengths lengths = typical_lengths(problem);
-  Plan plan{.config_idx = config_idx, .uneven = has_hidden_costs(problem) || has_window(problem)};
+  const Lengths lengths(problem);
+  Plan plan{.config_idx = config_idx};
   // Heads with patterns of their own would visit each other's tiles.
   const bool own_patterns = problem.blocks.varies_by_head() && lengths.queries > kWarpgroupRows;
   const int group = problem.heads / problem.kv_heads;
@@ -116,28 +113,25 @@ Plan make_plan(const AttentionProblem& problem, int num_sms) {
   });
   plan.warpgroup_tokens = kWarpgroupRows / plan.packed_heads;
   plan.block_tokens = plan.warpgroup_tokens * config.warpgroups;
+  choose_splits(plan, problem, num_sms);
+  count_items(plan, problem, plan.packed_heads, num_sms);
+  return plan;
+}
 
-  const Count head_groups = problem.heads / plan.packed_heads;
-  const Count query_tiles = ceil_div<Count>(lengths.queries, plan.block_tokens);
-  const Count items = std::max<Count>(problem.batch * head_groups * query_tiles, 1);
-  if (items < Count{kMaxSplitWaves} * num_sms) {
-    plan.splits =
-        choose_splits(problem, items, ceil_div<Count>(lengths.keys, config.tile_keys), num_sms);
-  }
-
+void count_items(Plan& plan, const AttentionProblem& problem, int ticket_heads, int num_sms) {
+  plan.uneven = has_hidden_costs(problem) || Lengths(problem).are_uneven(problem);
   // Each packed sequence may end in a partial tile.
   const Count most_tiles =
       problem.cu_seqlens_q.present()
           ? problem.q_tokens / plan.block_tokens +
                 std::min(problem.sequence_count(), problem.q_tokens)
           : problem.batch * ceil_div<Count>(problem.q_tokens, plan.block_tokens);
-  const Count most_items = most_tiles * head_groups * plan.splits;
+  const Count most_items = most_tiles * (problem.heads / ticket_heads) * plan.splits;
   plan.most_items = block_count(most_items);
   plan.blocks = static_cast<int>(std::min<Count>(most_items, num_sms));
   // The counter costs a launch. A few waves of known lengths are dealt out almost as well.
   plan.dynamic =
       plan.uneven && most_items > Count{has_hidden_costs(problem) ? 1 : kTailWaves} * plan.blocks;
-  return plan;
 }
 
 Plan plan_mixed_batch(AttentionProblem problem, int short_rows, bool may_split, int num_sms) {
@@ -150,6 +144,32 @@ Plan plan_mixed_batch(AttentionProblem problem, int short_rows, bool may_split, 
   plan.blocks = std::min(plan.most_items, num_sms);
   plan.dynamic = plan.most_items > plan.blocks;
   return plan;
+}
+
+Params params_for(const AttentionProblem& problem, const Plan& plan, int ticket_heads,
+                  const Pages& pages, const Call& call) {
+  const SoftmaxOutputs& outputs = problem.outputs;
+  const int head_groups = problem.heads / ticket_heads;
+  const int query_tiles = ceil_div(problem.q_tokens, plan.block_tokens);
+  return {.q_map = {},
+          .k_map = {},
+          .v_map = {},
+          .out_map = {},
+          .problem = problem,
+          .plan = plan,
+          .group_heads = Divisor(problem.heads / problem.kv_heads),
+          .head_groups = Divisor(head_groups),
+          .splits = Divisor(plan.splits),
+          .query_tiles = Divisor(query_tiles),
+          .tail_units = Divisor(count_tail_units(
+              plan, std::max(problem.batch, 1) * head_groups * plan.splits, query_tiles)),
+          .ragged_batch = problem.is_ragged() || pages.present(),
+          .scale = tile::LogitScale::of(problem.options),
+          .has_row_outputs = outputs.lse.data != nullptr || !outputs.normalized(),
+          .packed_sequences = pages.present() ? problem.batch : problem.sequence_count(),
+          .pages = pages,
+          .audited = audit::sequences_of(problem, call.log),
+          .pattern_log = problem.blocks.present() ? call.log : audit::Log{}};
 }
 
 }  // namespace foveal::gpu::dense

@@ -50,22 +50,9 @@ FOVEAL_DEVICE void load_queries(const Params& params, Shared& shared, const Work
   }
 }
 
-FOVEAL_DEVICE std::uint32_t draw_ticket(const Params& params, std::uint32_t previous) {
-  if (params.tickets_drawn == nullptr) {
-    // Dealt back and forth, so that a block with a long item gets a short one next.
-    const int rest_of_round =
-        params.plan.blocks - 1 - static_cast<int>(previous % params.plan.blocks);
-    return previous + 2 * rest_of_round + 1;
-  }
-  arch::wait_for_previous_kernel();  // which zeroes the counter
-  const std::uint32_t drawn =
-      tile::lane_index() == 0 ? arch::atomic_add(params.tickets_drawn, 1) : 0;
-  return arch::shuffle(drawn, 0) + params.plan.blocks;
-}
-
 template <class Shared>
 FOVEAL_DEVICE void run_planner(const Params& params, Shared& shared) {
-  Scheduler<Shared::kTileKeys, Shared::kFp8, Shared::kAlibi> scheduler(params);
+  Scheduler<Shared::kTileKeys, Shared::kFp8> scheduler(params);
   tile::RingCursor<Shared::kWorkSlots> work_cursor;
   tile::RingCursor<1> q_cursor;
   auto ticket = static_cast<std::uint32_t>(arch::block_index());

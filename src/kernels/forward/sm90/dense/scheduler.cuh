@@ -22,8 +22,21 @@
 
 namespace foveal::gpu::dense {
 
+FOVEAL_DEVICE std::uint32_t draw_ticket(const Params& params, std::uint32_t previous) {
+  if (params.tickets_drawn == nullptr) {
+    // Dealt back and forth, so that a block with a long item gets a short one next.
+    const int rest_of_round =
+        params.plan.blocks - 1 - static_cast<int>(previous % params.plan.blocks);
+    return previous + 2 * rest_of_round + 1;
+  }
+  arch::wait_for_previous_kernel();  // which zeroes the counter
+  const std::uint32_t drawn =
+      tile::lane_index() == 0 ? arch::atomic_add(params.tickets_drawn, 1) : 0;
+  return arch::shuffle(drawn, 0) + params.plan.blocks;
+}
+
 // A whole warp runs it. Tickets must not fall from one call to the next.
-template <int TileKeys, bool Fp8, bool Alibi>
+template <int TileKeys, bool Fp8>
 class Scheduler {
  public:
   FOVEAL_DEVICE explicit Scheduler(const Params& params) : params_(params) {}
@@ -159,8 +172,10 @@ class Scheduler {
     work.kv_origin = sequence.keys.first + begin;
     // Packed rows outside every sequence see no key, and have no scales or slopes.
     const int own_sequence = sequence_idx < problem.batch ? sequence_idx : 0;
-    if constexpr (Fp8 || Alibi) work.sequence_idx = own_sequence;
-    if constexpr (Alibi) work.position = static_cast<int>(sequence.q_offset) + block_first;
+    work.sequence_idx = own_sequence;
+    work.first_query = block_first;
+    work.position = static_cast<int>(
+        std::clamp<std::int64_t>(sequence.q_offset + block_first, -kMaxTokens, kMaxTokens));
     if constexpr (Fp8) {
       work.real_key_end = end > begin ? std::min(end, sequence.keys.count) : 0;
       work.first_value_group =

@@ -40,14 +40,15 @@ struct alignas(16) Work {
   // Only for FP8, except that with pages the first is the request's length.
   int real_key_end;  // key_end, unless a block pattern has moved that past the sequence's end
   std::int64_t first_value_group;
-  int sequence_idx;
   float key_scale;
   float value_scale;
 
   int first_step;  // these two only for unions
   int steps;
 
-  int position;  // of its first token. Only for ALiBi, which also has `sequence_idx`
+  int sequence_idx;
+  int position;     // of its first token
+  int first_query;  // the same, among its sequence's queries
 
   [[nodiscard]] constexpr bool exists() const { return tokens >= 0; }
 };

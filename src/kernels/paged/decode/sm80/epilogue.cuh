@@ -58,12 +58,13 @@ FOVEAL_DEVICE void write_row(const Params& params, const Share& share, const War
   }
   const int token = share.token(params.plan, row);
   const int head = share.head(params.plan, row);
-  const float factor = finish_row(problem, total, token, head, first_channel == 0);
+  const float factor =
+      finish_row(problem, total, share.item.request, token, head, first_channel == 0);
 #pragma unroll
   for (int i = 0; i < kQuads * kQuadChannels; ++i)
     values[i / kQuadChannels][i % kQuadChannels] *= factor;
   const Rows& out = problem.outputs.out;
-  store(out.data, out.dtype, out.strides.offset(0, token, head));
+  store(out.data, out.dtype, out.strides.offset(share.item.request, token, head));
 }
 
 template <class S>

@@ -38,7 +38,7 @@ FOVEAL_DEVICE void prefetch_inputs(const Params& params, const Share& share) {
   const PagedProblem& problem = params.problem;
   const PagedBatch& batch = problem.batch;
   const int thread = arch::thread_index();
-  if (thread * kColumnsPerThread < batch.table_columns) {
+  if (batch.table.present() && thread * kColumnsPerThread < batch.table_columns) {
     arch::prefetch_global(index_address(
         batch.table,
         share.item.request * batch.table_stride + thread * kColumnsPerThread * batch.table.stride));
@@ -46,9 +46,8 @@ FOVEAL_DEVICE void prefetch_inputs(const Params& params, const Share& share) {
   const int row = thread / 2;
   const int channel = thread % 2 * kLineChannels;
   if (row < share.rows && channel < problem.head_dim) {
-    arch::prefetch_global(
-        static_cast<const std::uint16_t*>(problem.q.data) + channel +
-        problem.q.strides.offset(0, share.token(params.plan, row), share.head(params.plan, row)));
+    arch::prefetch_global(static_cast<const std::uint16_t*>(problem.q.data) + channel +
+                          share.offset(params.plan, problem.q.strides, row));
   }
 }
 
@@ -103,7 +102,8 @@ void decode_kernel(const FOVEAL_GRID_CONSTANT Params params) {
   // and used last.
   const PagedBatch& batch = params.problem.batch;
   StoredIndex length = StoredIndex::load(batch.seq_lens, share.item.request * batch.seq_lens.stride,
-                                         params.items == nullptr);
+                                         params.items == nullptr && batch.seq_lens.present());
+  if (!batch.seq_lens.present()) length = {batch.most_keys(), 0};
   Stages<S> stages(params, share, storage);
   prefetch_inputs(params, share);
   Loader<S> loader(params, share, storage);
@@ -111,7 +111,7 @@ void decode_kernel(const FOVEAL_GRID_CONSTANT Params params) {
   const auto take_length = [&] {
     if (params.items == nullptr) {
       share.add_length(length.clamped(batch.seq_lens.wide != nullptr, batch.most_keys()));
-      params.log.record_if(length.below(batch.most_keys() + 1) < 0, audit::Fault::seq_lens);
+      params.log.record_if(length.below(batch.most_keys() + 1) < 0, params.length_fault);
     }
     length = {0, 0};  // later rounds add nothing
   };

@@ -11,7 +11,9 @@
 #include "core/views.h"
 #include "foveal/context.h"
 #include "foveal/tensor.h"
+#include "kernels/common/alignment.h"
 #include "kernels/common/block_count.h"
+#include "kernels/common/mappable_inputs.h"
 #include "kernels/common/route.h"
 #include "kernels/common/scratch.h"
 #include "kernels/paged/decode/sm80/kernels.h"
@@ -82,15 +84,21 @@ int most_tiles(const PagedBatch& batch, const Plan& plan) {
 // Lists bound every tile's work, and a lone request's tiles have about the same.
 bool is_regular(const PagedProblem& problem, const Plan& plan) {
   return !problem.batch.cu_seqlens_q.present() && !problem.batch.prefix_lens.present() &&
-         (problem.lists.present() || problem.batch.requests == 1 || plan.most_stages < 2);
+         (problem.lists.present() || !problem.batch.seq_lens.present() ||
+          problem.batch.requests == 1 || plan.most_stages < 2);
 }
 
-void split_evenly(Plan& plan, const PagedBatch& batch, int num_sms) {
+void split_evenly(Plan& plan, const PagedBatch& batch, bool listed, int num_sms) {
   const int tiles = most_tiles(batch, plan);
+  // A second block on each SM pays only if its split is long.
+  constexpr int kLongStages = 8;
+  const plan::Splitting splitting{tiles, plan.most_stages};
   const bool saturates = plan.tile_rows() <= kMostTileRows / kWarps &&
                          tiles >= kSaturatingShare * num_sms / plan.head_sets.value();
-  const int splits =
-      saturates ? 1 : plan::Splitting{tiles, plan.most_stages}.to_fill(plan.wave_items);
+  const int splits = saturates
+                         ? 1
+                         : std::max(splitting.to_fill(num_sms / plan.head_sets.value()),
+                                    splitting.to_fill(plan.wave_items, listed ? 1 : kLongStages));
   plan.request_tiles = Divisor(tiles / batch.requests);
   plan.splits = Divisor(splits);
   plan.split_share = Item::share_of(splits);
@@ -115,17 +123,22 @@ void bound_splits(Plan& plan, const PagedBatch& batch) {
 void launch_up_to(int short_rows, const PagedProblem& problem, const Call& call) {
   const Context& context = call.context;
   const int num_sms = call.target.num_sms;
+  const bool paged = problem.batch.table.present();
   Params params{.problem = problem,
                 .plan = shape_tiles(problem, short_rows, call.target),
                 .scale = tile::LogitScale::of(problem.options),
                 .list_length = Divisor(std::max(problem.lists.length, 1)),
                 .window_left = narrow_window_left(problem.options),
+                .window_right = static_cast<int>(
+                    std::min<std::int64_t>(problem.options.window_right, kMaxTokens - 1)),
+                .slot_mask = paged ? problem.batch.page_size() - 1 : -1,
                 .scales_vary = problem.k.scale.vary() || problem.v.scale.vary(),
-                .log = call.log};
+                .log = call.log,
+                .length_fault = paged ? audit::Fault::seq_lens : audit::Fault::kv_lens};
   Plan& plan = params.plan;
   const bool regular = is_regular(problem, plan);
   if (regular) {
-    split_evenly(plan, problem.batch, num_sms);
+    split_evenly(plan, problem.batch, problem.lists.present(), num_sms);
   } else {
     bound_splits(plan, problem.batch);
   }
@@ -156,12 +169,57 @@ void launch_up_to(int short_rows, const PagedProblem& problem, const Call& call)
   if (plan.split_tiles > 0) launch_merge(params, num_sms, context.stream);
 }
 
+// See Params::problem.
+PagedProblem as_paged(const AttentionProblem& dense) {
+  PagedProblem problem{.device = dense.device,
+                       .batch = {.requests = dense.batch,
+                                 .tokens = dense.batch * dense.q_tokens,
+                                 .request_tokens = dense.q_tokens,
+                                 .seq_lens = dense.kv_lens,
+                                 .table_columns = dense.kv_tokens,
+                                 .pages = dense.batch},
+                       .heads = dense.heads,
+                       .kv_heads = dense.kv_heads,
+                       .head_dim = dense.head_dim,
+                       .q = dense.q,
+                       .k = {dense.k},
+                       .v = {dense.v},
+                       .outputs = dense.outputs,
+                       .options = dense.options};
+  for (Strides* const strides :
+       {&problem.q.strides, &problem.outputs.out.strides, &problem.outputs.lse.strides}) {
+    strides->batch -= strides->token * dense.q_tokens;
+  }
+  return problem;
+}
+
+bool fits_dense(const AttentionProblem& problem, const Target& /*target*/) {
+  const std::int64_t tokens = std::int64_t{problem.batch} * problem.q_tokens;
+  const std::int64_t rows = std::int64_t{problem.q_tokens} * (problem.heads / problem.kv_heads);
+  // With fewer keys, several heads to a block do better.
+  constexpr int kLeastKeys = 128;
+  return rows <= kMostTileRows && tokens < kMaxTokens && problem.kv_tokens >= kLeastKeys &&
+         problem.kv_tokens >= 8 * rows && !problem.q_lens.present() &&
+         problem.head_dim == problem.value_dim &&
+         is_aligned(problem.outputs.out, problem.out_shape());
+}
+
+void launch_dense(const AttentionProblem& problem, const Call& call) {
+  launch_up_to(problem.q_tokens, as_paged(with_mappable_inputs(problem, call.context)), call);
+}
+
+void launch_packed(PagedProblem problem, const Call& call, int short_rows) {
+  problem.q.strides.batch = problem.outputs.out.strides.batch = problem.outputs.lse.strides.batch =
+      0;
+  launch_up_to(short_rows, problem, call);
+}
+
 void launch(const PagedProblem& problem, const Call& call) {
-  launch_up_to(problem.batch.tokens, problem, call);
+  launch_packed(problem, call, problem.batch.tokens);
 }
 
 void launch_short(const PagedProblem& problem, const Call& call) {
-  if (problem.batch.cu_seqlens_q.present()) launch_up_to(kShortRows, problem, call);
+  if (problem.batch.cu_seqlens_q.present()) launch_packed(problem, call, kShortRows);
 }
 
 using enum Needs;
@@ -172,5 +230,8 @@ constexpr Needs kCovers = causal | softcap | sinks | lse | keep_padding | window
 
 const Route<PagedProblem> kRoute{"paged/decode/sm80", kCovers, nullptr, launch};
 const Route<PagedProblem> kShortRequests{"paged/decode/sm80", kCovers, nullptr, launch_short};
+const Route<AttentionProblem> kDenseCache{"paged/decode/sm80",
+                                          causal | window | softcap | sinks | lengths | lse | alibi,
+                                          fits_dense, launch_dense};
 
 }  // namespace foveal::gpu::paged::decode::sm80

@@ -48,16 +48,17 @@ class Loader {
       const unsigned column = key >> batch.page_shift;
       page_ = StoredIndex::load(
           batch.table, share_.item.request * batch.table_stride + column * batch.table.stride,
-          wanted_);
+          wanted_ && batch.table.present());
     }
   }
 
   FOVEAL_DEVICE void copy(int slot) {
     const PagedProblem& problem = params_.problem;
+    if (wanted_ && !problem.batch.table.present()) page_.low = share_.item.request;
     const bool present = page_.below(problem.batch.pages) >= 0;
     lacked_page_ |= wanted_ && !present;
     const unsigned page = present ? page_.low : 0;
-    const unsigned row = (first_key_ + tile::lane_index()) & (problem.batch.page_size() - 1);
+    const unsigned row = (first_key_ + tile::lane_index()) & params_.slot_mask;
     const std::uint32_t keys = arch::ballot(present);
     if (tile::lane_index() == 0) storage_.notes[slot][step_] = {first_key_, tokens_, keys};
     if (S::kFp8 && params_.scales_vary) {

@@ -1,5 +1,4 @@
-// Joins the splits of a tile, in a fixed order. A thread has four channels of one row. With many
-// splits a few lanes share them, so that one trip to L2 brings them all.
+// Joins the splits of a tile; see split_join.cuh.
 #include <algorithm>
 #include <cstdint>
 
@@ -8,6 +7,7 @@
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
 #include "core/views.h"
+#include "kernels/common/split_join.cuh"
 #include "kernels/paged/decode/sm80/kernels.h"
 #include "kernels/paged/decode/sm80/params.h"
 #include "kernels/paged/decode/sm80/results.cuh"
@@ -20,67 +20,15 @@ namespace {
 
 constexpr int kMergeThreads = 128;
 constexpr int kMergeBlocksPerSm = 6;
-constexpr int kSplitsAtOnce = 8;
-constexpr int kMostSplitShift = 4;  // the lanes of one split still read a whole sector
 
 struct MergeParams {
   Params call;
-  int split_shift;  // 2^this lanes share the splits
+  SplitLanes lanes;
   Divisor row_quads;
   Divisor share_blocks;
   std::int64_t statistics_stride;  // from one of a lane's splits to its next
   std::int64_t values_stride;
 };
-
-struct Quad {
-  tile::Statistics statistics;
-  tile::Vector<float, kQuadChannels> values{};
-};
-
-template <int Count>
-FOVEAL_DEVICE Quad join(const Quad (&parts)[Count]) {
-  Quad total;
-  total.statistics = tile::join<tile::LogBase::kTwo, Count>(
-      [&](int part) { return parts[part].statistics; },
-      [&](int part, float weight) {
-#pragma unroll
-        for (int i = 0; i < kQuadChannels; ++i)
-          total.values.elements[i] += weight * parts[part].values.elements[i];
-      });
-  return total;
-}
-
-FOVEAL_DEVICE Quad from_lane(const Quad& own, int distance) {
-  Quad other{{arch::shuffle_xor(own.statistics.reference, distance),
-              arch::shuffle_xor(own.statistics.sum, distance)}};
-#pragma unroll
-  for (int i = 0; i < kQuadChannels; ++i)
-    other.values.elements[i] = arch::shuffle_xor(own.values.elements[i], distance);
-  return other;
-}
-
-// It goes through its instructions even if `count` is 0.
-FOVEAL_DEVICE Quad join_splits(const MergeParams& params, const Statistics* statistics,
-                               const float* values, int count) {
-  Quad total;
-#pragma unroll 1
-  do {
-    Quad parts[kSplitsAtOnce + 1];
-#pragma unroll
-    for (int i = 0; i < kSplitsAtOnce; ++i) {
-      if (i < count) {
-        const Statistics stored = *statistics;
-        parts[i] = {{stored.maximum, stored.sum}, tile::load_vector<kQuadChannels>(values)};
-      }
-      statistics += params.statistics_stride;
-      values += params.values_stride;
-    }
-    parts[kSplitsAtOnce] = total;
-    total = join(parts);
-    count -= kSplitsAtOnce;
-  } while (count > 0);
-  return total;
-}
 
 FOVEAL_KERNEL(kMergeThreads, kMergeBlocksPerSm)
 void merge_splits_kernel(const FOVEAL_GRID_CONSTANT MergeParams params) {
@@ -94,12 +42,11 @@ void merge_splits_kernel(const FOVEAL_GRID_CONSTANT MergeParams params) {
       plan, call.items != nullptr ? call.split_tiles[tile_idx] : call.regular_item(tile_idx, 0),
       share_idx % plan.head_sets);
 
-  const int warp_quads = tile::kWarpThreads >> params.split_shift;
-  const int first_split = tile::lane_index() * (1 << params.split_shift) / tile::kWarpThreads;
+  const int first_split = params.lanes.first_split();
   const int warp =
       (arch::block_index() % params.share_blocks * kMergeThreads + arch::thread_index()) /
       tile::kWarpThreads;
-  const int quad = warp * warp_quads + (tile::lane_index() & (warp_quads - 1));
+  const int quad = warp * params.lanes.warp_quads() + params.lanes.quad_in_warp();
   const int row = quad / params.row_quads;
   const int channel = quad % params.row_quads * kQuadChannels;
   const int splits = row < share.rows ? share.item.splits : 0;
@@ -109,24 +56,26 @@ void merge_splits_kernel(const FOVEAL_GRID_CONSTANT MergeParams params) {
   const std::int64_t first_row = share.partial_row(plan, first_split, row);
   const Statistics* statistics = call.partial_statistics + first_row;
   const float* values = call.partial_rows + first_row * call.problem.head_dim + channel;
-  const int own_splits =
-      (splits - first_split + (1 << params.split_shift) - 1) >> params.split_shift;
   const int token = share.token(plan, row);
   const int head = share.head(plan, row);
   const Rows& out = call.problem.outputs.out;
-  const std::int64_t out_offset = out.strides.offset(0, token, head) + channel;
+  const std::int64_t out_offset = out.strides.offset(share.item.request, token, head) + channel;
 
   // Code and parameters are cold, and the kernel ahead is still at work. So a first pass, which
   // reads and writes no results, brings them into the caches.
 #pragma unroll 1
   for (int pass = call.items != nullptr ? 1 : 0; pass < 2; ++pass) {
     if (pass == 1) arch::wait_for_previous_kernel();
-    Quad total = join_splits(params, statistics, values, pass * own_splits);
-#pragma unroll 1
-    for (int distance = warp_quads; distance < tile::kWarpThreads; distance *= 2)
-      total = join({total, from_lane(total, distance)});
+    Quad total = params.lanes.join_splits<tile::LogBase::kTwo>(pass * splits, [&] {
+      const Statistics stored = *statistics;
+      const Quad part{{stored.maximum, stored.sum}, tile::load_vector<kQuadChannels>(values)};
+      statistics += params.statistics_stride;
+      values += params.values_stride;
+      return part;
+    });
     if (pass == 1 && splits > 0 && first_split == 0) {
-      const float factor = finish_row(call.problem, total.statistics, token, head, channel == 0);
+      const float factor =
+          finish_row(call.problem, total.statistics, share.item.request, token, head, channel == 0);
 #pragma unroll
       for (int i = 0; i < kQuadChannels; ++i) total.values.elements[i] *= factor;
       tile::store_as(out.data, out.dtype, out_offset, total.values.elements);
@@ -145,16 +94,15 @@ void launch_merge(const Params& params, int num_sms, void* stream) {
   };
   const int most_splits =
       params.items != nullptr ? std::min(plan.partials, plan.most_stages) : plan.splits.value();
-  int shift = 0;
-  while (shift < kMostSplitShift && kSplitsAtOnce << shift < most_splits &&
-         shares * share_blocks(shift + 1) <= num_sms * kMergeBlocksPerSm) {
-    ++shift;
-  }
+  const SplitLanes lanes = SplitLanes::for_splits(most_splits, [&](int shift) {
+    return shares * share_blocks(shift) <= num_sms * kMergeBlocksPerSm;
+  });
+  const int shift = lanes.shift;
   const std::int64_t stride = std::int64_t{plan.head_sets.value()} * plan.tile_rows() << shift;
   arch::launch<merge_splits_kernel>(
       {.blocks = shares * share_blocks(shift), .threads = kMergeThreads, .overlap_previous = true},
       stream,
-      MergeParams{params, shift, Divisor(row_quads), Divisor(share_blocks(shift)), stride,
+      MergeParams{params, lanes, Divisor(row_quads), Divisor(share_blocks(shift)), stride,
                   stride * params.problem.head_dim});
 }
 

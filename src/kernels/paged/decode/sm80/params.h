@@ -82,13 +82,19 @@ struct alignas(8) Statistics {
 };
 
 struct Params {
+  // It may stand for a dense call. Without a table, request i's keys are the slots of page i, and
+  // without lengths it has them all. Rows of q and the outputs move on by a batch stride for each
+  // request.
   PagedProblem problem{};
   Plan plan{};
   tile::LogitScale scale{};
   Divisor list_length{};
   int window_left = 0;
+  int window_right = 0;
+  int slot_mask = 0;         // from a key to its slot in its page
   bool scales_vary = false;  // from key to key
   audit::Log log{};
+  audit::Fault length_fault = audit::Fault::seq_lens;
 
   // Null unless the device cuts the items. A split tile is named by its first item.
   Item* items = nullptr;
@@ -144,6 +150,11 @@ struct Share {
     return first_head + row % plan.tile_heads;
   }
 
+  [[nodiscard]] constexpr std::int64_t offset(const Plan& plan, const Strides& strides,
+                                              int row) const {
+    return strides.offset(item.request, token(plan, row), head(plan, row));
+  }
+
   [[nodiscard]] constexpr int partial_row(const Plan& plan, int split, int row) const {
     return ((item.first_partial + split) * plan.head_sets.value() + head_set) * plan.tile_rows() +
            row;
@@ -152,9 +163,9 @@ struct Share {
 
 // Of the tile's token `index`. It is `Request::visible_keys`, in a third of the instructions.
 constexpr Span visible_keys(const Params& params, const Request& tile, int index) {
-  const int position = std::max(tile.first_position + index, -1);
-  const int end = std::min(position + 1, int{tile.keys});
-  return {std::min(std::max(position - params.window_left, 0), end), end};
+  const int position = tile.first_position + index;
+  const int end = std::min(std::max(position + params.window_right + 1, 0), int{tile.keys});
+  return {std::min(std::max(std::max(position, -1) - params.window_left, 0), end), end};
 }
 
 // No row of the tile sees any other.

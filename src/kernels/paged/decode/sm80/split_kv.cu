@@ -179,7 +179,8 @@ FOVEAL_KERNEL(kCutThreads, 1) void split_kv_kernel(const FOVEAL_GRID_CONSTANT Pa
   if (arch::block_index() == 0) {
     cut_batch(params);
   } else if (arch::block_index() == 1) {
-    audit::check_requests(params.problem.batch, params.log, {tile::warp_index(), kCutWarps});
+    audit::check_requests(params.problem.batch, params.log, {tile::warp_index(), kCutWarps},
+                          params.length_fault);
   } else {
     write_padding(params.problem, arch::block_index() - 2, arch::block_count() - 2);
   }

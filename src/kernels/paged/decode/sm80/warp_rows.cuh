@@ -50,8 +50,7 @@ class WarpRows {
       token_bit_[row] = 1U << (token & 31);
       score_scale_[row] = scale;
       load_row(row, static_cast<const std::uint16_t*>(problem.q.data) +
-                        problem.q.strides.offset(0, share_.token(params_.plan, tile_row(row)),
-                                                 share_.head(params_.plan, tile_row(row))));
+                        share_.offset(params_.plan, problem.q.strides, tile_row(row)));
     }
     if (S::kFp8 && problem.q.dtype == BFloat16::kDType) convert_queries();
   }

@@ -1,4 +1,4 @@
-#include "kernels/forward/short_keys/dense_bias.h"
+#include "kernels/forward/dense_bias.h"
 
 #include <cstdint>
 
@@ -12,10 +12,9 @@
 #include "kernels/common/alignment.h"
 #include "kernels/common/block_count.h"
 #include "kernels/common/scratch.h"
-#include "kernels/forward/short_keys/params.h"
 #include "tile/elements.cuh"
 
-namespace foveal::gpu::forward::short_keys {
+namespace foveal::gpu::forward {
 namespace {
 
 constexpr int kThreads = 256;
@@ -53,13 +52,13 @@ ElementMask as_dense_bias(const AttentionProblem& problem, const Context& contex
   const ElementMask& mask = problem.mask;
   const RowsShape shape{
       mask.strides.batch != 0 ? problem.batch : 1, mask.strides.token != 0 ? problem.q_tokens : 1,
-      mask.strides.head != 0 ? problem.heads : 1, round_up(problem.kv_tokens, kLaneKeys)};
+      mask.strides.head != 0 ? problem.heads : 1, round_up(problem.kv_tokens, kBiasRunKeys)};
   const bool is_narrow = mask.dtype == DType::boolean || mask.dtype == problem.q.dtype;
   const DType dtype = is_narrow ? problem.q.dtype : DType::float32;
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): only its address is looked at
   const Rows rows{const_cast<void*>(mask.data), mask.dtype, mask.strides};
   if (mask.dtype == dtype && mask.key_stride == 1 && shape.width == problem.kv_tokens &&
-      is_aligned(rows, shape)) {
+      is_mappable(rows, shape)) {
     return {mask.data, dtype, used_strides(mask.strides, shape), 1};
   }
   const Rows copy = scratch_rows(context, dtype, shape);
@@ -69,4 +68,4 @@ ElementMask as_dense_bias(const AttentionProblem& problem, const Context& contex
   return {copy.data, dtype, used_strides(copy.strides, shape), 1};
 }
 
-}  // namespace foveal::gpu::forward::short_keys
+}  // namespace foveal::gpu::forward
