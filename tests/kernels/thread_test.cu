@@ -1,3 +1,4 @@
+#include "arch/sm80/reduce.cuh"
 #include "arch/sm80/thread.cuh"
 
 #include <algorithm>
@@ -111,6 +112,16 @@ TEST_F(Threads, AtomicAddGivesEachValueOnce) {
   EXPECT_EQ(values[0], 3U * 7 * 32);
   std::ranges::sort(values);
   EXPECT_EQ(values, tabulate<std::uint32_t>(1 + 7 * 32, [](int i) { return 3 * i; }));
+}
+
+FOVEAL_KERNEL(32, 1) void add_numbers(float* sums) {
+  arch::add_float(sums + arch::thread_index() % 2, 0.25F * static_cast<float>(arch::block_index()));
+}
+
+TEST_F(Threads, AddFloatLosesNoAddend) {
+  const DeviceArray<float> sums(2, 1);
+  run<add_numbers>({.blocks = 7}, sums.data());
+  EXPECT_EQ(sums.read(), std::vector<float>(2, 1 + 16 * 21 * 0.25F));
 }
 
 FOVEAL_KERNEL(32, 1) void gather_bits(std::uint32_t* out) {

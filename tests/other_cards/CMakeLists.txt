@@ -1,6 +1,7 @@
 # Compiles a few kernels for the oldest and the newest cards. Between them they reach each fallback
 # in src/arch/sm80, which a build for sm_90a skips and the emulator replaces.
-set(sources backward/sm80/heads_64.cu delta/chunked/sm80/gdn.cu common/fp8/quantize.cu
+set(sources backward/sm80/heads_64.cu backward/sm80/single_pass.cu
+            delta/chunked/sm80/gdn.cu common/fp8/quantize.cu
             paged/decode/sm80/heads_64.cu paged/topk_prefill/merge.cu indexer/rank.cu forward/sm80/heads_64_fp8.cu)
 list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/kernels/)
 

@@ -236,6 +236,16 @@ def test_fp16_gradients_whose_scores_overflow(
     check(tensors, causal=True, own_options={"deterministic": deterministic})
 
 
+@pytest.mark.parametrize("fault", ["lse", "overflow"])
+def test_a_single_pass_over_many_keys_is_repeated_with_care(each_path, device, fault):
+    d_out, q, k, v = inputs(device, FP16, 40, 600, (3, 3), 128, 30 if device == "cuda" else 1)
+    if fault == "lse":
+        lift(q, k)
+    else:
+        d_out, q, k, v = d_out * 2**13, q / 512, k / 512, v * 512
+    check([d_out, q, k, v], scale=1 / 8)  # which keeps the logits exact
+
+
 @pytest.mark.parametrize("huge_bias", [False, True])
 def test_an_fp32_d_out_beyond_fp16(each_path, device, huge_bias):
     """Each of 400 keys gets a small part of it."""

@@ -81,6 +81,11 @@ ROUTES = [
         ({"mask": masks.additive("float32")}, "backward/sm80"),
     ),
     (
+        replace(BACKWARD, name="backward-long", queries=40, keys=512, heads=3, head_dim=128),
+        "backward/sm90/one_pass",
+        "backward/sm80/single_pass",
+    ),
+    (
         TOKENS,
         "paged/decode/sm90",
         "paged/decode/sm80",
@@ -140,6 +145,8 @@ def test_a_call_takes_its_route(kernels, monkeypatch, case, setting, route):
     monkeypatch.setenv("FOVEAL_KERNELS", setting)
     if kernels.name == "gpu" and case.name == "prompt":
         case = replace(case, copies=24)  # every SM must get a union
+    if kernels.name == "gpu" and case.name == "backward-long":
+        case = replace(case, copies=36)  # and here several blocks
     with takes(kernels, route) as launches:
         case.check(kernels.device)
     if route.endswith("sm80") or setting == "portable":

@@ -14,6 +14,7 @@ extern const Route<BackwardPasses> kTwoPass;
 }  // namespace sm90
 
 namespace sm80 {
+extern const Route<BackwardPasses> kSinglePass;
 extern const Route<BackwardPasses> kRoute;
 // Scores are rounded to the inputs' type, as in video attention's coarse stage.
 extern const Route<BackwardPasses> kRoundedScores;

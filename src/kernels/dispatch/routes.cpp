@@ -16,7 +16,7 @@ namespace {
 constexpr std::array kAttention{&paged::decode::sm80::kDenseCache, &forward::short_keys::kRoute,
                                 &forward::sm80::kGather, &forward::sm80::kDense};
 constexpr std::array kFineStage{&forward::sm80::kFineStage};
-constexpr std::array kBackward{&backward::sm80::kRoute};
+constexpr std::array kBackward{&backward::sm80::kSinglePass, &backward::sm80::kRoute};
 constexpr std::array kPaged{&paged::topk_prefill::kSm80, &paged::prefill::kSm80,
                             &paged::decode::sm80::kRoute};
 constexpr std::array kIndexer{&indexer::kRank, &indexer::kFp32, &indexer::kSm80};

@@ -325,6 +325,30 @@ def long_narrow_heads() -> Iterator[Backward]:
     yield Backward("steps-split-packed", heads=2, **few_keys, **narrow)
 
 
+def many_keys() -> Iterator[Backward]:
+    """On the emulator's few multiprocessors, the portable kernels take these in a single pass."""
+    plain = Backward("", queries=70, keys=530, heads=3, head_dim=96)
+    kinds: dict[str, Options] = {
+        "head-128": {"head_dim": 128},
+        "head-40-causal": {
+            "head_dim": 40,
+            "value_dim": 128,
+            "causal": True,
+            "heads": 6,
+            "kv_heads": 3,
+        },
+        "head-72-dropout": {"head_dim": 72, "value_dim": 24, "dropout": 0.2},
+        "packed": {"queries": [37, 0, 70], "keys": [900, 200, 600], "margins": (3, 9), "heads": 2},
+        "lens": {"batch": 2, "q_lens": [33, 70], "kv_lens": [530, 77], "grad_dtype": "float32"},
+        "window": {"window": (300, 220), "q_offset": 400, "keys": 900, "queries": 300, "heads": 3},
+        "idle-tails": {"idle_tails": 32, "sinks": "float32", "d_lse": True},
+        "very-negative": {"trend": lambda j: j * 0 - 200, "score_size": 200},
+    }
+    for kind, options in kinds.items():
+        yield replace(plain, name=f"many-keys-{kind}", **options)
+    yield replace(plain, name="large-many-keys", queries=600, keys=600, causal=True, copies=30)
+
+
 def large() -> Iterator[Backward]:
     """More work than an H100's 132 multiprocessors take at once."""
     square: Options = {"queries": 1100, "keys": 1100, "heads": 1}
@@ -350,6 +374,9 @@ def all_cases() -> list[Backward]:
     for case in (*head_sizes(), *options_by_head_size(), *dropout_by_head_size()):
         cases += [(case.typed(dtype), False) for dtype in SHORT_NAMES]
         cases.append((case.typed("bfloat16"), True))
+    cases += [
+        (case.typed(dtype), False) for case in many_keys() for dtype in ("bfloat16", "float16")
+    ]
     cases += [(case.typed("bfloat16"), mode) for case in large() for mode in (False, True)]
 
     # The rest meet both modes, and take turns at the types and head sizes.

@@ -52,7 +52,7 @@ struct Item {
 };
 
 // Blocks go head by head, for L2, and under a causal mask the longest first.
-template <bool OwnsKeys>
+template <bool OwnsKeys, int TileRows = kTileRows>
 FOVEAL_DEVICE Item find_item(const Params& params, int index) {
   const AttentionProblem& problem = params.problem;
   const int line = index / params.tiles;
@@ -65,7 +65,7 @@ FOVEAL_DEVICE Item find_item(const Params& params, int index) {
   if (offsets.present()) {
     found =
         find_packed_tile(offsets, problem.batch, OwnsKeys ? problem.kv_tokens : problem.q_tokens,
-                         kTileRows, found.tile_idx);
+                         TileRows, found.tile_idx);
   }
 
   const Sequence sequence = problem.sequence(found.sequence);
@@ -76,12 +76,12 @@ FOVEAL_DEVICE Item find_item(const Params& params, int index) {
   const Tokens owned = OwnsKeys ? keys : queries;
   const Tokens streamed = OwnsKeys ? queries : keys;
   const Band band = band_of(problem, sequence);
-  const bool exists = found.tile_idx >= 0 && found.tile_idx < ceil_div(owned.count, kTileRows);
-  const int begin = exists ? found.tile_idx * kTileRows : owned.count;
+  const bool exists = found.tile_idx >= 0 && found.tile_idx < ceil_div(owned.count, TileRows);
+  const int begin = exists ? found.tile_idx * TileRows : owned.count;
   return {.owned = owned,
           .streamed = streamed,
           .begin = begin,
-          .end = std::min(begin + kTileRows, owned.count),
+          .end = std::min(begin + TileRows, owned.count),
           .band = OwnsKeys ? band.reversed() : band,
           .split = line % params.splits,
           .sequence_idx = found.sequence,

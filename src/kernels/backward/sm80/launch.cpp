@@ -8,6 +8,8 @@
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
 #include "core/backward_problem.h"
+#include "core/geometry.h"
+#include "core/score_options.h"
 #include "core/trace.h"
 #include "core/views.h"
 #include "foveal/context.h"
@@ -15,6 +17,7 @@
 #include "kernels/backward/launch.h"
 #include "kernels/backward/sm80/mask_gradient.h"
 #include "kernels/backward/sm80/params.h"
+#include "kernels/backward/sm80/query_sums.h"
 #include "kernels/backward/sm80/streamed_terms.h"
 #include "kernels/common/block_count.h"
 #include "kernels/common/route.h"
@@ -31,6 +34,8 @@ namespace foveal::gpu::backward::sm80 {
 namespace {
 
 constexpr int kFewestSplitSteps = 16;
+constexpr int kFewestSinglePassKeys = 512;
+constexpr int kFewestSinglePassWaves = 3;
 
 enum class Scores : std::uint8_t { kExact, kRounded };
 
@@ -43,20 +48,24 @@ RowsShape owned_shape(const AttentionProblem& problem, bool owns_keys) {
   return owns_keys ? problem.k_shape() : problem.q_shape();
 }
 
-TokenRange all_tiles(const AttentionProblem& problem, bool owns_keys) {
+TokenRange all_tiles(const AttentionProblem& problem, bool owns_keys, int tile_rows = kTileRows) {
   const bool packed = (owns_keys ? problem.cu_seqlens_k : problem.cu_seqlens_q).present();
-  const int tiles = ceil_div(owned_shape(problem, owns_keys).tokens, kTileRows);
+  const int tiles = ceil_div(owned_shape(problem, owns_keys).tokens, tile_rows);
   return {0, packed ? tiles + problem.batch : tiles};
 }
 
-void launch_tiles(Params params, bool owns_keys, TokenRange tiles, void* stream,
-                  int most_blocks = std::numeric_limits<int>::max()) {
+void number_items(Params& params, bool owns_keys, TokenRange tiles) {
   const RowsShape shape = owned_shape(params.problem, owns_keys);
   params.heads = Divisor(shape.heads);
   params.first_tile = tiles.first;
   params.tiles = Divisor(tiles.count);
   params.items =
       block_count(std::int64_t{shape.batch} * shape.heads * params.splits.value() * tiles.count);
+}
+
+void launch_tiles(Params params, bool owns_keys, TokenRange tiles, void* stream,
+                  int most_blocks = std::numeric_limits<int>::max()) {
+  number_items(params, owns_keys, tiles);
   const int blocks = std::min(params.items, most_blocks);
   const int width = width_of(params.problem);
   if (width == 64) {
@@ -166,9 +175,46 @@ void launch(const BackwardPasses& passes, const Call& call) {
                 run);
 }
 
+// Five products in place of seven repay the sums' trips through memory if a query meets many keys.
+// With heads of 64 the two passes are faster. Each multiprocessor takes one block at a time, so
+// there must be several for each.
+bool single_pass_fits(const BackwardPasses& passes, const Target& target) {
+  const AttentionProblem& problem = passes.attention;
+  const std::int64_t all_keys = problem.k_shape().rows();
+  const std::int64_t lines =
+      std::max(std::int64_t{problem.batch} * problem.kv_heads, std::int64_t{1});
+  return width_of(problem) == kSinglePassWidth &&
+         std::min(all_keys / lines, most_keys_seen(problem.options, 1)) >= kFewestSinglePassKeys &&
+         all_keys / kSinglePassKeys >= std::int64_t{kFewestSinglePassWaves} * target.num_sms;
+}
+
+void run_single_pass(const BackwardPasses& passes, const Call& call) {
+  const AttentionProblem& problem = passes.attention;
+  const QuerySums sums = new_query_sums(problem, call.context);
+  const auto run = [&](Params params, bool owns_keys) {
+    if (!owns_keys) return;
+    params.query_sums = sums;
+    const TokenRange tiles = all_tiles(problem, true, kSinglePassKeys);
+    number_items(params, true, tiles);
+    const bool uneven = problem.options.window_right < kUnbounded;
+    params.tail_lines = Divisor(
+        plan::tail_units(uneven, 2 * call.target.num_sms, params.items / tiles.count, tiles.count));
+    launch_single_pass(params, call.context.stream);
+  };
+  for_each_side(passes, stream_terms(passes, passes.terms, false, call.context), Scores::kExact,
+                call, run);
+  deliver(sums, passes, call.context.stream);
+  launch_after_hopper(passes, {}, call);
+}
+
 using enum Needs;
 
 }  // namespace
+
+const Route<BackwardPasses> kSinglePass{
+    "backward/sm80/single_pass",
+    causal | window | q_offset | sinks | lengths | lse | state | varlen | dropout, single_pass_fits,
+    run_single_pass};
 
 const Route<BackwardPasses> kRoute{"backward/sm80",
                                    causal | window | q_offset | softcap | sinks | lengths | lse |

@@ -17,6 +17,11 @@ inline constexpr int kTileRows = PairDigest::kTileTokens;  // that a block owns
 inline constexpr int kStepRows = 32;  // that stream past them at a time: a word of bits
 inline constexpr int kThreads = 128;
 
+// A block of single_pass.cu.
+inline constexpr int kSinglePassKeys = 128;
+inline constexpr int kSinglePassWidth = 128;
+inline constexpr int kSinglePassThreads = 256;
+
 // The gradients that one launch finds. It owns queries for the first, and keys for the others.
 enum class Pass : std::uint8_t { kQueries, kKeysAndValues, kKeys, kValues };
 
@@ -55,6 +60,28 @@ struct StreamedTerms {
   }
 };
 
+// The fp32 sums of d_q in a single pass. Each instruction adds to 128 adjacent bytes, since they
+// lie as [batch, head, run of tokens, group of 8 channels, side, token of the run, pair of
+// channels].
+struct QuerySums {
+  static constexpr int kRunTokens = 8;
+  static constexpr int kRunFloats = kRunTokens * kSinglePassWidth;
+
+  float* data = nullptr;
+  int heads = 0;
+  int head_runs = 0;
+
+  [[nodiscard]] constexpr float* of_token(int batch, int head, int token) const {
+    const auto place = static_cast<unsigned>(token);
+    const std::int64_t run = (std::int64_t{batch} * heads + head) * head_runs + place / kRunTokens;
+    return data + run * kRunFloats + std::int64_t{place % kRunTokens} * 4;
+  }
+
+  static constexpr int offset_of(int group, int side) {
+    return (2 * group + side) * kRunTokens * 4;
+  }
+};
+
 // The two tensors of one side, or their gradients.
 struct Side {
   Rows scored{};  // q or k
@@ -87,6 +114,10 @@ struct Params {
   // Blocks that share a tile's steps. Each has results of its own, `split_batches` further on.
   Divisor splits{};
   int split_batches = 0;
+
+  // Only for a single pass.
+  QuerySums query_sums{};
+  Divisor tail_lines{};  // of tiles, each of one batch entry and head
 };
 
 // The kernel checks it.
@@ -95,5 +126,6 @@ constexpr int most_shared_bytes(int width) { return width * (width > 128 ? 384 :
 // Each is instantiated in a file of its own. Above 128, keys and values take a pass each.
 template <int Width>
 void launch_instance(bool owns_keys, const Params& params, int blocks, void* stream);
+void launch_single_pass(const Params& params, void* stream);
 
 }  // namespace foveal::gpu::backward::sm80

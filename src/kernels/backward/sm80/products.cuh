@@ -1,4 +1,5 @@
-// A warp's products with `Rows` rows of a step's tile, from `first_row`.
+// A warp's products with `Rows` rows of a step's tile, from `first_row`. The warp has `Bands` times
+// 16 rows of its own, and each fragment of the tile serves them all.
 #pragma once
 
 #include <cstdint>
@@ -32,45 +33,60 @@ class Pieces {
   int offset_;
 };
 
-// result = left tile^T, where `left(piece, words)` gives 16 channels of the left operand.
-template <class T, int Width, int Rows, class Left>
-FOVEAL_DEVICE void sum_over_channels(tile::Accumulator<Rows>& result, const Left& left,
+template <class T, int Width>
+FOVEAL_DEVICE auto from_registers(const tile::Operand<T, Width>* bands) {
+  return [bands](int band, int piece, std::uint32_t (&words)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) words[i] = bands[band].steps[piece][i];
+  };
+}
+
+// result = left tile^T, where `left(band, piece, words)` gives 16 channels of the left operand.
+template <int Bands = 1, class T, int Width, int Rows, class Left>
+FOVEAL_DEVICE void sum_over_channels(tile::Accumulator<Rows>* result, const Left& left,
                                      const tile::SharedTile<T, kStepRows, Width>& tile,
                                      int first_row) {
   const int lane = tile::lane_index();
   const Pieces pieces(&tile, first_row + lane / 16 * 8 + lane % 8, lane / 8 % 2);
-  result = {};
+#pragma unroll
+  for (int band = 0; band < Bands; ++band) result[band] = {};
 #pragma unroll
   for (int channels = 0; channels < Width / 16; ++channels) {
-    std::uint32_t words[4];
-    left(channels, words);
+    std::uint32_t words[Bands][4];
+#pragma unroll
+    for (int band = 0; band < Bands; ++band) left(band, channels, words[band]);
 #pragma unroll
     for (int rows = 0; rows < Rows / 16; ++rows) {
       std::uint32_t right[4];
       arch::load_matrices(right, pieces.at(rows, channels));
-      arch::mma<T>(&result.values[8 * rows], words, right[0], right[1]);
-      arch::mma<T>(&result.values[8 * rows + 4], words, right[2], right[3]);
+#pragma unroll
+      for (int band = 0; band < Bands; ++band) {
+        arch::mma<T>(&result[band].values[8 * rows], words[band], right[0], right[1]);
+        arch::mma<T>(&result[band].values[8 * rows + 4], words[band], right[2], right[3]);
+      }
     }
   }
 }
 
-// result += left tile, with `left` rounded to T.
-template <class T, int Width, int Rows>
-FOVEAL_DEVICE void sum_over_rows(tile::Accumulator<Width>& result,
-                                 const tile::Accumulator<Rows>& left,
+// result += left tile.
+template <int Bands = 1, class T, int Width, int Rows>
+FOVEAL_DEVICE void sum_over_rows(tile::Accumulator<Width>* result,
+                                 const tile::Operand<T, Rows>* left,
                                  const tile::SharedTile<T, kStepRows, Width>& tile, int first_row) {
   const int lane = tile::lane_index();
   const Pieces pieces(&tile, first_row + lane % 16, lane / 16);
-  tile::Operand<T, Rows> rounded;
-  rounded.round(left);
 #pragma unroll
   for (int rows = 0; rows < Rows / 16; ++rows) {
 #pragma unroll
     for (int channels = 0; channels < Width / 16; ++channels) {
       std::uint32_t right[4];
       arch::load_transposed_matrices(right, pieces.at(rows, channels));
-      arch::mma<T>(&result.values[8 * channels], rounded.steps[rows], right[0], right[1]);
-      arch::mma<T>(&result.values[8 * channels + 4], rounded.steps[rows], right[2], right[3]);
+#pragma unroll
+      for (int band = 0; band < Bands; ++band) {
+        float* const sums = &result[band].values[8 * channels];
+        arch::mma<T>(sums, left[band].steps[rows], right[0], right[1]);
+        arch::mma<T>(sums + 4, left[band].steps[rows], right[2], right[3]);
+      }
     }
   }
 }

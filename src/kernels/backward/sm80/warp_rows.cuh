@@ -17,13 +17,12 @@
 #include "kernels/backward/sm80/params.h"
 #include "kernels/backward/sm80/products.cuh"
 #include "kernels/backward/sm80/row_measure.cuh"
+#include "kernels/backward/sm80/rows.cuh"
 #include "kernels/backward/sm80/steps.cuh"
 #include "kernels/backward/sm80/storage.cuh"
 #include "kernels/common/row_terms.h"
 #include "tile/dropout.cuh"
-#include "tile/elements.cuh"
 #include "tile/fragments.cuh"
-#include "tile/row_chunks.cuh"
 
 namespace foveal::gpu::backward::sm80 {
 
@@ -214,38 +213,28 @@ class WarpRows {
     }
   }
 
+  FOVEAL_DEVICE static int first_owned_row() {
+    return arch::thread_index() / tile::kWarpThreads * tile::kWarpRows;
+  }
+
   FOVEAL_DEVICE void load_operand(Operand& operand, const Rows& rows, int width) const {
-    const Item& item = shared_.item;
-    tile::RowChunks<T, kWidth> chunks;
-#pragma unroll
-    for (int row = 0; row < tile::kThreadRows; ++row) {
-      const int token = owned_token(item, row);
-      chunks.load(row, static_cast<const T*>(rows.data) + item.owned.offset(rows.strides, token),
-                  token < item.end ? width : 0);
-    }
-    chunks.to_operand(operand);
+    load_owned(operand, rows, width, shared_.item, first_owned_row());
   }
 
   template <int Count>
   [[nodiscard]] FOVEAL_DEVICE Tiles<Count> multiply(int stage, int first_row) const {
-    const auto from_registers = [](const Operand& operand) {
-      return [&operand](int piece, std::uint32_t (&words)[4]) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) words[i] = operand.steps[piece][i];
-      };
-    };
     const Stage<C>& streamed = shared_.stages[stage];
     Tiles<Count> tiles{};
-    sum_over_channels(tiles.weights, from_registers(scored_), streamed.scored, first_row);
+    sum_over_channels(&tiles.weights, from_registers(&scored_), streamed.scored, first_row);
     if constexpr (C::kParksValued) {
-      const auto parked = [&](int piece, std::uint32_t (&words)[4]) {
+      const auto parked = [&](int /*band*/, int piece, std::uint32_t (&words)[4]) {
         const arch::Bytes16 chunk = shared_.parked[piece][arch::thread_index()];
 #pragma unroll
         for (int i = 0; i < 4; ++i) words[i] = chunk.words[i];
       };
-      sum_over_channels(tiles.d_scores, parked, streamed.valued, first_row);
+      sum_over_channels(&tiles.d_scores, parked, streamed.valued, first_row);
     } else if constexpr (C::kFindsScored) {
-      sum_over_channels(tiles.d_scores, from_registers(valued_), streamed.valued, first_row);
+      sum_over_channels(&tiles.d_scores, from_registers(&valued_), streamed.valued, first_row);
     }
     return tiles;
   }
@@ -286,36 +275,24 @@ class WarpRows {
   template <int Count>
   FOVEAL_DEVICE void accumulate(const Tiles<Count>& tiles, int stage, int first_row) {
     const Stage<C>& streamed = shared_.stages[stage];
+    tile::Operand<T, Count> left;
     if constexpr (C::kFindsValued) {
-      sum_over_rows(d_valued_, tiles.weights, streamed.valued, first_row);
+      left.round(tiles.weights);
+      sum_over_rows(&d_valued_, &left, streamed.valued, first_row);
     }
     if constexpr (C::kFindsScored) {
-      sum_over_rows(d_scored_, tiles.d_scores, streamed.scored, first_row);
+      left.round(tiles.d_scores);
+      sum_over_rows(&d_scored_, &left, streamed.scored, first_row);
     }
   }
 
   FOVEAL_DEVICE void store_sums(Sums& sums, const Rows& target, int width, float factor) const {
-    const Item& item = shared_.item;
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
       const bool kept = counts(row);
       sums.update_row(row, [&](float sum) { return kept ? sum * factor : 0; });
-      const int token = owned_token(item, row);
-      const int own_width = token < item.end ? width : 0;
-      const std::int64_t offset = item.owned.offset(target.strides, token) +
-                                  item.split * params_.split_batches * target.strides.batch;
-      if (target.dtype != DType::float32) {
-        tile::store_chunks(static_cast<T*>(target.data) + offset, own_width, sums, row);
-        continue;
-      }
-      float* const first = static_cast<float*>(target.data) + offset + tile::fragment_column();
-#pragma unroll
-      for (int group = 0; group < Sums::kGroups; ++group) {
-        if (8 * group >= own_width) continue;
-        tile::store_vector<2>(first + 8 * group,
-                              {{sums.at(row, group, 0), sums.at(row, group, 1)}});
-      }
     }
+    store_owned<T>(sums, target, width, params_, shared_.item, first_owned_row());
   }
 
   const Params& params_;
