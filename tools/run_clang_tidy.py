@@ -13,16 +13,18 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-INSTANCES = ROOT / "src/kernels/forward/sm90/dense/instances.h"
+KERNELS = ROOT / "src/kernels/forward/sm90"
 
 
 def is_repeated_instance(file: Path, build: Path) -> bool:
-    """The dense instances share their source, so the first with some flags stands for the rest."""
+    """A kernel's instances share their source, so the first with some flags stands for the rest."""
     if not file.is_relative_to(build):
         return False
-    configs = re.findall(r"^ *Config{(.*?)}", INSTANCES.read_text(), re.M | re.S)
+    kernel, number = file.stem.split("_")
+    instances = (KERNELS / kernel / "instances.h").read_text()
+    configs = re.findall(r"^ *Config{(.*?)}", instances, re.M | re.S)
     flags = [set(re.findall(r"(\w+) = true", config)) for config in configs]
-    index = int(file.stem.removeprefix("dense_"))
+    index = int(number)
     return flags[index] in flags[:index]
 
 

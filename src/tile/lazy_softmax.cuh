@@ -37,7 +37,7 @@ FOVEAL_DEVICE void weigh_lazily(OnlineSoftmax& softmax, Operand<T, Columns>& wei
                                 float (&rescale)[kThreadRows]) {
   const float rise = exact ? 0 : kLargestRise<T>;
   const auto choose = [&](int row, float top) {
-    return top > softmax.reference[row] + rise ? top : softmax.reference[row];
+    return top - softmax.reference[row] > rise ? top : softmax.reference[row];
   };
   softmax.weigh_against(choose, weights, scores, scale, rescale);
 }

@@ -271,3 +271,12 @@ def test_inexact_huge_scores_on_a_full_card(kernel_set, dtype, head_dim):
     d_out = torch.ones_like(out)
     d_v = foveal.attention_backward(d_out, q, k, v, out, lse, causal=True, grad_dtype=FP32).v
     assert (d_v.double().sum(1) - 2001).abs().max() < 0.05
+
+
+def test_a_rise_of_one_last_place_leaves_fp16_weights_finite(device):
+    """At 2^27 that is 16, and e^16 is past fp16's range."""
+    q, k = torch.zeros(2, 1, 128, 1, 64, dtype=FP16)
+    v = torch.randn(q.shape, generator=torch.Generator().manual_seed(0)).to(FP16)
+    q[..., 0], q[..., 1], k[..., 0], k[:, 0, :, 1] = 16384, 4, 8192, 4
+    out = foveal.attention(*(x.to(device) for x in (q, k, v)), scale=1.0)
+    torch.testing.assert_close(out.cpu(), v[:, :1].expand_as(v), atol=1e-3, rtol=1e-3)

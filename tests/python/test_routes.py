@@ -41,6 +41,16 @@ ROUTES = [
         "forward/sm80/dense",
         ({"mask": masks.additive("bfloat16")}, "forward/sm90/medium"),
         ({"mask": masks.additive("float32")}, "forward/sm90/dense"),
+        # Its rows are not aligned, and a copy would dwarf the other arrays.
+        (
+            {
+                "mask": masks.additive("bfloat16", masks.random("qk")),
+                "queries": 2100,
+                "keys": 2101,
+                "heads": 1,
+            },
+            "forward/sm90/dense",
+        ),
         ({"dropout": 0.1}, "forward/sm90/medium"),
         ({"dropout": 0.1, "head_dim": 256}, "forward/sm80/dense"),
         ({"alibi": "h"}, "forward/sm90/dense"),

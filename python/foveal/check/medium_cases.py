@@ -39,6 +39,7 @@ def schedules(dtype: str) -> Iterator[Attention]:
     lengths = ragged(40, 150, 5)
     yield Attention("runs-of-heads", queries=lengths, keys=lengths, heads=6, margins=(2, 70))
     yield Attention("padding", mask=masks.left_padding, queries=130, keys=600, batch=3)
+    yield Attention("mask-last-span", mask=masks.random("k"), window=(7, -1), queries=512, keys=512)
     yield Attention("patches", mask=masks.patches, queries=300, keys=900, heads=1)
     for name, keep in {"padding": masks.left_padding, "triangle": masks.padded_causal}.items():
         yield Attention(f"bias-{name}", mask=masks.additive(dtype, keep), **PATCHES)

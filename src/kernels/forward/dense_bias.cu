@@ -46,21 +46,34 @@ FOVEAL_KERNEL(kThreads, 4) void dense_bias_kernel(const FOVEAL_GRID_CONSTANT Cop
   tile::store_as<2>(copy.data, copy.dtype, first, {bias_of(key), bias_of(key + 1)});
 }
 
+RowsShape shape_of(const AttentionProblem& problem) {
+  const Strides& strides = problem.mask.strides;
+  return {strides.batch != 0 ? problem.batch : 1, strides.token != 0 ? problem.q_tokens : 1,
+          strides.head != 0 ? problem.heads : 1, round_up(problem.kv_tokens, kBiasRunKeys)};
+}
+
+DType type_of(const AttentionProblem& problem) {
+  const DType given = problem.mask.dtype;
+  return given == DType::boolean || given == problem.q.dtype ? problem.q.dtype : DType::float32;
+}
+
 }  // namespace
+
+std::int64_t copied_bias(const AttentionProblem& problem) {
+  const ElementMask& mask = problem.mask;
+  const RowsShape shape = shape_of(problem);
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): only its address is looked at
+  const Rows rows{const_cast<void*>(mask.data), mask.dtype, mask.strides};
+  const bool serves = mask.dtype == type_of(problem) && mask.key_stride == 1 &&
+                      shape.width == problem.kv_tokens && is_mappable(rows, shape);
+  return serves ? 0 : shape.rows() * shape.width;
+}
 
 ElementMask as_dense_bias(const AttentionProblem& problem, const Context& context) {
   const ElementMask& mask = problem.mask;
-  const RowsShape shape{
-      mask.strides.batch != 0 ? problem.batch : 1, mask.strides.token != 0 ? problem.q_tokens : 1,
-      mask.strides.head != 0 ? problem.heads : 1, round_up(problem.kv_tokens, kBiasRunKeys)};
-  const bool is_narrow = mask.dtype == DType::boolean || mask.dtype == problem.q.dtype;
-  const DType dtype = is_narrow ? problem.q.dtype : DType::float32;
-  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): only its address is looked at
-  const Rows rows{const_cast<void*>(mask.data), mask.dtype, mask.strides};
-  if (mask.dtype == dtype && mask.key_stride == 1 && shape.width == problem.kv_tokens &&
-      is_mappable(rows, shape)) {
-    return {mask.data, dtype, used_strides(mask.strides, shape), 1};
-  }
+  const RowsShape shape = shape_of(problem);
+  const DType dtype = type_of(problem);
+  if (copied_bias(problem) == 0) return {mask.data, dtype, used_strides(mask.strides, shape), 1};
   const Rows copy = scratch_rows(context, dtype, shape);
   arch::launch<dense_bias_kernel>(
       {block_count(ceil_div<std::int64_t>(shape.rows() * shape.width / 2, kThreads)), kThreads},

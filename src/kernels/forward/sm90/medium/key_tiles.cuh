@@ -2,6 +2,7 @@
 // its first key. With a mask, those that no row sees are left out.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "arch/sm80/math.cuh"
@@ -59,7 +60,8 @@ class KeyTiles {
   FOVEAL_DEVICE static int word() { return tile::lane_index() % kSpanWords; }
 
   [[nodiscard]] FOVEAL_DEVICE std::uint32_t load_span(int span) const {
-    return span < 0 ? 0 : tile::every_eighth_bit(row_, begin_ + span * tile::kSpanKeys + word());
+    const int key = std::min(begin_ + span * tile::kSpanKeys + word(), end_ - 1);
+    return span < 0 ? 0 : tile::every_eighth_bit(row_, key);
   }
 
   int begin_;

@@ -92,9 +92,12 @@ bool takes(const AttentionProblem& problem) {
   }
   const Config& config = kConfigs.at(config_idx);
   if (problem.mask.data != nullptr && config.width > kWidestMasked) return false;
-  // TMA needs a tile of the bias to start on 16 bytes.
+  // TMA needs a tile of the bias to start on 16 bytes. A copy must not dwarf the other arrays.
+  constexpr std::int64_t kSmallCopy = 1 << 22;
+  const std::int64_t rows = problem.q_shape().rows() + problem.k_shape().rows();
   return !config.biased ||
-         (problem.mask.dtype == problem.q.dtype && problem.options.window_left >= kUnbounded);
+         (problem.mask.dtype == problem.q.dtype && problem.options.window_left >= kUnbounded &&
+          forward::copied_bias(problem) <= std::max(2 * rows * config.width, kSmallCopy));
 }
 
 bool fits(const AttentionProblem& problem, const Target& target) {

@@ -60,31 +60,36 @@ class Loader {
       const bool hides = own_flag() == Note::kPlain && (flags & Shared::kHides) != 0;
       const std::uint32_t all_flags =
           arch::ballot((key >= own.begin && key < own.end && !hides) || (flags & own_flag()) != 0);
-      int bytes = note.first_key < work.key_begin ? 0 : static_cast<int>(sizeof(Tile));
-      arch::BoxOrigin origin = origin_of(work, note.first_key);
-      if constexpr (Shared::kValuesApart) shared_.kv_ring.wait_empty(at_);
-      if (arch::elect_one()) {
-        arch::Barrier& full = shared_.kv_ring.full[at_.slot];
-        shared_.notes[at_.slot] = {note.first_key, all_flags};
-        if (bytes > 0) load_tile(shared_.keys[at_.slot], params_.k_map, origin, full);
-        arch::arrive_expecting(full, value_bytes_ + bytes + load_bias(work, note, full));
-      }
-
-      const auto keys_at = at_.take();
-      const auto values_at = Shared::kValuesApart ? keys_at : at_;
-      auto& ring = Shared::kValuesApart ? shared_.value_ring : shared_.kv_ring;
-      Tile& values = shared_.values[values_at.slot];
-      ring.wait_empty(values_at);
-      if (Masked && (flags & Note::kHoles) != 0) [[unlikely]] {
-        load_holed_values(values, work, note.first_key, origin);
-        bytes = 0;
-      }
-      if (arch::elect_one()) {
-        if (bytes > 0) load_tile(values, params_.v_map, origin, ring.full[values_at.slot]);
-        if (Shared::kValuesApart) arch::arrive_expecting(ring.full[values_at.slot], bytes);
-      }
-      if (!Shared::kValuesApart) value_bytes_ = bytes;
+      load_keys_and_values<Masked>(work, {note.first_key, all_flags});
     } while (upcoming.first_key >= work.key_begin);
+  }
+
+  template <bool Masked>
+  FOVEAL_DEVICE void load_keys_and_values(const Work& work, Note note) {
+    int bytes = note.first_key < work.key_begin ? 0 : static_cast<int>(sizeof(Tile));
+    arch::BoxOrigin origin = origin_of(work, note.first_key);
+    if constexpr (Shared::kValuesApart) shared_.kv_ring.wait_empty(at_);
+    if (arch::elect_one()) {
+      arch::Barrier& full = shared_.kv_ring.full[at_.slot];
+      shared_.notes[at_.slot] = note;
+      if (bytes > 0) load_tile(shared_.keys[at_.slot], params_.k_map, origin, full);
+      arch::arrive_expecting(full, value_bytes_ + bytes + load_bias(work, note, full));
+    }
+
+    const auto keys_at = at_.take();
+    const auto values_at = Shared::kValuesApart ? keys_at : at_;
+    auto& ring = Shared::kValuesApart ? shared_.value_ring : shared_.kv_ring;
+    Tile& values = shared_.values[values_at.slot];
+    ring.wait_empty(values_at);
+    if (Masked && (note.flags & Note::kHoles) != 0) [[unlikely]] {
+      load_holed_values(values, work, note.first_key, origin);
+      bytes = 0;
+    }
+    if (arch::elect_one()) {
+      if (bytes > 0) load_tile(values, params_.v_map, origin, ring.full[values_at.slot]);
+      if (Shared::kValuesApart) arch::arrive_expecting(ring.full[values_at.slot], bytes);
+    }
+    if (!Shared::kValuesApart) value_bytes_ = bytes;
   }
 
   // Lane i works out bit i of a note's flags.
