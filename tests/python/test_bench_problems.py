@@ -11,6 +11,7 @@ torch = pytest.importorskip("torch")
 from foveal.bench import (  # noqa: E402
     backward,
     backward_contenders,
+    backward_lists,
     backward_problem,
     blocks,
     blocks_contenders,
@@ -103,6 +104,8 @@ CASES = [
     *(blocks.case(name, shape, "dense", WHOLE) for name, shape in BLOCKS.items()),
     *(video.case(name, shape) for name, shape in VIDEOS.items()),
     video.nearly_dense("video", CLIP, 0.1),
+    backward_lists.case("backward lists", backward_lists.Shape("lists", 8, 160, 2, 16, 2)),
+    backward_lists.case("backward BSR", backward_lists.Shape("BSR", 4, 160, 2, 16, 3)),
     backward.video("backward fine", VIDEOS["fine"], padding_counts=True),
     backward.video("backward layer", VIDEOS["layer"]),
     *(paged.case(f"paged {name}", *each) for name, each in PAGED.items()),

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from foveal.bench import dense_problem, video_problem
+from foveal.bench import backward_lists, dense_problem, video_problem
 from foveal.bench.backward_contenders import dense_workload, video_workload
 from foveal.bench.backward_problem import Dense, Video
 from foveal.bench.case import Case, Result
@@ -48,6 +48,7 @@ CASES = [
         for name in ("t5-bias", "swin-bias-d32")
     ),
     dense("backward-gqa-causal", LLAMA),
+    *backward_lists.CASES,
     video("backward-vsa-480p", FINE_480, 12),
     video("backward-vsa-720p", replace(P720, form="fine"), 4),
     video("backward-vsa-480p-padding", FINE_480, padding_counts=True),

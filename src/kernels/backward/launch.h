@@ -9,6 +9,7 @@ namespace foveal::gpu::backward {
 void launch(const BackwardProblem& problem, const Call& call);
 
 namespace sm90 {
+extern const Route<BackwardPasses> kOneTile;
 extern const Route<BackwardPasses> kOnePass;
 extern const Route<BackwardPasses> kTwoPass;
 }  // namespace sm90

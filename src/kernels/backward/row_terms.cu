@@ -1,7 +1,10 @@
 #include "kernels/backward/row_terms.h"
 
+#include <algorithm>
+
 #include "arch/launch.cuh"
 #include "arch/sm80/math.cuh"
+#include "arch/sm80/overlap.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
@@ -28,21 +31,31 @@ FOVEAL_DEVICE Sequence sequence_at(const AttentionProblem& problem, const IndexV
       last_start_by(row.token, problem.batch, [&](int index) { return offsets[index]; }));
 }
 
+// If the offsets rise.
+FOVEAL_DEVICE bool is_in_a_sequence(const AttentionProblem& problem, const IndexVector& offsets,
+                                    const RunRow& row) {
+  return !offsets.present() || (row.token >= offsets[0] && row.token < offsets[problem.batch]);
+}
+
 FOVEAL_DEVICE void clear_row(const Rows& rows, const RunRow& row, int width) {
   for_own_channels(width, [&](int channel) {
     store_channels(rows, row.offset(rows.strides) + channel, Channels{});
   });
 }
 
+// A thread takes this many heads of a token, so that it has enough loads in flight.
+constexpr int kRunHeads = 4;
+
 struct TermParams {
   BackwardProblem problem;
-  RowRuns runs;
+  RowRuns runs;  // its heads are runs of them
   RowTerms terms;
 };
 
 FOVEAL_DEVICE bool is_live(const AttentionProblem& problem, const RunRow& row) {
   if (row.token >= problem.q_tokens) return false;
   if (!problem.is_ragged()) return true;
+  if (!problem.q_lens.present()) return is_in_a_sequence(problem, problem.cu_seqlens_q, row);
   const Sequence sequence = sequence_at(problem, problem.cu_seqlens_q, row);
   const int place = row.token - sequence.rows.first;
   return place >= 0 && place < sequence.live_queries;
@@ -54,46 +67,83 @@ struct RowProduct {
   bool zero_d_out = true;
 };
 
-// The whole warp calls it.
-FOVEAL_DEVICE RowProduct multiply_row(const BackwardProblem& problem, const RunRow& row,
-                                      bool live) {
-  const Rows& outs = problem.attention.outputs.out;
-  RowProduct own;
-  for_own_channels(live ? problem.attention.value_dim : 0, [&](int channel) {
-    const arch::Bytes16 stored =
-        *chunk_at(problem.d_out, row.offset(problem.d_out.strides) + channel);
-    const Channels out = load_channels(outs, row.offset(outs.strides) + channel);
-    const Channels d_out = widened(stored, problem.d_out.dtype);
-#pragma unroll
-    for (int i = 0; i < kChannels; ++i) own.dot += d_out.values[i] * out.values[i];
-    own.zero_out = own.zero_out && out.all_zero();
-    own.zero_d_out = own.zero_d_out && d_out.all_zero();
-  });
-  return {tile::sum_over_lanes<kRunLanes>(own.dot), in_whole_row<kRunLanes>(own.zero_out),
-          in_whole_row<kRunLanes>(own.zero_d_out)};
+FOVEAL_DEVICE Channels channels_of(const Channels& stored, DType /*dtype*/) { return stored; }
+FOVEAL_DEVICE Channels channels_of(const arch::Bytes16& stored, DType dtype) {
+  return widened(stored, dtype);
 }
 
-FOVEAL_KERNEL(kRunThreads, 6) void row_terms_kernel(const FOVEAL_GRID_CONSTANT TermParams params) {
+// The whole warp calls it. `Out` is how 8 channels of `out` are stored. Gives lane l the product of
+// head l % kRunHeads in the run from `first`.
+template <class Out>
+FOVEAL_DEVICE RowProduct multiply_rows(const BackwardProblem& problem, const RunRow& first) {
+  const AttentionProblem& attention = problem.attention;
+  const Rows& outs = attention.outputs.out;
+  RowProduct parts[kRunHeads];
+  for_own_channels(first.token < attention.q_tokens ? attention.value_dim : 0, [&](int channel) {
+    arch::Bytes16 d_outs[kRunHeads];
+    Out stored[kRunHeads];
+#pragma unroll
+    for (int i = 0; i < kRunHeads; ++i) {
+      const int step = first.head + i < attention.heads ? i : 0;
+      const auto offset = [&](const Strides& strides) {
+        return first.offset(strides) + step * strides.head + channel;
+      };
+      d_outs[i] = *chunk_at(problem.d_out, offset(problem.d_out.strides));
+      stored[i] =
+          *reinterpret_cast<const Out*>(static_cast<const char*>(outs.data) +
+                                        offset(outs.strides) * int{sizeof(Out) / kChannels});
+    }
+#pragma unroll
+    for (int i = 0; i < kRunHeads; ++i) {
+      const Channels out = channels_of(stored[i], outs.dtype);
+      const Channels d_out = widened(d_outs[i], problem.d_out.dtype);
+#pragma unroll
+      for (int j = 0; j < kChannels; ++j) parts[i].dot += d_out.values[j] * out.values[j];
+      parts[i].zero_out = parts[i].zero_out && out.all_zero();
+      parts[i].zero_d_out = parts[i].zero_d_out && d_out.all_zero();
+    }
+  });
+  RowProduct own;
+#pragma unroll
+  for (int i = 0; i < kRunHeads; ++i) {
+    const RowProduct whole{tile::sum_over_lanes<kRunLanes>(parts[i].dot),
+                           in_whole_row<kRunLanes>(parts[i].zero_out),
+                           in_whole_row<kRunLanes>(parts[i].zero_d_out)};
+    if (arch::thread_index() % kRunHeads == i) own = whole;
+  }
+  return own;
+}
+
+template <class Out>
+FOVEAL_KERNEL(kRunThreads, 3)
+void row_terms_kernel(const FOVEAL_GRID_CONSTANT TermParams params) {
+  arch::allow_next_kernel();
   const BackwardProblem& problem = params.problem;
   const AttentionProblem& attention = problem.attention;
-  const RunRow row = params.runs.row();
-  const bool exists = row.token < attention.q_tokens;
+  RunRow first = params.runs.row();
+  first.head *= kRunHeads;
+  RunRow row = first;
+  row.head += arch::thread_index() % kRunLanes;
+  const int end_head = std::min(first.head + kRunHeads, attention.heads);
+  const bool exists = row.token < attention.q_tokens && row.head < end_head;
   const auto scalar = [&](const RowScalars& scalars) {
     return exists && scalars.data != nullptr ? scalars.data[row.offset(scalars.strides)] : 0.0F;
   };
   const float lse = scalar(attention.outputs.lse);
   const float d_lse = scalar(problem.d_lse);
-  const float sink = sink_of(attention, row.head);
+  const float sink = exists ? sink_of(attention, row.head) : 0;
+  const RowProduct product = multiply_rows<Out>(problem, first);
   const bool live = is_live(attention, row);
-  const RowProduct product = multiply_row(problem, row, live);
+  if (row.token < attention.q_tokens && (!live || attention.kv_tokens == 0)) {
+    for (; first.head < end_head; ++first.head)
+      clear_row(problem.gradients.q, first, attention.head_dim);
+  }
 
   // A row without keys has the sink's LSE, and its d_out may hold NaN.
   const bool only_sink = lse <= sink && product.zero_out;
   const bool sees_keys = live && lse != -kInfinity && !only_sink;
   const bool has_d_out = sees_keys && !product.zero_d_out;
   if (!exists) return;
-  if (!live || attention.kv_tokens == 0) clear_row(problem.gradients.q, row, attention.head_dim);
-  if (arch::thread_index() % kRunLanes != 0) return;
   const float lift = problem.lifts.data != nullptr ? scalar(problem.lifts) : 1;
   const float delta = (has_d_out ? product.dot * lift : 0) - d_lse;
   params.terms.of_head(row.batch, row.head)[row.token] =
@@ -107,20 +157,24 @@ FOVEAL_KERNEL(kRunThreads, 6) void row_terms_kernel(const FOVEAL_GRID_CONSTANT T
 
 struct KeyParams {
   BackwardProblem problem;
-  RowRuns runs;
+  RowRuns runs;  // of one head; a block takes them all
   bool has_queries;
 };
 
 FOVEAL_KERNEL(kRunThreads, 1) void clear_keys_kernel(const FOVEAL_GRID_CONSTANT KeyParams params) {
   const AttentionProblem& attention = params.problem.attention;
-  const RunRow row = params.runs.row();
+  RunRow row = params.runs.row();
   if (row.token >= attention.kv_tokens) return;
-  if (params.has_queries) {
+  if (params.has_queries && !attention.kv_lens.present()) {
+    if (is_in_a_sequence(attention, attention.cu_seqlens_k, row)) return;
+  } else if (params.has_queries) {
     const TokenRange keys = sequence_at(attention, attention.cu_seqlens_k, row).keys;
     if (row.token >= keys.first && row.token - keys.first < keys.count) return;
   }
-  clear_row(params.problem.gradients.k, row, attention.head_dim);
-  clear_row(params.problem.gradients.v, row, attention.value_dim);
+  for (; row.head < attention.kv_heads; ++row.head) {
+    clear_row(params.problem.gradients.k, row, attention.head_dim);
+    clear_row(params.problem.gradients.v, row, attention.value_dim);
+  }
 }
 
 }  // namespace
@@ -130,15 +184,23 @@ RowTerms find_row_terms(const BackwardProblem& problem, const Context& context) 
   const bool has_queries = attention.q_shape().rows() > 0;
   const bool has_gaps = attention.cu_seqlens_k.present() || attention.kv_lens.present();
   if (attention.k_shape().rows() > 0 && (has_gaps || !has_queries)) {
-    const KeyParams params{problem, {attention.k_shape()}, has_queries};
+    const KeyParams params{
+        problem, {{attention.k_shape().batch, attention.kv_tokens, 1}}, has_queries};
     arch::launch<clear_keys_kernel>(params.runs.launch_shape(), context.stream, params);
   }
 
   RowTerms terms{nullptr, attention.heads, attention.q_tokens};
   if (has_queries) {
     terms.data = scratch<RowTerm>(context, attention.q_shape().rows());
-    const TermParams params{problem, {attention.q_shape()}, terms};
-    arch::launch<row_terms_kernel>(params.runs.launch_shape(), context.stream, params);
+    RowsShape runs = attention.q_shape();
+    runs.heads = ceil_div(runs.heads, kRunHeads);
+    const TermParams params{problem, {runs}, terms};
+    const arch::LaunchShape shape = params.runs.launch_shape();
+    if (attention.outputs.out.dtype == DType::float32) {
+      arch::launch<row_terms_kernel<Channels>>(shape, context.stream, params);
+    } else {
+      arch::launch<row_terms_kernel<arch::Bytes16>>(shape, context.stream, params);
+    }
   }
   return terms;
 }

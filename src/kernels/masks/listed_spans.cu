@@ -16,6 +16,7 @@
 #include "core/block_pattern.h"
 #include "core/geometry.h"
 #include "core/views.h"
+#include "kernels/masks/bit_range.cuh"
 #include "kernels/masks/tile_findings.cuh"
 #include "tile/key_bits.h"
 #include "tile/warp.cuh"
@@ -59,11 +60,6 @@ struct SpanBits {
   }
 };
 
-// Each byte becomes 1 unless it is 0.
-FOVEAL_DEVICE std::uint32_t to_ones(std::uint32_t bytes) {
-  return (((bytes & 0x7F7F7F7FU) + 0x7F7F7F7FU) | bytes) >> 7 & 0x01010101U;
-}
-
 // In these two, `row` is of an inner mask, whose `keys` count from the span's first.
 FOVEAL_DEVICE SpanBits read_quarters(const std::uint8_t* row, Span keys) {
   arch::Bytes16 loaded[kSpanKeys / 16];
@@ -82,7 +78,7 @@ FOVEAL_DEVICE SpanBits read_quarters(const std::uint8_t* row, Span keys) {
       std::uint32_t bytes = 0;  // one for each of the chunk's words
 #pragma unroll
       for (int bit = 0; bit < 8; ++bit)
-        bytes |= to_ones(loaded[4 * quarter + bit / 2].words[bit % 2 * 2 + chunk]) << bit;
+        bytes |= bytes_to_ones(loaded[4 * quarter + bit / 2].words[bit % 2 * 2 + chunk]) << bit;
 #pragma unroll
       for (int j = 0; j < kChunkWords; ++j)
         bits.chunks[chunk].words[j] |= (bytes >> 8 * j & 0xFFU) << 8 * quarter;

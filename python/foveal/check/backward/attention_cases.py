@@ -19,10 +19,25 @@ LAYOUTS = ("q_layout", "kv_layout", "out_layout", "d_out_layout", "grad_layout")
 
 
 def head_sizes() -> Iterator[Backward]:
-    equal = [(size, size) for size in (8, 40, 64, 96, 128, 192, 256)]
-    for d, dv in [*equal, (192, 128), (64, 128), (128, 64), (24, 256), (256, 16), (168, 104)]:
+    equal = [(size, size) for size in (8, 32, 40, 64, 72, 80, 96, 128, 192, 256)]
+    for d, dv in [
+        *equal,
+        (192, 128),
+        (64, 128),
+        (128, 64),
+        (24, 256),
+        (256, 16),
+        (168, 104),
+        (88, 24),
+    ]:
         name = f"head-{d}" if d == dv else f"head-{d}-{dv}"
         yield Backward(name, head_dim=d, value_dim=dv, **SEVERAL_TILES)
+    for d in (32, 64, 96, 128, 256):
+        yield Backward(f"masked-head-{d}", head_dim=d, mask=masks.random("qk"), heads=1)
+    for d in (64, 128):
+        yield Backward(f"block-softcap-head-{d}", head_dim=d, blocks=Pattern(64), softcap=2.0)
+    for d in (24, 64):
+        yield Backward(f"one-tile-head-{d}", head_dim=d, batch=2, queries=49, keys=49)
     for d, dv in [(5, 3), (36, 36), (100, 64), (64, 250)]:
         yield Backward(f"padded-head-{d}-{dv}", head_dim=d, value_dim=dv)
 
@@ -34,6 +49,7 @@ def options_by_head_size() -> Iterator[Backward]:
         "softcap": {"softcap": 2.0, "window": (100, 20)},
         "mask": {"mask": masks.random("qk")},
         "bias": {"mask": masks.additive("float32", masks.random("hk")), "d_lse": True},
+        "alibi": {"alibi": "h", "window": (150, 40)},
     }
     for (kind, options), size in itertools.product(kinds.items(), (64, 128, 256)):
         yield Backward(f"{kind}-{size}", head_dim=size, **SEVERAL_TILES, **options)
@@ -140,6 +156,11 @@ def element_masks() -> Iterator[Backward]:
     for dtype in ("bfloat16", "float32"):
         lowest = masks.additive(dtype, masks.padded_causal, finite=True)
         yield Backward(f"bias-{SHORT_NAMES[dtype]}-lowest", batch=2, heads=1, mask=lowest)
+    by_key = masks.additive("bfloat16", masks.left_padding)
+    yield Backward("bias-over-bk-causal", batch=3, causal=True, mask=by_key, **SEVERAL_TILES)
+    patches = masks.additive("float16", masks.patches)
+    yield Backward("bias-patches", queries=230, keys=850, heads=1, mask=patches)
+    yield Backward("mask-softcap", softcap=1.5, mask=masks.random("qk"), kv_lens=[131])
     yield Backward("bias-softcap", softcap=1.5, causal=True, mask=masks.additive("float32"))
 
 
@@ -219,7 +240,7 @@ def results() -> Iterator[Backward]:
     ring: Options = {"merged": True, "out_dtype": "float32", "grad_dtype": "float32"}
     yield Backward("merged-fp32-causal", causal=True, q_offset=-30, d_lse=True, **GROUPED, **ring)
     yield Backward("fp32-gradients", grad_dtype="float32", **SEVERAL_TILES)
-    yield Backward("fp32-out", out_dtype="float32")
+    yield Backward("fp32-out-head-64", out_dtype="float32", heads=5)
     yield Backward("bf16-out", out_dtype="bfloat16")
     tails: Options = {"idle_tails": 64, "queries": 380, "heads": 1}
     yield Backward("idle-tails", **tails)
@@ -262,7 +283,7 @@ def block_patterns() -> Iterator[Backward]:
         yield Backward(f"block-{rows}x{keys}", blocks=pattern, **one)
     for rows, keys in [(1, 1), (4, 4), (3, 7), (16, 16), (64, 64), (100, 50), (128, 128)]:
         yield Backward(f"bsr-{rows}x{keys}", blocks=Pattern((rows, keys), "bsr"), **one)
-    for rows, keys in [(5, 3), (16, 16), (64, 64)]:
+    for rows, keys in [(5, 3), (16, 16), (64, 64), (128, 128)]:
         inner = Pattern((rows, keys), "bsr", inner=True)
         yield Backward(f"bsr-inner-{rows}x{keys}", blocks=inner, causal=rows == 16, **one)
     kinds = {
@@ -310,6 +331,41 @@ def block_options() -> Iterator[Backward]:
             yield Backward(f"block-{block}-causal", causal=True, **square)
     tails: Options = {"idle_tails": 64, "queries": 256, "heads": 1}
     yield Backward("block-64-idle-tails-lse", blocks=paths["64"], d_lse=True, **tails)
+
+
+def single_tiles() -> Iterator[Backward]:
+    shape: Options = {"batch": 3, "queries": 49, "keys": 60}
+    lens: Options = {"q_lens": [49, 0, 30], "kv_lens": [21, 60, 0]}
+    kinds: dict[str, Options] = {
+        "bias": {"mask": masks.additive("bfloat16", masks.random("hqk")), **lens},
+        "padding": {"mask": masks.left_padding, "causal": True, "queries": 64, "keys": 64},
+        "window-softcap": {"window": (5, 2), "q_offset": 20, "softcap": 2.0, **lens},
+        "alibi-dropout": {"alibi": "bh", "dropout": 0.3, "grad_dtype": "float32"},
+    }
+    for (kind, options), size in zip(kinds.items(), itertools.cycle((32, 56))):
+        yield Backward(f"one-tile-{kind}", head_dim=size, **{**shape, **options})
+
+
+def chains() -> Iterator[Backward]:
+    """Hopper gives one block all the keys of a short sequence, if there are many such."""
+    many: Options = {"batch": 4, "heads": 1, "queries": 130, "keys": 270}
+    lens: Options = {"q_lens": [130, 0, 65, 3], "kv_lens": [270, 200, 0, 129]}
+    kinds: dict[str, Options] = {
+        "plain": {},
+        "causal": {"causal": True, "queries": 300, "grad_dtype": "float32"},
+        "window": {"window": (40, 0), "q_offset": 100},
+        "grouped": {"heads": 2, "kv_heads": 1, "queries": 70, "mask": masks.random()},
+        "lens": {"causal": True, **lens},
+        "padding": {"mask": masks.left_padding, "causal": True},
+        "merged-hidden": {"mask": masks.nothing_visible, "merged": True},
+        "bias": {"mask": masks.additive("bfloat16", masks.random("hqk")), **lens},
+        "one-item": {"keys": 77, "queries": 1100, "batch": 1},
+    }
+    sizes = itertools.cycle((32, 56, 72, 96))
+    for kind, options in kinds.items():
+        yield Backward(f"chain-{kind}", head_dim=next(sizes), **{**many, **options})
+    lengths = [20, 200, 0, 700, 129, *ragged(11, 60, 3)]
+    yield Backward("chain-packed", queries=lengths, keys=lengths, heads=1, head_dim=56, causal=True)
 
 
 def long_narrow_heads() -> Iterator[Backward]:
@@ -382,6 +438,7 @@ def all_cases() -> list[Backward]:
     # The rest meet both modes, and take turns at the types and head sizes.
     families = [lengths, groups, positions, padded_batches, packed, element_masks, scores, results]
     families += [layouts, block_patterns, block_options, long_narrow_heads, dropout, mask_gradients]
+    families += [single_tiles, chains]
     turns = itertools.cycle(
         [(128, "bfloat16"), (64, "float16"), (256, "bfloat16"), (128, "float16"), (64, "bfloat16")]
     )

@@ -85,7 +85,7 @@ class Dice:
         return self.amount(heads / group), group
 
     def head_dim(self, step: int = 8, most: int = 256) -> int:
-        usual = [size for size in (64, 64, 96, 128, 128, 128, 192, 256) if size <= most]
+        usual = [size for size in (32, 64, 64, 80, 96, 128, 128, 128, 192, 256) if size <= most]
         return self.pick(*usual) if self.chance(0.7) else step * self.between(1, most // step)
 
     def dtype(self) -> str:

@@ -12,9 +12,8 @@
 #include "core/tile_slots.h"
 #include "core/views.h"
 #include "kernels/backward/sm80/params.h"
-#include "kernels/backward/sm90/geometry.h"
 #include "kernels/masks/bit_range.cuh"
-#include "kernels/masks/tile_marks.h"
+#include "kernels/masks/tile_meetings.h"
 
 namespace foveal::gpu::backward::sm80 {
 
@@ -95,17 +94,26 @@ FOVEAL_DEVICE std::uint32_t shown_to_cell(const Params& params, const Item& item
                                           int query_head, int step) {
   const PairBits& pairs = params.pairs;
   if (pairs.words != nullptr) return pairs.of_cell(item.owned.batch, cell, query_head)[step];
-  const TileMarks& marks = params.marks;
-  if (marks.columns == nullptr) return ~0U;
+  if (!params.meetings.present()) return ~0U;
 
-  static_assert(kTileRows == sm90::kTileTokens);
-  const AttentionProblem& problem = params.problem;
-  const int streamed_tile = step / (kTileRows / kStepRows);
-  const int column = (OwnsKeys ? cell : streamed_tile) / marks.column_tiles;
-  const int unit = item.owned.batch * problem.heads + query_head;
-  if (!marks.chose(marks.index(unit, OwnsKeys ? streamed_tile : cell), column)) return 0;
-  if constexpr (OwnsKeys) return ~0U;
-  const TokenRange keys = problem.blocks.keys_of(column, problem.kv_tokens);
+  const TileMeetings& meetings = params.meetings;
+  const int token = cell * pairs.cell_tokens.value();
+  const int own_tile = token / kMeetingTokens;
+  const int streamed_tile = step * kStepRows / kMeetingTokens;
+  const int bits =
+      meetings.find(meetings.unit(item.owned.batch, query_head),
+                    OwnsKeys ? streamed_tile : own_tile, OwnsKeys ? own_tile : streamed_tile);
+  if (bits == Meeting::kHidden) return 0;
+  if (bits != Meeting::kWhole) {
+    const MeetingBits& stored = meetings.bits[bits];
+    return static_cast<std::uint32_t>(
+        (OwnsKeys ? stored.of_key : stored.of_query)[token % kMeetingTokens] >>
+        step * kStepRows % kMeetingTokens);
+  }
+  const BlockPattern& blocks = params.problem.blocks;
+  if (OwnsKeys || !blocks.present() || blocks.block_keys % kMeetingTokens != 0) return ~0U;
+  const TokenRange keys =
+      blocks.keys_of(step * kStepRows / blocks.block_keys, params.problem.kv_tokens);
   return bits_between(0, keys.first + keys.count - step * kStepRows);
 }
 

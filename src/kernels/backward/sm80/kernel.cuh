@@ -17,12 +17,12 @@
 
 #include "arch/launch.cuh"
 #include "arch/sm80/async_copy.cuh"
-#include "arch/sm80/overlap.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
 #include "core/half.h"
 #include "core/views.h"
 #include "foveal/tensor.h"
+#include "kernels/backward/sm80/alarms.cuh"
 #include "kernels/backward/sm80/item.cuh"
 #include "kernels/backward/sm80/params.h"
 #include "kernels/backward/sm80/row_measure.cuh"
@@ -180,18 +180,6 @@ FOVEAL_DEVICE void take_item_with_care(Storage<C>& shared, const Params& params)
     restart_list(shared, params, Sweep::kCareful);
   }
   rows.store();
-}
-
-// The whole warp calls it.
-FOVEAL_DEVICE bool any_alarm(const StreamedTerms& terms) {
-  arch::allow_next_kernel();
-  arch::wait_for_previous_kernel();
-  int raised = 0;
-#pragma unroll 8
-  for (int i = tile::lane_index(); i < terms.alarm_count; i += tile::kWarpThreads) {
-    raised += terms.alarms[i] ? 1 : 0;
-  }
-  return arch::any_lane(raised != 0);
 }
 
 template <class C>

@@ -26,7 +26,7 @@
 #include "kernels/common/sums.h"
 #include "kernels/common/target.h"
 #include "kernels/masks/pair_bits.h"
-#include "kernels/masks/tile_marks.h"
+#include "kernels/masks/tile_meetings.h"
 #include "kernels/plan/work.h"
 #include "tile/logit_scale.h"
 
@@ -223,10 +223,11 @@ const Route<BackwardPasses> kRoute{"backward/sm80",
                                    nullptr, launch<Scores::kExact>};
 
 // Digests and splits would cost every call more launches, so this does without them.
-void launch_after_hopper(const BackwardPasses& passes, const TileMarks& marks, const Call& call) {
+void launch_after_hopper(const BackwardPasses& passes, const TileMeetings& meetings,
+                         const Call& call) {
   const auto run = [&](Params params, bool owns_keys) {
-    params.marks = marks;
-    params.pairs.cell_tokens = Divisor(kTileRows);
+    params.meetings = meetings;
+    params.pairs.cell_tokens = Divisor(meetings.bits != nullptr ? 1 : kTileRows);
     launch_tiles(params, owns_keys, all_tiles(params.problem, owns_keys), call.context.stream,
                  2 * call.target.num_sms);
   };

@@ -8,7 +8,7 @@
 #include "kernels/common/row_terms.h"
 #include "kernels/common/score_scale.h"
 #include "kernels/masks/pair_bits.h"
-#include "kernels/masks/tile_marks.h"
+#include "kernels/masks/tile_meetings.h"
 #include "tile/logit_scale.h"
 
 namespace foveal::gpu::backward::sm80 {
@@ -96,7 +96,7 @@ struct Params {
   RowTerms terms{};
   StreamedTerms streamed_terms{};
   PairBits pairs{};
-  TileMarks marks{};  // after Hopper's kernels, these stand in for the pairs' words
+  TileMeetings meetings{};  // after Hopper's kernels, these stand in for the pairs' words
   RowScalars d_lse{};
   RowScalars sink_shares{};
   RowScalars lifts{};

@@ -1,17 +1,16 @@
 // A sequence's two sides, and the rows of their tiles.
 #pragma once
 
+#include <cstdint>
+
 #include "core/attention_problem.h"
 #include "core/geometry.h"
 #include "core/tile_slots.h"
+#include "kernels/masks/tile_meetings.h"
 
 namespace foveal::gpu::backward::sm90 {
 
-inline constexpr int kTileTokens = 64;
-
-constexpr Span span_of_tile(int tile_idx) {
-  return {tile_idx * kTileTokens, (tile_idx + 1) * kTileTokens};
-}
+inline constexpr int kTileTokens = kMeetingTokens;
 
 // A sequence's queries, or its keys.
 struct Side {
@@ -20,6 +19,7 @@ struct Side {
   int tokens = 0;
   Span counted{};  // those that meet any of the other side; the rest may hold NaN
   Band band{};     // towards the other side
+  int offset = 0;  // for ALiBi, it puts a position among the other side's
 };
 
 struct Sides {
@@ -31,10 +31,11 @@ struct Sides {
     const Span queries{0, sequence.live_queries};
     const Span keys{0, sequence.keys.count};
     const Band band = band_of(problem, sequence);
+    const int offset = problem.options.alibi.present() ? static_cast<int>(sequence.q_offset) : 0;
     return {{sequence.q_batch, sequence.rows.first, queries.end,
-             band.reversed().reach(keys).within(queries), band},
+             band.reversed().reach(keys).within(queries), band, offset},
             {sequence.kv_batch, sequence.keys.first, keys.end, band.reach(queries).within(keys),
-             band.reversed()}};
+             band.reversed(), -offset}};
   }
 };
 
@@ -52,6 +53,14 @@ struct OwnRows {
     const int before = owned.begin + row;
     return before < counted.begin ? before : before + counted.size();
   }
+};
+
+// What a warpgroup knows of its rows.
+struct OwnTile {
+  OwnRows rows;
+  Band band;
+  std::uint64_t seen;  // in one pass, a bit for each row that may meet a query
+  int offset;          // its side's
 };
 
 }  // namespace foveal::gpu::backward::sm90

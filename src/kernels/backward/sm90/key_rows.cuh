@@ -16,36 +16,52 @@
 namespace foveal::gpu::backward::sm90 {
 
 // Each `start_` function commits one group of products.
-template <class T, int HeadDim, bool FindsKeys = true, bool FindsValues = true>
+template <class T, int HeadDim, bool General, bool FindsKeys = true, bool FindsValues = true>
 class KeyRows {
  public:
   using Pair = TilePair<T, HeadDim>;
 
-  FOVEAL_DEVICE explicit KeyRows(const Pair& own) : own_(own), address_(own) {}
+  static constexpr bool kInRegisters = HeadDim <= kMostNarrowHead;  // k and v
 
-  // Once a step.
-  FOVEAL_DEVICE void locate(int slot) { address_ = PairAddress(own_, varying_zero(slot)); }
-
-  FOVEAL_DEVICE void start_scores(Products& products, PairAddress step) const {
-    start_product<T, HeadDim>(products.scores, address_.scored, step.scored);
-  }
-
-  FOVEAL_DEVICE void start_d_weights(Products& products, PairAddress step) const {
-    if constexpr (FindsKeys) {
-      start_product<T, HeadDim>(products.d_weights, address_.valued, step.valued);
-    } else {
-      arch::wgmma_commit();
+  FOVEAL_DEVICE explicit KeyRows(Pair& own) : own_(own), address_(own) {
+    if constexpr (kInRegisters) {
+      const int first_row = tile::warp_index() % tile::kWarpgroupWarps * tile::kWarpRows;
+      tile::load(k_, own.scored, first_row);
+      tile::load(v_, own.valued, first_row);
     }
   }
 
-  FOVEAL_DEVICE void weigh(Products& products, const Params& params, const Note& note) {
-    step_.find(
-        products, params.scale,
-        [&](int /*row*/, int piece_idx) { return note.lse2.of_piece(piece_idx); },
-        [&](int /*row*/, int piece_idx) { return note.delta.of_piece(piece_idx); });
+  // Once a step.
+  FOVEAL_DEVICE void locate(int slot) {
+    if constexpr (!kInRegisters) address_ = PairAddress(own_, varying_zero(slot));
   }
 
-  FOVEAL_DEVICE Weights<T>& weights() { return step_; }
+  FOVEAL_DEVICE void start_scores(Products& products, PairAddress step) const {
+    if constexpr (kInRegisters) {
+      start_product(products.scores, k_, step.scored);
+    } else {
+      start_product<T, HeadDim, key_panel_channels(HeadDim)>(products.scores, address_.scored,
+                                                             step.scored);
+    }
+  }
+
+  FOVEAL_DEVICE void start_d_weights(Products& products, PairAddress step) const {
+    if constexpr (!FindsKeys) {
+      arch::wgmma_commit();
+    } else if constexpr (kInRegisters) {
+      start_product(products.d_weights, v_, step.valued);
+    } else {
+      start_product<T, HeadDim>(products.d_weights, address_.valued, step.valued);
+    }
+  }
+
+  template <class Bias = NoBias>
+  FOVEAL_DEVICE void weigh(Products& products, const Params& params, const StepView& step,
+                           const Bias& bias = {}) {
+    step_.find(products, params, step, bias, terms_in(step.note.lse2), terms_in(step.note.delta));
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE const auto& d_scores() const { return step_.d_scores; }
 
   FOVEAL_DEVICE void start_sums(PairAddress step) {
     pin();
@@ -67,21 +83,29 @@ class KeyRows {
     }
   }
 
-  FOVEAL_DEVICE void store(const Params& params, const Source& place, const OwnRows& rows) {
+  // Unless every step hid them, the rows that do not count hold anything.
+  FOVEAL_DEVICE void store(const Params& params, const Source& place, OwnRows rows, bool hidden) {
     const AttentionProblem& problem = params.problem;
     if constexpr (FindsValues)
-      store_gradient<T>(params.gradients.v, problem.value_dim, place, rows, d_v_, 1);
+      store_gradient<T>(params.gradients.v, problem.value_dim, place, rows, hidden, d_v_,
+                        General ? problem.dropout.gain : 1);
     if constexpr (FindsKeys)
-      store_gradient<T>(params.gradients.k, problem.head_dim, place, rows, d_k_,
+      store_gradient<T>(params.gradients.k, problem.head_dim, place, rows, hidden, d_k_,
                         problem.options.scale);
   }
 
  private:
+  FOVEAL_DEVICE static auto terms_in(const ColumnTerms& terms) {
+    return [&terms](int /*row*/, int piece_idx) { return terms.of_piece(piece_idx); };
+  }
+
   const Pair& own_;
   PairAddress address_;
+  tile::Operand<T, HeadDim> k_{};
+  tile::Operand<T, HeadDim> v_{};
   tile::Accumulator<HeadDim> d_k_{};
   tile::Accumulator<HeadDim> d_v_{};
-  Weights<T> step_{};
+  Weights<T, true, General> step_{};
 };
 
 }  // namespace foveal::gpu::backward::sm90

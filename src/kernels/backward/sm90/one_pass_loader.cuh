@@ -1,17 +1,21 @@
-// The one-pass kernel's loader: it draws work items, and loads their keys and steps.
+// The one-pass kernel's loader: it loads each item's keys and steps, and writes their notes.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
+#include "arch/sm80/math.cuh"
 #include "arch/sm80/thread.cuh"
 #include "arch/sm90/barrier.cuh"
 #include "arch/sm90/thread.cuh"
-#include "arch/sm90/tma.cuh"
 #include "core/arithmetic.h"
 #include "kernels/backward/sm90/geometry.h"
+#include "kernels/backward/sm90/item_walk.cuh"
 #include "kernels/backward/sm90/one_pass_storage.cuh"
 #include "kernels/backward/sm90/params.h"
 #include "kernels/backward/sm90/steps.cuh"
+#include "kernels/masks/bit_range.cuh"
+#include "kernels/masks/tile_meetings.h"
 #include "tile/ring.cuh"
 #include "tile/warp.cuh"
 
@@ -24,137 +28,189 @@ class OnePassLoader {
       : params_(params), shared_(shared) {}
 
   FOVEAL_DEVICE void run() {
-    for (int ticket = arch::block_index(); ticket < params_.items; ticket = draw()) load(ticket);
-    shared_.own_ring.wait_empty(own_cursor_);
-    add_errand({nullptr, true});
-    if (arch::elect_one()) {
-      shared_.item.place.head = -1;
-      arch::arrive(shared_.own_ring.full[0]);
+    tile::RingCursor<Shared::kItems> items;
+    for (;; plans_.take()) {
+      shared_.plans.wait_full(plans_);
+      const KeyItem& item = shared_.items[items.take().slot];
+      const int steps = item.steps;
+      if (steps > 0) {
+        stream(item);
+        continue;
+      }
+      shared_.own_ring.pass_empty(own_cursor_.take());
+      if (steps < 0) return;
+      shared_.plans.release(plans_);
     }
   }
 
  private:
-  static constexpr int kWarpgroups = Shared::kWarpgroups;
+  using Pair = typename Shared::Pair;
+  using Link = KeyItem::Link;
+  using Walk = ItemWalk<Shared::kGeneral>;
 
-  [[nodiscard]] FOVEAL_DEVICE int draw() const {
-    std::uint32_t drawn = 0;
-    if (tile::lane_index() == 0) drawn = arch::atomic_add(params_.tickets_drawn, 1);
-    return params_.blocks + tile::uniform(static_cast<int>(drawn));
-  }
+  // The planner turns to the next item when so many steps are left to load.
+  static constexpr int kNoticeSteps = 3;
 
-  FOVEAL_DEVICE void add_errand(Errand errand) {
-    if (arch::elect_one()) shared_.errands[errands_ % Shared::kErrands] = errand;
-    ++errands_;
-  }
+  // What one lane works out about a step, while the others do so for theirs.
+  struct Step {
+    int tile_idx;
+    int head;
+    int flags;
+    std::uint32_t chain_bit;  // of its tile of a chain's sums
+    Note::Share shares[kItemTiles];
+    Errand errand;
+    HeadOptions options;
+  };
 
-  FOVEAL_DEVICE void load(int ticket) {
-    const Divisor& slots = params_.key_slots.entry_slots();
-    const int tile_ticket = ticket / params_.parts;
-    const int in_tail = tile_ticket - params_.first_tail_unit * slots.value();
-    const int unit =
-        in_tail < 0 ? tile_ticket / slots : params_.first_tail_unit + in_tail % params_.tail_units;
-    const TilePlace place = params_.key_slots.locate(
-        unit / params_.kv_heads, in_tail < 0 ? tile_ticket % slots : in_tail / params_.tail_units);
-    const Sides sides = Sides::of(params_.problem, place.sequence);
-    const Side& keys = sides.keys;
-    const int kv_head = unit % params_.kv_heads;
-    const int part = ticket % params_.parts;
-
-    KeyItem item{
-        .rows = {},
-        .band = keys.band,
-        .place = {part * params_.key_slots.entries() + keys.batch, keys.first_token, kv_head}};
-#pragma unroll
-    for (int i = 0; i < kWarpgroups; ++i) {
-      OwnRows& rows = item.rows[i];
-      rows.owned = span_of_tile(place.tile_idx * kWarpgroups + i).within({0, keys.tokens});
-      rows.counted = keys.counted.within(rows.owned);
-      // A key that does not count has weights of any size, which must not reach d_q.
-      clear_[i] =
-          rows.counted.size() == kTileTokens ? keys.band.common_reach(rows.counted) : Span{};
-    }
-    const Span owned{item.rows[0].owned.begin, item.rows[kWarpgroups - 1].owned.end};
-    if (owned.size() == 0) return;
-    load_keys(item, {keys.batch, keys.first_token, kv_head});
-
-    const Span counted = sides.queries.counted;
-    const Span reach = keys.band.reach(keys.counted.within(owned)).within(counted);
-    const int first_tile = (reach.begin - counted.begin) / kTileTokens;
-    const int tiles =
-        reach.size() > 0 ? ceil_div(reach.end - counted.begin, kTileTokens) - first_tile : 0;
-    const int part_tiles = (tiles + params_.parts.value() - 1) / params_.parts;
-    const Span run = Span{part * part_tiles, (part + 1) * part_tiles}.within({0, tiles});
-    stream(sides.queries, params_.query_slots.first_slot(place.sequence), kv_head,
-           {first_tile + run.begin, first_tile + run.end});
-  }
-
-  FOVEAL_DEVICE void load_keys(const KeyItem& item, const Source& source) {
-    // The last item's keys stay until its last product, so these wait in L2.
-    if (arch::elect_one()) {
-#pragma unroll
-      for (int i = 0; i < kWarpgroups; ++i) {
-        prefetch_tile<typename Shared::Pair>(params_.key_tiles, source, item.rows[i].counted);
+  FOVEAL_DEVICE void stream(const KeyItem& item) {
+    const int steps = item.steps;
+    const int notice = std::max(steps - kNoticeSteps, 1);
+    const Divisor& heads = params_.walk_heads;
+    int done = 0;
+    for (int walk_idx = 0; walk_idx < Walk::count(params_); ++walk_idx) {
+      const Walk walk(params_, item, walk_idx);
+      const Span indices = walk.indices();
+      for (int first = 0; first < indices.size() * heads.value(); first += tile::kWarpThreads) {
+        const int count = (first + tile::lane_index()) / heads;
+        // Causal items have their last tile in common. A group's steps take so long that neighbours
+        // meet in L2 only if they start there; without groups that measured 3% slower.
+        const int index = heads.value() > 1 ? indices.end - 1 - count : indices.begin + count;
+        const bool stops = count < indices.size() && walk.stops_at(index, item);
+        Step own{};
+        if (stops)
+          own = step_at(item, walk, index, walk_idx + (first + tile::lane_index()) % heads);
+        for (std::uint32_t rest = arch::ballot(stops); rest != 0; rest &= rest - 1) {
+          ++done;
+          send(item, own, arch::lowest_bit(rest), done == steps);
+          // The first step has a slot before the last item has left room for the keys.
+          if (done == 1) load_keys(item);
+          if (done == notice) shared_.plans.release(plans_);
+        }
       }
     }
-    shared_.own_ring.wait_empty(own_cursor_.take());
-    add_errand({});  // an item's first turn has no step before it
-    if (!arch::elect_one()) return;
-    arch::Barrier& full = shared_.own_ring.full[0];
-    shared_.item = item;
-    arch::arrive_expecting(full, sizeof(shared_.own));
+    if (item.link == Link::kLast) kept_ = 0;
+  }
+
+  // `member` counts the group's heads.
+  [[nodiscard]] FOVEAL_DEVICE Step step_at(const KeyItem& item, const Walk& walk, int index,
+                                           int member) const {
+    Step step{};
+    step.tile_idx = walk.tile_at(index);
+    step.head = item.place.head * params_.group_heads + member;
+    const Span real = span_of_tile(step.tile_idx).within(item.queries);
 #pragma unroll
-    for (int i = 0; i < kWarpgroups; ++i) {
-      load_rows<kTileTokens>(shared_.own[i], 0, params_.key_tiles, source, item.rows[i].counted,
-                             full);
+    for (int i = 0; i < kItemTiles; ++i) {
+      const Meeting meeting = walk.meeting_at(index, i);
+      step.shares[i] = {meeting.bits == Meeting::kHidden ? 0 : real.end, meeting};
+      step.flags |= step_flags(params_.meetings, meeting, item.tiles[i].seen, item.clear[i], real)
+                    << i;
     }
+    if constexpr (Shared::kGeneral) {
+      step.options = HeadOptions::of(params_.problem, item.sequence, step.head);
+    }
+    if (item.link == Link::kNone) {
+      step.errand.sums = params_.sums.tile(step.head, item.first_slot + step.tile_idx);
+      return step;
+    }
+    // A chain of one item keeps nothing, and may have any number of tiles.
+    const int slot = step.tile_idx * params_.group_heads + member;
+    step.chain_bit = arch::shift_left(1, slot);
+    const int first = loaded_span(item, step.tile_idx).end - kTileTokens;
+    step.errand = {
+        params_.chain_sums.tile(arch::block_index(), step.chain_bit != 0 ? slot : 0),
+        params_.gradients.q.strides.offset(item.query_batch, item.first_query + first, step.head),
+        {real.begin - first, real.end - first},
+        false};
+    return step;
   }
 
-  FOVEAL_DEVICE void stream(const Side& queries, int first_slot, int kv_head, Span tiles) {
-    const int heads = params_.group_heads;
-    // An item without steps gets an empty one.
-    if (tiles.size() == 0) send({queries.batch, 0, 0}, {}, nullptr, true);
-    // Causal items have their last tile in common. A group's steps take so long that neighbours
-    // meet in L2 only if they start there; without groups that measured 3% slower.
-    for (int done = 0; done < tiles.size(); ++done) {
-      const int tile_idx = heads > 1 ? tiles.end - 1 - done : tiles.begin + done;
-      const int begin = queries.counted.begin + tile_idx * kTileTokens;
-      const Span span = Span{begin, begin + kTileTokens}.within(queries.counted);
-      for (int i = 0; i < heads; ++i) {
-        const int head = kv_head * heads + i;
-        send({queries.batch, queries.first_token, head}, span,
-             params_.sums.tile(head, first_slot + tile_idx),
-             done + 1 == tiles.size() && i + 1 == heads);
-      }
-    }
+  [[nodiscard]] FOVEAL_DEVICE Span loaded_span(const KeyItem& item, int tile_idx) const {
+    const Span whole = span_of_tile(tile_idx);
+    return Walk::has_mask(params_) ? whole : whole.within(item.queries);
   }
 
-  FOVEAL_DEVICE void send(const Source& source, Span span, float* sums, bool last) {
+  FOVEAL_DEVICE void load_keys(const KeyItem& item) {
+    const auto dirty_rows = [&](int i) {
+      const OwnTile& own = item.tiles[i];
+      if (!Walk::has_mask(params_) || own.seen == 0) return 0U;
+      const int row = 2 * tile::lane_index();
+      const int stored = params_.problem.kv_tokens - own.rows.counted.begin - row;
+      return static_cast<unsigned>(~own.seen >> row) & 3U & bits_between(0, stored);
+    };
+    const auto at = own_cursor_.take();
+    auto& own = shared_.own[at.slot];
+    shared_.own_ring.wait_empty(at);
+    scrubber_.load(
+        shared_.own_ring.full[at.slot], shared_.landed, sizeof(own),
+        Shared::kGeneral && arch::any_lane((dirty_rows(0) | dirty_rows(1)) != 0),
+        [&](arch::Barrier& landed) {
+#pragma unroll
+          for (int i = 0; i < kItemTiles; ++i) {
+            const Span span = item.tiles[i].rows.counted;
+            load_rows<kTileTokens, key_panel_channels(Shared::kHeadDim)>(
+                own[i], 0, params_.key_tiles,
+                {item.key_batch, item.place.first_token, item.place.head}, span, landed);
+          }
+        },
+        [&] {
+#pragma unroll 1
+          for (int i = 0; i < kItemTiles; ++i) Scrubber::zero(own[i].scored, dirty_rows(i));
+        });
+  }
+
+  // The step is that of lane `holder`.
+  FOVEAL_DEVICE void send(const KeyItem& item, const Step& own, int holder, bool last) {
+    const Source source{item.query_batch, item.first_query, arch::shuffle(own.head, holder)};
+    const int tile_idx = arch::shuffle(own.tile_idx, holder);
+    const Span span = loaded_span(item, tile_idx);
     const Span piece = piece_of(span);
-    const TermPair terms = load_terms(params_.terms, source, piece);
-    int flags = last ? Note::kLast : 0;
-#pragma unroll
-    for (int i = 0; i < kWarpgroups; ++i) {
-      if (span.begin < clear_[i].begin || span.end > clear_[i].end) flags |= Note::kEdge << i;
+    const TermPair terms =
+        load_terms(params_.terms, source, piece, span_of_tile(tile_idx).within(item.queries));
+    unsigned dirty = 0;
+    bool all_idle = false;
+    if (Walk::has_mask(params_)) {
+      all_idle = !arch::any_lane(idle_rows(terms) != 3);
+      dirty = idle_rows(terms) & bits_between(0, params_.problem.q_tokens - position_in(piece));
     }
     const auto at = cursor_.take();
-    Note& note = shared_.notes[at.slot];
+    Pair& slot = shared_.slots[at.slot];
     arch::Barrier& full = shared_.ring.full[at.slot];
     shared_.ring.wait_empty(at);
-    if (arch::elect_one()) {
-      arch::arrive_expecting(full, sizeof(typename Shared::Pair));
-      load_rows<kTileTokens>(shared_.slots[at.slot], 0, params_.query_tiles, source, span, full);
+    scrubber_.load(
+        full, shared_.landed, sizeof(slot),
+        Shared::kGeneral && !all_idle && arch::any_lane(dirty != 0),
+        [&](arch::Barrier& landed) {
+          load_rows<kTileTokens>(slot, 0, params_.query_tiles, source, all_idle ? Span{} : span,
+                                 landed);
+        },
+        [&] {
+          Scrubber::zero(slot.scored, dirty);
+          Scrubber::zero(slot.valued, dirty);
+        });
+
+    Note& note = shared_.notes[at.slot];
+    if (tile::lane_index() == holder) {
+      note.flags = own.flags | (last ? Note::kLast : 0);
+      note.shares[0] = own.shares[0];
+      note.shares[1] = own.shares[1];
+      if constexpr (Shared::kGeneral) note.options = own.options;
+      Errand& errand = shared_.errands[errands_ % Shared::kErrands] = own.errand;
+      errand.resumes = (kept_ & own.chain_bit) != 0;
     }
-    add_errand({sums, false});
+    ++errands_;
+    kept_ |= arch::shuffle(own.chain_bit, holder);
     note.set_terms(terms);
-    post(note, piece, flags, full);
+    post(note, piece, full);
   }
 
   const OnePassParams& params_;
   Shared& shared_;
-  tile::RingCursor<1> own_cursor_;
+  tile::RingCursor<2> plans_;
+  tile::RingCursor<Shared::kOwnSlots> own_cursor_;
   tile::RingCursor<Shared::kSlots> cursor_;
+  Scrubber scrubber_;
   unsigned errands_ = 0;
-  Span clear_[kWarpgroups];  // the queries that meet all of a warpgroup's rows
+  std::uint32_t kept_ = 0;  // a bit for each tile of the chain's sums that holds some
 };
 
 }  // namespace foveal::gpu::backward::sm90

@@ -1,6 +1,9 @@
 // The one-pass kernel's shared memory.
 #pragma once
 
+#include <cstdint>
+
+#include "arch/sm80/barrier.cuh"
 #include "kernels/backward/sm90/geometry.h"
 #include "kernels/backward/sm90/params.h"
 #include "kernels/backward/sm90/steps.cuh"
@@ -11,41 +14,68 @@
 
 namespace foveal::gpu::backward::sm90 {
 
+// Up to 128 keys, and the queries that stream past them.
 struct KeyItem {
-  OwnRows rows[OnePassParams::kWarpgroups];
-  Band band;
-  Source place;  // in d_k and d_v; its head is negative when there is no more work
+  enum class Link : std::uint8_t { kNone, kInner, kLast };  // in a chain
+
+  OwnTile tiles[kItemTiles];
+  Source place;  // in d_k and d_v
+  int steps;     // negative when there is no more work
+  Link link;
+
+  // For the loader.
+  Span clear[kItemTiles];  // the queries whose windows hold all of a tile's keys that count
+  Span queries;            // those of the sequence that count
+  Span reach;              // the tiles of those that the item goes through, but for lists
+  int sequence;
+  int key_batch;
+  int query_batch;
+  int first_query;
+  int first_slot;  // of the sequence's sums
+  int first_tile;  // of keys
+  int part;
 };
 
-// What a sender does with the next d_q that its warpgroup stages.
+// Where a step's d_q goes. Outside a chain, a sender adds it to `sums`. In one, it waits there, and
+// the last item rounds it into the gradient.
 struct Errand {
-  float* sums;  // null if it is of no step
-  bool is_end;
+  float* sums;
+  std::int64_t offset;  // in the gradient, of row 0
+  Span rows;            // that count
+  bool resumes;         // an earlier item has left some in `sums`
 };
 
-template <class T, int HeadDim>
+template <class T, int HeadDim, bool General>
 struct OnePassStorage {
   using Element = T;
   using Pair = TilePair<T, HeadDim>;
   static constexpr int kHeadDim = HeadDim;
-  static constexpr int kWarpgroups = OnePassParams::kWarpgroups;
-  static constexpr int kConsumerWarps = kWarpgroups * tile::kWarpgroupWarps;
-  static constexpr int kSlots = HeadDim <= 64 ? 6 : 3;
-  static constexpr int kSumChannels = HeadDim / kWarpgroups;
-  // The loader is never this many ahead of a sender, so they need no barrier.
-  static constexpr int kErrands = 16;
+  static constexpr bool kGeneral = General;
+  static constexpr int kConsumerWarps = kItemTiles * tile::kWarpgroupWarps;
+  static constexpr bool kNarrow = HeadDim <= kMostNarrowHead;
+  static constexpr int kOwnSlots = kNarrow ? 3 : 1;
+  static constexpr int kSlots = kNarrow ? 4 : 3;
+  static constexpr int kSumChannels = sum_channels(HeadDim);
+  // No writer is ever this many ahead of a reader, so they need no barriers of their own.
+  static constexpr int kItems = kOwnSlots + 2;
+  static constexpr int kErrands = 8;
 
-  Pair own[kWarpgroups];
+  using SumTile = tile::Vector<float, 4>[kItemTiles][tile::kWarpgroupWarps][kSumChannels / 8]
+                                        [tile::kWarpThreads];
+
+  Pair own[kOwnSlots][kItemTiles];
   Pair slots[kSlots];
-  tile::SharedTile<T, kWarpgroups * kTileTokens, kTileTokens> d_scores[2];  // [key, query]
-  tile::Vector<float, 4> staged[kWarpgroups][tile::kWarpgroupWarps][kSumChannels / 8]
-                               [tile::kWarpThreads];
+  tile::SharedTile<T, kItemKeys, kTileTokens> d_scores[2];  // [key, query]
+  SumTile staged;
   Note notes[kSlots];
-  KeyItem item;
+  KeyItem items[kItems];
   Errand errands[kErrands];
-  tile::Ring<1> own_ring;
+  int staged_errands[kItemTiles];  // negative at the end
+  tile::Ring<2> plans;
+  tile::Ring<kOwnSlots> own_ring;
   tile::Ring<kSlots> ring;
-  tile::Ring<1> staged_rings[kWarpgroups];
+  tile::Ring<1> staged_rings[kItemTiles];
+  arch::Barrier landed;
 };
 
 }  // namespace foveal::gpu::backward::sm90

@@ -32,9 +32,10 @@ class TileAddress {
     return later;
   }
 
-  [[nodiscard]] FOVEAL_DEVICE std::uint64_t column_step(int step) const {
-    constexpr int kPanelSteps = tile::kPanelBytes / 32;
-    return descriptor(step / kPanelSteps * kPanelStrideBytes + step % kPanelSteps * 32, 0);
+  [[nodiscard]] FOVEAL_DEVICE std::uint64_t column_step(int step,
+                                                        int panel_steps = tile::kPanelBytes /
+                                                                          32) const {
+    return descriptor(step / panel_steps * kPanelStrideBytes + step % panel_steps * 32, 0);
   }
 
   [[nodiscard]] FOVEAL_DEVICE std::uint64_t row_step(int step) const {
@@ -70,14 +71,15 @@ struct PairAddress {
 };
 
 // Each of these fences and commits. result = left * right^T, over `Channels` columns.
-template <class T, int Channels>
+template <class T, int Channels, int LeftPanelChannels = tile::kPanelBytes / sizeof(T)>
 FOVEAL_DEVICE void start_product(tile::Accumulator<kTileTokens>& result, TileAddress<> left,
                                  TileAddress<> right) {
   arch::wgmma_fence();
 #pragma unroll
   for (int step = 0; step < Channels / 16; ++step) {
     arch::wgmma<T, kTileTokens, arch::Major::k, arch::Major::k>(
-        result.values, left.column_step(step), right.column_step(step), step > 0);
+        result.values, left.column_step(step, LeftPanelChannels / 16), right.column_step(step),
+        step > 0);
   }
   arch::wgmma_commit();
 }

@@ -16,7 +16,7 @@
 
 namespace foveal::gpu::backward::sm90 {
 
-template <class T, int HeadDim>
+template <class T, int HeadDim, bool General>
 class QueryRows {
  public:
   using Pair = TilePair<T, HeadDim>;
@@ -55,14 +55,13 @@ class QueryRows {
     }
   }
 
-  FOVEAL_DEVICE void weigh(Products& products, const Params& params, const Note& /*note*/) {
+  FOVEAL_DEVICE void weigh(Products& products, const Params& params, const StepView& step) {
     const auto four = [](float term) { return ColumnTerms::Four{{term, term, term, term}}; };
     step_.find(
-        products, params.scale, [&](int row, int /*piece_idx*/) { return four(terms_[row].lse2); },
+        products, params, step, NoBias{},
+        [&](int row, int /*piece_idx*/) { return four(terms_[row].lse2); },
         [&](int row, int /*piece_idx*/) { return four(terms_[row].delta); });
   }
-
-  FOVEAL_DEVICE Weights<T>& weights() { return step_; }
 
   FOVEAL_DEVICE void start_sums(PairAddress step) {
     pin();
@@ -76,14 +75,14 @@ class QueryRows {
     tile::pin<0, kTilePieces>(step_.d_scores);
   }
 
-  FOVEAL_DEVICE void store(const Params& params, const Source& place, const OwnRows& rows) {
+  FOVEAL_DEVICE void store(const Params& params, const Source& place, OwnRows rows, bool hidden) {
     const AttentionProblem& problem = params.problem;
     // An idle row's q may hold NaN.
 #pragma unroll
     for (int row = 0; row < tile::kThreadRows; ++row) {
       d_q_.update_row(row, [&](float sum) { return terms_[row].idle() ? 0 : sum; });
     }
-    store_gradient<T>(params.gradients.q, problem.head_dim, place, rows, d_q_,
+    store_gradient<T>(params.gradients.q, problem.head_dim, place, rows, hidden, d_q_,
                       problem.options.scale);
   }
 
@@ -94,7 +93,7 @@ class QueryRows {
   tile::Operand<T, HeadDim> d_out_{};
   RowTerm terms_[tile::kThreadRows]{};
   tile::Accumulator<HeadDim> d_q_{};
-  Weights<T> step_{};
+  Weights<T, false, General> step_{};
 };
 
 }  // namespace foveal::gpu::backward::sm90

@@ -9,6 +9,7 @@
 //   barrier     arrivals                       waiters   protects
 //   ring.full   loader, twice, and its bytes   consumer  slots, notes
 //   ring.empty  consumer warps                 loader
+//   landed      loader and its bytes           loader    a slot that must be scrubbed
 #pragma once
 
 #include "arch/launch.cuh"
@@ -37,7 +38,9 @@ FOVEAL_DEVICE void consume(const Params& params, Shared& shared, Own own) {
   auto at = cursor.take();
   Products products;
   const auto weigh = [&] {
-    return weigh_step(own, products, params, shared.notes[at.slot], 0, shared.rows, shared.band);
+    const StepView view{shared.notes[at.slot], shared.own, 0};
+    own.weigh(products, params, view);
+    return view.is(Note::kLast);
   };
 
   PairAddress step(shared.slots[at.slot]);
@@ -61,7 +64,7 @@ FOVEAL_DEVICE void consume(const Params& params, Shared& shared, Own own) {
   own.start_sums(step);
   arch::wgmma_wait<0>();
   own.pin();
-  own.store(params, Source{shared.place}, OwnRows{shared.rows});
+  own.store(params, Source{shared.place}, shared.own.rows, false);
 }
 
 template <class Shared>
@@ -73,6 +76,7 @@ void two_pass_kernel(const FOVEAL_GRID_CONSTANT TwoPassParams params) {
   const int consumers = Shared::kWide && query_item < 0 ? 2 : 1;
   if (arch::thread_index() == 0) {
     shared.ring.init(consumers * tile::kWarpgroupWarps, 2);
+    arch::init_barrier(shared.landed, 1);
     arch::publish_barriers();
   }
   arch::sync_block();
@@ -99,17 +103,17 @@ void two_pass_kernel(const FOVEAL_GRID_CONSTANT TwoPassParams params) {
   constexpr int kHeadDim = Shared::kHeadDim;
   using KeyCursor = StepCursor<Shared, true>;
   if (query_item >= 0) {
-    const QueryRows<T, kHeadDim> rows(own, shared.notes[own_at.slot]);
+    const QueryRows<T, kHeadDim, Shared::kGeneral> rows(own, shared.notes[own_at.slot]);
     // Otherwise the next copy can overtake those loads.
     arch::fence_async_proxy();
     shared.ring.release(own_at);
     consume<StepCursor<Shared, false>>(params, shared, rows);
   } else if constexpr (!Shared::kWide) {
-    consume<KeyCursor>(params, shared, KeyRows<T, kHeadDim>(own));
+    consume<KeyCursor>(params, shared, KeyRows<T, kHeadDim, Shared::kGeneral>(own));
   } else if (first_consumer) {
-    consume<KeyCursor>(params, shared, KeyRows<T, kHeadDim, true, false>(own));
+    consume<KeyCursor>(params, shared, KeyRows<T, kHeadDim, Shared::kGeneral, true, false>(own));
   } else {
-    consume<KeyCursor>(params, shared, KeyRows<T, kHeadDim, false, true>(own));
+    consume<KeyCursor>(params, shared, KeyRows<T, kHeadDim, Shared::kGeneral, false, true>(own));
   }
 }
 
@@ -123,11 +127,11 @@ void launch_two_pass_kernel(const TwoPassParams& params, void* stream) {
                                         stream, params);
 }
 
-template <int HeadDim>
+template <int HeadDim, bool General>
 void launch_two_passes(const TwoPassParams& params, void* stream) {
   params.problem.q.dtype == DType::bfloat16
-      ? launch_two_pass_kernel<TwoPassStorage<BFloat16, HeadDim>>(params, stream)
-      : launch_two_pass_kernel<TwoPassStorage<Half, HeadDim>>(params, stream);
+      ? launch_two_pass_kernel<TwoPassStorage<BFloat16, HeadDim, General>>(params, stream)
+      : launch_two_pass_kernel<TwoPassStorage<Half, HeadDim, General>>(params, stream);
 }
 
 }  // namespace foveal::gpu::backward::sm90

@@ -13,16 +13,19 @@
 #include "kernels/backward/sm90/geometry.h"
 #include "kernels/backward/sm90/params.h"
 #include "kernels/backward/sm90/steps.cuh"
+#include "kernels/masks/bit_range.cuh"
+#include "kernels/masks/tile_meetings.h"
 #include "tile/ring.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::backward::sm90 {
 
-template <class T, int HeadDim>
+template <class T, int HeadDim, bool General>
 struct TwoPassStorage {
   using Element = T;
   using Pair = TilePair<T, HeadDim>;
   static constexpr int kHeadDim = HeadDim;
+  static constexpr bool kGeneral = General;
   static constexpr bool kWide = HeadDim > kMostPairedHead;
   static constexpr int kThreads = (kWide ? 3 : 2) * tile::kWarpgroupThreads;
   static constexpr int kSlots = HeadDim <= 64 ? 6 : 3;
@@ -30,10 +33,11 @@ struct TwoPassStorage {
   Pair slots[kSlots];
   Note notes[kSlots];
   tile::Ring<kSlots> ring;
+  arch::Barrier landed;
   // These come with the own rows.
-  OwnRows rows;
-  Band band;
+  OwnTile own;
   Source place;
+  int sequence;
 };
 
 // The own rows arrive in the last slot. Queries move to registers and give it back, unless wide.
@@ -65,27 +69,31 @@ class TwoPassLoader {
       // A step is of one head.
       if (holding_) send(0);
       source_.head = OwnsKeys ? own_head * heads + i : own_head / params_.group_heads;
-      walk(OwnsKeys ? source_.head : own_head);
+      walk();
     }
     if (holding_) return send(Note::kLast);
     // An item without steps gets an empty one. It is hidden, since the own rows may hold NaN.
-    hold({}, true);
+    hold({}, true, Meeting::kWhole);
     send(Note::kLast | Note::kEdge);
   }
 
  private:
   using Cursor = StepCursor<Shared, OwnsKeys>;
 
-  [[nodiscard]] FOVEAL_DEVICE bool has_pattern() const { return params_.marks.columns != nullptr; }
-
-  [[nodiscard]] FOVEAL_DEVICE std::int64_t mark_index(int head, int query_tile) const {
-    return params_.marks.index(source_.batch * params_.problem.heads + head, query_tile);
+  [[nodiscard]] FOVEAL_DEVICE int query_head() const {
+    return OwnsKeys ? source_.head : shared_.place.head;
   }
 
-  // The tile's keys that are not padding.
-  [[nodiscard]] FOVEAL_DEVICE Span real_keys(int tile_idx) const {
-    const TokenRange keys = params_.problem.blocks.keys_of(tile_idx / params_.marks.column_tiles,
-                                                           params_.problem.kv_tokens);
+  // The part of a tile of keys that is not padding, or of queries that is busy.
+  template <bool OfKeys>
+  [[nodiscard]] FOVEAL_DEVICE Span real_part(int head, int tile_idx) const {
+    const AttentionProblem& problem = params_.problem;
+    if (!OfKeys && params_.meetings.present()) {
+      return params_.busy.of(source_.batch * problem.heads + head, tile_idx);
+    }
+    if (!OfKeys || !params_.pads_tiles) return span_of_tile(tile_idx);
+    const TokenRange keys =
+        problem.blocks.keys_of(tile_idx / params_.block_tiles, problem.kv_tokens);
     return span_of_tile(tile_idx).within({keys.first, keys.first + keys.count});
   }
 
@@ -107,11 +115,7 @@ class TwoPassLoader {
 
     OwnRows rows{.owned = span_of_tile(own_tile_).within({0, own.tokens})};
     rows.counted = own.counted.within(rows.owned);
-    if (has_pattern()) {
-      const Span real =
-          OwnsKeys ? real_keys(own_tile_) : params_.marks.busy[mark_index(target.head, own_tile_)];
-      rows.counted = real.within(rows.counted);
-    }
+    rows.counted = real_part<OwnsKeys>(target.head, own_tile_).within(rows.counted);
     reach_ = own.band.reach(rows.counted).within(other.counted);
     clear_ = own.band.common_reach(rows.counted);
 
@@ -122,41 +126,45 @@ class TwoPassLoader {
       load_rows<kTileTokens>(shared_.slots[Cursor::kOwnSlot], 0,
                              OwnsKeys ? params_.key_tiles : params_.query_tiles, target,
                              rows.counted, full);
-      shared_.rows = rows;
-      shared_.band = own.band;
+      shared_.own = {rows, own.band, 0, own.offset};
       shared_.place = target;
+      shared_.sequence = place.sequence;
     }
     if constexpr (!OwnsKeys) {
-      note.set_terms(load_terms(params_.terms, target, piece_of(rows.counted)));
+      note.set_terms(load_terms(params_.terms, target, piece_of(rows.counted), rows.counted));
     }
-    post(note, {}, 0, full);
+    post(note, {}, full);
     return target.head;
   }
 
-  // The part of the other side's tile that the own rows meet.
-  [[nodiscard]] FOVEAL_DEVICE Span met_in(int query_head, int tile_idx) const {
-    const Span span = span_of_tile(tile_idx).within(reach_);
-    if (!has_pattern() || span.size() == 0) return span;
-    const TileMarks& marks = params_.marks;
-    const std::int64_t index = mark_index(query_head, OwnsKeys ? tile_idx : own_tile_);
-    const Span real = OwnsKeys ? marks.busy[index] : real_keys(tile_idx);
-    return marks.chose(index, (OwnsKeys ? own_tile_ : tile_idx) / marks.column_tiles)
-               ? real.within(span)
-               : Span{};
-  }
-
   // Each lane looks at one of the next 32 tiles. Short ones are packed, in pieces.
-  FOVEAL_DEVICE void walk(int query_head) {
+  FOVEAL_DEVICE void walk() {
+    if (reach_.size() == 0) return;
+    const TileMeetings& meetings = params_.meetings;
+    MeetingRun run;
+    if (meetings.present()) {
+      const int unit = meetings.unit(source_.batch, query_head());
+      run = OwnsKeys ? meetings.of_keys(unit, own_tile_) : meetings.of_queries(unit, own_tile_);
+    }
+    const int end = run.is_list() ? run.count : ceil_div(reach_.end, kTileTokens);
     Span packed;
     int pieces = 0;
-    for (int first = reach_.begin / kTileTokens; first * kTileTokens < reach_.end;
+    for (int first = run.is_list() ? 0 : reach_.begin / kTileTokens; first < end;
          first += tile::kWarpThreads) {
-      const Span own = met_in(query_head, first + tile::lane_index());
+      const int index = first + tile::lane_index();
+      Meeting meeting;
+      if (index < end) meeting = meetings.present() ? *run.at(index) : Meeting{Meeting::kWhole};
+      Span own;
+      if (meeting.bits != Meeting::kHidden) {
+        own =
+            real_part<!OwnsKeys>(query_head(), run.is_list() ? meeting.tile : index).within(reach_);
+      }
       for (std::uint32_t lanes = arch::ballot(own.size() > 0); lanes != 0; lanes &= lanes - 1) {
         const int lane = arch::lowest_bit(lanes);
         Span rest{arch::shuffle(own.begin, lane), arch::shuffle(own.end, lane)};
-        if (rest.size() > kTileTokens - kPieceTokens) {
-          hold(rest, true);
+        const int bits = Shared::kGeneral ? arch::shuffle(meeting.bits, lane) : Meeting::kWhole;
+        if (bits >= 0 || rest.size() > kTileTokens - kPieceTokens) {
+          hold(rest, true, bits);
           continue;
         }
         for (; rest.size() > 0; rest.begin += kPieceTokens) {
@@ -164,22 +172,34 @@ class TwoPassLoader {
             packed = {rest.begin, std::min(rest.end, rest.begin + kPieceTokens)};
           }
           if (++pieces < kTilePieces) continue;
-          hold(packed, false);
+          hold(packed, false, Meeting::kWhole);
           packed = {};
           pieces = 0;
         }
       }
     }
-    if (pieces > 0) hold(packed, false);
+    if (pieces > 0) hold(packed, false, Meeting::kWhole);
   }
 
   // A step waits for the next, so that the last can say so. Its terms travel meanwhile.
-  FOVEAL_DEVICE void hold(Span span, bool adjacent) {
+  FOVEAL_DEVICE void hold(Span span, bool adjacent, int bits) {
     if (holding_) send(0);
     holding_ = true;
     adjacent_ = adjacent;
+    bits_ = bits;
     piece_ = adjacent ? piece_of(span) : span;
-    if constexpr (OwnsKeys) terms_ = load_terms(params_.terms, source_, piece_);
+    if constexpr (OwnsKeys) terms_ = load_terms(params_.terms, source_, piece_, piece_);
+  }
+
+  // Which of this lane's two columns hold a token that may be NaN.
+  [[nodiscard]] FOVEAL_DEVICE unsigned dirty_rows() const {
+    if (!Shared::kGeneral || bits_ < 0) return 0;
+    const int position = position_in(piece_);
+    const unsigned loaded = bits_between(piece_.begin - position, 2);
+    if constexpr (OwnsKeys) return idle_rows(terms_) & loaded;
+    const std::uint64_t unseen = ~params_.meetings.bits[bits_].seen_keys;
+    const auto bit = [&](int i) { return unseen >> ((position + i) & (kTileTokens - 1)) & 1; };
+    return static_cast<unsigned>(bit(0) | bit(1) << 1) & loaded;
   }
 
   FOVEAL_DEVICE void send(int flags) {
@@ -195,14 +215,19 @@ class TwoPassLoader {
     const auto at = cursor_.take();
     auto& slot = shared_.slots[at.slot];
     arch::Barrier& full = shared_.ring.full[at.slot];
+    const unsigned dirty = dirty_rows();
     shared_.ring.wait_empty(at);
-    if (arch::elect_one()) {
-      arch::arrive_expecting(full, sizeof(slot));
-      if (adjacent_) {
-        load_rows<kTileTokens>(slot, 0, OwnsKeys ? params_.query_tiles : params_.key_tiles, source_,
-                               last, full);
-      }
-    }
+    scrubber_.load(
+        full, shared_.landed, sizeof(slot), Shared::kGeneral && arch::any_lane(dirty != 0),
+        [&](arch::Barrier& landed) {
+          if (!adjacent_) return;
+          load_rows<kTileTokens>(slot, 0, OwnsKeys ? params_.query_tiles : params_.key_tiles,
+                                 source_, last, landed);
+        },
+        [&] {
+          Scrubber::zero(slot.scored, dirty);
+          if constexpr (OwnsKeys) Scrubber::zero(slot.valued, dirty);
+        });
 #pragma unroll 1
     for (int piece_idx = 0; piece_idx < (adjacent_ ? 0 : kTilePieces); ++piece_idx) {
       const Span span = span_of(piece_idx);
@@ -213,12 +238,21 @@ class TwoPassLoader {
     }
     Note& note = shared_.notes[at.slot];
     if constexpr (OwnsKeys) note.set_terms(terms_);
-    post(note, piece_, flags | (edge ? Note::kEdge : 0), full);
+    if (tile::lane_index() == 0) {
+      note.flags = flags | (edge ? Note::kEdge : 0) | (bits_ >= 0 ? Note::kMasked : 0);
+      note.shares[0].limit = kMaxTokens;
+      if constexpr (Shared::kGeneral) {
+        note.shares[0].meeting.bits = bits_;
+        note.options = HeadOptions::of(params_.problem, shared_.sequence, query_head());
+      }
+    }
+    post(note, piece_, full);
   }
 
   const TwoPassParams& params_;
   Shared& shared_;
   Cursor cursor_;
+  Scrubber scrubber_;
   Source source_{};
   int own_tile_ = 0;
   Span reach_;  // of the other side: what some own row meets
@@ -227,6 +261,7 @@ class TwoPassLoader {
   // The step that is held.
   bool holding_ = false;
   bool adjacent_ = false;
+  int bits_ = Meeting::kWhole;
   Span piece_;
   TermPair terms_{};
 };

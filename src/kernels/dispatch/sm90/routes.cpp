@@ -56,8 +56,8 @@ constexpr std::array kAttention{&kFewQueries,          &medium::kRoute, &kShortK
                                 &block_sparse::kRoute, &kGather,        &dense::kRoute,
                                 &forward::sm80::kDense};
 constexpr std::array kFineStage{&block_sparse::kFineStage, &forward::sm80::kFineStage};
-constexpr std::array kBackward{&backward::sm90::kOnePass, &backward::sm90::kTwoPass,
-                               &backward::sm80::kRoute};
+constexpr std::array kBackward{&backward::sm90::kOneTile, &backward::sm90::kOnePass,
+                               &backward::sm90::kTwoPass, &backward::sm80::kRoute};
 constexpr std::array kPaged{&paged::decode::sm90::kRoute, &paged::topk_prefill::kUnions,
                             &paged::topk_prefill::kSm90,  &paged::topk_prefill::kSm80,
                             &paged::prefill::kSm90,       &paged::prefill::kSm80,

@@ -7,8 +7,8 @@
 
 namespace foveal::gpu::backward::sm90 {
 
-// Queues the kernel that marks a block pattern's tiles, in scratch memory.
-TileMarks mark_tiles(const AttentionProblem& problem, const RowTerms& terms,
-                     const Context& context);
+// Queues the kernel that finds them in scratch memory. The batch is not packed.
+BusyRows find_busy_rows(const AttentionProblem& problem, const RowTerms& terms,
+                        const Context& context);
 
 }  // namespace foveal::gpu::backward::sm90

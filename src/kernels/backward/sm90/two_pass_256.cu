@@ -3,6 +3,7 @@
 
 namespace foveal::gpu::backward::sm90 {
 
-template void launch_two_passes<256>(const TwoPassParams& params, void* stream);
+template void launch_two_passes<256, false>(const TwoPassParams& params, void* stream);
+template void launch_two_passes<256, true>(const TwoPassParams& params, void* stream);
 
 }  // namespace foveal::gpu::backward::sm90

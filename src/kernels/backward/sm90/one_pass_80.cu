@@ -1,0 +1,8 @@
+#include "kernels/backward/sm90/one_pass.cuh"
+#include "kernels/backward/sm90/params.h"
+
+namespace foveal::gpu::backward::sm90 {
+
+template void launch_one_pass<80, false>(const OnePassParams& params, void* stream);
+
+}  // namespace foveal::gpu::backward::sm90
