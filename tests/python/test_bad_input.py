@@ -157,7 +157,12 @@ def test_the_gpu_takes_no_fp32(kernels):
     [
         ("EMULATOR_CAPABILITY", "75", NotImplementedError, r"q is on .*capability 7\.5.*8\.0"),
         ("EMULATOR_ARCHITECTURES", "80", NotImplementedError, r"9\.0.*only for 80 .*TURES=90a"),
-        ("KERNELS", "fast", ValueError, "FOVEAL_KERNELS is 'fast'.*'best' or 'portable'"),
+        (
+            "KERNELS",
+            "fast",
+            ValueError,
+            "FOVEAL_KERNELS is 'fast'.*'best', 'general' or 'portable'",
+        ),
     ],
 )
 def test_a_gpu_without_kernels(setting, value, error, message, monkeypatch):
