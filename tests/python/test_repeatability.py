@@ -65,7 +65,7 @@ def test_the_order_of_events_changes_no_bit(back_end, case, monkeypatch):
     monkeypatch.setattr(Case, "repeat", in_turns)
     monkeypatch.setenv("FOVEAL_EMULATOR_SMS", "132" if case.name == "topk-cluster" else "4")
     case = replace(case, calls=20 if back_end.name == "gpu" else 4)
-    if back_end.name == "gpu" and case.name.endswith(("decode", "mixed")):
+    if back_end.name == "gpu" and isinstance(case, PagedCase) and case.name != "topk-cluster":
         case = replace(case, copies=32)  # enough for the routes of a large call
     case.check(back_end.device)
     assert next(turns) == case.calls
