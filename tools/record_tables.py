@@ -28,6 +28,7 @@ OPERATIONS = {
     "Short convolution": "^(backward-)?short-conv",
     "Video Sparse Attention, backward": "^backward-vsa",
     "Training step of a hybrid layer": "^train-hybrid",
+    "Training step of a whole model": "^train-",
     "Delta rule, backward": "^backward-(kda|gdn)",
     "Dense attention, backward": "^backward-",
     "FP8 attention": "^fp8-d",

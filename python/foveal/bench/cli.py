@@ -179,8 +179,9 @@ def main(argv: list[str]) -> int:
         tell(f"The pattern {arguments.pattern!r} matches no case. --list names the cases.")
         return 2
     if arguments.list:
+        width = max(len(case.name) for case in cases)
         for case in cases:
-            print(f"{case.name:32}{case.description}")
+            print(f"{case.name:{width}}  {case.description}")
         return 0
     host = machine.prepare()
     runnable = [case for case in cases if host.has(case.device)]
