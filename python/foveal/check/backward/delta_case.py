@@ -25,9 +25,10 @@ from foveal.reference.arrays import Floats, to_numpy
 
 _PARAMETERS = ("A_log", "dt_bias")
 _PARAMETER_ALLOWANCE = 2.5  # their gradients are sums that cancel
-# If every token erases the state, they all but vanish. What is left is fp32's rounding of terms as
-# large as the other gradients, so their size counts as at least this share of d_v's.
-_CANCELLED = 1e-3
+# If most tokens erase the state, they all but vanish. What is left is fp32's rounding of terms as
+# large as the other gradients, times log decays of up to `kHeadGateFloor`. So their size counts as
+# at least this share of d_v's.
+_CANCELLED = 4e-3
 _RUN = 16  # of numbers that are judged together, where a row has only one
 
 
