@@ -7,6 +7,8 @@ ARCHITECTURES ?= development
 CMAKE_ARGS ?=
 # A file stays on one worker, so its models and processes are set up once.
 PYTEST_ARGS ?= --numprocesses auto --maxprocesses 4 --dist loadfile
+# The serving engines that the tests start. Each has two groups in pyproject.toml.
+ENGINES ?= vllm
 
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
@@ -30,7 +32,7 @@ run: library
 	$(BIN)/python examples/generate.py
 
 # The workers fill the cores, so a pool of threads in each would only spin.
-test: library programs
+test: library programs $(ENGINES:%=.venv/engines/%/installed)
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -j $$(nproc)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PYTEST_ARGS)
 
@@ -85,6 +87,15 @@ configure: .venv/installed-build
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
 	$(BIN)/python -m pip install --no-compile --progress-bar off --group $*
+	@touch $@
+
+# An engine pins its own torch, and its libraries clash with another's. So each gets a folder, which
+# only its tests put on the path.
+.venv/engines/%/installed: INSTALL = $(BIN)/python -m pip install --quiet --no-compile --target $(@D)
+.venv/engines/%/installed: pyproject.toml | packages
+	rm -rf $(@D) && mkdir -p $(@D)
+	$(INSTALL) --no-deps --group $*
+	$(INSTALL) --no-warn-conflicts --group $*-libraries
 	@touch $@
 
 clean:
