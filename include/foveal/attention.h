@@ -55,6 +55,11 @@ struct AttentionArgs {
   // Added to `seed` when the kernels run, so that a graph's replays can differ. It is one int64, or
   // its low and high halves as two int32.
   std::optional<Tensor> seed_array{};
+
+  // A row's results have the same bits whatever else is in the batch, and however its sequence's
+  // queries are divided among calls. It takes no block mask or dropout, and promises nothing of
+  // gradients.
+  bool batch_invariant = false;
 };
 
 // What turns an un-normalised output into a result: out / row_sum, and row_max + ln(row_sum).

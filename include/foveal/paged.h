@@ -1,5 +1,6 @@
 // Calls on a paged cache. Key j of request b lies in page block_table[b, j / page_size], in slot
-// j % page_size. Index tensors are int32 or int64.
+// j % page_size. A page size is a power of two or a multiple of 16. Index tensors are int32 or
+// int64.
 #pragma once
 
 #include <cstdint>
@@ -22,10 +23,10 @@ struct QueryRows {
 struct PagedAttentionArgs {
   Tensor q;            // [T, H, D]
   Tensor k_cache;      // [pages, page_size, Hkv, D]; q's type, e4m3 or e5m2
-  Tensor v_cache;      // as k_cache
+  Tensor v_cache;      // as k_cache, with Dv for D
   Tensor block_table;  // [B, columns]
   Tensor seq_lens;     // [B] numbers of keys, those of the new tokens included
-  Tensor out;          // as q
+  Tensor out;          // as q, with Dv for D
 
   std::optional<Tensor> lse{};  // [T, H]; fp32, natural log
   QueryRows rows{};
@@ -34,7 +35,7 @@ struct PagedAttentionArgs {
   std::optional<Tensor> blocks{};
   bool stop_at_live_count = false;  // a token that can see n blocks reads at most n entries
 
-  Window window{};                // its right side hides nothing, since the call is causal
+  Window window{};                // its right side hides nothing if the call is causal
   std::optional<float> scale{};   // D^-0.5 if absent
   float softcap = 0;              // 0 is off
   std::optional<Tensor> sinks{};  // [H] logits that join the softmax with a zero value
@@ -46,8 +47,11 @@ struct PagedAttentionArgs {
 
   bool keep_padding = false;  // leaves padding rows as they are, instead of writing 0 and -inf
 
-  // fp32 [H] or [B, H]. The query at position p adds -slope * (p - j) to key j's logit.
+  // fp32 [H] or [B, H]. The query at position p adds -slope * |p - j| to key j's logit.
   std::optional<Tensor> alibi_slopes{};
+
+  bool causal = true;            // it must be with `blocks`
+  bool batch_invariant = false;  // as in AttentionArgs
 };
 
 // A token's list holds its forced blocks and then the best others, the lower first on a tie. It
@@ -60,7 +64,7 @@ struct Selection {
 
 struct SelectBlocksArgs {
   Tensor index_q;      // [T, H, D]
-  Tensor index_cache;  // [pages, 128, D] or [pages, 128, 1, D]; index_q's type
+  Tensor index_cache;  // [pages, 128, D] or [pages, 128, 1, D]; index_q's type, e4m3 or e5m2
   Tensor block_table;  // [B, columns]
   Tensor seq_lens;     // [B]
   QueryRows rows{};
@@ -70,6 +74,10 @@ struct SelectBlocksArgs {
   std::optional<Tensor> out{};     // int32 [T, H, topk]
   std::optional<Tensor> scores{};  // fp32 [T, H, blocks]; only visible blocks are written
   bool force_scores = false;       // whether `scores` gets the forced values
+
+  // For an FP8 cache: real = stored * scale. It is fp32, and broadcasts to the cache's shape with 1
+  // for D.
+  std::optional<Tensor> index_scale{};
 };
 
 struct RankBlocksArgs {
@@ -80,11 +88,11 @@ struct RankBlocksArgs {
 };
 
 struct AppendKvArgs {
-  Tensor k;        // [T, Hkv, D]
-  Tensor v;        // as k
-  Tensor k_cache;  // [pages, page_size, Hkv, D]; k's type, e4m3 or e5m2
-  Tensor v_cache;  // as k_cache
-  Tensor slots;    // [T]: page * page_size + slot, each at most once; a negative one is skipped
+  Tensor k;                         // [T, Hkv, D]
+  std::optional<Tensor> v{};        // as k, with Dv for D; absent for a cache of keys alone
+  Tensor k_cache;                   // [pages, page_size, Hkv, D]; k's type, e4m3 or e5m2
+  std::optional<Tensor> v_cache{};  // as k_cache, with Dv for D; given if v is
+  Tensor slots;  // [T]: page * page_size + slot, each at most once; a negative one is skipped
 
   // As in PagedAttentionArgs. One that is to be found is an output, [pages, page_size, Hkv, 1]: a
   // new row's entry becomes its largest finite |x| over the cache's largest number, at least
@@ -95,8 +103,8 @@ struct AppendKvArgs {
   bool find_v_scale = false;
 };
 
-// Causal attention of each request's new tokens over its keys. A row that sees none gives 0 and
-// -inf, or the sink's logit.
+// Attention of each request's new tokens over its keys. A row that sees none gives 0 and -inf, or
+// the sink's logit.
 FOVEAL_API void paged_attention(const PagedAttentionArgs& args, const Context& context = {});
 
 // Scores each block of 128 keys by the largest product of a token's query with a key in it that

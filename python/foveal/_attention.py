@@ -26,7 +26,7 @@ ATTENTION = Operation(
     "attention",
     (*INPUTS, "q_scale", "k_scale", "v_scale"),
     ("out", "lse", "row_max", "row_sum"),
-    OPTIONS,
+    f"{OPTIONS}, bool batch_invariant",
     differentiable=("q", "k", "v", "mask", "sinks"),
 )
 
@@ -54,6 +54,7 @@ def attention(
     out: Array | None = None,
     out_dtype: DType | None = None,
     deterministic: bool = False,
+    batch_invariant: bool = False,
 ) -> Any:
     """softmax(scale * q k^T) v over the visible keys. A row that sees none gives 0, and LSE -inf.
 
@@ -84,6 +85,8 @@ def attention(
         out_dtype: bfloat16, float16 or float32. The default is the type of `out`, or else of q,
             or bfloat16 for FP8.
         deterministic: torch's gradients repeat bit for bit, whatever torch's own setting.
+        batch_invariant: a row's results have the same bits whatever else is in the batch, and
+            however its sequence's queries are divided among calls.
 
     Returns:
         out, or (out, lse).
@@ -95,6 +98,8 @@ def attention(
     }  # fmt: skip
     if window is not None:
         unpack_window(options, window)
+    if batch_invariant is not False:
+        options["batch_invariant"] = batch_invariant
     if type(dropout) is not float or dropout:
         options |= dropout_arguments(q, dropout, seed)
     if type(q) is Tensor and out_dtype is None and not is_traced():

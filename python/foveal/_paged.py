@@ -22,11 +22,12 @@ ATTEND = Operation(
     ("q", *_CACHES, *_BATCH, "blocks", "sinks", *_SCALES, "alibi_slopes"),
     ("out", "lse"),
     "SymInt request_tokens, SymInt? window_left, SymInt? window_right, float? scale, "
-    "float? softcap, bool stop_at_live_count, bool keep_padding",
+    "float? softcap, bool stop_at_live_count, bool keep_padding, bool causal, "
+    "bool batch_invariant",
 )
 SELECT = Operation(
     "select_blocks",
-    ("index_q", "index_cache", *_BATCH),
+    ("index_q", "index_cache", *_BATCH, "index_scale"),
     ("out", "scores"),
     f"{_SELECTION}, bool force_scores",
 )
@@ -45,6 +46,7 @@ def paged_attention(
     *,
     cu_seqlens_q: Array | None = None,
     blocks: Array | None = None,
+    causal: bool = True,
     window: Window | None = None,
     scale: float | None = None,
     softcap: float | None = None,
@@ -53,30 +55,35 @@ def paged_attention(
     return_lse: bool = False,
     out: Array | None = None,
     request_tokens: int = 1,
+    batch_invariant: bool = False,
 ) -> Any:
-    """Causal attention of each request's last tokens over its keys in a paged cache.
+    """Attention of each request's last tokens over its keys in a paged cache.
 
     A row that sees no key, or that belongs to no request, gives 0, and LSE -inf.
 
     Args:
         q: packed [T, H, D].
-        k_cache: [pages, page_size, Hkv, D], with any outer strides. page_size is a power of two.
-        v_cache: as k_cache. Both have q's type, or are FP8: `Quantized` with a scale that
-            broadcasts to [pages, page_size, Hkv, 1], or bare with a scale of 1.
+        k_cache: [pages, page_size, Hkv, D], with any outer strides. page_size is a power of two,
+            or a multiple of 16.
+        v_cache: as k_cache, with Dv for D. Both have q's type, or are FP8: `Quantized` with a scale
+            that broadcasts to [pages, page_size, Hkv, 1], or bare with a scale of 1.
         block_table: [B, columns]: key j of request b is in page block_table[b, j // page_size].
         seq_lens: [B] numbers of keys, those of the new tokens included. 0 for a padded request.
         cu_seqlens_q: [B + 1] offsets of the requests' rows in q.
         blocks: [T, Hkv, topk]: the columns of its request's table that each token sees, in any
             order. A negative entry pads. The page size must be 128.
-        window: (left, right): the query at position p sees keys p - left to p.
+        causal: the query at position p sees keys up to p. It must be true with `blocks`.
+        window: (left, right): it sees keys p - left to p + right. -1 or None leaves a side open.
         scale: the default is D ** -0.5.
         softcap: c turns a score x into c * tanh(x / c).
         alibi_slopes: fp32 [H] or [B, H]. After any cap, the query at position p adds
-            -slope * (p - j) to key j's score.
+            -slope * |p - j| to key j's score.
         sinks: [H] logits that join each row's softmax with a zero value.
         return_lse: also return the fp32 natural-log LSE, [T, H].
-        out: a buffer for the output, with q's shape and type.
+        out: a buffer for the output, [T, H, Dv] of q's type.
         request_tokens: the rows of each request, if `cu_seqlens_q` is not given.
+        batch_invariant: a token's results have the same bits whatever else is in the batch, and
+            wherever its prompt was cut into chunks.
 
     Returns:
         out, or (out, lse).
@@ -85,7 +92,7 @@ def paged_attention(
         "q": q, "k_cache": k_cache, "v_cache": v_cache, "block_table": block_table,
         "seq_lens": seq_lens, "cu_seqlens_q": cu_seqlens_q, "blocks": blocks, "sinks": sinks,
         "out": out, "request_tokens": request_tokens, "scale": scale, "softcap": softcap,
-        "alibi_slopes": alibi_slopes,
+        "alibi_slopes": alibi_slopes, "causal": causal, "batch_invariant": batch_invariant,
     }  # fmt: skip
     framework = _prepare(call, window)
     if type(q) is Tensor and not is_traced():
@@ -96,7 +103,8 @@ def paged_attention(
         results = ATTEND.compute("paged_attention", call)
         return results if return_lse else results[0]
 
-    call["out"] = framework.empty_output(q, q, None) if out is None else out
+    framework.require("v_cache", call["v_cache"])
+    call["out"] = framework.empty_output(q, call["v_cache"], None) if out is None else out
     call["lse"] = framework.empty_per_row(q) if return_lse else None
     ATTEND.run(call)
     if out is None:
@@ -117,7 +125,7 @@ def paged_attention_into(
     """The C++ call, which allocates nothing. include/foveal/paged.h explains its arguments."""
     call = {
         "q": q, "k_cache": k_cache, "v_cache": v_cache, "block_table": block_table,
-        "seq_lens": seq_lens, "request_tokens": 1, **others,
+        "seq_lens": seq_lens, "request_tokens": 1, "causal": True, **others,
     }  # fmt: skip
     _prepare(call, window)
     ATTEND.run(call)
@@ -138,7 +146,7 @@ def _prepare(call: Arguments, window: Window | None) -> Framework:
 
 def select_blocks(
     index_q: Array,
-    index_cache: Array,
+    index_cache: Array | Quantized,
     block_table: Array,
     seq_lens: Array,
     *,
@@ -156,7 +164,9 @@ def select_blocks(
 
     Args:
         index_q: packed [T, H, D].
-        index_cache: [pages, 128, D] or [pages, 128, 1, D], of index_q's type. Heads share it.
+        index_cache: [pages, 128, D] or [pages, 128, 1, D], which the heads share. It has index_q's
+            type, or is FP8: `Quantized` with a scale that broadcasts to its shape with 1 for D, or
+            bare with a scale of 1.
         topk: the entries of a list, forced blocks included.
         init_blocks: this many of a request's first blocks are forced.
         local_blocks: and this many of the token's last, its own included.
@@ -173,6 +183,7 @@ def select_blocks(
         "seq_lens": seq_lens, "cu_seqlens_q": cu_seqlens_q, "request_tokens": request_tokens,
         "topk": topk, "init_blocks": init_blocks, "local_blocks": local_blocks,
     }  # fmt: skip
+    unpack_quantized(call, "index_cache", "index_scale", framework, index_q)
     if out is not None:
         framework.adopt_output("out", out)
     elif SELECT.takes_op(call):
@@ -183,15 +194,23 @@ def select_blocks(
 
 
 def select_blocks_into(
-    index_q: Array, index_cache: Array, block_table: Array, seq_lens: Array, **others: Any
+    index_q: Array,
+    index_cache: Array | Quantized,
+    block_table: Array,
+    seq_lens: Array,
+    **others: Any,
 ) -> None:
     """The C++ call: it writes `out` [T, H, topk], or `scores` [T, H, blocks], or both."""
     framework = framework_of("index_q", index_q)
     for name in SELECT.outputs:
         if others.get(name) is not None:
             framework.adopt_output(name, others[name])
-    batch = {"block_table": block_table, "seq_lens": seq_lens}
-    SELECT.run({"index_q": index_q, "index_cache": index_cache, **batch, **_DEFAULTS, **others})
+    call = {
+        "index_q": index_q, "index_cache": index_cache, "block_table": block_table,
+        "seq_lens": seq_lens, **_DEFAULTS, **others,
+    }  # fmt: skip
+    unpack_quantized(call, "index_cache", "index_scale", framework, index_q)
+    SELECT.run(call)
 
 
 def rank_blocks_into(scores: Array, prefix_lens: Array, **others: Any) -> None:
@@ -201,7 +220,11 @@ def rank_blocks_into(scores: Array, prefix_lens: Array, **others: Any) -> None:
 
 
 def append_kv(
-    k: Array, v: Array, k_cache: Array | Quantized, v_cache: Array | Quantized, slots: Array
+    k: Array,
+    v: Array | None,
+    k_cache: Array | Quantized,
+    v_cache: Array | Quantized | None,
+    slots: Array,
 ) -> None:
     """Writes new keys and values to their slots of a paged cache.
 
@@ -210,15 +233,16 @@ def append_kv(
 
     Args:
         k: packed [T, Hkv, D].
-        v: as k.
+        v: as k, with Dv for D. None for a cache of keys alone, such as the indexer's.
         k_cache: as in `paged_attention`.
-        v_cache: as k_cache.
+        v_cache: as k_cache, with Dv for D. None if v is.
         slots: [T]: page * page_size + slot, each at most once. A negative one skips its token.
     """
     framework = framework_of("k", k)
     call = {"k": k, "v": v, "slots": slots, "k_cache": k_cache, "v_cache": v_cache}
     _adopt_cache(framework, call, "k_cache", "k_scale", "new_k_scale")
-    _adopt_cache(framework, call, "v_cache", "v_scale", "new_v_scale")
+    if v_cache is not None:
+        _adopt_cache(framework, call, "v_cache", "v_scale", "new_v_scale")
     APPEND.run(call)
 
 

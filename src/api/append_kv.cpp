@@ -40,6 +40,7 @@ struct Side {
     outputs.check_input(source);
     AppendProblem::Side side{.source = source.rows(false),
                              .cache = cache_rows(cache, backend),
+                             .width = source.head_size(),
                              .finds_scale = finds_scale};
     if (scale == nullptr) return side;
     const Argument scales({scale_name}, *scale, kFloat32Only);
@@ -49,38 +50,56 @@ struct Side {
   }
 };
 
+// Absent for a cache of keys alone.
+std::optional<Side> values_of(const AppendKvArgs& args) {
+  if (args.v && args.v_cache) {
+    return Side{{{"v"}, *args.v, kFloatTypes},
+                {{"v_cache"}, *args.v_cache, kInputTypes},
+                "v_scale",
+                pointer_to(args.v_scale),
+                args.find_v_scale};
+  }
+  if (args.v || args.v_cache) {
+    fail(ErrorKind::value, args.v ? "v_cache" : "v", " is absent, but v and v_cache go together");
+  }
+  if (args.v_scale || args.find_v_scale) {
+    fail(ErrorKind::value, "v_scale is given or to be found, but v_cache is absent");
+  }
+  return std::nullopt;
+}
+
 void run(const AppendKvArgs& args, const Context& context) {
   const Side k{{{"k"}, args.k, kFloatTypes},
                {{"k_cache"}, args.k_cache, kInputTypes},
                "k_scale",
                pointer_to(args.k_scale),
                args.find_k_scale};
-  const Side v{{{"v"}, args.v, kFloatTypes},
-               {{"v_cache"}, args.v_cache, kInputTypes},
-               "v_scale",
-               pointer_to(args.v_scale),
-               args.find_v_scale};
+  const std::optional<Side> v = values_of(args);
   k.source.require_rank(3, "[T, Hkv, D]");
-  require_caches_for(k.source, k.cache, v.cache);
+  k.cache.require_rank(4, "[pages, page_size, Hkv, D]");
+  require_cache_for(k.source, k.cache);
   const CacheShape shape = cache_shape(k.cache);
   AppendProblem problem{.device = args.k.device,
                         .tokens = k.source.count(0, "tokens"),
                         .heads = k.cache.count(2, "heads"),
-                        .head_dim = k.source.head_size(),
                         .pages = shape.pages,
-                        .page_shift = shape.page_shift};
-  k.source.require_shape({problem.tokens, problem.heads, problem.head_dim},
+                        .page_slots = shape.page_slots};
+  k.source.require_shape({problem.tokens, problem.heads, k.source.head_size()},
                          "a key for each head of k_cache");
-  v.source.require_shape(k.source.shape().values, "the same as k");
-  v.source.require_dtype_of(k.source);
   const Backend backend = backend_for(k.source);
   if (backend == Backend::gpu) require_gpu_tokens(k.source);
+  if (v) {
+    require_values_for(k.cache, v->cache, backend);
+    v->source.require_shape({problem.tokens, problem.heads, v->cache.head_size()},
+                            "the same as k, with v_cache's head size");
+    v->source.require_dtype_of(k.source);
+  }
 
   Outputs outputs(k.source);
   k.add_outputs(outputs);
-  v.add_outputs(outputs);
+  if (v) v->add_outputs(outputs);
   problem.k = k.checked(backend, outputs);
-  problem.v = v.checked(backend, outputs);
+  if (v) problem.v = v->checked(backend, outputs);
   const Argument slots = outputs.input({"slots"}, args.slots, kIndexTypes);
   slots.require_shape({problem.tokens}, "one slot for each token");
   problem.slots = slots.index_vector();

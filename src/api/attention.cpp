@@ -19,6 +19,14 @@ void run(const AttentionArgs& args, const RowStatistics* statistics, const Conte
   problem.outputs =
       outputs.add_softmax(call.out_shape(), &args.out, pointer_to(args.lse), statistics);
   const Backend backend = call.finish(outputs, context);
+  problem.batch_invariant = args.batch_invariant;
+  if (args.batch_invariant && args.block_mask) {
+    fail(ErrorKind::not_implemented, "batch_invariant is true, but must be false with a BlockMask");
+  }
+  if (args.batch_invariant && problem.dropout.present()) {
+    fail(ErrorKind::value, "batch_invariant is true, but must be false with dropout, which depends",
+         " on a sequence's place in the batch");
+  }
 
   if (call.q.empty()) return;
   if (backend == Backend::gpu) {

@@ -92,7 +92,7 @@ void set_rows(ExtendProblem& problem, const ExtendCacheArgs& args, const Argumen
   problem.k_cache = k_cache.rows(true);
   problem.v_cache = v_cache.rows(true);
   if (args.block_table) {
-    problem.page_shift = cache_shape(k_cache).page_shift;
+    problem.page_slots = cache_shape(k_cache).page_slots;
     static_cast<void>(q.head_size());
     if (backend == Backend::gpu) require_gpu_head_size(q);
     problem.k_cache = cache_rows(k_cache, backend);
@@ -141,7 +141,8 @@ void set_table(ExtendProblem& problem, const ExtendCacheArgs& args, const Output
          " is given, but must be absent when block_table is given");
   }
   const Argument table = outputs.input({"block_table"}, tensor, kIndexTypes);
-  problem.capacity = table_columns(table, problem.batch, problem.page_shift) << problem.page_shift;
+  const int page_size = problem.page_slots.value();
+  problem.capacity = table_columns(table, problem.batch, page_size) * page_size;
   problem.table = table.index_vector();
   problem.table.stride = tensor.strides[1];
   problem.table_stride = tensor.strides[0];

@@ -1,4 +1,5 @@
 #include <optional>
+#include <span>
 
 #include "api/argument.h"
 #include "api/attention_inputs.h"
@@ -49,23 +50,32 @@ void run(const PagedAttentionArgs& args, const Context& context) {
   const Argument k_cache({"k_cache"}, args.k_cache, kInputTypes);
   const Argument v_cache({"v_cache"}, args.v_cache, kInputTypes);
   q.require_rank(3, "[T, H, D]");
-  require_caches_for(q, k_cache, v_cache);
+  k_cache.require_rank(4, "[pages, page_size, Hkv, D]");
+  require_cache_for(q, k_cache);
   require_whole_groups(q, k_cache);
   const Backend backend = backend_for(q);
   if (backend == Backend::gpu) require_gpu_tokens(q);
+  const int head_dim = q.head_size();
+  require_values_for(k_cache, v_cache, backend);
+  const auto [left, right] = checked_window(args.window);
 
   PagedProblem problem{.device = args.q.device,
                        .heads = q.count(1, "heads"),
                        .kv_heads = k_cache.count(2, "heads"),
-                       .head_dim = q.head_size(),
+                       .head_dim = head_dim,
+                       .value_dim = v_cache.head_size(),
                        .q = q.rows(false),
-                       .options = {.scale = checked_scale(args.scale, q.head_size()),
+                       .options = {.scale = checked_scale(args.scale, head_dim),
                                    .softcap = checked_softcap(args.softcap),
-                                   .window_left = checked_window(args.window).left,
-                                   .window_right = 0},
-                       .writes_padding = !args.keep_padding};
+                                   .window_left = left,
+                                   .window_right = args.causal ? 0 : right},
+                       .writes_padding = !args.keep_padding,
+                       .batch_invariant = args.batch_invariant};
   Outputs outputs(q);
-  problem.outputs = outputs.add_softmax(q.shape().values, &args.out, pointer_to(args.lse), nullptr);
+  auto out_shape = args.q.shape;
+  out_shape[2] = problem.value_dim;
+  problem.outputs =
+      outputs.add_softmax(std::span(out_shape).first(3), &args.out, pointer_to(args.lse), nullptr);
   Argument({"out"}, args.out, kFloatTypes).require_dtype_of(q);
   outputs.check_input(q);
   problem.k = cache_of(k_cache, "k_scale", args.k_scale, backend, outputs);
@@ -75,6 +85,9 @@ void run(const PagedAttentionArgs& args, const Context& context) {
   problem.options.alibi =
       checked_slopes(args.alibi_slopes, problem.batch.requests, problem.heads, outputs);
   if (args.blocks) {
+    if (!args.causal) {
+      fail(ErrorKind::value, "causal is false, but must be true when blocks is given");
+    }
     require_list_pages(k_cache, "when blocks is given");
     problem.lists = lists_of(outputs.input({"blocks"}, *args.blocks, kIndexTypes), problem);
     problem.lists.stops_at_live_count = args.stop_at_live_count;

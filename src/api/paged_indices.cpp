@@ -50,8 +50,8 @@ class HostBatch {
 
   void require_pages(int request_idx, int first_key, int end_key) const {
     if (first_key >= end_key) return;
-    const int last = (end_key - 1) >> batch_.page_shift;
-    for (int column = first_key >> batch_.page_shift; column <= last; ++column) {
+    const int last = batch_.column_of(end_key - 1);
+    for (int column = batch_.column_of(first_key); column <= last; ++column) {
       if (batch_.page(request_idx, column) >= 0) continue;
       fail(ErrorKind::value, "block_table[", request_idx, ", ", column, "] is ",
            batch_.table_entry(request_idx, column), ", but must be from 0 to ", batch_.pages - 1,
@@ -125,7 +125,7 @@ void check_index_values(const SelectProblem& problem, const Tensor* block_table,
 
 void check_index_values(const AppendProblem& problem, const IndexReader& reader) {
   const HostIndices slots = reader.vector("slots", problem.slots, problem.tokens);
-  const std::int64_t capacity = std::int64_t{problem.pages} << problem.page_shift;
+  const std::int64_t capacity = problem.capacity();
   std::vector<std::pair<std::int64_t, int>> writes;
   for (int token = 0; token < problem.tokens; ++token) {
     if (slots[token] >= capacity) {

@@ -8,6 +8,7 @@
 namespace foveal::api {
 namespace {
 
+constexpr int kPageStep = 16;
 constexpr int kGpuHeadStep = 16;
 constexpr int kGpuRowAlignment = 16;
 
@@ -50,12 +51,14 @@ void set_rows(PagedBatch& batch, const QueryRows& rows, const Argument& tokens,
 
 CacheShape cache_shape(const Argument& cache) {
   const int pages = cache.count(0, "pages");
-  const auto page_size = static_cast<unsigned>(cache.count(1, "slots in a page"));
-  if (pages == 0 || !std::has_single_bit(page_size)) {
+  const int page_size = cache.count(1, "slots in a page");
+  const bool is_usual = std::has_single_bit(static_cast<unsigned>(page_size));
+  if (pages == 0 || page_size == 0 || (!is_usual && page_size % kPageStep != 0)) {
     fail(ErrorKind::value, cache.name(), " has ", pages, " pages of ", page_size, " slots (shape ",
-         cache.shape(), "), but must have at least one, and a page size that is a power of two");
+         cache.shape(), "), but must have at least one, and a page size that is a power of two",
+         " or a multiple of ", kPageStep);
   }
-  return {pages, std::countr_zero(page_size)};
+  return {pages, Divisor(page_size)};
 }
 
 Rows cache_rows(const Argument& cache, Backend backend) {
@@ -65,10 +68,10 @@ Rows cache_rows(const Argument& cache, Backend backend) {
   return rows;
 }
 
-int table_columns(const Argument& table, int requests, int page_shift) {
+int table_columns(const Argument& table, int requests, int page_size) {
   table.require_rank(2, "[B, columns]");
   const auto& shape = table.tensor().shape;
-  const int most_columns = kMaxTokens >> page_shift;
+  const int most_columns = kMaxTokens / page_size;
   if (shape[0] != requests || shape[1] < 1 || shape[1] > most_columns) {
     fail(ErrorKind::value, "block_table has shape ", table.shape(), ", but must have ", requests,
          " rows, one for each request, and 1 to ", most_columns, " columns");
@@ -83,25 +86,37 @@ void require_list_pages(const Argument& cache, const char* reason) {
        "), but they must have ", kListBlockKeys, " ", reason);
 }
 
-void require_caches_for(const Argument& tokens, const Argument& k_cache, const Argument& v_cache) {
-  k_cache.require_rank(4, "[pages, page_size, Hkv, D]");
-  v_cache.require_shape(k_cache.shape().values, "the same as k_cache");
-  const DType dtype = k_cache.tensor().dtype;
+void require_cache_for(const Argument& tokens, const Argument& cache) {
+  const DType dtype = cache.tensor().dtype;
   if (!is_float8(dtype) && dtype != tokens.tensor().dtype) {
-    fail(ErrorKind::type, "k_cache has dtype ", name_of(dtype), ", but must be ",
+    fail(ErrorKind::type, cache.name(), " has dtype ", name_of(dtype), ", but must be ",
          name_of(tokens.tensor().dtype), ", as ", tokens.name(),
          " is, or float8_e4m3fn or float8_e5m2");
   }
+  cache.require_head_size_of(tokens);
+}
+
+void require_values_for(const Argument& k_cache, const Argument& v_cache, Backend backend) {
+  v_cache.require_rank(4, "[pages, page_size, Hkv, Dv]");
+  const auto& shape = k_cache.tensor().shape;
+  v_cache.require_shape({shape[0], shape[1], shape[2], v_cache.head_size()},
+                        "the same as k_cache, but for the head size");
   v_cache.require_dtype_of(k_cache);
-  k_cache.require_head_size_of(tokens);
+  if (backend == Backend::gpu) require_gpu_head_size(v_cache);
 }
 
 RowScalars cache_scale(const Argument& scale, const Argument& cache) {
   cache.require_scalable();
   const auto& shape = cache.tensor().shape;
+  auto* const data = static_cast<float*>(scale.tensor().data);
+  if (cache.rank() == 3) {
+    const auto strides =
+        scale.broadcast_strides({1, shape[0], shape[1], 1}, "[1, pages, page_size, 1]");
+    return {data, {.batch = strides[1], .token = strides[2]}};
+  }
   const auto [page, slot, head, channel] =
       scale.broadcast_strides({shape[0], shape[1], shape[2], 1}, "[pages, page_size, Hkv, 1]");
-  return {static_cast<float*>(scale.tensor().data), {page, slot, head}};
+  return {data, {page, slot, head}};
 }
 
 void require_gpu_head_size(const Argument& tokens) {
@@ -135,10 +150,10 @@ PagedBatch batch_of(const QueryRows& rows, const Tensor& block_table, const Tens
   batch.seq_lens = lengths.index_vector();
   const CacheShape shape = cache_shape(cache);
   batch.pages = shape.pages;
-  batch.page_shift = shape.page_shift;
+  batch.page_slots = shape.page_slots;
 
   const Argument table = outputs.input({"block_table"}, block_table, kIndexTypes);
-  batch.table_columns = table_columns(table, batch.requests, batch.page_shift);
+  batch.table_columns = table_columns(table, batch.requests, batch.page_size());
   batch.table = table.index_vector();
   batch.table.stride = block_table.strides[1];
   batch.table_stride = block_table.strides[0];

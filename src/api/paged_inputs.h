@@ -7,6 +7,7 @@
 #include "api/argument.h"
 #include "api/dispatch.h"
 #include "api/outputs.h"
+#include "core/arithmetic.h"
 #include "core/paged_problem.h"
 #include "foveal/paged.h"
 
@@ -14,7 +15,7 @@ namespace foveal::api {
 
 struct CacheShape {
   int pages;
-  int page_shift;
+  Divisor page_slots;
 };
 
 // Of a cache whose rank is already checked.
@@ -22,10 +23,13 @@ CacheShape cache_shape(const Argument& cache);
 Rows cache_rows(const Argument& cache, Backend backend);
 void require_list_pages(const Argument& cache, const char* reason);
 
-int table_columns(const Argument& table, int requests, int page_shift);
+int table_columns(const Argument& table, int requests, int page_size);
 
-// Caches for K and V with the head size of `tokens`, and its type or FP8.
-void require_caches_for(const Argument& tokens, const Argument& k_cache, const Argument& v_cache);
+// A cache with the head size of `tokens`, and its type or FP8.
+void require_cache_for(const Argument& tokens, const Argument& cache);
+// A cache that differs from K's in its head size at most.
+void require_values_for(const Argument& k_cache, const Argument& v_cache, Backend backend);
+// The cache may lack an axis of heads.
 RowScalars cache_scale(const Argument& scale, const Argument& cache);
 
 // For new tokens, which are [T, heads, D].

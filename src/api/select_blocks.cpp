@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstdint>
 
 #include "api/argument.h"
@@ -9,6 +8,7 @@
 #include "api/outputs.h"
 #include "api/paged_indices.h"
 #include "api/paged_inputs.h"
+#include "core/arithmetic.h"
 #include "core/fail.h"
 #include "core/paged_problem.h"
 #include "cpu/cpu.h"
@@ -64,8 +64,7 @@ void require_index_cache_for(const Argument& q, const Argument& cache) {
     cache.require_rank(3, "[pages, 128, D], or else be [pages, 128, 1, D]");
   }
   require_list_pages(cache, "to be blocks");
-  cache.require_dtype_of(q);
-  cache.require_head_size_of(q);
+  require_cache_for(q, cache);
 }
 
 void dispatch(const SelectProblem& problem, const Tensor* block_table, Backend backend,
@@ -83,7 +82,7 @@ void dispatch(const SelectProblem& problem, const Tensor* block_table, Backend b
 
 void run(const SelectBlocksArgs& args, const Context& context) {
   const Argument q({"index_q"}, args.index_q, kFloatTypes);
-  const Argument cache({"index_cache"}, args.index_cache, kFloatTypes);
+  const Argument cache({"index_cache"}, args.index_cache, kInputTypes);
   q.require_rank(3, "[T, H, D]");
   require_index_cache_for(q, cache);
   if (!args.out && !args.scores) {
@@ -101,6 +100,11 @@ void run(const SelectBlocksArgs& args, const Context& context) {
   problem.head_dim = q.head_size();
   problem.q = q.rows(false);
   problem.keys = cache_rows(cache, backend);
+  if (args.index_scale) {
+    const RowScalars scale =
+        cache_scale(outputs.input({"index_scale"}, *args.index_scale, kFloat32Only), cache);
+    problem.key_scale = {scale.data, scale.strides};
+  }
   problem.batch = batch_of(args.rows, args.block_table, args.seq_lens, q, cache, outputs);
   if (args.scores) {
     problem.batch.table_columns = std::min(problem.batch.table_columns, problem.score_columns);
@@ -121,7 +125,7 @@ void run(const RankBlocksArgs& args, const Context& context) {
   const Argument prefix_lens({"prefix_lens"}, *args.rows.prefix_lens, kIndexTypes);
   problem.batch = batch_of(args.rows, prefix_lens, scores, outputs);
   problem.batch.table_columns = problem.score_columns;
-  problem.batch.page_shift = std::countr_zero(unsigned{kListBlockKeys});
+  problem.batch.page_slots = Divisor(kListBlockKeys);
   dispatch(problem, nullptr, backend_for(scores), context);
 }
 

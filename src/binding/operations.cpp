@@ -71,6 +71,7 @@ FOVEAL_OPERATION(attention) {
   FOVEAL_FIELDS(args.q_scale, args.k_scale, args.v_scale, args.out, args.lse);
   const auto statistics = row_statistics(table);
   attention_options(table, args, mask);
+  FOVEAL_FIELDS(args.batch_invariant);
   if (statistics) return table.run(foveal::attention_state, args, *statistics);
   table.run(foveal::attention, args);
 }
@@ -208,7 +209,8 @@ FOVEAL_OPERATION(paged_attention) {
                 args.k_scale, args.v_scale, args.alibi_slopes);
   FOVEAL_FIELDS(args.out, args.lse, args.rows.request_tokens);
   table.window(args.window);
-  FOVEAL_FIELDS(args.scale, args.softcap, args.stop_at_live_count, args.keep_padding);
+  FOVEAL_FIELDS(args.scale, args.softcap, args.stop_at_live_count, args.keep_padding, args.causal,
+                args.batch_invariant);
   table.run(foveal::paged_attention, args);
 }
 
@@ -219,7 +221,8 @@ static void selection_options(Table& table, QueryRows& rows, Selection& selectio
 FOVEAL_OPERATION(select_blocks) {
   SelectBlocksArgs args;
   FOVEAL_FIELDS(args.index_q, args.index_cache, args.block_table, args.seq_lens,
-                args.rows.cu_seqlens_q, args.rows.prefix_lens, args.out, args.scores);
+                args.rows.cu_seqlens_q, args.rows.prefix_lens, args.index_scale, args.out,
+                args.scores);
   selection_options(table, args.rows, args.selection);
   FOVEAL_FIELDS(args.force_scores);
   table.run(foveal::select_blocks, args);

@@ -32,14 +32,15 @@ class Divisor {
         multiplier_(static_cast<std::uint32_t>(
             ceil_div<std::uint64_t>(std::uint64_t{1} << shift_, value))) {}
 
-  [[nodiscard]] constexpr int value() const { return value_; }
+  // These are always inlined so that cpu/simd may call them.
+  [[nodiscard, gnu::always_inline]] constexpr int value() const { return value_; }
 
-  friend constexpr int operator/(int number, const Divisor& divisor) {
+  [[gnu::always_inline]] friend constexpr int operator/(int number, const Divisor& divisor) {
     return static_cast<int>(
         std::uint64_t{static_cast<std::uint32_t>(number)} * divisor.multiplier_ >> divisor.shift_);
   }
 
-  friend constexpr int operator%(int number, const Divisor& divisor) {
+  [[gnu::always_inline]] friend constexpr int operator%(int number, const Divisor& divisor) {
     return number - number / divisor * divisor.value_;
   }
 

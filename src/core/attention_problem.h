@@ -21,6 +21,10 @@ struct ElementMask {
   DType dtype = DType::boolean;
   Strides strides{};
   std::int64_t key_stride = 0;
+
+  [[nodiscard]] constexpr bool is_additive() const {
+    return data != nullptr && dtype != DType::boolean;
+  }
 };
 
 struct Sequence {
@@ -53,6 +57,7 @@ struct AttentionProblem {
   Scales v_scale{};
 
   ScoreOptions options{};
+  bool batch_invariant = false;  // never with `blocks` or dropout
   bool has_q_offset = false;
   std::int64_t q_offset = 0;
   ElementMask mask{};

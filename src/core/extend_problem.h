@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "core/arithmetic.h"
 #include "core/views.h"
 #include "foveal/tensor.h"
 
@@ -68,7 +69,7 @@ struct ExtendProblem {
 
   IndexVector table{};  // along a row
   std::int64_t table_stride = 0;
-  int page_shift = 0;
+  Divisor page_slots{};
   std::int64_t window_left = 0;
 
   Rotation rotation{};
@@ -102,8 +103,8 @@ struct ExtendProblem {
   [[nodiscard]] constexpr TokenRange used_columns(int sequence) const {
     const int end = new_length(sequence);
     const std::int64_t first_key = end - std::max(new_tokens, q_tokens) - window_left;
-    const int first = first_key > 0 ? static_cast<int>(first_key >> page_shift) : 0;
-    return {first, ((end - 1) >> page_shift) + 1 - first};
+    const int first = first_key > 0 ? static_cast<int>(first_key) / page_slots : 0;
+    return {first, (end > 0 ? (end - 1) / page_slots + 1 : 0) - first};
   }
 
   [[nodiscard]] constexpr std::int64_t page(int sequence, int column) const {
@@ -141,8 +142,8 @@ struct ExtendProblem {
     std::int64_t entry = rows.present() ? rows[sequence] : sequence;
     int slot = position;
     if (table.present()) {
-      entry = page(sequence, position >> page_shift);
-      slot &= (1 << page_shift) - 1;
+      entry = page(sequence, position / page_slots);
+      slot = position % page_slots;
     }
     const Rows& source = is_key ? k : v;
     const Rows& cache = is_key ? k_cache : v_cache;

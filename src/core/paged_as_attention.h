@@ -12,14 +12,15 @@ constexpr AttentionProblem attention_without_batch(const PagedProblem& paged) {
           .heads = paged.heads,
           .kv_heads = paged.kv_heads,
           .head_dim = paged.head_dim,
-          .value_dim = paged.head_dim,
+          .value_dim = paged.value_dim,
           .q = paged.q,
           .k = paged.k.rows,
           .v = paged.v.rows,
           .outputs = paged.outputs,
           .k_scale = paged.k.scale,
           .v_scale = paged.v.scale,
-          .options = paged.options};
+          .options = paged.options,
+          .batch_invariant = paged.batch_invariant};
 }
 
 }  // namespace foveal

@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <limits>
 
+#include "core/arithmetic.h"
 #include "core/attention_problem.h"
 #include "core/geometry.h"
 #include "core/score_options.h"
@@ -27,7 +29,7 @@ struct Request {
   int keys = 0;            // later slots may hold NaN
   int first_position = 0;  // of its first row among its keys; may be negative
 
-  // The request's row `index` sees no key from this one on.
+  // If it is causal, the request's row `index` sees no key from this one on.
   [[nodiscard]] constexpr int key_end(int index) const {
     return std::clamp(first_position + index + 1, 0, keys);
   }
@@ -35,8 +37,7 @@ struct Request {
   // What some of its `count` rows from `index` see.
   [[nodiscard]] constexpr Span visible_keys(const ScoreOptions& options, int index,
                                             int count = 1) const {
-    return {window_at(options, first_position + index).clamped(0, keys).begin,
-            key_end(index + count - 1)};
+    return window_at(options, first_position + index, count).clamped(0, keys);
   }
 
   [[nodiscard]] constexpr Sequence sequence() const {
@@ -55,12 +56,16 @@ struct PagedBatch {
 
   IndexVector table{};  // its stride is along a request's pages
   std::int64_t table_stride = 0;
-  int table_columns = 0;  // table_columns << page_shift is at most kMaxTokens
+  int table_columns = 0;  // most_keys() is at most kMaxTokens
   int pages = 0;
-  int page_shift = 0;
+  Divisor page_slots{};  // a power of two, or a multiple of 16
 
-  [[nodiscard]] constexpr int page_size() const { return 1 << page_shift; }
-  [[nodiscard]] constexpr int most_keys() const { return table_columns << page_shift; }
+  [[nodiscard]] constexpr int page_size() const { return page_slots.value(); }
+  [[nodiscard]] constexpr int most_keys() const { return table_columns * page_size(); }
+
+  // Where a request's key lies: in which column of its table, and in which slot of that page.
+  [[nodiscard]] constexpr int column_of(int key) const { return key / page_slots; }
+  [[nodiscard]] constexpr int slot_of(int key) const { return key % page_slots; }
 
   // `prefix_lens` may put a request's rows past its last key.
   [[nodiscard]] constexpr std::int64_t most_positions() const {
@@ -131,13 +136,14 @@ struct BlockLists {
   }
 };
 
-// `paged_attention`. It is always causal.
+// `paged_attention`. With lists, it is causal.
 struct PagedProblem {
   Device device{};
   PagedBatch batch{};
   int heads = 0;
   int kv_heads = 0;
   int head_dim = 0;
+  int value_dim = 0;
 
   Rows q{};   // packed; 16-bit, or fp32 on the CPU
   Cache k{};  // both of q's type, or of one FP8 type
@@ -147,6 +153,7 @@ struct PagedProblem {
 
   ScoreOptions options{.window_right = 0};
   bool writes_padding = true;  // rows of no request get 0 and -inf, instead of being left alone
+  bool batch_invariant = false;
 };
 
 constexpr bool has_window(const PagedProblem& problem) {
@@ -162,7 +169,7 @@ struct SelectProblem {
   int head_dim = 0;
 
   Rows q{};     // packed. If absent, `scores` is the input, and the batch has no table
-  Rows keys{};  // a cache with one head, of q's type
+  Rows keys{};  // a cache with one head, of q's type or FP8
 
   int topk = 0;
   int init_blocks = 0;
@@ -181,6 +188,8 @@ struct SelectProblem {
   std::int64_t score_stride = 0;
   int score_columns = 0;  // at least the batch's table_columns
   bool stores_forced_scores = false;
+
+  Scales key_scale{};  // only for FP8, and absent for 1
 };
 
 // `append_kv`. An FP8 cache gets x / scale, as `quantize` rounds it.
@@ -188,19 +197,36 @@ struct AppendProblem {
   struct Side {
     Rows source{};  // packed
     Rows cache{};
+    int width = 0;             // 0 for the values of a call that has none
     RowScalars scale{};        // absent for 1, and for a cache that is not FP8
     bool finds_scale = false;  // there is one for each slot and head, and this call writes it
+  };
+
+  struct Place {
+    std::int64_t page;
+    int row;
   };
 
   Device device{};
   int tokens = 0;
   int heads = 0;
-  int head_dim = 0;
   int pages = 0;
-  int page_shift = 0;
+  Divisor page_slots{};
   IndexVector slots{};  // page * page_size + row; a token whose slot is out of range is skipped
   Side k{};
   Side v{};
+
+  [[nodiscard]] constexpr std::int64_t capacity() const {
+    return std::int64_t{pages} * page_slots.value();
+  }
+
+  // Of a slot that is not negative.
+  [[nodiscard]] constexpr Place place_of(std::int64_t slot) const {
+    const std::int64_t page = slot <= std::numeric_limits<int>::max()
+                                  ? static_cast<int>(slot) / page_slots
+                                  : slot / page_slots.value();
+    return {page, static_cast<int>(slot - page * page_slots.value())};
+  }
 };
 
 }  // namespace foveal

@@ -21,12 +21,11 @@ Rows row_at(const Rows& rows, std::int64_t page, std::int64_t token, int head) {
 
 void append_row(const AppendProblem& problem, const AppendProblem::Side& side, int token, int head,
                 const Kernels& kernels) {
-  const std::int64_t page = problem.slots[token] >> problem.page_shift;
-  const std::int64_t slot = problem.slots[token] - (page << problem.page_shift);
+  const auto [page, slot] = problem.place_of(problem.slots[token]);
   const Rows source = row_at(side.source, 0, token, head);
   const Rows target = row_at(side.cache, page, slot, head);
   if (target.dtype == source.dtype) {
-    const int bytes = problem.head_dim * size_of(source.dtype);
+    const int bytes = side.width * size_of(source.dtype);
     std::memcpy(target.data, source.data, static_cast<std::size_t>(bytes));
     return;
   }
@@ -36,7 +35,7 @@ void append_row(const AppendProblem& problem, const AppendProblem::Side& side, i
                      ? side.scale.data + side.scale.strides.offset(page, slot, head)
                      : &unit;
   const QuantizeProblem row{
-      .shape = {1, 1, 1, problem.head_dim}, .x = source, .out = target, .scale = {scale, {}}};
+      .shape = {1, 1, 1, side.width}, .x = source, .out = target, .scale = {scale, {}}};
   const QuantizeTask task{.batch = 0, .tokens = {0, 1}};
   if (side.finds_scale) {
     float largest = 0;
@@ -50,12 +49,12 @@ void append_row(const AppendProblem& problem, const AppendProblem::Side& side, i
 
 void append_kv(const AppendProblem& problem) {
   const Kernels& kernels = chosen_kernels();
-  const int threads =
-      threads_for(2 * kElementCost * problem.tokens * problem.heads * problem.head_dim);
+  const int threads = threads_for(kElementCost * problem.tokens * problem.heads *
+                                  (problem.k.width + problem.v.width));
   parallel_for(problem.tokens, threads, [&](std::int64_t token) {
     if (problem.slots[token] < 0) return;  // validation has refused those past the cache
     for (const AppendProblem::Side* side : {&problem.k, &problem.v}) {
-      for (int head = 0; head < problem.heads; ++head) {
+      for (int head = 0; head < problem.heads && side->width > 0; ++head) {
         append_row(problem, *side, static_cast<int>(token), head, kernels);
       }
     }

@@ -35,7 +35,7 @@ SequencePlan plan_sequence(const AttentionProblem& problem, const PlacedSequence
   if (sequence.live_queries == 0) return plan;
 
   plan.keys = keys_in_window(problem, sequence, {0, sequence.live_queries});
-  if (plan.rows <= kMinTaskRows) {
+  if (plan.rows <= kMinTaskRows && !problem.batch_invariant) {
     plan.splits = std::clamp(plan.keys.count / kMinSplitKeys, 1, kMaxSplits);
   }
   return plan;
@@ -96,13 +96,15 @@ class Plan {
     };
     const bool whole = plan.splits == 1;
     const int group = problem_.heads / problem_.kv_heads;
+    // The two kernels sum in different orders, so an invariant call always takes the same one.
+    const int peers = problem_.batch_invariant ? kMaxTaskRows : plan.sequence.live_queries;
     return {.sequence = plan.sequence,
             .sequence_idx = plan.sequence_idx,
             .first_head = kv_head * group,
             .group = group,
             .first_row = first_row,
             .row_count = static_cast<int>(std::min(task_rows_, plan.rows - first_row)),
-            .peer_rows = std::int64_t{plan.sequence.live_queries} * group,
+            .peer_rows = std::int64_t{peers} * group,
             .keys = {split_start(split), split_start(split + 1) - split_start(split)},
             .paging = plan.paging,
             .outputs = whole ? final_outputs(plan) : moved_to(split_outputs(plan), split, 0),

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/arithmetic.h"
 #include "core/attention_problem.h"
 #include "core/backward_problem.h"
 #include "core/delta_backward_problem.h"
@@ -43,7 +44,7 @@ struct VisibleKeys {
 // Where a sequence's keys lie in a paged cache, whose pages take the place of batch entries.
 struct Paging {
   const int* pages = nullptr;  // null if the keys are not paged
-  int page_shift = 0;
+  Divisor page_slots{};
   Scales k_scale{};  // those that vary by key; the problem has any others
   Scales v_scale{};
 };

@@ -33,7 +33,7 @@ PlacedSequence as_sequence(const PagedProblem& paged, const RequestPages& entry)
   return {.sequence = entry.request.sequence(),
           .sequence_idx = entry.index,
           .paging = {.pages = entry.pages.data(),
-                     .page_shift = paged.batch.page_shift,
+                     .page_slots = paged.batch.page_slots,
                      .k_scale = varies_by_key(paged.k.scale) ? paged.k.scale : Scales{},
                      .v_scale = varies_by_key(paged.v.scale) ? paged.v.scale : Scales{}}};
 }
@@ -104,9 +104,10 @@ void attend_lists(const PagedProblem& paged, std::span<const RequestPages> reque
   const AttentionProblem problem = as_attention(paged);
   const double rows = paged.heads + static_cast<double>(paged.kv_heads) * kKeyReadRows;
   const double keys = std::min(paged.lists.length, paged.batch.table_columns) * kListBlockKeys;
-  parallel_for_workers(std::int64_t{paged.batch.tokens} * paged.kv_heads,
-                       threads_for(paged.batch.tokens * rows * keys * 2 * paged.head_dim),
-                       [&] { return ListWorker(paged, problem, requests, kernels); });
+  parallel_for_workers(
+      std::int64_t{paged.batch.tokens} * paged.kv_heads,
+      threads_for(paged.batch.tokens * rows * keys * (paged.head_dim + paged.value_dim)),
+      [&] { return ListWorker(paged, problem, requests, kernels); });
 }
 
 void attend_all(const PagedProblem& paged, std::span<const RequestPages> requests) {

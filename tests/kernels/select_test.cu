@@ -164,7 +164,7 @@ Outputs run_case(const Case& it, const Inputs& inputs, const Floats& given_score
                 .table_stride = it.columns,
                 .table_columns = it.columns,
                 .pages = static_cast<int>(inputs.cache.size()) / kPageKeys / it.head_dim,
-                .page_shift = 7},
+                .page_slots = Divisor(kListBlockKeys)},
       .heads = it.heads,
       .head_dim = it.head_dim,
       .q = {it.form == Form::from_scores ? nullptr : q.data(),

@@ -83,6 +83,8 @@ PAGED = {
     "index prefill": (replace(PREFILL, keys=150), Selection),
     "index decode": (replace(PREFILL, rows=2), Selection),
     "shared": (replace(SERVED, shared_keys=32, fp8=True, logits="local"), Attention),
+    "index fp8": (replace(PREFILL, rows=2, fp8=True), Selection),
+    "invariant": (replace(SERVED, value_dim=64, fp8=True, batch_invariant=True), Attention),
     "window": (replace(SERVED, window=40, softcap=5.0, head_dim=64, page_size=1), Attention),
 }
 KDA = delta_problem.Shape(2, 70, heads=4, head_dim=64)

@@ -167,6 +167,29 @@ def test_paged_step_updates_a_donated_cache_in_place(platform):
     assert_close(out, reference.paged_attention(q, *updated, *batch, blocks=blocks))
 
 
+def test_narrow_values_and_an_fp8_cache_of_keys_alone(platform):
+    q, index_q, index_k = normal(2, 4, 64), normal(2, 2, 64), normal(130, 1, 64, seed=1)
+    caches = normal(3, 48, 2, 64, seed=2), normal(3, 48, 2, 32, seed=3)
+    batch, options = (indices([1, 0, 2]), indices(130)), {"request_tokens": 2, "causal": False}
+    out = jitted(fj.paged_attention, q, *caches, *batch, batch_invariant=True, **options)
+    assert_close(out, reference.paged_attention(q, *caches, *batch, **options))
+
+    @jax.jit
+    def select(cache):
+        cache, _ = fj.append_kv(index_k, None, cache, None, np.arange(130, dtype=np.int32))
+        return cache, fj.select_blocks(index_q, cache, *batch, **choice)
+
+    batch, choice = (
+        (indices([0, 1]), indices(130)),
+        {"request_tokens": 2, "topk": 2, "local_blocks": 0},
+    )
+    empty = np.zeros((2, 128, 1, 64), jnp.float8_e4m3fn), np.ones((2, 128, 1, 1), np.float32)
+    cache, blocks = to_host(select(foveal.Quantized(*empty)))
+    keys = reference.dequantize(cache)[:, :, 0]
+    assert reference.relative_error(keys.reshape(-1, 1, 64)[:130], index_k) < 0.03
+    assert_same(blocks, reference.select_blocks(index_q, keys, *batch, **choice))
+
+
 def test_append_leaves_its_inputs_as_they_were(platform):
     _, k, v = qkv((2,), (2,))
     data, scale = jnp.zeros((1, 16, 2, 64), jnp.float8_e4m3fn), jnp.ones((1, 16, 2, 1))
@@ -254,6 +277,14 @@ def test_gradients_with_dropout_and_a_bias(platform, seed):
     results = reference.attention(*qkv(), return_lse=True, **options)
     expected = reference.attention_backward(d_out, *qkv(), *results, d_mask=d_bias, **options)
     assert_gradients_close(actual, (*expected[:3], d_bias))
+
+
+def test_an_invariant_call_has_gradients(platform):
+    d_out = normal(2, 40, 4, 64)
+    attend = functools.partial(fj.attention, batch_invariant=True)
+    actual = jax.jit(lambda *inputs: jax.vjp(attend, *inputs)[1](d_out))(*qkv())
+    results = reference.attention(*qkv(), return_lse=True)
+    assert_gradients_close(actual, reference.attention_backward(d_out, *qkv(), *results)[:3])
 
 
 def test_a_constant_bias_costs_no_gradient():

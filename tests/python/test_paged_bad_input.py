@@ -25,6 +25,10 @@ def fp8(scale, dtype=float8_e4m3fn):
     return {name: Quantized(data, scale) for name, data in caches(*CACHE, dtype=dtype).items()}
 
 
+def scaled_index(scale, dtype=float8_e4m3fn):
+    return {"index_cache": Quantized(zeros(4, 128, 16, dtype=dtype), scale)}
+
+
 def good(function):
     """Two requests, of two rows and one."""
     stored = {"k_cache": random(*CACHE, seed=1), "v_cache": random(*CACHE, seed=2)}
@@ -61,7 +65,10 @@ BAD_BATCHES = [
 ]
 BAD_CACHES = [
     (caches(4, 128, 32), ValueError, r"^k_cache .*\[4, 128, 32\].*rank 4"),
-    (caches(4, 48, 2, 16), ValueError, r"^k_cache has 4 pages of 48.*power of two"),
+    (caches(4, 24, 2, 16), ValueError, r"^k_cache has 4 pages of 24.*two or a multiple of 16"),
+    (caches(4, 0, 2, 16), ValueError, r"^k_cache has 4 pages of 0"),
+    ({"v_cache": zeros(4, 128, 32)}, ValueError, r"^v_cache .*\[4, 128, 32\].*rank 4"),
+    ({"v_cache": zeros(4, 128, 2, 12)}, ValueError, r"^v_cache has head size 12"),
     (caches(0, 128, 2, 16), ValueError, r"^k_cache has 0 pages.*at least one"),
     (caches(4, 128, 2, 32), ValueError, r"^k_cache has head size 32.*16"),
     (caches(*CACHE, dtype=np.float16), TypeError, r"^k_cache .*float16.*bfloat16"),
@@ -87,6 +94,12 @@ BAD_ARGUMENTS = {
         ({"blocks": zeros(2, 3, 1, dtype=np.int32)}, ValueError, r"^blocks .*\[3, 2, 1\]"),
         (lists(), ValueError, r"^blocks .*\[3, 2, 0\].*at least one"),
         (lists(0) | caches(4, 256, 2, 16), ValueError, r"^k_cache has pages of 256.*128"),
+        (lists(0) | {"causal": False}, ValueError, r"^causal is false.*blocks"),
+        ({"causal": None}, TypeError, r"^causal .*True or False"),
+        ({"batch_invariant": "yes"}, TypeError, r"^batch_invariant .*True or False"),
+        ({"v_cache": zeros(4, 128, 2, 8)}, ValueError, r"^out .*\[3, 4, 16\].*\[3, 4, 8\]"),
+        ({"v_cache": None, "out": None}, TypeError, r"^v_cache .*None"),
+        ({"alibi_slopes": np.ones((3, 4), np.float32)}, ValueError, r"^alibi_slopes .*\[3, 4\]"),
         ({"window": (-2, 0)}, ValueError, r"^window is \(-2, 0\)"),
         ({"window": 5}, TypeError, r"^window .*pair"),
         ({"scale": np.nan}, ValueError, r"^scale is nan"),
@@ -104,6 +117,9 @@ BAD_ARGUMENTS = {
             TypeError,
             r"^index_cache .*float16",
         ),
+        (scaled_index(1.0, bfloat16), TypeError, r"^index_cache has a scale and dtype bfloat16"),
+        (scaled_index(np.ones((4, 128), np.float32)), ValueError, r"^index_scale .*\[4, 128\]"),
+        (scaled_index(np.ones(1)), TypeError, r"^index_scale .*float64"),
         ({"topk": 0}, ValueError, r"^topk is 0.*from 1"),
         ({"topk": -1, "out": None}, ValueError, r"^topk is -1"),
         ({"topk": 2**40, "out": None}, ValueError, r"^topk is 1099"),
@@ -118,6 +134,9 @@ BAD_ARGUMENTS = {
         ({"k": zeros(3, 4, 16)}, ValueError, r"^k .*\[3, 4, 16\].*\[3, 2, 16\]"),
         ({"v": zeros(2, 2, 16)}, ValueError, r"^v .*\[2, 2, 16\]"),
         ({"v": zeros(3, 2, 16, dtype=np.float16)}, TypeError, r"^v .*float16"),
+        ({"v": zeros(3, 2, 8)}, ValueError, r"^v .*\[3, 2, 8\].*\[3, 2, 16\]"),
+        ({"v": None}, ValueError, r"^v is absent"),
+        ({"v_cache": None}, ValueError, r"^v_cache is absent"),
         ({"slots": indices(0, 1)}, ValueError, r"^slots .*\[2\].*\[3\]"),
         (dict.fromkeys(("k_cache", "v_cache"), zeros(*CACHE)), ValueError, r"^k_cache overlaps v_"),
         ({"v_cache": np.broadcast_to(zeros(), CACHE)}, ValueError, r"^v_cache must be writeable"),

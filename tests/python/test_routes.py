@@ -51,6 +51,8 @@ ROUTES = [
             },
             "forward/sm90/dense",
         ),
+        ({"batch_invariant": True}, "forward/sm90/dense"),
+        ({"batch_invariant": True, "mask": masks.random()}, "forward/sm80/dense"),
         ({"dropout": 0.1}, "forward/sm90/medium"),
         ({"dropout": 0.1, "head_dim": 256}, "forward/sm80/dense"),
         ({"alibi": "h"}, "forward/sm90/dense"),
@@ -107,6 +109,9 @@ ROUTES = [
         ({"prefix_lens": [299, 600]}, "paged/decode/sm80"),
         ({"alibi": "h"}, "paged/decode/sm80"),
         ({"lists": None}, "paged/decode/sm80"),
+        ({"value_dim": 64}, "paged/decode/sm80"),
+        ({"batch_invariant": True}, "paged/decode/sm80"),
+        ({"batch_invariant": True, "lists": None}, "paged/prefill/sm90"),
     ),
     (PROMPT, "paged/prefill/sm90", "paged/prefill/sm80", ({"fp8": "e4m3"}, "paged/prefill/sm80")),
     (
@@ -122,6 +127,7 @@ ROUTES = [
         "indexer/sm90",
         "indexer/sm80",
         ({"dtype": "float32"}, "indexer/fp32"),
+        ({"fp8": "e4m3"}, "indexer/sm90"),
         ({"form": "ranking", "prefix_lens": [299, 76, 639]}, "indexer/rank"),
     ),
     (

@@ -168,6 +168,13 @@ def test_an_fp32_indexer_keeps_every_bit(device, mode):
 
 
 @each_mode
+def test_an_fp8_indexer(device, mode):
+    batch = Batch.of(device, mode, head_dim=16)
+    batch.idx_q, batch.index_cache = batch.idx_q.to(E4M3), batch.index_cache.to(E4M3)
+    assert_same(batch.select(6), batch.expected_lists(6))
+
+
+@each_mode
 @pytest.mark.parametrize(
     ("k_scale", "v_scale", "message"),
     [

@@ -37,7 +37,8 @@ def dense(q, k, v, sinks, visible, keep, offsets):
     packed = flash_attn.flash_attn_varlen_func(q[0], k[0], v[0], offsets, offsets, 0, 0)
     heads_first = [x.transpose(1, 2).contiguous() for x in (q, k, v)]
     sdpa = foveal.scaled_dot_product_attention(*heads_first, visible[0, 0], enable_gqa=True)
-    return merged.out, merged.lse, packed, sdpa
+    invariant = foveal.attention(q, k, v, causal=True, batch_invariant=True)
+    return merged.out, merged.lse, packed, sdpa, invariant
 
 
 def buffers(q, k, v, sinks, visible, keep, offsets):
@@ -113,7 +114,12 @@ def paged(q, k, k_cache, v_cache, index_cache, table, lengths, offsets, slots):
     again = flash_attn.flash_attn_with_kvcache(
         q[None, :1], k_cache, v_cache, cache_seqlens=before, block_table=table
     )
-    return blocks, sparse, out, lists, step, again, k_cache
+    options = {"causal": False, "batch_invariant": True, **rows}
+    narrow = foveal.paged_attention(q, k_cache, v_cache[..., :64], *batch, **options)
+    keys = Quantized(index_cache[:, :, None].to(torch.float8_e4m3fn), 0.5)
+    foveal.append_kv(k[:, :1], None, keys, None, slots)
+    rounded = foveal.select_blocks(k, keys, *batch, topk=2, **rows)
+    return blocks, sparse, out, narrow, rounded, lists, step, again, k_cache
 
 
 def conv_inputs(device, length):

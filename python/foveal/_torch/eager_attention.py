@@ -54,6 +54,7 @@ class foveal_attention(torch.autograd.Function):
         names, numbers, manner, deterministic = ctx.call
         call = dict(zip(names, ctx.saved_tensors, strict=True))
         call.update(numbers)
+        call.pop("batch_invariant", None)  # the forward pass's alone
         call["deterministic"] = deterministic or torch.are_deterministic_algorithms_enabled()
         needs = ctx.needs_input_grad
         if d_out is not None and not needs[4] and not is_traced():

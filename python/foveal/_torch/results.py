@@ -54,7 +54,8 @@ def quantize_by(call: Call) -> Buffers:
 
 
 def paged_attention(call: Call) -> Buffers:
-    return {"out": _empty(call.q, call.q.shape), "lse": per_row(call.q)}
+    shape = [*call.q.shape][:-1] + [*call.v_cache.shape][-1:]
+    return {"out": _empty(call.q, shape), "lse": per_row(call.q)}
 
 
 def select_blocks(call: Call) -> Buffers:

@@ -15,6 +15,7 @@ def case(name: str, shape: Shape, kind: type[Attention | Selection] = Attention)
         return throughput(workload(kind(shape, device)), rounds, replayed=shape.decode)
 
     scores = f"scores and top {shape.topk}, {shape.batch_text}, {shape.kv_heads} heads"
+    scores += ", e4m3 cache" if shape.fp8 else ""
     return Case(name, str(shape) if kind is Attention else scores, run)
 
 
@@ -80,14 +81,39 @@ SHAPES = {
     "paged-mixed-small": serving((*lengths(63, 200, 4000), 20000), (*[1] * 63, 200)),
     "paged-prefill-fp8": fp8(serving((16384,), 4096)),
     "paged-prefill-page-1": replace(serving((16384,), 4096), page_size=1),
+    "paged-step-chat-192-128": replace(CHAT, head_dim=192, value_dim=128),
+    "paged-prefill-192-128": replace(serving((16384,), 4096), head_dim=192, value_dim=128),
+}
+INVARIANT = {
+    **{
+        name: SHAPES[f"paged-{name}"]
+        for name in (
+            "step-1",
+            "step-8",
+            "step-chat",
+            "step-512-short",
+            "step-tp8",
+            "drafts-32",
+            "short-extend",
+            "mixed",
+            "mixed-small",
+        )
+    },
+    "prefill": DENSE,
 }
 
 CASES = [
     *(case(name, shape) for name, shape in SHAPES.items()),
+    *(
+        case(f"paged-invariant-{name}", replace(shape, batch_invariant=True))
+        for name, shape in INVARIANT.items()
+    ),
     against_contiguous("paged-prefill-128", replace(DENSE, page_size=128)),
     against_contiguous("paged-prefill-16", DENSE),
     case("index-prefill-long", LONG, Selection),
     case("index-prefill-million", MILLION, Selection),
     case("index-decode-32", DECODE, Selection),
+    case("index-prefill-long-fp8", fp8(LONG), Selection),
+    case("index-decode-32-fp8", fp8(DECODE), Selection),
     case("index-decode-million", replace(MILLION, rows=1), Selection),
 ]

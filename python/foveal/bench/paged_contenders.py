@@ -30,6 +30,7 @@ def our_attention(problem: Attention) -> Call:
         options["window"] = (problem.shape.window - 1, 0)
     if problem.shape.softcap:
         options["softcap"] = problem.shape.softcap
+    options["batch_invariant"] = problem.shape.batch_invariant
     inputs = (problem.q, *caches, problem.table, problem.seq_lens)
     return partial(foveal.paged_attention, *inputs, **options)
 
@@ -65,7 +66,7 @@ def vllm_attention(module_name: str, problem: Attention) -> Call:
 
 def vllm_selection(module_name: str, problem: Selection) -> Call:
     ops, shape = importlib.import_module(module_name), problem.shape
-    inputs = (problem.q, problem.cache, problem.table)
+    inputs = (problem.q.to(problem.cache.dtype), problem.cache, problem.table)
     offsets, lengths, prefixes = problem.offsets, problem.seq_lens, problem.prefix_lens
     choice = {"topk": problem.topk, "init_blocks": 0, "local_blocks": 1}
     sizes = {"max_seq_len": max(shape.all_keys), "num_kv_heads": shape.kv_heads}
@@ -97,12 +98,14 @@ def vllm_flash_attention(problem: Attention) -> Call:
         "cu_seqlens_q": problem.offsets,
         "causal": True,
         "window_size": (shape.window - 1, 0) if shape.window else (-1, -1),
+        "num_splits": 1 if shape.batch_invariant else 0,  # as vLLM's own invariant mode has it
     }
     options["scheduler_metadata"] = flash.get_scheduler_metadata(
         batch_size=shape.requests,
         num_heads_q=shape.heads,
         num_heads_kv=shape.kv_heads,
         headdim=shape.head_dim,
+        headdim_v=shape.widths[1],
         cache_seqlens=problem.seq_lens,
         qkv_dtype=q.dtype,
         page_size=shape.page_size,

@@ -35,6 +35,12 @@ class Shape:
     softcap: float | None = None
     shared_keys: int = 0  # a prefix of whole pages that every table has
     logits: inputs.Logits = "flat"
+    value_dim: int | None = None  # if it is not head_dim
+    batch_invariant: bool = False
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        return self.head_dim, self.value_dim or self.head_dim
 
     @property
     def all_rows(self) -> tuple[int, ...]:
@@ -66,11 +72,13 @@ class Shape:
             "e4m3 cache" if self.fp8 else "bf16 cache",
             self.batch_text,
             f"{self.heads}/{self.kv_heads} heads of {self.head_dim}",
+            self.value_dim and f"values of {self.value_dim}",
             f"top {self.topk} {self.lists}" if self.topk else f"pages of {self.page_size}",
             self.window and f"window {self.window}",
             self.softcap and f"softcap {self.softcap:g}",
             self.shared_keys and f"{self.shared_keys} keys shared",
             self.logits != "flat" and f"{self.logits} logits",
+            self.batch_invariant and "batch invariant",
         )
 
 
@@ -128,12 +136,12 @@ class Attention(Batch):
             self.q = self.q.to(inputs.FP8).to(self.q.dtype)
         self.scales = torch.tensor(_FP8_SCALES, device=device) if shape.fp8 else None
         self.cache = self._draw_cache()
-        self.k, self.v = self.cache.transpose(1, 2).tensor_split(2, dim=-1)
+        self.k, self.v = self.cache.transpose(1, 2).tensor_split([shape.head_dim], dim=-1)
         self.lists = self._draw_lists(shape.topk) if shape.topk else None
 
     def _draw_cache(self) -> Tensor:
         shape = self.shape
-        size = (self.pages, shape.kv_heads, shape.page_size, 2 * shape.head_dim)
+        size = (self.pages, shape.kv_heads, shape.page_size, sum(shape.widths))
         owners, columns = self.owned.nonzero().T
         keys = columns[:, None] * shape.page_size + self.arange(shape.page_size)
         places = (keys / self.seq_lens[owners, None]).clamp(max=1)[self.table[self.owned].argsort()]
@@ -145,7 +153,9 @@ class Attention(Batch):
             drawn = self.normal(*part.shape)
             inputs.shape_keys(shape.logits, drawn, its_places[:, None])
             if self.scales is not None:
-                drawn /= self.scales.bfloat16().repeat_interleave(shape.head_dim)
+                drawn /= self.scales.bfloat16().repeat_interleave(
+                    torch.tensor(shape.widths, device=self.device)
+                )
                 drawn.clamp_(torch.finfo(inputs.FP8).min, torch.finfo(inputs.FP8).max)
             part.copy_(drawn)
         return cache
@@ -171,7 +181,7 @@ class Attention(Batch):
         if shape.topk:
             whole_blocks = self.own_blocks.clamp(max=shape.topk - 1)
             scores = whole_blocks * BLOCK_KEYS + self.positions % BLOCK_KEYS + 1
-        return 4 * shape.head_dim * shape.heads * int(scores.sum())
+        return 2 * sum(shape.widths) * shape.heads * int(scores.sum())
 
     @cached_property
     def bytes_moved(self) -> int:
@@ -186,7 +196,8 @@ class Attention(Batch):
             entries = entries.transpose(1, 2).flatten(2).long() + 1  # so that padding has a column
             listed = entries.new_zeros(shape.requests, shape.kv_heads, shape.columns + 1)
             keys = int(listed.scatter_(2, entries, 1)[..., 1:].sum()) * BLOCK_KEYS
-        return 2 * self.q.nbytes + 2 * keys * shape.head_dim * self.cache.itemsize
+        rows = shape.tokens * shape.heads
+        return sum(shape.widths) * (rows * self.q.itemsize + keys * self.cache.itemsize)
 
     def error_of(self, out: Tensor) -> float:
         """The relative L2 error on the sampled rows. All rows must be finite."""
@@ -211,7 +222,7 @@ class Attention(Batch):
         )
         # As bytes, since torch may not index FP8.
         rows = self.cache.view(torch.uint8)[pages, self.arange(heads)[:, None], places]
-        k, v = rows.view(self.cache.dtype).double().tensor_split(2, dim=-1)
+        k, v = rows.view(self.cache.dtype).double().tensor_split([shape.head_dim], dim=-1)
         if self.scales is not None:
             k, v = k * self.scales[0], v * self.scales[1]
         scores = self.q[token].double().unflatten(0, (heads, -1)) @ k.mT / math.sqrt(shape.head_dim)
@@ -231,6 +242,8 @@ class Selection(Batch):
         self.topk = shape.topk or shape.columns
         self.q = self.normal(shape.tokens, shape.kv_heads, shape.head_dim)
         self.cache = self.normal(self.pages, BLOCK_KEYS, shape.head_dim)
+        if shape.fp8:
+            self.q, self.cache = self.q.to(inputs.FP8).to(self.q.dtype), self.cache.to(inputs.FP8)
         self.flops = 2 * shape.head_dim * shape.kv_heads * int(self.seen_counts.sum())
         self.bytes_moved = self.q.nbytes + self.cache.nbytes
 
@@ -257,6 +270,7 @@ class Selection(Batch):
         """For each sampled token, [Hkv, blocks] of the blocks before its own."""
         scores = []
         for token in self.sampled:
-            keys = self.cache[self.table[self.owners[token]][: int(self.own_blocks[token])]]
+            pages = self.table[self.owners[token]][: int(self.own_blocks[token])]
+            keys = self.cache.view(torch.uint8)[pages].view(self.cache.dtype)
             scores.append((keys.double() @ self.q[token].double().T).amax(1).T)
         return scores

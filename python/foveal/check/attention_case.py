@@ -43,6 +43,7 @@ class AttentionCase(Case):
     out_dtype: str | None = None
     state: bool = False
     lse: bool = True
+    batch_invariant: bool = False
     # With FP8 inputs: the axes that the scales of q, k and v vary along, or None for no scale.
     scales: tuple[str | None, ...] = ("h", "h", "h")
 
@@ -117,6 +118,7 @@ class AttentionCase(Case):
             outputs.pop("lse", None)
         arguments = self.library_arguments(inputs) | arrays_of(outputs)
         arguments |= dropout_arguments(None, arguments.pop("dropout"), arguments.pop("seed"))
+        arguments["batch_invariant"] = self.batch_invariant
         self.repeat(lambda: attention_into(**arguments), device, outputs)
         results = read_results(inputs, outputs)
         level_outlier(results, expected, self.outlier)

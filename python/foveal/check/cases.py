@@ -381,6 +381,28 @@ def merges() -> Iterator[Merge]:
     yield Merge("merge-unaligned", dtype="bfloat16", layout=UNALIGNED, out_layout=UNALIGNED)
 
 
+def invariant() -> Iterator[Attention]:
+    """Their tiles start at multiples of their size, and so pass a sequence's ends."""
+    options: dict[str, Options] = {
+        "plain": {},
+        "causal": {"causal": True, "queries": 290, "keys": 330},
+        "window": {"window": (70, 9), "sinks": "float32"},
+        "window-at-the-end": {"window": (5, 0), "queries": 3, "keys": 300},
+        "early-queries": {"causal": True, "q_offset": 20},
+        "queries-past-the-keys": {"window": (30, 0), "q_offset": 250, "queries": 300},
+        "more-queries-than-keys": {"causal": True, "queries": 400, "keys": 100},
+        "no-keys": {"keys": 0},
+        "lengths": {"batch": 3, "q_lens": [150, 0, 20], "kv_lens": [129, 270, 5], "causal": True},
+        "packed": {"queries": [1, 140, 0, 7], "keys": [300, 140, 9, 0], "margins": (3, 5)},
+        "softcap": {"softcap": 4.0, "causal": True},
+        "alibi": {"alibi": "h"},
+        "mask": {"mask": masks.random("qk")},
+        "state": {"state": True, "causal": True},
+    }
+    for name, option in options.items():
+        yield Attention(f"invariant-{name}", batch_invariant=True, **GROUPED, **option)
+
+
 def all_cases() -> list[Case]:
     cases: list[Case] = []
     sized = [head_sizes, options_by_head_size, alibi_by_head_size, dropout_by_head_size]
@@ -390,6 +412,7 @@ def all_cases() -> list[Case]:
     # The rest take turns at the types and, unless they name one, at the head sizes.
     families = [lengths, groups, positions, padded_batches, packed, split_keys]
     families += [boolean_masks, additive_masks, scores, layouts, outputs, alibi, dropout]
+    families += [invariant]
     turns = itertools.cycle(itertools.product((64, 128, 256, 128, 64), ("bfloat16", "float16")))
     for case in itertools.chain.from_iterable(family() for family in families):
         cases += [case.taking_turn(*next(turns)), case.typed("float32")]

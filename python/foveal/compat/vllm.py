@@ -23,6 +23,7 @@ __all__ = [
 
 SPARSE_BLOCK_SIZE = 128
 _SCORE_COLUMN_MULTIPLE = 16
+_FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 class _MismatchError(ValueError, AssertionError):
@@ -229,7 +230,7 @@ def _index_queries(idx_q: Tensor, kv_heads: int) -> Tensor:
         raise _MismatchError(
             f"idx_q must have num_kv_heads = {kv_heads} heads, got {idx_q.shape[1]}"
         )
-    return idx_q
+    return idx_q.bfloat16() if idx_q.dtype in _FP8_TYPES else idx_q  # which is exact
 
 
 def _decode_queries(idx_q: Tensor, seq_lens: Tensor, kv_heads: int, rows: int, most: int) -> Tensor:

@@ -102,13 +102,13 @@ def paged_attention(
 
 
 def select_blocks(
-    index_q: Array, index_cache: Array, block_table: Array, seq_lens: Array, **options: Any
+    index_q: Array, index_cache: Any, block_table: Array, seq_lens: Array, **options: Any
 ) -> Array:
     arrays = {"index_q": index_q, "index_cache": index_cache, "block_table": block_table}
     return _forward_only(foveal.select_blocks, **arrays, seq_lens=seq_lens, **options)
 
 
-def append_kv(k: Array, v: Array, k_cache: Any, v_cache: Any, slots: Array) -> Any:
+def append_kv(k: Array, v: Array | None, k_cache: Any, v_cache: Any, slots: Array) -> Any:
     """Returns the new (k_cache, v_cache)."""
 
     def append_kv(**cells: Any) -> Any:

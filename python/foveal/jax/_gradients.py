@@ -134,7 +134,7 @@ def attention(arguments: Arguments, deterministic: bool) -> Any:
             d_lse=d_lse,
             deterministic=deterministic,
             **saved,
-            **_without(arguments, "return_lse", "out", "out_dtype"),
+            **_without(arguments, "return_lse", "out", "out_dtype", "batch_invariant"),
         )
         if gradients["sinks"] is not None:
             gradients["sinks"] = gradients["sinks"].astype(arguments["sinks"].dtype)

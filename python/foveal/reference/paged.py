@@ -37,10 +37,13 @@ class Request:
         """How many blocks each row can see."""
         return -(-np.clip(self.positions + 1, 0, len(self.stored)) // BLOCK_KEYS)
 
-    def visible(self, left: int | None = None, like: Any = None) -> Booleans:
-        """[rows, keys], for a window that reaches `left` keys back. It is made where `like` is."""
+    def visible(self, left: int | None = None, like: Any = None, right: int | None = 0) -> Booleans:
+        """[rows, keys], for a window with these sides. It is made where `like` is."""
         age = np.asarray(self.positions[:, None], like=like) - self.keys
-        return self.stored & (age >= 0) & (left is None or left < 0 or age <= left)
+        earliest = np.inf if left is None or left < 0 else left
+        latest = np.inf if right is None or right < 0 else right
+        result: Booleans = self.stored & (age <= earliest) & (-age <= latest)
+        return result
 
     def listed(self, lists: Integers) -> Booleans:
         """From [rows, Hkv, topk] to [Hkv, rows, keys]: whether a key's block is in a row's list."""
@@ -79,6 +82,7 @@ def paged_attention_state(
     v_cache: Any,
     *,
     blocks: Any = None,
+    causal: bool = True,
     window: tuple[int | None, int | None] | None = None,
     scale: float | None = None,
     softcap: float | None = None,
@@ -91,10 +95,12 @@ def paged_attention_state(
     lists = None if blocks is None else np.asarray(to_numpy(blocks), like=q)
     group = q.shape[1] // k_cache.shape[2]
     row_max = np.full(q.shape[:2], -np.inf, like=q)
-    whole = State(np.zeros_like(q), row_max, np.zeros_like(row_max))
+    acc = np.zeros((*q.shape[:2], v_cache.shape[-1]), like=q)
+    whole = State(acc, row_max, np.zeros_like(row_max))
+    left, right = window or (None, None)
 
     for request in requests(k_cache.shape, **batch):
-        rows, mask = request.rows, request.visible(window[0] if window else None, like=q)
+        rows, mask = request.rows, request.visible(left, q, 0 if causal else right)
         if lists is not None:
             mask = (mask & request.listed(lists[rows])).repeat(group, axis=0)
         k, v = k_cache[request.slots][None], v_cache[request.slots][None]
@@ -134,7 +140,7 @@ def block_scores(
 
     Also returns how many blocks each token can see.
     """
-    q, cache = to_numpy(index_q), to_numpy(index_cache)
+    q, cache = to_numpy(index_q), dequantize(index_cache)
     scores = np.full((*q.shape[:2], block_table.shape[1]), -np.inf, like=q)
     counts = np.zeros(len(q), np.int64)
     for request in requests(cache.shape, block_table, seq_lens, **batch):

@@ -22,10 +22,12 @@ class BlockScoresKernel {
     }
     for (int block = task.blocks.first; block < task.blocks.first + task.blocks.count; ++block) {
       const int first_key = block * kListBlockKeys;
-      with_typed(problem.keys.data, problem.keys.dtype, [&](const auto* cache) {
-        load_keys(cache + task.pages[block] * problem.keys.strides.batch,
-                  problem.keys.strides.token, smaller(kListBlockKeys, end_key - first_key));
+      const int page = task.pages[block];
+      const int count = smaller(kListBlockKeys, end_key - first_key);
+      with_typed_input(problem.keys.data, problem.keys.dtype, [&](const auto* cache) {
+        load_keys(cache + page * problem.keys.strides.batch, problem.keys.strides.token, count);
       });
+      if (problem.key_scale.data != nullptr) scale_keys(problem.key_scale, page, count);
       for (int first = 0; first < task.row_count; first += kBatchRows) {
         with_count<kBatchRows>(task.row_count - first, [&]<int kRows>(Count<kRows>) {
           score<kRows>(task.rows + first, queries_ + first, block);
@@ -59,6 +61,15 @@ class BlockScoresKernel {
           keys_[first / kStripKeys][at + i][first / kLanes % kStrip] = square[i];
         }
       }
+    }
+  }
+
+  void scale_keys(const Scales& scales, int page, int count) {
+    for (int first = 0; first < count; first += kLanes) {
+      const Floats factors = gather(scales.data + offset_of(scales.strides, {page, first, 0}),
+                                    scales.strides.token, smaller(kLanes, count - first));
+      for (int d = 0; d < width_; ++d)
+        keys_[first / kStripKeys][d][first / kLanes % kStrip] *= factors;
     }
   }
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/arithmetic.h"
 #include "core/attention_problem.h"
 #include "core/dropout.h"
 #include "core/geometry.h"
@@ -52,7 +53,7 @@ struct KeyRows {
   int width;
   const int* tokens;
   const int* pages;
-  int page_shift;
+  Divisor page_slots;
   Scales scales;  // absent unless they vary by key
 
   [[nodiscard]] FOVEAL_INLINE int token_of(int key) const {
@@ -62,8 +63,7 @@ struct KeyRows {
   [[nodiscard]] FOVEAL_INLINE std::int64_t offset(const Strides& strides, int key) const {
     const int token = token_of(key);
     if (pages == nullptr) return token * strides.token;
-    return pages[token >> page_shift] * strides.batch +
-           (token & ((1 << page_shift) - 1)) * strides.token;
+    return pages[token / page_slots] * strides.batch + token % page_slots * strides.token;
   }
 
   template <class T>
@@ -257,7 +257,7 @@ class TaskRows {
             .width = width,
             .tokens = task_->key_tokens,
             .pages = task_->paging.pages,
-            .page_shift = task_->paging.page_shift,
+            .page_slots = task_->paging.page_slots,
             .scales = scales};
   }
 

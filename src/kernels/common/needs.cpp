@@ -42,7 +42,7 @@ Needs needs_of(const SoftmaxOutputs& outputs) {
 
 Needs needs_of(const PagedBatch& batch) {
   const auto& [requests, tokens, request_tokens, offsets, seq_lens, prefixes, table, table_stride,
-               table_columns, pages, page_shift] = batch;
+               table_columns, pages, page_slots] = batch;
   return when(offsets.present(), varlen) | when(prefixes.present(), prefix_lens);
 }
 
@@ -81,20 +81,24 @@ const char* name_of(Needs needs) {
     case step_states: return "step_states";
     case alibi: return "alibi_slopes";
     case dropout: return "dropout";
+    case batch_invariant: return "batch_invariant";
+    case later_keys: return "causal=False";
+    case value_dim: return "Dv other than D";
   }
   // clang-format on
   return "nothing";
 }
 
 Needs needs_of(const AttentionProblem& problem) {
-  const auto& [device, batch, q_tokens, kv_tokens, heads, kv_heads, head_dim, value_dim, q, k, v,
-               outputs, q_scale, k_scale, v_scale, options, has_q_offset, first_position, elements,
-               pattern, cu_seqlens_q, cu_seqlens_k, q_lens, kv_lens, drops] = problem;
+  const auto& [device, batch, q_tokens, kv_tokens, heads, kv_heads, head_dim, value_width, q, k, v,
+               outputs, q_scale, k_scale, v_scale, options, invariant, has_q_offset, first_position,
+               elements, pattern, cu_seqlens_q, cu_seqlens_k, q_lens, kv_lens, drops] = problem;
   return needs_of(q.dtype) | needs_of(outputs) | needs_of(options) | when(has_q_offset, q_offset) |
          when(elements.data != nullptr, elements.dtype == DType::boolean ? mask : bias) |
          when(pattern.present(), blocks) | when(pattern.inner != nullptr, inner) |
          when(cu_seqlens_q.present() || cu_seqlens_k.present(), varlen) |
-         when(q_lens.present() || kv_lens.present(), lengths) | when(drops.present(), dropout);
+         when(q_lens.present() || kv_lens.present(), lengths) | when(drops.present(), dropout) |
+         when(invariant, batch_invariant);
 }
 
 Needs needs_of(const FineStage& stage) { return needs_of(stage.problem) | coarse_term; }
@@ -117,27 +121,28 @@ Needs needs_of(const VideoBackwardProblem& problem) {
 }
 
 Needs needs_of(const PagedProblem& problem) {
-  const auto& [device, batch, heads, kv_heads, head_dim, q, k, v, block_lists, outputs, options,
-               writes_padding] = problem;
+  const auto& [device, batch, heads, kv_heads, head_dim, value_width, q, k, v, block_lists, outputs,
+               options, writes_padding, invariant] = problem;
   return needs_of(batch) | needs_of(k.rows.dtype) | needs_of(outputs) |
          needs_of(options, batch.most_positions()) | when(block_lists.present(), lists) |
-         when(!writes_padding, keep_padding);
+         when(!writes_padding, keep_padding) | when(invariant, batch_invariant) |
+         when(options.window_right > 0, later_keys) | when(value_width != head_dim, value_dim);
 }
 
 Needs needs_of(const SelectProblem& problem) {
   const auto& [device, batch, heads, head_dim, q, keys, topk, init_blocks, local_blocks, chosen,
                chosen_strides, entry_stride, score_data, score_strides, score_stride, score_columns,
-               stores_forced_scores] = problem;
-  return needs_of(batch) | when(q.data != nullptr, needs_of(q.dtype)) |
+               stores_forced_scores, key_scale] = problem;
+  return needs_of(batch) | when(q.data != nullptr, needs_of(q.dtype) | needs_of(keys.dtype)) |
          when(score_data != nullptr, scores);
 }
 
 Needs needs_of(const DeltaProblem& problem) {
-  const auto& [device, sequences, tokens, heads, value_heads, key_dim, value_dim, q, k, v, g, beta,
-               out, cu_seqlens, scale, beta_factor, normalize_qk, sigmoid_beta, beta_per_channel,
-               gate, initial_state, final_state, slots, chunk_pool, step_pool, step_slots,
-               sequence_stride, step_stride, steps, accepted_tokens, wants_chunks, wants_steps,
-               saved] = problem;
+  const auto& [device, sequences, tokens, heads, value_heads, key_dim, value_width, q, k, v, g,
+               beta, out, cu_seqlens, scale, beta_factor, normalize_qk, sigmoid_beta,
+               beta_per_channel, gate, initial_state, final_state, slots, chunk_pool, step_pool,
+               step_slots, sequence_stride, step_stride, steps, accepted_tokens, wants_chunks,
+               wants_steps, saved] = problem;
   return needs_of(q.dtype) | when(cu_seqlens.present(), varlen) |
          when(normalize_qk || sigmoid_beta || gate.kind != DecayKind::given, activations) |
          when(gate.per_channel, channel_decay) | when(beta_per_channel, channel_beta) |

@@ -49,6 +49,10 @@ enum class Needs : std::uint32_t {  // NOLINT(performance-enum-size): a set of b
   // More options on scores.
   alibi = 1U << 27,
   dropout = 1U << 28,
+  batch_invariant = 1U << 29,
+  // More of paged caches.
+  later_keys = 1U << 30,  // a token may see keys after its own
+  value_dim = 1U << 31,   // that is not the keys' head size
 };
 
 constexpr Needs operator|(Needs a, Needs b) {

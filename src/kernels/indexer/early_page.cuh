@@ -46,15 +46,16 @@ FOVEAL_DEVICE int find_early_page(const ScoreParams& params, int own, int pages)
 // A whole warp calls it.
 template <int HeadDim>
 FOVEAL_DEVICE void prefetch_page(const SelectProblem& problem, int page) {
-  constexpr int kBurstElements = 32;  // what memory delivers at once
-  constexpr int kKeyLanes = HeadDim / kBurstElements;
-  const int channel = tile::lane_index() % kKeyLanes * kBurstElements;
-  if (page < 0 || channel >= problem.head_dim) return;
+  constexpr int kBurstBytes = 64;  // what memory delivers at once
+  constexpr int kKeyLanes = HeadDim * sizeof(Half) / kBurstBytes;
+  const int bytes = is_fp8(problem.keys.dtype) ? 1 : sizeof(Half);
+  const int own_byte = tile::lane_index() % kKeyLanes * kBurstBytes;
+  if (page < 0 || own_byte >= problem.head_dim * bytes) return;
 #pragma unroll 4
   for (int key = tile::lane_index() / kKeyLanes; key < kListBlockKeys;
        key += tile::kWarpThreads / kKeyLanes) {
-    arch::prefetch_global(static_cast<const Half*>(problem.keys.data) +
-                          problem.keys.strides.offset(page, key, 0) + channel);
+    arch::prefetch_global(static_cast<const char*>(problem.keys.data) +
+                          problem.keys.strides.offset(page, key, 0) * bytes + own_byte);
   }
 }
 

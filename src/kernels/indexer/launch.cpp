@@ -158,7 +158,7 @@ const Route<SelectProblem> kRank{"indexer/rank", varlen | prefix_lens | scores, 
                                  launch_ranking};
 const Route<SelectProblem> kFp32{"indexer/fp32", varlen | prefix_lens | scores | fp32, is_fp32,
                                  launch_fp32};
-const Route<SelectProblem> kSm80{"indexer/sm80", varlen | prefix_lens | scores, nullptr,
+const Route<SelectProblem> kSm80{"indexer/sm80", varlen | prefix_lens | scores | fp8, nullptr,
                                  launch_sm80};
 
 void select(const SelectProblem& problem, const Call& call,

@@ -100,13 +100,12 @@ void append_kernel(const FOVEAL_GRID_CONSTANT AppendParams params) {
 #pragma unroll
   for (int chunk = 0; chunk < kLaneChunks; ++chunk) {
     const int channel = Chunks::first_channel(chunk);
-    if (channel < problem.head_dim) chunks.bits[chunk] = arch::load_streaming(source + channel);
+    if (channel < side.width) chunks.bits[chunk] = arch::load_streaming(source + channel);
   }
   const std::int64_t slot = problem.slots[row.token];
-  const std::int64_t page = slot >> problem.page_shift;
-  if (page < 0 || page >= problem.pages)
-    return params.log.record_if(page >= 0, audit::Fault::slots);
-  const std::int64_t page_row = slot & ((1 << problem.page_shift) - 1);
+  if (slot < 0 || slot >= problem.capacity())
+    return params.log.record_if(slot >= 0, audit::Fault::slots);
+  const auto [page, page_row] = problem.place_of(slot);
 
   const DType dtype = side.cache.dtype;
   float scale = problem.k.finds_scale || problem.v.finds_scale ? find_scale(chunks, dtype) : 1;
@@ -121,7 +120,7 @@ void append_kernel(const FOVEAL_GRID_CONSTANT AppendParams params) {
 #pragma unroll
   for (int chunk = 0; chunk < kLaneChunks; ++chunk) {
     const int channel = Chunks::first_channel(chunk);
-    if (channel >= problem.head_dim) break;
+    if (channel >= side.width) break;
     if (is_fp8(dtype)) {
       auto* const target = static_cast<std::uint8_t*>(side.cache.data) + offset + channel;
       tile::store_vector(reinterpret_cast<std::uint32_t*>(target),
@@ -136,15 +135,19 @@ void append_kernel(const FOVEAL_GRID_CONSTANT AppendParams params) {
 }  // namespace
 
 void launch_append(const AppendProblem& problem, const audit::Log& log, const Context& context) {
-  const RowsShape shape{1, problem.tokens, problem.heads, problem.head_dim};
   const int audit_warps =
       problem.tokens <= kMostComparedTokens ? std::min(problem.tokens - 1, kMostAuditWarps) : 0;
-  AppendParams params{problem, shape, ceil_div(audit_warps, problem.heads), log};
+  AppendParams params{problem,
+                      {1, problem.tokens, problem.heads, problem.k.width},
+                      ceil_div(audit_warps, problem.heads),
+                      log};
   params.shape.tokens += params.audit_tokens;
   arch::LaunchShape grid = row_grid(params.shape);
   grid.overlap_previous = true;
-  params.problem.k.source = mappable(problem.k.source, shape, context);
-  params.problem.v.source = mappable(problem.v.source, shape, context);
+  for (AppendProblem::Side* const side : {&params.problem.k, &params.problem.v}) {
+    if (side->width == 0) continue;
+    side->source = mappable(side->source, {1, problem.tokens, problem.heads, side->width}, context);
+  }
   arch::launch<append_kernel>(grid, context.stream, params);
 }
 

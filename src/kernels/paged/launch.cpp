@@ -28,10 +28,10 @@ void audit_prefill(const PagedProblem& problem, const Call& call) {
 void launch(const PagedProblem& problem, const Call& call) {
   const Context& context = call.context;
   const trace::RouteScope scope("paged");
-  const RowsShape shape{1, problem.batch.tokens, problem.heads, problem.head_dim};
+  const RowsShape shape{1, problem.batch.tokens, problem.heads, problem.value_dim};
   const Rows& out = problem.outputs.out;
   PagedProblem aligned = problem;
-  aligned.q = mappable(problem.q, shape, context);
+  aligned.q = mappable(problem.q, {1, shape.tokens, shape.heads, problem.head_dim}, context);
   // A copy starts with the output's values, which rows of padding may have to keep.
   aligned.outputs.out = mappable(out, shape, context);
   run(call.routes.paged, aligned, call);

@@ -31,6 +31,16 @@ constexpr int packed_heads(int group, int most, const Cost& cost) {
   return best;
 }
 
+constexpr int most_packed_heads(int group, int most) {
+  return packed_heads(group, most, [](int /*packed*/) { return 0; });
+}
+
+// Whether a prefill kernel may get single tokens among long sequences. Their time is that of
+// reading their keys, once for each tile of heads.
+constexpr bool hides_decodes(const AttentionProblem& problem) {
+  return problem.batch_invariant && problem.cu_seqlens_q.present();
+}
+
 // Split-KV, and its like: several blocks share the steps of one item.
 struct Splitting {
   Count items = 1;

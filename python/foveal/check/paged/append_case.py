@@ -25,7 +25,7 @@ from foveal.check.case import (
 from foveal.check.compare import require_equal
 from foveal.check.memory import ROW_MAJOR, Device, HostArray, Layout, Placed
 from foveal.check.paged import caches
-from foveal.check.paged.caches import CACHES, PER_SLOT, Scales
+from foveal.check.paged.caches import PER_SLOT, Scales
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +36,7 @@ class AppendCase(Case):
     tokens: int = 45
     heads: int = 3
     head_dim: int = 128
+    value_dim: int | None = None  # 0 for a cache of keys alone
     page_size: int = 16
     skipped: float = 0.1  # the share of tokens whose slot is negative
     special: bool = False
@@ -58,12 +59,14 @@ class AppendCase(Case):
         for name, array in (caches.joined(stored) if self.joined else stored).items():
             layout = self.scale_layout if name.endswith("scale") else self.cache_layout
             outputs[name] = Placed(device, array, layout)
-        arguments = caches.as_arguments(arrays_of(inputs | outputs))
+        arguments = {"v": None, "v_cache": None}
+        arguments |= caches.as_arguments(arrays_of(inputs | outputs), self.head_dim)
         self.repeat(lambda: foveal.append_kv(**arguments), device, outputs)
 
         before = caches.as_arguments(stored)
-        after = caches.as_arguments(read_results(inputs, outputs))
-        for source, name in zip("kv", CACHES, strict=True):
+        after = caches.as_arguments(read_results(inputs, outputs), self.head_dim)
+        for source in self._widths:
+            name = f"{source}_cache"
             data, scale = reference.appended(sources[source], before[name], sources["slots"])
             cache = after[name]
             if isinstance(cache, foveal.Quantized):
@@ -72,6 +75,12 @@ class AppendCase(Case):
             require_equal(name, reference.to_numpy(cache), data)
         return 0.0
 
+    @property
+    def _widths(self) -> dict[str, int]:
+        if self.value_dim == 0:
+            return {"k": self.head_dim}
+        return {"k": self.head_dim, "v": self.value_dim or self.head_dim}
+
     def inputs(self) -> tuple[dict[str, HostArray], dict[str, HostArray]]:
         """What the call reads, and the caches and scales, which are full of older numbers."""
         rng = self.generator()
@@ -79,18 +88,19 @@ class AppendCase(Case):
         slots = rng.permutation(pages * self.page_size)[: self.tokens].astype(self.index_dtype)
         slots[rng.random(self.tokens) < self.skipped] = -1
         sources, stored = {"slots": slots}, {}
-        for source, name, axes in zip("kv", CACHES, self.scales, strict=True):
-            sources[source] = self._source(rng)
-            shape = (pages, self.page_size, self.heads, self.head_dim)
+        for (source, width), axes in zip(self._widths.items(), self.scales, strict=False):
+            name = f"{source}_cache"
+            sources[source] = self._source(rng, width)
+            shape = (pages, self.page_size, self.heads, width)
             old = gaussian(rng, shape, "float32")
             stored[name] = old.astype(FP8_TYPES[self.fp8] if self.fp8 else FLOAT_TYPES[self.dtype])
             if self.fp8 and axes is not None:  # the largest new values saturate
                 stored[f"{name}_scale"] = caches.scale_for(rng, old, self.fp8, axes)
         return sources, stored
 
-    def _source(self, rng: np.random.Generator) -> HostArray:
+    def _source(self, rng: np.random.Generator, width: int) -> HostArray:
         rows = (self.tokens, self.heads)
-        x = gaussian(rng, (*rows, self.head_dim), "float32") * 30 ** rng.uniform(-1, 1, (*rows, 1))
+        x = gaussian(rng, (*rows, width), "float32") * 30 ** rng.uniform(-1, 1, (*rows, 1))
         x[::3, :, -1] = -200  # a maximum in the last place that a kernel looks
         if self.special:
             x[::2, 0] = 0
@@ -108,8 +118,11 @@ def _forms() -> Iterator[AppendCase]:
 
 def _layouts_and_shapes() -> Iterator[AppendCase]:
     options: dict[str, Options] = {f"head-{d}": {"head_dim": d} for d in (16, 64, 80, 256)}
-    options |= {f"page-{size}": {"page_size": size} for size in (1, 128, 512)}
+    options |= {f"page-{size}": {"page_size": size} for size in (1, 48, 128, 512)}
     options |= {
+        "narrow-values": {"head_dim": 192, "value_dim": 128, "joined": True},
+        "wide-values": {"head_dim": 32, "value_dim": 256, "layout": UNALIGNED},
+        "keys-alone": {"heads": 1, "page_size": 128, "value_dim": 0},
         "special": {"special": True},
         "one-token": {"tokens": 1, "heads": 1, "skipped": 0},
         "no-tokens": {"tokens": 0},

@@ -32,11 +32,14 @@ _TREND_QUERY = 32.0
 class PagedCase(BatchCase):
     group: int = 4
     kv_heads: int = 2
+    value_dim: int | None = None
     fp8: str | None = None  # the caches' type, if it is not q's
     scales: Scales = ("", "")
     lists: ListMaker | None = None
 
+    causal: bool = True
     window: int | None = None  # its left side
+    window_right: int | None = None
     scale: float | None = None
     softcap: float | None = None
     alibi: str | None = None  # the axes of its slopes: "h" or "bh"
@@ -45,6 +48,7 @@ class PagedCase(BatchCase):
     lse: bool = True
     stop_at_live_count: bool = False
     keep_padding: bool = False
+    batch_invariant: bool = False
 
     # From the keys' positions to a term in their scores, and how large that makes them.
     trend: Callable[[HostArray], HostArray] | None = None
@@ -75,13 +79,13 @@ class PagedCase(BatchCase):
 
     def results(self, device: Device, arrays: dict[str, HostArray]) -> dict[str, HostArray]:
         inputs = self.place(device, arrays)
-        shape = tuple(inputs["q"].array.shape)
+        shape = (*inputs["q"].array.shape[:-1], self.value_dim or self.head_dim)
         outputs = poisoned_outputs(device, shape, self.dtype, self.out_layout, statistics=False)
         if not self.lse:
             del outputs["lse"]
-        arguments = caches.as_arguments(arrays_of(inputs | outputs)) | self.options
+        arguments = caches.as_arguments(arrays_of(inputs | outputs), self.head_dim) | self.options
         arguments |= {"stop_at_live_count": self.stop_at_live_count}
-        arguments |= {"keep_padding": self.keep_padding}
+        arguments |= {"keep_padding": self.keep_padding, "batch_invariant": self.batch_invariant}
         self.repeat(lambda: paged_attention_into(**arguments), device, outputs)
         return read_results(inputs, outputs)
 
@@ -95,8 +99,9 @@ class PagedCase(BatchCase):
 
     @property
     def options(self) -> dict[str, Any]:
-        window = None if self.window is None else (self.window, 0)
-        return {"window": window, "scale": self.scale, "softcap": self.softcap} | self.batch_options
+        scores = {"scale": self.scale, "softcap": self.softcap}
+        positions = {"causal": self.causal, "window": (self.window, self.window_right)}
+        return scores | positions | self.batch_options
 
     def inputs(self) -> dict[str, HostArray]:
         """The call's arrays, with NaN or a stale index wherever a value must not count."""
@@ -110,13 +115,18 @@ class PagedCase(BatchCase):
 
         heads = self.kv_heads * self.group
         q = arrays["q"] = gaussian(rng, (self.tokens, heads, self.head_dim), self.dtype)
-        k, v = gaussian(rng, (2, *self.slots_shape, self.kv_heads, self.head_dim), "float32")
+        k, v = (
+            gaussian(rng, (*self.slots_shape, self.kv_heads, width), "float32")
+            for width in (self.head_dim, self.value_dim or self.head_dim)
+        )
         v *= self.value_size
         v[..., 0] *= self.outlier
         used = np.zeros(k.shape[:-1], bool, like=k)
         blocks = np.asarray(arrays["blocks"], like=k) if self.lists else None
         for request in self.each_request(batch):
             used[request.slots] |= self._used_keys(request, blocks, like=k)
+            if not self.causal:  # a row before the first key sees some too
+                counts[request.rows] = len(request.keys)
             if self.trend:
                 q[..., -1] = _TREND_QUERY
                 term = self.trend(request.keys) * self.head_dim**0.5 / _TREND_QUERY
@@ -145,7 +155,7 @@ class PagedCase(BatchCase):
 
     def _used_keys(self, request: paged.Request, lists: HostArray | None, like: Any) -> HostArray:
         """[keys, Hkv or 1]: whether some row sees a key."""
-        visible = request.visible(self.window, like)[None]
+        visible = request.visible(self.window, like, 0 if self.causal else self.window_right)[None]
         if lists is not None:
             visible = visible & request.listed(lists[request.rows])
         return cast(HostArray, visible.any(axis=1).T)

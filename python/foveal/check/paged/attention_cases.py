@@ -137,7 +137,10 @@ def page_sizes() -> Iterator[Paged]:
     for size in (1, 2, 4, 8, 16, 32, 64, 256, 1024):
         yield Paged(f"page-{size}-decode", page_size=size, **DECODE)
         yield Paged(f"page-{size}-mixed", page_size=size, cache_layout=HEADS_FIRST, **MIXED)
-    for size, head_dim in ((1, 128), (16, 64), (16, 256), (512, 128)):
+    for size, head_dim in ((48, 128), (48, 192), (80, 64), (96, 96), (112, 256), (528, 128)):
+        yield Paged(f"page-{size}-head-{head_dim}", page_size=size, head_dim=head_dim, **MIXED)
+    yield Paged("page-48-window", page_size=48, window=100, **MIXED)
+    for size, head_dim in ((1, 128), (144, 64), (16, 64), (16, 256), (512, 128)):
         shape: Options = {"page_size": size, "head_dim": head_dim, **MIXED}
         yield Paged(f"page-{size}-head-{head_dim}", **shape)
         yield Paged(f"page-{size}-head-{head_dim}-e4m3", fp8="e4m3", scales=PER_SLOT, **shape)
@@ -150,6 +153,60 @@ def windows() -> Iterator[Paged]:
     yield Paged("window-split-keys", window=2500, requests=decode(4000), kv_heads=1)
     everything: Options = {"softcap": 3.0, "sinks": "float32", "fp8": "e5m2", "scales": PER_SLOT}
     yield Paged("window-with-everything", window=100, page_size=16, **everything, **MIXED)
+
+
+def later_keys() -> Iterator[Paged]:
+    """Calls that are not causal."""
+    ahead: Options = {"causal": False, "page_size": 16}
+    for kind, batch in (KINDS | {"drafts": DRAFTS, "mixed": MIXED}).items():
+        yield Paged(f"not-causal-{kind}", **ahead, **batch)
+        yield Paged(f"not-causal-window-{kind}", window=70, window_right=2, **ahead, **batch)
+    crossing = [(200, 70), (9, 4), (100, 0), (30, 900)]
+    yield Paged("not-causal-more-rows-than-keys", requests=crossing, kv_heads=1, **ahead)
+    yield Paged("not-causal-right-side", requests=crossing, window_right=50, kv_heads=1, **ahead)
+    yield Paged("not-causal-split-keys", requests=decode(3000, rows=5), kv_heads=1, **ahead)
+    yield Paged("not-causal-alibi", alibi="bh", sinks="float32", **ahead, **MIXED)
+    yield Paged("not-causal-e4m3", fp8="e4m3", scales=PER_SLOT, **ahead, **MIXED)
+    early: Options = {"prefix_lens": [100, 20, 300], **ahead, **MIXED}
+    yield Paged("not-causal-given-prefixes", **early)
+    yield Paged("not-causal-window-given-prefixes", window_right=33, **early)
+    yield Paged("right-side-hides-nothing", window_right=9, **MIXED)
+
+
+def value_sizes() -> Iterator[Paged]:
+    for head_dim, value_dim in ((192, 128), (128, 64), (256, 16), (64, 48), (96, 256)):
+        sizes: Options = {"head_dim": head_dim, "value_dim": value_dim, "margins": (1, 2)}
+        yield Paged(f"values-{value_dim}-head-{head_dim}", page_size=16, **sizes, **MIXED)
+    narrow: Options = {"head_dim": 192, "value_dim": 128, "kv_heads": 1}
+    yield Paged("values-split-keys", requests=decode(3000), **narrow)
+    yield Paged("values-long-prefix", requests=[(40, 3000)], joined=True, **narrow)
+    yield Paged("values-window", window=150, page_size=64, **narrow, **MIXED)
+    yield Paged("values-softcap", softcap=2.0, out_layout=UNALIGNED, **narrow, **MIXED)
+    yield Paged("values-e4m3", fp8="e4m3", scales=PER_SLOT, joined=True, **narrow, **MIXED)
+    yield Paged("values-lists", lists=ranked(2), head_dim=128, value_dim=64, **MIXED)
+    yield Paged("values-lists-decode", lists=ranked(2), head_dim=128, value_dim=64, **DECODE)
+
+
+def invariant() -> Iterator[Paged]:
+    far: Options = {"score_size": 300, **MIXED}
+    options: dict[str, Options] = {
+        "decode": DECODE,
+        "drafts": {"requests": decode(258, 0, 2, rows=4), "group": 7, "page_size": 16},
+        "margins": {"margins": (3, 70), "head_dim": 64, "page_size": 4, **MIXED},
+        "keeps-padding": {"margins": (3, 70), "keep_padding": True, "head_dim": 96, **MIXED},
+        "full-table": {"requests": [(30, 208), (1, 208)], "page_size": 16, "spare_columns": 0},
+        "window": {"window": 100, "page_size": 48, "sinks": "float32", **MIXED},
+        "given-prefixes": {"prefix_lens": [100, 129, 300], "page_size": 32, **MIXED},
+        "not-causal": {"causal": False, "head_dim": 192, "value_dim": 128, **MIXED},
+        "alibi": {"alibi": "bh", "head_dim": 256, "page_size": 16, **MIXED},
+        "rising-scores": {"trend": lambda j: j // 100 * 40, **far},
+        "falling-scores": {"trend": lambda j: j // 100 * -40, **far},
+        "e4m3": {"fp8": "e4m3", **MIXED},
+        "e4m3-slot": {"fp8": "e4m3", "scales": PER_SLOT, **DRAFTS},
+        "lists": {"lists": ranked(3), "requests": [(1, 900), (20, 560)]},
+    }
+    for name, option in options.items():
+        yield Paged(f"invariant-{name}", batch_invariant=True, **option)
 
 
 def paged_tiles() -> Iterator[Paged]:
@@ -259,6 +316,7 @@ def all_cases() -> list[Paged]:
     copied = list(_filling_a_gpu([*listed, *with_own_lists]))
     listed += [replace(case, lists=ranked(16, common=1)) for case in large()]
     cases = _typed("paged", [*common, *large(), *page_sizes(), *windows(), *paged_tiles()])
+    cases += _typed("paged", [*later_keys(), *value_sizes(), *invariant()])
     cases += _typed("topk", [*listed, *with_own_lists, *copied])
     for size, fp8 in ((64, "e5m2"), (256, "e4m3")):
         cases.append(Paged(f"head-{size}-{fp8}", head_dim=size, fp8=fp8).named("paged", "float16"))

@@ -32,13 +32,13 @@ def joined(arrays: dict[str, HostArray]) -> dict[str, HostArray]:
     return others | {"kv_cache": np.concatenate([arrays[name] for name in CACHES], axis=-1)}
 
 
-def as_arguments(arrays: dict[str, Any]) -> dict[str, Any]:
+def as_arguments(arrays: dict[str, Any], key_width: int | None = None) -> dict[str, Any]:
     """With a joined cache as two views, and each scale inside a `Quantized`."""
     arguments = dict(arrays)
     if (both := arguments.pop("kv_cache", None)) is not None:
-        width = both.shape[-1] // 2
+        width = key_width or both.shape[-1] // 2
         arguments |= {"k_cache": both[..., :width], "v_cache": both[..., width:]}
-    for name in CACHES:
+    for name in (*CACHES, "index_cache"):
         if f"{name}_scale" in arguments:
             arguments[name] = Quantized(arguments[name], arguments.pop(f"{name}_scale"))
     return arguments

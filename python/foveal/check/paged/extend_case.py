@@ -124,6 +124,7 @@ def _cases() -> Iterator[ExtendCase]:
     options |= {
         "shuffled": {"shuffled": True, "index_dtype": "int64"},
         "page-1": {"page_size": 1, "capacity": 80},
+        "page-48": {"page_size": 48, "capacity": 96},
         "page-16": {"page_size": 16, "cache_layout": HEADS_FIRST},
         "full": {"tokens": 32},
         "no-tokens": {"tokens": 0},

@@ -12,9 +12,10 @@ import numpy as np
 from foveal import reference
 from foveal._frameworks import FLOAT_TYPES
 from foveal._paged import rank_blocks_into, select_blocks_into
-from foveal.check.case import BackEnd, arrays_of, gaussian, read_results, uniform
+from foveal.check.case import FP8_TYPES, BackEnd, arrays_of, gaussian, read_results, uniform
 from foveal.check.compare import require_equal
-from foveal.check.memory import Device, HostArray, Placed
+from foveal.check.memory import ROW_MAJOR, Device, HostArray, Placed
+from foveal.check.paged import caches
 from foveal.check.paged.batch import BatchCase
 from foveal.check.selection import require_blocks
 from foveal.reference import paged
@@ -34,13 +35,17 @@ class SelectCase(BatchCase):
     local_blocks: int = 1
     scores: Scores = "gaussian"
     form: Form = "lists"
+    fp8: str | None = None  # the cache's type, if it is not that of the queries
+    scale: str | None = None  # what an FP8 cache's scale varies along: "p" and "t", as for K
 
     def suits(self, back_end: BackEnd) -> bool:
+        if self.fp8 and self.dtype == "float32":
+            return back_end == "cpu"
         return back_end == "gpu" or not self.gpu_only
 
     def run(self, device: Device) -> float:
         arrays = self.inputs()
-        raw, counts = reference.block_scores(**arrays, **self.batch_options)
+        raw, counts = reference.block_scores(**caches.as_arguments(arrays), **self.batch_options)
         raw = np.asarray(raw)
         forced = paged.forced_scores(raw, counts, self.init_blocks, self.local_blocks)
         visible = np.arange(raw.shape[-1]) < counts[:, None, None]
@@ -59,7 +64,9 @@ class SelectCase(BatchCase):
         layouts = {"index_q": self.q_layout, "index_cache": self.cache_layout}
         layouts["scores"] = self.out_layout
         inputs = {
-            name: Placed(device, array, layouts.get(name, self.index_layout))
+            name: Placed(
+                device, array, layouts.get(name, self.index_layout) if array.ndim else ROW_MAJOR
+            )
             for name, array in arrays.items()
         }
         outputs = {
@@ -80,7 +87,9 @@ class SelectCase(BatchCase):
         if self.form == "ranking":
             rank_blocks_into(**arrays, **options)
         else:
-            select_blocks_into(**arrays, **options, force_scores=self.form != "scores")
+            select_blocks_into(
+                **caches.as_arguments(arrays), **options, force_scores=self.form != "scores"
+            )
 
     def inputs(self) -> dict[str, HostArray]:
         """The call's arrays, with NaN wherever a value must not count."""
@@ -92,7 +101,22 @@ class SelectCase(BatchCase):
         for request in self.each_request(batch):
             cache[request.slots] = self._keys(rng, request.keys)
         dtype = FLOAT_TYPES[self.dtype]
-        return {"index_q": q.astype(dtype), "index_cache": cache.astype(dtype), **batch}
+        stored = cache.astype(FP8_TYPES[self.fp8] if self.fp8 else dtype)
+        arrays = {"index_q": q.astype(dtype), "index_cache": stored, **batch}
+        if self.fp8 and self.scale is not None:
+            arrays["index_cache_scale"] = self._scale(rng, cache)
+        return arrays
+
+    def _scale(self, rng: np.random.Generator, cache: HostArray) -> HostArray:
+        """Powers of two, of either sign. A slot that holds no key has NaN."""
+        shape = [
+            size if axis in (self.scale or "") else 1
+            for axis, size in zip("ptd", cache.shape, strict=True)
+        ]
+        scale = np.asarray(rng.choice([0.25, 0.5, 2, -0.5], shape).astype(np.float32), like=cache)
+        if self.scale == "pt":
+            scale[np.isnan(cache[..., :1])] = np.nan
+        return scale if self.scale else scale.reshape(())
 
     def _coarse_gaussian(self, rng: np.random.Generator, *rows: int) -> HostArray:
         values = gaussian(rng, (*rows, self.head_dim), "float32").clip(-4, 4)

@@ -104,6 +104,23 @@ def layouts() -> Iterator[Select]:
         yield Select(f"layout-{name}", **option, **MIXED)
 
 
+def fp8_caches() -> Iterator[Select]:
+    forms = (("e4m3", None), ("e4m3", ""), ("e4m3", "pt"), ("e5m2", "p"))
+    for (fp8, scale), (kind, batch) in itertools.product(forms, KINDS.items()):
+        yield Select(
+            f"{fp8}-{'unscaled' if scale is None else scale or 'scalar'}-{kind}",
+            fp8=fp8,
+            scale=scale,
+            **batch,
+        )
+    scaled: Options = {"fp8": "e4m3", "scale": "pt", **MIXED}
+    for size in (16, 80, 256):
+        yield Select(f"e4m3-head-{size}", head_dim=size, form="both", **scaled)
+    yield Select("e4m3-nan", scores="nan", topk=6, local_blocks=0, **scaled)
+    yield Select("e4m3-gaps", cache_layout=Layout(gap=16), **scaled)
+    yield Select("e5m2-many", fp8="e5m2", requests=decode(*ragged(40, 700, 1)), topk=2)
+
+
 def large() -> Iterator[Select]:
     """Enough work for every multiprocessor of a GPU."""
     shapes = {
@@ -113,10 +130,12 @@ def large() -> Iterator[Select]:
     }
     for name, requests in shapes.items():
         yield Select(f"large-{name}", requests=requests, topk=16, gpu_only=True)
+    scaled: Options = {"fp8": "e4m3", "scale": "pt", "gpu_only": True}
+    yield Select("large-mixed-e4m3", requests=shapes["mixed"], topk=16, **scaled)
 
 
 def all_cases() -> list[Select]:
-    cases = [*batches(), *sizes(), *ranking(), *forms(), *layouts()]
+    cases = [*batches(), *sizes(), *ranking(), *forms(), *layouts(), *fp8_caches()]
     turns = itertools.cycle(("bfloat16", "float16", "bfloat16"))
     typed = [case.named("select", next(turns)) for case in (*cases, *large())]
     typed.append(Select("head-256-mixed", head_dim=256, **MIXED).named("select", "float16"))

@@ -189,6 +189,7 @@ def attention(dice: Dice, name: str, state: bool = False) -> AttentionCase:
         call["outlier"] = OUTLIER
     else:
         call |= _dropout(dice)
+    call["batch_invariant"] = not call.keys() & {"blocks", "dropout"} and dice.chance(0.2)
     return AttentionCase(name, **call | _outputs(dice, state))
 
 

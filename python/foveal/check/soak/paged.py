@@ -66,9 +66,15 @@ def _cache(dice: Dice, fp8: str | None) -> Options:
     }
 
 
+def _page_size(dice: Dice) -> int:
+    return int(dice.pick(16, 64, 128, 2 ** dice.between(0, 9), 16 * dice.between(1, 33)))
+
+
 def _attention(dice: Dice, page_size: int) -> Options:
     fp8 = dice.fp8() if dice.chance(0.3) else None
     call = _batch(dice, page_size) | _cache(dice, fp8)
+    call["value_dim"] = dice.maybe(0.15, min(dice.head_dim(16), call["head_dim"]))
+    call["batch_invariant"] = dice.chance(0.15)
     call["kv_heads"], call["group"] = _heads(dice, call, (*GROUPS, 16, 16, 24), most=16)
     longest = max(keys for _, keys in call["requests"])
     call["window"] = dice.maybe(0.2, dice.pick(dice.count(longest), dice.between(0, longest)))
@@ -82,7 +88,9 @@ def _attention(dice: Dice, page_size: int) -> Options:
 
 
 def paged(dice: Dice, name: str) -> PagedCase:
-    return PagedCase(name, **_attention(dice, dice.pick(16, 64, 128, 2 ** dice.between(0, 9))))
+    call = _attention(dice, _page_size(dice))
+    right = dice.maybe(0.4, dice.count(max(rows for rows, _ in call["requests"]) + 1))
+    return PagedCase(name, causal=dice.chance(0.75), window_right=right, **call)
 
 
 def paged_lists(dice: Dice, name: str) -> PagedCase:
@@ -107,13 +115,16 @@ def select_blocks(dice: Dice, name: str) -> SelectCase:
     if form == "ranking":  # which has no lengths, so it takes each request's first position
         call["requests"] = [(rows, max(rows, keys)) for rows, keys in call["requests"]]
         call["prefix_lens"] = [keys - rows for rows, keys in call["requests"]]
+    scores: Scores = dice.pick("gaussian", dice.pick(*get_args(Scores)))
+    if call["dtype"] != "float32" and scores in ("gaussian", "ties", "nan") and dice.chance(0.3):
+        call |= {"fp8": dice.fp8(), "scale": dice.maybe(0.7, dice.pick("", "p", "pt"))}
     return SelectCase(
         name,
         heads=_heads(dice, call, (1, 2, 3, 4, 4, 4, 5, 7, 8), most=1)[1],
         topk=topk,
         local_blocks=dice.between(0, 3),
         init_blocks=dice.between(0, 2),
-        scores=dice.pick("gaussian", dice.pick(*get_args(Scores))),
+        scores=scores,
         form=form,
         cache_layout=dice.layout(3, aligned=True),
         **call,
@@ -122,7 +133,8 @@ def select_blocks(dice: Dice, name: str) -> SelectCase:
 
 def append_kv(dice: Dice, name: str) -> AppendCase:
     cache = _cache(dice, dice.fp8() if dice.chance(0.6) else None)
-    tokens, head_dim, page_size = dice.length(), dice.head_dim(16), 2 ** dice.between(0, 8)
+    tokens, head_dim, page_size = dice.length(), dice.head_dim(16), _page_size(dice)
+    narrow = min(dice.head_dim(16), head_dim)
     heads = math.prod(dice.heads(0, 4 * (tokens + page_size) * head_dim))
     return AppendCase(
         name,
@@ -130,6 +142,7 @@ def append_kv(dice: Dice, name: str) -> AppendCase:
         tokens=tokens,
         heads=heads,
         head_dim=head_dim,
+        value_dim=dice.maybe(0.3, narrow if cache["joined"] else dice.pick(narrow, 0)),
         page_size=page_size,
         skipped=dice.pick(0, 0.1, 0.7),
         special=heads > 1 and dice.chance(0.2),
@@ -141,8 +154,9 @@ def append_kv(dice: Dice, name: str) -> AppendCase:
 
 def extend_cache(dice: Dice, name: str) -> ExtendCase:
     """It stays small, since the host makes its inputs."""
-    page_size = dice.maybe(0.5, 2 ** dice.between(0, 5))
-    head_dim, capacity = dice.head_dim(16 if page_size else 1), 32 * dice.between(1, 3)
+    page_size = dice.maybe(0.5, dice.pick(2 ** dice.between(0, 5), 48))
+    head_dim = dice.head_dim(16 if page_size else 1)
+    capacity = max(page_size or 0, 32) * dice.between(1, 3)
     return ExtendCase(
         name,
         dtype=dice.dtype(),

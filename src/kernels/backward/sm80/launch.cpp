@@ -139,7 +139,7 @@ void for_each_side(const BackwardPasses& problem, const StreamedTerms& streamed_
                    Scores scores, const Call& call, const Run& run) {
   const AttentionProblem& attention = problem.attention;
   const auto scale = tile::LogitScale::of(attention.options);
-  const bool biased = attention.mask.data != nullptr && attention.mask.dtype != DType::boolean;
+  const bool biased = attention.mask.is_additive();
   const Side queries{attention.q, problem.d_out};
   const Side keys{attention.k, attention.v};
   Params params{.problem = attention,

@@ -136,7 +136,7 @@ FOVEAL_DEVICE void find_logits(HalfStep& scores, HalfStep& slopes, const Pairs<O
   const AlibiSlopes& alibi = params.problem.options.alibi;
   if (alibi.present()) pairs.add_alibi(scores, alibi, item);
   const ElementMask& mask = params.problem.mask;
-  if (mask.data != nullptr && mask.dtype != DType::boolean) pairs.add_bias(scores, mask, item);
+  if (mask.is_additive()) pairs.add_bias(scores, mask, item);
 }
 
 }  // namespace foveal::gpu::backward::sm80

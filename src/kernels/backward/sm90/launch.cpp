@@ -160,9 +160,7 @@ void launch_tiles(const BackwardPasses& passes, const Call& call) {
   sm80::launch_after_hopper(passes, meetings, call);
 }
 
-bool has_bias(const AttentionProblem& problem) {
-  return problem.mask.data != nullptr && problem.mask.dtype != DType::boolean;
-}
+bool has_bias(const AttentionProblem& problem) { return problem.mask.is_additive(); }
 
 // What every kernel asks.
 bool kernels_fit(const AttentionProblem& problem) {

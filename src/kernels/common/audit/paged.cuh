@@ -48,9 +48,9 @@ FOVEAL_DEVICE void check_pages(const PagedBatch& batch, const ScoreOptions& opti
     const Request request = batch.request(index);
     const auto [begin, end] = request.visible_keys(options, 0, request.rows.count);
     if (request.rows.count == 0 || begin >= end) return;
-    const bool found = Team{item % parts, parts}.finds(
-        begin >> batch.page_shift, ((end - 1) >> batch.page_shift) + 1,
-        [&](int column) { return batch.page(index, column) < 0; });
+    const bool found =
+        Team{item % parts, parts}.finds(batch.column_of(begin), batch.column_of(end - 1) + 1,
+                                        [&](int column) { return batch.page(index, column) < 0; });
     log.record_if(found, Fault::block_table);
   });
 }
@@ -90,7 +90,7 @@ FOVEAL_DEVICE void check(const PagedProblem& problem, const Log& log, const Team
 // For a problem with a table.
 FOVEAL_DEVICE void check(const SelectProblem& problem, const Log& log, const Team& team) {
   check_requests(problem.batch, log, team);
-  check_pages(problem.batch, ScoreOptions{}, log, team);
+  check_pages(problem.batch, ScoreOptions{.window_right = 0}, log, team);
 }
 
 }  // namespace foveal::gpu::audit

@@ -61,7 +61,7 @@ bool fits(const AttentionProblem& problem, const Target& /*target*/) {
   // Measured on an H100. The general kernels win from here, later if they pad heads or digest a
   // mask.
   const auto [rows, keys] = Lengths(problem);
-  const bool biased = masked && problem.mask.dtype != DType::boolean;
+  const bool biased = problem.mask.is_additive();
   const Count most_keys = biased ? 512 : (masked || width < 64 ? 128 : 64);
   // With few tasks all is latency, and with few rows for its keys a block would be mostly idle.
   constexpr Count kLeastTasks = 256;

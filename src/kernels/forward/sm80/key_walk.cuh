@@ -71,12 +71,12 @@ FOVEAL_DEVICE void apply_mask(Piece& piece, const Params& params, const Work& wo
 
 // A piece may span several pages, which the loader then looks up for itself.
 FOVEAL_DEVICE void find_pages(Piece& piece, const PagedBatch& batch, const Work& work) {
-  piece.token &= batch.page_size() - 1;
+  piece.token = batch.slot_of(piece.token);
 #pragma unroll 1
   for (int key = 0; key < kPieceKeys; key += batch.page_size()) {
     const std::uint32_t in_page = bits_between(key, key + batch.page_size());
     if ((piece.present & in_page) == 0) continue;
-    piece.batch = batch.page(work.kv_batch, (piece.first_key + key) >> batch.page_shift);
+    piece.batch = batch.page(work.kv_batch, batch.column_of(piece.first_key + key));
     if (piece.batch < 0) piece.present &= ~in_page;
   }
 }

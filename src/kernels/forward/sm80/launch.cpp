@@ -83,9 +83,11 @@ void run(Params params, Splitting splitting, const Call& call) {
   const AttentionProblem problem = params.problem;
   // The kernel adds one head's coarse term to all of an item's rows.
   const Packing packing = params.coarse.output != nullptr ? Packing::kNever : Packing::kIfCheaper;
+  const bool invariant = problem.batch_invariant;
+  if (invariant) splitting = Splitting::kNever;
   params.plan = make_plan(problem, params.walk, splitting, packing, call.target);
   params.group_heads = Divisor(problem.heads / problem.kv_heads);
-  if (params.walk != Walk::kPages && dequantizes_first(problem))
+  if (params.walk != Walk::kPages && !invariant && dequantizes_first(problem))
     params.problem = with_dequantized_keys(problem, params.walk == Walk::kLists, context);
   find_key_strides(params);
   params.scale = tile::LogitScale::of(problem.options);
@@ -98,7 +100,8 @@ void run(Params params, Splitting splitting, const Call& call) {
                        params.mask.bias.data != nullptr || params.pages.scales_vary;
   // A merge takes any reference for the maximum, unless its own result is a state. Under ALiBi
   // the maximum rises with each tile up to the diagonal.
-  params.always_exact = !problem.outputs.normalized() || has_alibi || params.pages.scales_vary;
+  params.always_exact =
+      !problem.outputs.normalized() || has_alibi || params.pages.scales_vary || invariant;
 
   const int splits = params.plan.splits.value();
   trace::RouteScope::note_plan(
@@ -167,7 +170,7 @@ using enum Needs;
 const Route<AttentionProblem> kDense{"forward/sm80/dense",
                                      causal | window | q_offset | softcap | sinks | lengths | lse |
                                          state | varlen | mask | bias | blocks | inner | fp8 |
-                                         alibi | dropout,
+                                         alibi | dropout | batch_invariant,
                                      nullptr, launch_dense};
 
 const Route<AttentionProblem> kGather{"forward/sm80/gather",

@@ -119,8 +119,8 @@ class KeyLoader {
       return note.rows[Side][piece] + lane * rows.strides.token * std::int64_t{sizeof(T)};
     const PagedBatch& batch = params_.pages.batch;
     const int key = note.first_keys[piece] + lane;
-    return row_address<T>(rows, batch.page(shared_.work.kv_batch, key >> batch.page_shift),
-                          key & (batch.page_size() - 1), shared_.work.kv_head);
+    return row_address<T>(rows, batch.page(shared_.work.kv_batch, batch.column_of(key)),
+                          batch.slot_of(key), shared_.work.kv_head);
   }
 
   const Params& params_;

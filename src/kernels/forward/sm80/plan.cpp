@@ -72,7 +72,9 @@ Cut cut_rows(const AttentionProblem& problem, Walk walk, Packing packing = Packi
     const auto cost = [&](int packed) {
       return kTileCost.at(warps) * ceil_div(tokens, warps * warp_rows / packed) * group / packed;
     };
-    const int packed = plan::packed_heads(group, apart ? 1 : warps * warp_rows, cost);
+    const int most = apart ? 1 : warps * warp_rows;
+    const int packed = plan::hides_decodes(problem) ? plan::most_packed_heads(group, most)
+                                                    : plan::packed_heads(group, most, cost);
     if (cost(packed) <= best.cost) best = {warps, packed, warps * warp_rows / packed, cost(packed)};
   }
   return best;

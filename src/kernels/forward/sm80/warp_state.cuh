@@ -45,8 +45,8 @@ struct KeyScales {
       const int key = note.first_keys[2 * half] + tile::lane_index();
       halves[half] = 0;
       if ((note.present.halves[half] >> tile::lane_index() & 1) == 0) continue;
-      halves[half] = scales.at(batch.page(work.kv_batch, key >> batch.page_shift),
-                               key & (batch.page_size() - 1), work.kv_head);
+      halves[half] = scales.at(batch.page(work.kv_batch, batch.column_of(key)), batch.slot_of(key),
+                               work.kv_head);
     }
   }
 
@@ -303,7 +303,8 @@ class WarpState {
 #pragma unroll
       for (int i = 0; i < kRows; i += 2) output[i / 2].scale_rows({factors[i], factors[i + 1]});
     }
-    if (!arch::any_lane(huge)) return scale;
+    // The two ways round differently, so a neighbour must not choose for an invariant row.
+    if (!arch::any_lane(huge || params_.problem.batch_invariant)) return scale;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       scores[i / 2].update_row(

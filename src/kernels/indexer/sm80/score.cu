@@ -26,6 +26,7 @@
 #include "kernels/common/audit/paged.cuh"
 #include "kernels/common/audit/team.cuh"
 #include "kernels/indexer/early_page.cuh"
+#include "kernels/indexer/fp8_keys.cuh"
 #include "kernels/indexer/params.h"
 #include "kernels/indexer/planner.cuh"
 #include "kernels/indexer/portions.cuh"
@@ -35,6 +36,7 @@
 #include "tile/copy_rows.cuh"
 #include "tile/fragment_place.cuh"
 #include "tile/fragments.cuh"
+#include "tile/key_scales.cuh"
 #include "tile/ring.cuh"
 #include "tile/shared_tile.cuh"
 #include "tile/warp.cuh"
@@ -53,7 +55,7 @@ struct Storage {
   static constexpr int kResident = resident_blocks(HeadDim, RowSets);
   static constexpr int kThreads = score_threads(kResident > 1 ? 1 : kMostWarpgroups);
   static constexpr int kStageKeys = kListBlockKeys * kNarrowHead / HeadDim / kResident;
-  static constexpr int kPortionSlots = 4;
+  static constexpr int kPortionSlots = kResident > 1 ? 3 : 4;  // as many as there is room for
 
   using Stage = tile::SharedTile<T, kStageKeys, HeadDim>;
 
@@ -61,6 +63,7 @@ struct Storage {
     Costs<kThreads> costs;  // until the first portion is posted
     Stage stages[kSlots];
   };
+  float scales[kSlots][kStageKeys];
   Portion portions[kPortionSlots];
   PageNote notes[kSlots];
   tile::Ring<kSlots> key_ring;
@@ -77,7 +80,10 @@ FOVEAL_DEVICE void load_keys(const Selection& selection, Shared& shared, int own
       const auto at = cursor.take();
       if (at.slot != own_slot) continue;
       shared.key_ring.wait_empty(at);
-      if (page >= 0) {
+      if (page >= 0 && is_fp8(keys.dtype)) {
+        load_fp8_keys(shared.stages[own_slot], shared.scales[own_slot], selection.problem, page,
+                      key);
+      } else if (page >= 0) {
         tile::copy_rows_in_warp<Shared::kStageKeys>(
             shared.stages[own_slot], 0,
             static_cast<const typename Shared::Element*>(keys.data) +
@@ -156,6 +162,8 @@ class Consumer {
       for (int key = 0; key < Shared::kStageKeys; key += kStepKeys) {
         Products products[kSets] = {};
         multiply(products, shared_.stages[at.slot], key);
+        if (selection_.problem.key_scale.data != nullptr) [[unlikely]]
+          tile::scale_keys<kSets>(products, KeyScales{shared_.scales[at.slot] + key});
         if (at_edge) [[unlikely]] {
 #pragma unroll
           for (int set = 0; set < kSets; ++set)

@@ -10,12 +10,14 @@
 #include "arch/sm80/thread.cuh"
 #include "arch/sm90/wgmma.cuh"
 #include "core/paged_problem.h"
+#include "kernels/indexer/fp8_keys.cuh"
 #include "kernels/indexer/params.h"
 #include "kernels/indexer/portions.cuh"
 #include "kernels/indexer/row_scores.cuh"
 #include "kernels/indexer/row_set.cuh"
 #include "kernels/indexer/sm90/storage.cuh"
 #include "tile/fragments.cuh"
+#include "tile/key_scales.cuh"
 #include "tile/products.cuh"
 #include "tile/ring.cuh"
 #include "tile/turns.cuh"
@@ -107,6 +109,8 @@ class Consumer {
     arch::wgmma_commit();
     turns_.pass();
     tile::await_product<0>(products);
+    if (selection_.problem.key_scale.data != nullptr) [[unlikely]]
+      tile::scale_keys(&products, KeyScales{shared_.scales[at.slot]});
     shared_.page_ring.release(at);
     return note;
   }

@@ -14,6 +14,7 @@ using enum Needs;
 
 }  // namespace
 
-const Route<SelectProblem> kSm90{"indexer/sm90", varlen | prefix_lens | scores, nullptr, launch};
+const Route<SelectProblem> kSm90{"indexer/sm90", varlen | prefix_lens | scores | fp8, nullptr,
+                                 launch};
 
 }  // namespace foveal::gpu::indexer

@@ -5,10 +5,12 @@
 
 #include "arch/sm80/thread.cuh"
 #include "arch/sm90/barrier.cuh"
+#include "arch/sm90/memory.cuh"
 #include "arch/sm90/streaming.cuh"
 #include "arch/sm90/tensor_map.h"
 #include "arch/sm90/tma.cuh"
 #include "core/paged_problem.h"
+#include "kernels/indexer/fp8_keys.cuh"
 #include "kernels/indexer/params.h"
 #include "kernels/indexer/portions.cuh"
 #include "kernels/indexer/sm90/storage.cuh"
@@ -85,5 +87,26 @@ class Loader {
   tile::RingCursor<Shared::kSlots> oldest_;  // that may not have landed
   std::int64_t started_ = 0;
 };
+
+// An FP8 cache takes this many warps in the loader's place. Each has its own slots.
+inline constexpr int kFp8Loaders = 3;
+
+template <class Shared>
+FOVEAL_DEVICE void load_fp8_pages(const Selection& selection, Shared& shared, int loader) {
+  static_assert(Shared::kSlots % kFp8Loaders == 0);
+  tile::RingCursor<Shared::kSlots> cursor;
+  for_each_page(selection, shared, [&](int page, PageNote note) {
+    const auto at = cursor.take();
+    if (at.slot % kFp8Loaders != loader) return;
+    shared.page_ring.wait_empty(at);
+    if (page >= 0)
+      load_fp8_keys(shared.pages[at.slot], shared.scales[at.slot], selection.problem, page, 0);
+    arch::fence_async_proxy();
+    arch::sync_warp();
+    if (tile::lane_index() != 0) return;
+    shared.notes[at.slot] = page < 0 ? PageNote::absent : note;
+    arch::arrive(shared.page_ring.full[at.slot]);
+  });
+}
 
 }  // namespace foveal::gpu::indexer::sm90

@@ -6,6 +6,7 @@
 //
 //   warp 0            planner    cuts this block's share of the work into portions   planner.cuh
 //   warp 1            loader     pages of keys, with notes                         loader.cuh
+//   warps 1 to 3      the same for an FP8 cache, in turns
 //   warp 3            audits the indices                                           audit/paged.cuh
 //   warpgroups 1...   consumers  products, maxima, and lists or stored scores      consumer.cuh
 //
@@ -43,10 +44,11 @@ void score_kernel(const FOVEAL_GRID_CONSTANT MappedParams params) {
   const int warp = tile::warp_index();
   // The last warp is the least likely to have requests to weigh.
   const int last_warp = score_threads(params.warpgroups) / tile::kWarpThreads - 1;
+  const bool fp8 = is_fp8(params.selection.problem.keys.dtype);
   if (warp == last_warp && arch::elect_one()) {
-    arch::prefetch_tensor_map(params.key_map);
+    if (!fp8) arch::prefetch_tensor_map(params.key_map);
     const int consumer_warps = params.warpgroups * tile::kWarpgroupWarps;
-    shared.portion_ring.init(consumer_warps + 1);
+    shared.portion_ring.init(consumer_warps + (fp8 ? kFp8Loaders : 1));
     shared.page_ring.init(consumer_warps);
     arch::publish_barriers();
   }
@@ -59,7 +61,8 @@ void score_kernel(const FOVEAL_GRID_CONSTANT MappedParams params) {
   if (warp < tile::kWarpgroupWarps) {
     arch::shrink_registers<Shared::kProducerRegisters>();
     if (warp == 0) Planner<Shared>(params, shared).run();
-    if (warp == 1) Loader<Shared>(params, shared).run();
+    if (warp == 1 && !fp8) Loader<Shared>(params, shared).run();
+    if (warp > 0 && fp8) load_fp8_pages(params.selection, shared, warp - 1);
     if (warp == 3)
       audit::check(params.selection.problem, params.selection.log, audit::Team::across_blocks());
   } else {
@@ -91,7 +94,9 @@ void launch_typed(const MappedParams& params, int thread_blocks, void* stream) {
 void launch_score(const ScoreParams& params, int thread_blocks, void* stream) {
   const SelectProblem& problem = params.selection.problem;
   const RowsShape cache{problem.batch.pages, kListBlockKeys, 1, problem.head_dim};
-  const MappedParams mapped{{key_map(problem.keys, cache, box_keys(params.warpgroups))}, params};
+  MappedParams mapped{{}, params};
+  if (!is_fp8(problem.keys.dtype))
+    mapped.key_map = key_map(problem.keys, cache, box_keys(params.warpgroups));
   if (problem.q.dtype == DType::float16) {
     launch_typed<Half>(mapped, thread_blocks, stream);
   } else {

@@ -30,6 +30,7 @@ struct Storage {
   using Page = tile::SharedTile<T, kListBlockKeys, HeadDim>;
 
   Page pages[kSlots];
+  float scales[kSlots][kListBlockKeys];
   StagedScores staged[kWarpgroups * tile::kWarpgroupWarps];
   Costs<kThreads> costs;
   Portion portions[kPortionSlots];

@@ -64,7 +64,7 @@ struct Plan {
     }
     meetings = in_unit > kMostMeetings / units ? kMostMeetings : units * in_unit;
     partial_meetings = pattern.present() && has_whole_tiles(pattern) ? 0 : meetings;
-    if (mask.data != nullptr && mask.dtype != DType::boolean) {
+    if (mask.is_additive()) {
       bias_tiles = mask.strides.batch != 0 ? meetings : meetings / shape.batches;
       shape.bias_chunks = mask.dtype == problem.q.dtype ? 4 : 8;
     }

@@ -13,8 +13,10 @@ namespace foveal::gpu::paged::prefill {
 
 inline bool fits(const PagedProblem& problem, const Target& /*target*/) {
   const PagedBatch& batch = problem.batch;
-  return may_need_prefill(batch) && batch.requests > 0 && batch.pages > 0 &&
-         batch.table_columns > 0 &&
+  // With a scale for each key, a row's gain would depend on keys that only its neighbours see.
+  const bool wanted = problem.batch_invariant ? !problem.k.scale.vary() && !problem.v.scale.vary()
+                                              : may_need_prefill(batch);
+  return wanted && batch.requests > 0 && batch.pages > 0 && batch.table_columns > 0 &&
          std::int64_t{batch.tokens} * problem.heads <= std::numeric_limits<int>::max() / 2;
 }
 
@@ -22,7 +24,8 @@ template <auto kLaunchPaged>
 void launch(const PagedProblem& problem, const Call& call) {
   // A merge writes every row, padding included.
   const bool may_split = !problem.batch.cu_seqlens_q.present() || problem.writes_padding;
-  kLaunchPaged(as_attention(problem), problem.batch, kShortRows, may_split, call.unaudited());
+  kLaunchPaged(as_attention(problem), problem.batch, short_rows_of(problem), may_split,
+               call.unaudited());
   audit_prefill(problem, call);
   // Last, since a merge leaves arbitrary values in its rows.
   decode::sm80::kShortRequests.run(problem, call);

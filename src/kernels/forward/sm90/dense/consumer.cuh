@@ -18,6 +18,7 @@
 #include "kernels/forward/sm90/dense/warp_rows.cuh"
 #include "tile/fp8_softmax.cuh"
 #include "tile/fragments.cuh"
+#include "tile/lazy_softmax.cuh"
 #include "tile/logits.cuh"
 #include "tile/masks.cuh"
 #include "tile/products.cuh"
@@ -311,7 +312,11 @@ class Consumer {
       if (!chose_[row]) scores_.update_row(row, [](float /*score*/) { return -kInfinity; });
     }
     float rescale[tile::kThreadRows];
-    softmax_.weigh(weights_, scores_, scale, rescale);
+    if constexpr (kFp8) {
+      softmax_.weigh(weights_, scores_, scale, rescale);
+    } else {
+      tile::weigh_lazily(softmax_, weights_, scores_, scale, !params_.lazy_references, rescale);
+    }
     if (has_output_) output_.scale_rows(rescale);
     if constexpr (kFp8) long_sum_.scale_rows(rescale);
   }

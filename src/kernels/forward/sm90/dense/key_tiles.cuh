@@ -3,6 +3,10 @@
 // Tiles are aligned to the item's last key, so a causal diagonal costs one masked tile at any
 // offset, and only the final tile can be partial. With a mask, empty tiles are skipped. FP8 tiles
 // end on a whole group of values instead, and paged ones on a whole box.
+//
+// An invariant call's tiles are anchored: they start at multiples of their size, and none goes out
+// of turn. A row then meets its keys in the same order and columns in any item, and a tile of which
+// it sees nothing leaves its sums as they were.
 #pragma once
 
 #include <algorithm>
@@ -26,18 +30,19 @@ namespace foveal::gpu::dense {
 template <class Shared, bool Masked>
 class KeyTiles {
  public:
-  // Tiles end on a multiple of `alignment`, a power of two.
-  FOVEAL_DEVICE KeyTiles(const Params& params, const Work& work,
-                         int alignment = Shared::kFp8 ? kGroupKeys : 1)
+  // Tiles end on a multiple of `alignment`, a power of two, unless they are anchored.
+  FOVEAL_DEVICE KeyTiles(const Params& params, const Work& work, int alignment, bool anchored)
       : params_(params),
         work_(work),
-        alignment_(alignment),
-        upcoming_(aligned(work.key_end)),
+        alignment_(anchored ? kTileKeys & -kTileKeys : alignment),
+        upcoming_(anchored ? round_up<unsigned>(work.key_end, kTileKeys) : aligned(work.key_end)),
         classified_from_(upcoming_) {
     if (work.key_end == work.key_begin || !advance()) {
-      upcoming_ = aligned(work.key_begin - alignment + 1) - kTileKeys;
+      upcoming_ = aligned(work.key_begin - alignment_ + 1) - kTileKeys;
       unvisited_ = 0;
       classified_from_ = work.key_begin;
+    } else if (anchored) {
+      return;
     } else if (kOpensAtDiagonal && upcoming_ > diagonal()) {
       upcoming_ = opener_ = upcoming_ - round_up(upcoming_ - diagonal(), int{kTileKeys});
     } else if constexpr (kOpensBelowDiagonal && !Shared::kAlibi) {

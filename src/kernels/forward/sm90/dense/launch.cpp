@@ -10,6 +10,7 @@
 #include "arch/sm90/tensor_map.h"
 #include "core/arithmetic.h"
 #include "core/attention_problem.h"
+#include "core/half.h"
 #include "core/paged_problem.h"
 #include "core/trace.h"
 #include "core/views.h"
@@ -110,7 +111,11 @@ void launch_items(const AttentionProblem& problem, const Plan& plan, const Pages
                   bool exact_maximum, const Call& call) {
   const Context& context = call.context;
   Params params = params_for(problem, plan, plan.packed_heads, pages, call);
-  params.exact_maximum = exact_maximum;
+  // With these two, the loop over plain tiles rounds otherwise than the exact path.
+  params.exact_maximum =
+      exact_maximum ||
+      (problem.batch_invariant && (problem.options.alibi.present() || params.scale.outer <= 0));
+  params.lazy_references = problem.batch_invariant && !exact_maximum;
 
   const RowsShape out_shape = problem.out_shape();
   const SoftmaxOutputs& outputs = problem.outputs;
@@ -162,10 +167,21 @@ void launch(const AttentionProblem& problem, const Plan& plan, const Pages& page
 }
 
 void launch_dense(const AttentionProblem& problem, const Call& call) {
-  launch(problem, make_plan(problem, call.target.num_sms), {}, call);
+  const Plan plan = make_plan(problem, call.target.num_sms);
+  const RowsShape shape = problem.out_shape();
+  if (!problem.batch_invariant || is_mappable(problem.outputs.out, shape))
+    return launch(problem, plan, {}, call);
+  // A merge would round differently.
+  AttentionProblem aligned = problem;
+  aligned.outputs.out = scratch_rows(call.context, problem.outputs.out.dtype, shape);
+  launch(aligned, plan, {}, call);
+  copy_rows(aligned.outputs.out, problem.outputs.out, shape, call.context);
 }
 
 bool fits(const AttentionProblem& problem, const Target& /*target*/) {
+  // Only the plain loaders anchor their tiles.
+  if (problem.batch_invariant && (problem.mask.data != nullptr || is_fp8(problem.q.dtype)))
+    return false;
   return std::cmp_less(choose_config(problem), kConfigs.size());
 }
 
@@ -176,7 +192,7 @@ using enum Needs;
 const Route<AttentionProblem> kRoute{"forward/sm90/dense",
                                      causal | window | q_offset | softcap | sinks | lengths | lse |
                                          state | varlen | mask | bias | blocks | inner | fp8 |
-                                         alibi,
+                                         alibi | batch_invariant,
                                      fits, launch_dense};
 
 double estimated_time(const AttentionProblem& problem, const Target& target) {
@@ -204,7 +220,8 @@ void launch_paged(const AttentionProblem& problem, const PagedBatch& batch, int 
   const Plan plan = batch.cu_seqlens_q.present()
                         ? plan_mixed_batch(problem, short_rows, may_split, num_sms)
                         : make_plan(problem, num_sms);
-  const int box_keys = std::gcd(batch.page_size(), kConfigs.at(plan.config_idx).tile_keys);
+  const int common = std::gcd(batch.page_size(), kConfigs.at(plan.config_idx).tile_keys);
+  const int box_keys = common & -common;
   launch(problem, plan, {.box_keys = box_keys, .short_rows = short_rows, .batch = batch}, call);
 }
 

@@ -48,8 +48,13 @@ class PageLoader {
     return loads_keys_ ? params_.k_map : params_.v_map;
   }
 
+  // A tile of V lies as the first panels of a tile of K do.
+  [[nodiscard]] FOVEAL_DEVICE int panels() const {
+    return loads_keys_ ? Tile::kPanels : Shared::VTile::kPanels;
+  }
+
   FOVEAL_DEVICE void load_item(const Work& work) {
-    KeyTiles<Shared, false> tiles(params_, work, box_keys());
+    KeyTiles<Shared, false> tiles(params_, work, box_keys(), params_.problem.batch_invariant);
     Entry entry = look_up(work, tiles.upcoming());
     bool asks_for_next = loads_keys_;
     bool last = false;
@@ -74,12 +79,13 @@ class PageLoader {
   // Whether this lane stands for a box of the tile that holds some of the item's keys.
   [[nodiscard]] FOVEAL_DEVICE bool has_box(const Work& work, int first_key) const {
     const int row = tile::lane_index() * box_keys();
-    return row < kTileKeys && first_key + row + box_keys() > work.key_begin;
+    return row < kTileKeys && first_key + row + box_keys() > work.key_begin &&
+           first_key + row < work.key_end;
   }
 
   [[nodiscard]] FOVEAL_DEVICE Entry entry_of(const Work& work, int key, bool wanted) const {
     const std::int64_t offset =
-        work.kv_batch * batch().table_stride + (key >> batch().page_shift) * batch().table.stride;
+        work.kv_batch * batch().table_stride + batch().column_of(key) * batch().table.stride;
     return Entry::load(batch().table, offset, wanted);
   }
 
@@ -104,7 +110,8 @@ class PageLoader {
         },
         [&](Tile& target, arch::Barrier& landed) {
           load_boxes(target, work, note.first_key, lane_page, landed);
-        });
+        },
+        panels());
   }
 
   // Keys before the item's first, and page -1, are out of the map's bounds and arrive as zeros.
@@ -119,10 +126,11 @@ class PageLoader {
 #pragma unroll 1
     for (int box = 0, row = 0; row < kTileKeys; ++box, row += box_keys()) {
       const int start = std::max(first_key + row, begin);
-      const int slot = start & (batch().page_size() - 1);
+      const int slot = batch().slot_of(start);
       const int page = arch::shuffle(lane_page, box);
       if (arch::elect_one())
-        load_panels(target, row, map(), {{0, first_key + row - start, slot, head, page}}, landed);
+        load_panels(target, row, map(), {{0, first_key + row - start, slot, head, page}}, landed,
+                    panels());
     }
   }
 
@@ -138,7 +146,8 @@ class PageLoader {
       if (!arch::elect_one()) continue;
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i)
-        load_panels(target, row + i * box_keys(), map(), {{0, 0, 0, head, pages[i]}}, landed);
+        load_panels(target, row + i * box_keys(), map(), {{0, 0, 0, head, pages[i]}}, landed,
+                    panels());
     }
   }
 

@@ -1,8 +1,6 @@
 // How the loaders of a paged cache fill a slot of the ring.
 #pragma once
 
-#include <type_traits>
-
 #include "arch/sm80/memory.cuh"
 #include "arch/sm80/thread.cuh"
 #include "arch/sm90/barrier.cuh"
@@ -19,9 +17,11 @@ namespace foveal::gpu::dense {
 // A box for each panel, into the tile's rows from `row`. One thread calls it.
 template <class Tile>
 FOVEAL_DEVICE void load_panels(Tile& target, int row, const arch::TensorMap& map,
-                               arch::BoxOrigin origin, arch::Barrier& landed) {
+                               arch::BoxOrigin origin, arch::Barrier& landed,
+                               int panels = Tile::kPanels) {
 #pragma unroll
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
+    if (panel >= panels) break;
     origin.at[0] = panel * Tile::kPanelColumns;
     arch::load_box(target.panel_row(panel, row), map, origin, landed);
   }
@@ -34,7 +34,7 @@ class SlotFiller {
   // on become zeros: values that no row sees may hold NaN, which a weight of zero does not cancel.
   template <class Annotate, class Load>
   FOVEAL_DEVICE void fill(Shared& shared, tile::RingCursor<Shared::kSlots> at, int real_rows,
-                          const Annotate& annotate, const Load& load) {
+                          const Annotate& annotate, const Load& load, int panels = Tile::kPanels) {
     Tile& target = shared.slots[at.slot].k;
     arch::Barrier& full = shared.kv_ring.full[at.slot];
     const bool has_tail = real_rows < Shared::kTileKeys;
@@ -43,7 +43,7 @@ class SlotFiller {
     shared.kv_ring.wait_empty(at);
     if (arch::elect_one()) {
       annotate();
-      arch::arrive_expecting(landed, sizeof(Tile));
+      arch::arrive_expecting(landed, sizeof(Tile) / Tile::kPanels * panels);
     }
     load(target, landed);
     if (has_tail) [[unlikely]] {
@@ -55,7 +55,6 @@ class SlotFiller {
 
  private:
   using Tile = typename Shared::KTile;
-  static_assert(std::is_same_v<Tile, typename Shared::VTile>);
 
   FOVEAL_DEVICE static void clear_from(Tile& values, int first_row) {
     constexpr int kRowsAtOnce = tile::kWarpThreads / tile::kPanelChunks;
@@ -64,7 +63,7 @@ class SlotFiller {
     for (int row = first_row + lane / tile::kPanelChunks; row < Shared::kTileKeys;
          row += kRowsAtOnce) {
 #pragma unroll
-      for (int panel = 0; panel < Tile::kPanels; ++panel) {
+      for (int panel = 0; panel < Shared::VTile::kPanels; ++panel) {
         arch::store_shared(values.panel_row(panel, row) + lane % tile::kPanelChunks,
                            arch::Bytes16{});
       }

@@ -59,6 +59,7 @@ struct Params {
   tile::LogitScale scale{};
   bool staged_output = false;
   bool exact_maximum = false;
+  bool lazy_references = false;  // see lazy_softmax.cuh
   bool has_row_outputs = false;  // the LSE or the statistics
   tile::MaskSummary mask_summary{};
   TransposedValues values{};               // FP8's V

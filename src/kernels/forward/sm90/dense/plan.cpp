@@ -42,7 +42,7 @@ void choose_splits(Plan& plan, const AttentionProblem& problem, int blocks) {
   const ItemShape shape = item_shape(kConfigs.at(plan.config_idx), plan.block_tokens);
   const Count items = work.items(plan.block_tokens);
   plan.time = work.time(shape, 1, blocks);
-  if (items >= Count{kMaxSplitWaves} * blocks) return;
+  if (items >= Count{kMaxSplitWaves} * blocks || problem.batch_invariant) return;
 
   const plan::Splitting splitting{items, ceil_div<Count>(work.lengths.keys, shape.tile_keys),
                                   std::min<Count>(plan::most_splits(problem), kMaxSplits)};
@@ -83,7 +83,7 @@ bool cuts_most_tiles(const AttentionProblem& problem) {
 }  // namespace
 
 int choose_config(const AttentionProblem& problem) {
-  const bool biased = problem.mask.data != nullptr && problem.mask.dtype != DType::boolean;
+  const bool biased = problem.mask.is_additive();
   const bool alibi = problem.options.alibi.present();
   // Under ALiBi, the next instance with code for cut tiles is twice as wide.
   const bool adjusts_scores =
@@ -111,6 +111,8 @@ Plan make_plan(const AttentionProblem& problem, int num_sms) {
     return group / packed *
            ceil_div(lengths.queries, Count{config.warpgroups} * (kWarpgroupRows / packed));
   });
+  if (plan::hides_decodes(problem))
+    plan.packed_heads = plan::most_packed_heads(group, kWarpgroupRows);
   plan.warpgroup_tokens = kWarpgroupRows / plan.packed_heads;
   plan.block_tokens = plan.warpgroup_tokens * config.warpgroups;
   choose_splits(plan, problem, num_sms);

@@ -37,7 +37,7 @@ struct alignas(16) Work {
   int kv_head;
   int kv_origin;  // key_begin's token in k and v
 
-  // Only for FP8, except that with pages the first is the request's length.
+  // Only for FP8, except that otherwise the first is the sequence's length.
   int real_key_end;  // key_end, unless a block pattern has moved that past the sequence's end
   std::int64_t first_value_group;
   float key_scale;

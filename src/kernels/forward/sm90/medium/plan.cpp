@@ -103,7 +103,7 @@ int choose_ticket_items(const Plan& plan, const AttentionProblem& problem, int n
 }  // namespace
 
 int choose_config(const AttentionProblem& problem) {
-  const bool biased = problem.mask.data != nullptr && problem.mask.dtype != DType::boolean;
+  const bool biased = problem.mask.is_additive();
   const auto [narrower, wider] = std::minmax(problem.head_dim, problem.value_dim);
   // A box of a clipping map must not be empty, so each panel needs some channels.
   const auto* const found = std::ranges::find_if(kConfigs, [&](const Config& config) {

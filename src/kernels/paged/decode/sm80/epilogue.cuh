@@ -47,13 +47,13 @@ FOVEAL_DEVICE void write_row(const Params& params, const Share& share, const War
 #pragma unroll
     for (int quad = 0; quad < kQuads; ++quad) {
       const int channel = first_channel + quad * kRowThreads * kQuadChannels;
-      if (channel < problem.head_dim) tile::store_as(data, dtype, offset + channel, values[quad]);
+      if (channel < problem.value_dim) tile::store_as(data, dtype, offset + channel, values[quad]);
     }
   };
   if (share.item.splits > 1) {
     const std::int64_t partial_row = share.partial_row(params.plan, share.item.split, row);
     if (first_channel == 0) params.partial_statistics[partial_row] = {total.reference, total.sum};
-    store(params.partial_rows, DType::float32, partial_row * problem.head_dim);
+    store(params.partial_rows, DType::float32, partial_row * problem.value_dim);
     return;
   }
   const int token = share.token(params.plan, row);

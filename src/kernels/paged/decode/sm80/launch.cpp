@@ -33,7 +33,8 @@ constexpr int kMostWaves = 4;
 constexpr double kSaturatingShare = 0.75;
 
 int padded_head_dim(const PagedProblem& problem) {
-  return std::max(static_cast<int>(std::bit_ceil(static_cast<unsigned>(problem.head_dim))), 64);
+  const int widest = std::max({problem.head_dim, problem.value_dim, 64});
+  return static_cast<int>(std::bit_ceil(static_cast<unsigned>(widest)));
 }
 
 int most_stages(const PagedProblem& problem, int stage_keys) {
@@ -65,6 +66,8 @@ Plan shape_tiles(const PagedProblem& problem, int short_rows, const Target& targ
   plan.tile_tokens =
       std::min({std::max(tile_rows / plan.tile_heads.value(), 1), request_rows, short_rows,
                 problem.lists.present() ? kMostListTokens : kMostTileRows});
+  // Alone in its tile, and without splits, a token is summed in an order that only it decides.
+  if (problem.batch_invariant) plan.tile_tokens = 1;
   plan.stage_keys = stage_keys(padded_head_dim(problem) * size_of(problem.k.rows.dtype));
   plan.most_stages = most_stages(problem, plan.stage_keys);
   const int resident = target.resident_blocks(kMostSharedBytes, kBlocksPerSm);
@@ -88,14 +91,16 @@ bool is_regular(const PagedProblem& problem, const Plan& plan) {
           problem.batch.requests == 1 || plan.most_stages < 2);
 }
 
-void split_evenly(Plan& plan, const PagedBatch& batch, bool listed, int num_sms) {
+void split_evenly(Plan& plan, const PagedProblem& problem, int num_sms) {
+  const PagedBatch& batch = problem.batch;
+  const bool listed = problem.lists.present();
   const int tiles = most_tiles(batch, plan);
   // A second block on each SM pays only if its split is long.
   constexpr int kLongStages = 8;
   const plan::Splitting splitting{tiles, plan.most_stages};
   const bool saturates = plan.tile_rows() <= kMostTileRows / kWarps &&
                          tiles >= kSaturatingShare * num_sms / plan.head_sets.value();
-  const int splits = saturates
+  const int splits = saturates || problem.batch_invariant
                          ? 1
                          : std::max(splitting.to_fill(num_sms / plan.head_sets.value()),
                                     splitting.to_fill(plan.wave_items, listed ? 1 : kLongStages));
@@ -107,11 +112,11 @@ void split_evenly(Plan& plan, const PagedBatch& batch, bool listed, int num_sms)
   plan.partials = plan.split_tiles * splits;
 }
 
-void bound_splits(Plan& plan, const PagedBatch& batch) {
-  const int tiles = most_tiles(batch, plan);
+void bound_splits(Plan& plan, const PagedProblem& problem) {
+  const int tiles = most_tiles(problem.batch, plan);
   const std::int64_t stages = std::int64_t{tiles} * plan.most_stages;
   const std::int64_t wave = plan.wave_items;
-  if (plan.most_stages > 1) {
+  if (plan.most_stages > 1 && !problem.batch_invariant) {
     plan.partials = static_cast<int>(
         std::min(stages, std::clamp(stages / kSplitStages, wave, kMostWaves * wave)));
   }
@@ -131,16 +136,15 @@ void launch_up_to(int short_rows, const PagedProblem& problem, const Call& call)
                 .window_left = narrow_window_left(problem.options),
                 .window_right = static_cast<int>(
                     std::min<std::int64_t>(problem.options.window_right, kMaxTokens - 1)),
-                .slot_mask = paged ? problem.batch.page_size() - 1 : -1,
                 .scales_vary = problem.k.scale.vary() || problem.v.scale.vary(),
                 .log = call.log,
                 .length_fault = paged ? audit::Fault::seq_lens : audit::Fault::kv_lens};
   Plan& plan = params.plan;
   const bool regular = is_regular(problem, plan);
   if (regular) {
-    split_evenly(plan, problem.batch, problem.lists.present(), num_sms);
+    split_evenly(plan, problem, num_sms);
   } else {
-    bound_splits(plan, problem.batch);
+    bound_splits(plan, problem);
   }
   block_count(std::int64_t{plan.items} * plan.head_sets.value());
   trace::RouteScope::note_plan(
@@ -148,7 +152,7 @@ void launch_up_to(int short_rows, const PagedProblem& problem, const Call& call)
   if (plan.split_tiles > 0) {
     const std::int64_t rows =
         std::int64_t{plan.partials} * plan.head_sets.value() * plan.tile_rows();
-    params.partial_rows = scratch<float>(context, rows * problem.head_dim);
+    params.partial_rows = scratch<float>(context, rows * problem.value_dim);
     params.partial_statistics = scratch<Statistics>(context, rows);
   }
   if (!regular) {
@@ -176,11 +180,13 @@ PagedProblem as_paged(const AttentionProblem& dense) {
                                  .tokens = dense.batch * dense.q_tokens,
                                  .request_tokens = dense.q_tokens,
                                  .seq_lens = dense.kv_lens,
-                                 .table_columns = dense.kv_tokens,
-                                 .pages = dense.batch},
+                                 .table_columns = 1,
+                                 .pages = dense.batch,
+                                 .page_slots = Divisor(dense.kv_tokens)},
                        .heads = dense.heads,
                        .kv_heads = dense.kv_heads,
                        .head_dim = dense.head_dim,
+                       .value_dim = dense.value_dim,
                        .q = dense.q,
                        .k = {dense.k},
                        .v = {dense.v},
@@ -219,12 +225,13 @@ void launch(const PagedProblem& problem, const Call& call) {
 }
 
 void launch_short(const PagedProblem& problem, const Call& call) {
-  if (problem.batch.cu_seqlens_q.present()) launch_packed(problem, call, kShortRows);
+  if (problem.batch.cu_seqlens_q.present()) launch_packed(problem, call, short_rows_of(problem));
 }
 
 using enum Needs;
 constexpr Needs kCovers = causal | softcap | sinks | lse | keep_padding | window | varlen |
-                          prefix_lens | lists | fp8 | alibi;
+                          prefix_lens | lists | fp8 | alibi | later_keys | value_dim |
+                          batch_invariant;
 
 }  // namespace
 

@@ -45,7 +45,7 @@ class Loader {
     } else {
       const Span keys = tile_keys(params_, share_.item.tile);
       wanted_ = has_key && key >= keys.begin && key < keys.end;
-      const unsigned column = key >> batch.page_shift;
+      const unsigned column = batch.column_of(key);
       page_ = StoredIndex::load(
           batch.table, share_.item.request * batch.table_stride + column * batch.table.stride,
           wanted_ && batch.table.present());
@@ -58,7 +58,7 @@ class Loader {
     const bool present = page_.below(problem.batch.pages) >= 0;
     lacked_page_ |= wanted_ && !present;
     const unsigned page = present ? page_.low : 0;
-    const unsigned row = (first_key_ + tile::lane_index()) & params_.slot_mask;
+    const unsigned row = problem.batch.slot_of(first_key_ + tile::lane_index());
     const std::uint32_t keys = arch::ballot(present);
     if (tile::lane_index() == 0) storage_.notes[slot][step_] = {first_key_, tokens_, keys};
     if (S::kFp8 && params_.scales_vary) {
@@ -66,8 +66,8 @@ class Loader {
       v_scale_ = present ? problem.v.scale.at(page, row, share_.kv_head) : 0;
     }
     Step<S>& step = storage_.steps[slot][step_];
-    copy_rows(step.k, address(problem.k.rows, page, row), keys);
-    copy_rows(step.v, address(problem.v.rows, page, row), keys);
+    copy_rows(step.k, address(problem.k.rows, page, row), keys, problem.head_dim);
+    copy_rows(step.v, address(problem.v.rows, page, row), keys, problem.value_dim);
   }
 
   // Whether the table gave one of this lane's keys a page that the cache does not have.
@@ -98,13 +98,14 @@ class Loader {
   }
 
   // One instruction takes a cache line from each of a few rows.
-  FOVEAL_DEVICE void copy_rows(char* rows, std::uintptr_t own_address, std::uint32_t keys) const {
+  FOVEAL_DEVICE void copy_rows(char* rows, std::uintptr_t own_address, std::uint32_t keys,
+                               int width) const {
     constexpr int kRowLanes = S::kSwizzledChunks;
     constexpr int kChunkElements = kChunkBytes / sizeof(typename S::Element);
     const int own_key = tile::lane_index() / kRowLanes;
     const int own_chunk = tile::lane_index() % kRowLanes;
     const int start = S::offset(own_key, own_chunk);
-    const int channels_left = params_.problem.head_dim - own_chunk * kChunkElements;
+    const int channels_left = width - own_chunk * kChunkElements;
 #pragma unroll
     for (int key = 0; key < S::kStepKeys; key += tile::kWarpThreads / kRowLanes) {
       const char* const source =

@@ -55,7 +55,7 @@ void merge_splits_kernel(const FOVEAL_GRID_CONSTANT MergeParams params) {
 
   const std::int64_t first_row = share.partial_row(plan, first_split, row);
   const Statistics* statistics = call.partial_statistics + first_row;
-  const float* values = call.partial_rows + first_row * call.problem.head_dim + channel;
+  const float* values = call.partial_rows + first_row * call.problem.value_dim + channel;
   const int token = share.token(plan, row);
   const int head = share.head(plan, row);
   const Rows& out = call.problem.outputs.out;
@@ -87,7 +87,7 @@ void merge_splits_kernel(const FOVEAL_GRID_CONSTANT MergeParams params) {
 
 void launch_merge(const Params& params, int num_sms, void* stream) {
   const Plan& plan = params.plan;
-  const int row_quads = params.problem.head_dim / kQuadChannels;
+  const int row_quads = params.problem.value_dim / kQuadChannels;
   const int shares = plan.split_tiles * plan.head_sets.value();
   const auto share_blocks = [&](int split_shift) {
     return ceil_div(plan.tile_rows() * row_quads << split_shift, kMergeThreads);
@@ -103,7 +103,7 @@ void launch_merge(const Params& params, int num_sms, void* stream) {
       {.blocks = shares * share_blocks(shift), .threads = kMergeThreads, .overlap_previous = true},
       stream,
       MergeParams{params, lanes, Divisor(row_quads), Divisor(share_blocks(shift)), stride,
-                  stride * params.problem.head_dim});
+                  stride * params.problem.value_dim});
 }
 
 }  // namespace foveal::gpu::paged::decode::sm80

@@ -91,7 +91,6 @@ struct Params {
   Divisor list_length{};
   int window_left = 0;
   int window_right = 0;
-  int slot_mask = 0;         // from a key to its slot in its page
   bool scales_vary = false;  // from key to key
   audit::Log log{};
   audit::Fault length_fault = audit::Fault::seq_lens;

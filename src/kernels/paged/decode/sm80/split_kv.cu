@@ -162,7 +162,7 @@ FOVEAL_DEVICE void write_padding(const PagedProblem& problem, int block, int blo
     const int token = index < begin ? index : index + owned;
     for (int head = arch::thread_index() / tile::kWarpThreads; head < problem.heads;
          head += kCutWarps) {
-      for (int channel = tile::lane_index() * kQuadChannels; channel < problem.head_dim;
+      for (int channel = tile::lane_index() * kQuadChannels; channel < problem.value_dim;
            channel += tile::kWarpThreads * kQuadChannels) {
         tile::store_as<kQuadChannels>(out.data, out.dtype,
                                       out.strides.offset(0, token, head) + channel, {});

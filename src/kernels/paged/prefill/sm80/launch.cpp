@@ -8,9 +8,10 @@ namespace foveal::gpu::paged::prefill {
 
 using enum Needs;
 
-const Route<PagedProblem> kSm80{
-    "paged/prefill/sm80",
-    causal | softcap | sinks | lse | keep_padding | window | varlen | prefix_lens | fp8 | alibi,
-    fits, launch<forward::sm80::launch_paged>};
+const Route<PagedProblem> kSm80{"paged/prefill/sm80",
+                                causal | softcap | sinks | lse | keep_padding | window | varlen |
+                                    prefix_lens | fp8 | alibi | later_keys | value_dim |
+                                    batch_invariant,
+                                fits, launch<forward::sm80::launch_paged>};
 
 }  // namespace foveal::gpu::paged::prefill

@@ -16,9 +16,9 @@ using enum Needs;
 
 }  // namespace
 
-const Route<PagedProblem> kSm90{
-    "paged/prefill/sm90",
-    causal | softcap | sinks | lse | keep_padding | window | varlen | prefix_lens | alibi,
-    dense_fits, launch<dense::launch_paged>};
+const Route<PagedProblem> kSm90{"paged/prefill/sm90",
+                                causal | softcap | sinks | lse | keep_padding | window | varlen |
+                                    prefix_lens | alibi | later_keys | value_dim | batch_invariant,
+                                dense_fits, launch<dense::launch_paged>};
 
 }  // namespace foveal::gpu::paged::prefill
