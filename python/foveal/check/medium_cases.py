@@ -27,6 +27,7 @@ def instances(dtype: str) -> Iterator[Attention]:
     for size in (32, 40, 128):
         yield Attention(f"head-{size}-bias", head_dim=size, mask=bias, **shape)
     yield Attention("head-64-bias-dropout", mask=bias, dropout=0.3, **shape)
+    yield Attention("head-256-dropout", head_dim=256, dropout=0.3, **shape)
 
 
 def schedules(dtype: str) -> Iterator[Attention]:

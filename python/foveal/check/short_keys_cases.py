@@ -47,7 +47,7 @@ def packed() -> Iterator[Attention]:
     same: Options = {"queries": lengths, "keys": lengths, "heads": 6}
     yield Attention("packed", **same)
     yield Attention("packed-margins", margins=(3, 300), causal=True, kv_heads=2, **same)
-    some_long = [*ragged(30, 20, 4), 256, 700, 0, 257, *ragged(30, 20, 5)]
+    some_long = [*ragged(30, 20, 4), 128, 700, 0, 129, *ragged(30, 20, 5)]
     yield Attention("packed-some-long", queries=some_long, keys=some_long, heads=3, causal=True)
     long_keys = [*ragged(60, 20, 6), 900]
     yield Attention("packed-long-keys", queries=[*ragged(60, 20, 7), 70], keys=long_keys, heads=5)

@@ -34,6 +34,7 @@ inline constexpr std::array kConfigs{
     Config{.width = 128, .warpgroups = 2, .stages = 3, .query_slots = 4, .biased = true},
     Config{.width = 64, .warpgroups = 4, .stages = 9, .query_slots = 9, .dropout = true},
     Config{.width = 128, .warpgroups = 3, .stages = 4, .query_slots = 5, .dropout = true},
+    Config{.width = 256, .warpgroups = 2, .stages = 2, .query_slots = 3, .dropout = true},
     Config{.width = 64, .warpgroups = 4, .stages = 3, .query_slots = 8, .biased = true, .dropout = true},
 };
 // clang-format on

@@ -33,7 +33,8 @@ bool has_room_to_merge(const Config& config, int item_tiles, int splits) {
 
 double time_of(const dense::Workload& work, const Plan& plan, int item_tiles, int splits,
                int num_sms) {
-  constexpr double kMergeTime = 1.5;
+  constexpr double kMergeTime = 3;
+  constexpr double kLoadedBytesPerMicrosecond = 4e6;
   // SMs come in groups of uneven size that no cluster can span.
   const int places = splits <= 2 ? num_sms : std::max(num_sms * 3 / 4, 1);
   const int tokens = item_tiles * plan.warpgroup_tokens;
@@ -43,7 +44,8 @@ double time_of(const dense::Workload& work, const Plan& plan, int item_tiles, in
                             ? item_tiles
                             : static_cast<double>(row_tiles) /
                                   static_cast<double>(ceil_div<Count>(row_tiles, item_tiles));
-  const double turn = turn_time(kConfigs.at(plan.config_idx).width, seated);
+  const int width = kConfigs.at(plan.config_idx).width;
+  const double turn = turn_time(width, seated);
   // A block of a cluster starts anew for each item.
   const double restart = splits > 1 ? dense::kStartTime : 0;
   const dense::ItemShape shape{.tokens = tokens,
@@ -51,7 +53,20 @@ double time_of(const dense::Workload& work, const Plan& plan, int item_tiles, in
                                .tile_keys = kTileKeys,
                                .tile_time = turn,
                                .item_time = turn + restart + (splits > 1 ? kMergeTime : 0)};
-  return work.time(shape, splits, places) - restart;
+  const double time = work.time(shape, splits, places) - restart;
+  if (splits == 1) return time;
+  // Items with the same keys then load them at the same time, so each waits for DRAM.
+  const auto bytes = static_cast<double>(work.items(tokens) * work.lengths.keys * 4 *
+                                         round_up(width, kPanelChannels));
+  return std::max(time, dense::kStartTime + kMergeTime + bytes / kLoadedBytesPerMicrosecond);
+}
+
+// Such a batch's time is all latency. It ends soonest if a block works on two small items at a
+// time, and does not wait for a counter.
+bool has_few_short_sequences(const AttentionProblem& problem, const Plan& plan, int num_sms) {
+  const dense::Workload work(problem, plan.packed_heads);
+  return problem.cu_seqlens_q.present() && work.lengths.keys <= 2 * kTileKeys &&
+         work.items(2 * plan.warpgroup_tokens) < Count{6} * num_sms;
 }
 
 // Items of fewer rows, and splits, can pay only if there are few items.
@@ -61,7 +76,7 @@ void choose_items(Plan& plan, const AttentionProblem& problem, int num_sms) {
   const bool packed = problem.cu_seqlens_q.present();
   const Count row_tiles = ceil_div<Count>(work.lengths.queries, plan.warpgroup_tokens);
   const int most =
-      packed ? config.warpgroups
+      packed ? (has_few_short_sequences(problem, plan, num_sms) ? 2 : config.warpgroups)
              : static_cast<int>(ceil_div(row_tiles, ceil_div<Count>(row_tiles, config.warpgroups)));
   plan.time = kInfinity;
   const auto consider = [&](int item_tiles, int splits) {
@@ -77,7 +92,7 @@ void choose_items(Plan& plan, const AttentionProblem& problem, int num_sms) {
   const Count most_splits = config.biased ? 1 : work.lengths.keys / (2 * kTileKeys);
   for (int item_tiles = most; item_tiles > 0; --item_tiles) {
     if (item_tiles < most) consider(item_tiles, 1);
-    for (const int splits : {2, 3, 4, 8}) {
+    for (const int splits : {2, 4, 8}) {
       if (splits <= most_splits && has_room_to_merge(config, item_tiles, splits))
         consider(item_tiles, splits);
     }
@@ -126,6 +141,7 @@ Plan make_plan(const AttentionProblem& problem, int num_sms) {
   choose_items(plan, problem, num_sms);
   plan.ticket_items = choose_ticket_items(plan, problem, num_sms);
   dense::count_items(plan, problem, plan.packed_heads * plan.ticket_items, num_sms);
+  if (has_few_short_sequences(problem, plan, num_sms)) plan.dynamic = false;
   // A bias seldom hides whole tiles.
   if (plan.splits > 1 || (biased && !problem.is_ragged() && !has_window(problem)))
     plan.uneven = plan.dynamic = false;
