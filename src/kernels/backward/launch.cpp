@@ -11,6 +11,7 @@
 #include "kernels/backward/row_terms.h"
 #include "kernels/common/aligned_gradients.h"
 #include "kernels/common/audit/launch.h"
+#include "kernels/common/audit/sequences.h"
 #include "kernels/common/route.h"
 #include "kernels/common/scratch.h"
 #include "kernels/common/sums.h"
@@ -45,18 +46,18 @@ void launch(const BackwardProblem& problem, const Call& call) {
     }
     align_inputs(aligned.attention, aligned.d_out, context, aligned.lifts);
   }
-  const RowTerms terms = find_row_terms(aligned, context);
+  AttentionProblem audited = attention;
+  // Queries without heads come as no queries, whatever their offsets say.
+  if (audited.q_tokens == 0) audited.cu_seqlens_q = audited.q_lens = {};
+  const RowTerms terms = find_row_terms(aligned, audit::sequences_of(audited, call.log), context);
   if (has_pairs) route.run({aligned, terms}, call);
   if (!has_pairs && problem.d_mask.data != nullptr) sm80::clear_mask_gradient(problem, call);
   if (problem.d_sinks != nullptr) {
     add_lines(aligned.sink_shares.data, attention.heads, head_rows, problem.d_sinks, context);
   }
   results.deliver(context);
-
-  AttentionProblem audited = attention;
-  // Queries without heads come as no queries, whatever their offsets say.
-  if (audited.q_tokens == 0) audited.cu_seqlens_q = audited.q_lens = {};
-  audit::launch(audited, {call.log, audit::Start::late, call.target.num_sms, context.stream});
+  if (attention.blocks.present())
+    audit::launch(audited, {call.log, audit::Start::late, call.target.num_sms, context.stream});
 }
 
 }  // namespace foveal::gpu::backward

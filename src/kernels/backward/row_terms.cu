@@ -1,6 +1,7 @@
 #include "kernels/backward/row_terms.h"
 
 #include <algorithm>
+#include <cstdint>
 
 #include "arch/launch.cuh"
 #include "arch/sm80/math.cuh"
@@ -13,6 +14,8 @@
 #include "core/views.h"
 #include "foveal/context.h"
 #include "kernels/backward/sinks.cuh"
+#include "kernels/common/audit/sequences.cuh"
+#include "kernels/common/block_count.h"
 #include "kernels/common/channels.cuh"
 #include "kernels/common/row_runs.cuh"
 #include "kernels/common/row_terms.cuh"
@@ -50,7 +53,28 @@ struct TermParams {
   BackwardProblem problem;
   RowRuns runs;  // its heads are runs of them
   RowTerms terms;
+  // The first blocks audit the sequences, and clear the keys of none.
+  int key_blocks;
+  RowRuns key_runs;  // of one head; a block takes them all
+  audit::Sequences audited;
 };
+
+FOVEAL_DEVICE void clear_unowned_keys(const TermParams& params) {
+  const AttentionProblem& attention = params.problem.attention;
+  const bool has_queries = params.terms.data != nullptr;
+  RunRow row = params.key_runs.row();
+  if (row.token >= attention.kv_tokens || row.batch >= attention.k_shape().batch) return;
+  if (has_queries && !attention.kv_lens.present()) {
+    if (is_in_a_sequence(attention, attention.cu_seqlens_k, row)) return;
+  } else if (has_queries) {
+    const TokenRange keys = sequence_at(attention, attention.cu_seqlens_k, row).keys;
+    if (row.token >= keys.first && row.token - keys.first < keys.count) return;
+  }
+  for (; row.head < attention.kv_heads; ++row.head) {
+    clear_row(params.problem.gradients.k, row, attention.head_dim);
+    clear_row(params.problem.gradients.v, row, attention.value_dim);
+  }
+}
 
 FOVEAL_DEVICE bool is_live(const AttentionProblem& problem, const RunRow& row) {
   if (row.token >= problem.q_tokens) return false;
@@ -118,9 +142,15 @@ template <class Out>
 FOVEAL_KERNEL(kRunThreads, 3)
 void row_terms_kernel(const FOVEAL_GRID_CONSTANT TermParams params) {
   arch::allow_next_kernel();
+  if (arch::block_index() < params.key_blocks) {
+    constexpr int kWarps = kRunThreads / tile::kWarpThreads;
+    audit::check(params.audited,
+                 {arch::block_index() * kWarps + tile::warp_index(), params.key_blocks * kWarps});
+    return clear_unowned_keys(params);
+  }
   const BackwardProblem& problem = params.problem;
   const AttentionProblem& attention = problem.attention;
-  RunRow first = params.runs.row();
+  RunRow first = params.runs.row(arch::block_index() - params.key_blocks);
   first.head *= kRunHeads;
   RunRow row = first;
   row.head += arch::thread_index() % kRunLanes;
@@ -155,52 +185,38 @@ void row_terms_kernel(const FOVEAL_GRID_CONSTANT TermParams params) {
   shares.data[row.offset(shares.strides)] = counts ? -arch::exp2((sink - lse) * kLog2E) * delta : 0;
 }
 
-struct KeyParams {
-  BackwardProblem problem;
-  RowRuns runs;  // of one head; a block takes them all
-  bool has_queries;
-};
+int blocks_of(const RowsShape& shape) {
+  return shape.rows() > 0 ? RowRuns{shape}.launch_shape().blocks : 0;
+}
 
-FOVEAL_KERNEL(kRunThreads, 1) void clear_keys_kernel(const FOVEAL_GRID_CONSTANT KeyParams params) {
-  const AttentionProblem& attention = params.problem.attention;
-  RunRow row = params.runs.row();
-  if (row.token >= attention.kv_tokens) return;
-  if (params.has_queries && !attention.kv_lens.present()) {
-    if (is_in_a_sequence(attention, attention.cu_seqlens_k, row)) return;
-  } else if (params.has_queries) {
-    const TokenRange keys = sequence_at(attention, attention.cu_seqlens_k, row).keys;
-    if (row.token >= keys.first && row.token - keys.first < keys.count) return;
-  }
-  for (; row.head < attention.kv_heads; ++row.head) {
-    clear_row(params.problem.gradients.k, row, attention.head_dim);
-    clear_row(params.problem.gradients.v, row, attention.value_dim);
-  }
+// Divisors cannot be zero.
+RowRuns runs_of(const RowsShape& shape) {
+  return {{shape.batch, std::max(shape.tokens, 1), std::max(shape.heads, 1)}};
 }
 
 }  // namespace
 
-RowTerms find_row_terms(const BackwardProblem& problem, const Context& context) {
+RowTerms find_row_terms(const BackwardProblem& problem, const audit::Sequences& audited,
+                        const Context& context) {
   const AttentionProblem& attention = problem.attention;
-  const bool has_queries = attention.q_shape().rows() > 0;
-  const bool has_gaps = attention.cu_seqlens_k.present() || attention.kv_lens.present();
-  if (attention.k_shape().rows() > 0 && (has_gaps || !has_queries)) {
-    const KeyParams params{
-        problem, {{attention.k_shape().batch, attention.kv_tokens, 1}}, has_queries};
-    arch::launch<clear_keys_kernel>(params.runs.launch_shape(), context.stream, params);
-  }
-
+  RowsShape queries = attention.q_shape();
   RowTerms terms{nullptr, attention.heads, attention.q_tokens};
-  if (has_queries) {
-    terms.data = scratch<RowTerm>(context, attention.q_shape().rows());
-    RowsShape runs = attention.q_shape();
-    runs.heads = ceil_div(runs.heads, kRunHeads);
-    const TermParams params{problem, {runs}, terms};
-    const arch::LaunchShape shape = params.runs.launch_shape();
-    if (attention.outputs.out.dtype == DType::float32) {
-      arch::launch<row_terms_kernel<Channels>>(shape, context.stream, params);
-    } else {
-      arch::launch<row_terms_kernel<arch::Bytes16>>(shape, context.stream, params);
-    }
+  if (queries.rows() > 0) terms.data = scratch<RowTerm>(context, queries.rows());
+  queries.heads = ceil_div(queries.heads, kRunHeads);
+
+  const RowsShape keys{attention.k_shape().batch, attention.kv_tokens, 1};
+  const bool has_gaps =
+      attention.cu_seqlens_k.present() || attention.kv_lens.present() || queries.rows() == 0;
+  const int key_blocks = std::max(has_gaps ? blocks_of(keys) : 0, audited.log.present() ? 1 : 0);
+
+  const TermParams params{problem, runs_of(queries), terms, key_blocks, runs_of(keys), audited};
+  const arch::LaunchShape shape{block_count(std::int64_t{key_blocks} + blocks_of(queries)),
+                                kRunThreads};
+  if (shape.blocks == 0) return terms;
+  if (attention.outputs.out.dtype == DType::float32) {
+    arch::launch<row_terms_kernel<Channels>>(shape, context.stream, params);
+  } else {
+    arch::launch<row_terms_kernel<arch::Bytes16>>(shape, context.stream, params);
   }
   return terms;
 }

@@ -46,11 +46,10 @@ struct RowRuns {
             shared_bytes};
   }
 
-  [[nodiscard]] FOVEAL_DEVICE RunRow row() const {
-    const int line = arch::block_index() / heads;
+  [[nodiscard]] FOVEAL_DEVICE RunRow row(int block = arch::block_index()) const {
+    const int line = block / heads;
     const int run = line % runs;
-    return {line / runs, run, run * kRunTokens + arch::thread_index() / kRunLanes,
-            arch::block_index() % heads};
+    return {line / runs, run, run * kRunTokens + arch::thread_index() / kRunLanes, block % heads};
   }
 };
 

@@ -78,8 +78,6 @@ void one_pass_kernel(const FOVEAL_GRID_CONSTANT OnePassParams params) {
     arch::publish_barriers();
   }
   arch::sync_block();
-  arch::wait_for_previous_kernel();
-  arch::allow_next_kernel();  // not before, since the search for alarms then reads the terms
 
   constexpr int kRegisters = 504;  // of three threads, one from each warpgroup
   constexpr int kConsumerRegisters = Shared::kNarrow ? 224 : 232;

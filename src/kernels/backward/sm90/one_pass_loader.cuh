@@ -5,9 +5,11 @@
 #include <cstdint>
 
 #include "arch/sm80/math.cuh"
+#include "arch/sm80/overlap.cuh"
 #include "arch/sm80/thread.cuh"
 #include "arch/sm90/barrier.cuh"
 #include "arch/sm90/thread.cuh"
+#include "arch/sm90/tma.cuh"
 #include "core/arithmetic.h"
 #include "kernels/backward/sm90/geometry.h"
 #include "kernels/backward/sm90/item_walk.cuh"
@@ -28,6 +30,12 @@ class OnePassLoader {
       : params_(params), shared_(shared) {}
 
   FOVEAL_DEVICE void run() {
+    if (arch::elect_one()) {
+      for (const PairMaps* maps : {&params_.key_tiles, &params_.query_tiles}) {
+        arch::prefetch_tensor_map(maps->scored);
+        arch::prefetch_tensor_map(maps->valued);
+      }
+    }
     tile::RingCursor<Shared::kItems> items;
     for (;; plans_.take()) {
       shared_.plans.wait_full(plans_);
@@ -37,6 +45,7 @@ class OnePassLoader {
         stream(item);
         continue;
       }
+      await_previous_kernel();
       shared_.own_ring.pass_empty(own_cursor_.take());
       if (steps < 0) return;
       shared_.plans.release(plans_);
@@ -62,7 +71,16 @@ class OnePassLoader {
     HeadOptions options;
   };
 
+  // The inputs need not wait for it, but the terms and every result must.
+  FOVEAL_DEVICE static void await_previous_kernel() {
+    arch::wait_for_previous_kernel();
+    arch::allow_next_kernel();  // not before, since the search for alarms then reads the terms
+  }
+
   FOVEAL_DEVICE void stream(const KeyItem& item) {
+    // With one slot for keys, a later item's first step has room before they do.
+    const bool keys_first = Shared::kOwnSlots > 1 || errands_ == 0;
+    if (keys_first) load_keys(item);
     const int steps = item.steps;
     const int notice = std::max(steps - kNoticeSteps, 1);
     const Divisor& heads = params_.walk_heads;
@@ -79,11 +97,11 @@ class OnePassLoader {
         Step own{};
         if (stops)
           own = step_at(item, walk, index, walk_idx + (first + tile::lane_index()) % heads);
+        await_previous_kernel();
         for (std::uint32_t rest = arch::ballot(stops); rest != 0; rest &= rest - 1) {
           ++done;
           send(item, own, arch::lowest_bit(rest), done == steps);
-          // The first step has a slot before the last item has left room for the keys.
-          if (done == 1) load_keys(item);
+          if (done == 1 && !keys_first) load_keys(item);
           if (done == notice) shared_.plans.release(plans_);
         }
       }

@@ -6,6 +6,7 @@
 #include "arch/sm80/barrier.cuh"
 #include "arch/sm80/math.cuh"
 #include "arch/sm80/memory.cuh"
+#include "arch/sm80/overlap.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
 #include "core/block_pattern.h"
@@ -30,10 +31,12 @@ class OnePassPlanner {
   // One warp runs so few instructions a microsecond that each lane must take a ticket.
   FOVEAL_DEVICE void run() {
     const int lane = tile::lane_index();
-    for (int drawn = arch::block_index(); drawn * params_.draw_size < params_.tickets;) {
-      const int ticket = drawn * params_.draw_size + lane;
-      Task own{};
-      if (lane < params_.draw_size && ticket < params_.tickets) own = task_for(ticket);
+    for (int round = 0;; round += tile::kWarpThreads) {
+      const int ticket = round < params_.dealt_rounds ? deal(round + lane) : draw();
+      const bool exists = ticket < params_.tickets;
+      const Task own = exists ? task_for(ticket) : Task{};
+      if (Walk::has_mask(params_)) arch::wait_for_previous_kernel();
+      if (!arch::any_lane(exists)) break;
       for (std::uint32_t rest = arch::ballot(own.items > 0); rest != 0; rest &= rest - 1) {
         const int holder = arch::lowest_bit(rest);
         // A chain ends on the first keys, which under a causal mask every query meets anyway.
@@ -44,12 +47,6 @@ class OnePassPlanner {
           publish(item, survey(item));
         }
       }
-      // An item that is drawn early cannot go to a block that turns out to be free.
-      auto after_next = cursor_;
-      after_next.take();
-      shared_.plans.wait_empty(after_next);
-      const std::uint32_t count = lane == 0 ? arch::atomic_add(params_.tickets_drawn, 1) : 0;
-      drawn = params_.blocks + tile::uniform(static_cast<int>(count));
     }
     publish(open_item(), -1);
   }
@@ -67,6 +64,25 @@ class OnePassPlanner {
     int first_slot;
     Sides sides;
   };
+
+  // Back and forth, so that a block with a long item gets a short one next.
+  [[nodiscard]] FOVEAL_DEVICE int deal(int round) const {
+    if (round >= params_.dealt_rounds) return params_.tickets;
+    const int block = arch::block_index();
+    return round * params_.blocks + (round % 2 == 0 ? block : params_.blocks - 1 - block);
+  }
+
+  // For lane 0. An item that is drawn early cannot go to a block that turns out to be free.
+  FOVEAL_DEVICE int draw() {
+    const int dealt = params_.dealt_rounds * params_.blocks;
+    if (dealt >= params_.tickets) return params_.tickets;
+    auto after_next = cursor_;
+    after_next.take();
+    shared_.plans.wait_empty(after_next);
+    arch::wait_for_previous_kernel();  // which zeroes the counter
+    if (tile::lane_index() != 0) return params_.tickets;
+    return dealt + static_cast<int>(arch::atomic_add(params_.tickets_drawn, 1));
+  }
 
   FOVEAL_DEVICE KeyItem& open_item() {
     shared_.plans.wait_empty(cursor_);

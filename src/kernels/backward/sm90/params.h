@@ -90,7 +90,7 @@ struct OnePassParams : Params {
   std::uint32_t* tickets_drawn = nullptr;
   int tickets = 0;
   int blocks = 0;
-  int draw_size = 1;     // tickets that a block takes at once
+  int dealt_rounds = 1;  // of a ticket for each block; later tickets are drawn
   Divisor walk_heads{};  // of a group, that share one walk through a mask's meetings
   ItemOrder order{};
   Divisor kv_heads{};

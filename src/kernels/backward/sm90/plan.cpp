@@ -32,9 +32,7 @@ constexpr int kMostChainFloats = 30720;
 constexpr int kMostChainKeys = 5 * kItemKeys;
 constexpr int kMostParts = 32;
 constexpr int kShortItemSteps = 8;
-constexpr int kMostDrawSize = 8;
-constexpr int kLeastDraws = 12;  // of each block
-constexpr int kLongShare = 8;    // an item is long if it has this share of a block's steps
+constexpr int kLongShare = 8;  // an item is long if it has this share of a block's steps
 // Items of unequal length run longest first at the end: for two thirds of a round, or for up to two
 // rounds if L2 holds their units. See backward-gqa-causal and backward-flex-alibi.
 constexpr Count kTailBytes = 64 << 20;
@@ -139,9 +137,7 @@ OnePassPlan plan_one_pass(const AttentionProblem& problem, int num_sms) {
   chained.chains = {kMostChainKeys,
                     chained.chain_tiles / (problem.heads / problem.kv_heads) * kTileTokens};
   chained.all_chained = chained.chains.take(problem.q_tokens, problem.kv_tokens);
-  const bool mostly_chained =
-      problem.cu_seqlens_q.present() && unit.most_steps <= chained.chain_tiles;
-  if (!chained.all_chained && !mostly_chained) return best;
+  if (!chained.all_chained) return best;
   const double chain = unit.items * (unit.mean_steps * step + kItemCost);
   chained.microseconds =
       makespan(unit.count, chain, unit.equal ? chain : 2 * chain, unit.equal, num_sms);
@@ -177,10 +173,11 @@ void order_items(OnePassParams& params, const OnePassPlan& plan, int num_sms) {
         block_steps / kLongShare / params.group_heads * plan.parts * kTileTokens, kMaxTokens));
     params.tickets *= 2;
   }
-  if (short_items && unit.items == 1) {
-    params.draw_size = std::clamp(params.tickets / (kLeastDraws * num_sms), 1, kMostDrawSize);
-  }
-  params.blocks = std::min(ceil_div(params.tickets, params.draw_size), num_sms);
+  params.blocks = std::min(params.tickets, num_sms);
+  // Finding a packed sequence takes longer than a short item, so most tickets are dealt, which a
+  // planner looks up many at a time. The others even out the end.
+  const int rounds = ceil_div(params.tickets, params.blocks);
+  if (short_items && problem.cu_seqlens_k.present()) params.dealt_rounds = rounds - rounds / 6;
   params.walk_heads = Divisor(params.meetings.heads > 1 ? 1 : params.group_heads);
   params.kv_heads = Divisor(problem.kv_heads);
   params.parts = Divisor(plan.parts);

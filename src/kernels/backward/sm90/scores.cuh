@@ -43,7 +43,7 @@ struct StepView {
   int flags = note.flags;
 
   // A vote tells the compiler that lanes agree, and unlike a shuffle it takes no time.
-  [[nodiscard]] FOVEAL_DEVICE bool is(Note::Flag flag) const {
+  [[nodiscard]] FOVEAL_DEVICE bool is(int flag) const {
     return arch::any_lane((flags & flag << (flag == Note::kLast ? 0 : warpgroup)) != 0);
   }
 
@@ -199,6 +199,8 @@ struct Weights {
   }
 
   FOVEAL_DEVICE void hide(const Params& params, const StepView& step) {
+    // A branch that is taken costs tens of clocks, so a plain step meets only this one.
+    if (!step.is(Note::kUnseen | Note::kEdge | Note::kMasked)) return;
     if (OwnsKeys && step.is(Note::kUnseen)) hide_unseen(step);
     if (step.is(Note::kEdge)) hide_edge(step);
     if (General && step.is(Note::kMasked)) {
