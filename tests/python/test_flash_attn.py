@@ -190,7 +190,7 @@ def test_only_the_pages_that_a_query_reaches_must_exist():
     assert torch.equal(
         call(2), flash_attn.flash_attn_func(q[None], keys, keys, 0, None, False, (2, 1))[0]
     )
-    with pytest.raises(ValueError, match=r"^the pages in block_table .* got -1"):
+    with pytest.raises(ValueError, match=r"^block_table\[0, 0\] is -1"):
         call(3)
 
 

@@ -127,10 +127,10 @@ def test_a_descale_for_each_query_head_is_refused():
         flash_attn_func(*stored, q_descale=torch.ones(2, 4))
 
 
-@pytest.mark.parametrize("name", ["qv", "q_descale", "k_descale", "v_descale", "attention_chunk"])
+@pytest.mark.parametrize("name", ["qv", "q_descale", "k_descale", "v_descale"])
 def test_what_would_change_the_result_is_refused(name):
     q, k, v = tensors("cpu")
-    option = {name: 16 if name == "attention_chunk" else torch.ones(2, 2)}
+    option = {name: torch.ones(2, 2)}
     with pytest.raises(NotImplementedError, match=f"^{name} "):
         flash_attn_func(q, k, v, **option)
     with pytest.raises(NotImplementedError, match=f"^{name} "):

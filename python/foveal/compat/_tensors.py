@@ -32,3 +32,14 @@ def require_integers(name: str, tensor: Tensor) -> Tensor:
     if tensor.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} must be int32 or int64, got {tensor.dtype}")
     return tensor
+
+
+def require_indices(name: str, tensor: Tensor, shape: tuple[int, ...], q: Tensor) -> Tensor:
+    if require_integers(name, require_shape(name, tensor, shape)).device != q.device:
+        raise ValueError(f"{name} must be on q's device {q.device}, got {tensor.device}")
+    return tensor
+
+
+def widened(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """For 16-bit queries that meet FP8 keys or values. Either 16-bit type holds them exactly."""
+    return x.to(dtype) if x.dtype in (torch.float8_e4m3fn, torch.float8_e5m2) else x

@@ -4,7 +4,6 @@
 no effect. As there, the LSE has heads before tokens, and is +inf for a row that sees no key.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -12,12 +11,14 @@ from torch import Tensor
 
 from foveal import _library
 from foveal._dropout import dropout_arguments
-from foveal._integers import sides
 from foveal._layouts import attend
 from foveal._operation import EAGER_OPS
-from foveal._tracing import is_number, is_traced
+from foveal._tracing import is_traced
 from foveal.compat import _kv_cache
+from foveal.compat._flash_options import score_options
 from foveal.compat._forward_only import forward_only
+from foveal.compat._pages import Pages, attend_pages
+from foveal.compat._ragged_append import Rotary
 from foveal.compat._tensors import require_axes, require_shape, require_tensor, with_contiguous_rows
 
 __all__ = [
@@ -158,7 +159,6 @@ def flash_attn_varlen_kvpacked_func(
     return _attend(q, k, v, deterministic, return_attn_probs, **options)
 
 
-@forward_only(_kv_cache.NO_BACKWARD)
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -182,20 +182,43 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Writes k and v to the caches at `cache_seqlens`, and attends. Returns out, or (out, lse)."""
     options = _options(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    if (
+        rotary_cos is rotary_sin is cache_batch_idx is cache_leftpad is block_table is None
+        and alibi_slopes is None
+        and not return_softmax_lse
+    ):
+        out = _kv_cache.usual_step(q, k, v, k_cache, v_cache, cache_seqlens, options)
+        if out is not None:
+            return out
+    indices = cache_seqlens, cache_batch_idx, cache_leftpad, block_table
+    rotary = rotary_cos, rotary_sin, rotary_interleaved
+    return _attend_to_cache(
+        q, k, v, k_cache, v_cache, *rotary, alibi_slopes, indices, return_softmax_lse, options
+    )
+
+
+@forward_only(_kv_cache.NO_BACKWARD)
+def _attend_to_cache(
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    interleaved: bool,
+    alibi_slopes: Tensor | None,
+    indices: _kv_cache.Indices,
+    return_lse: bool,
+    options: dict[str, Any],
+) -> Any:
     q = with_contiguous_rows("q", require_axes("q", q, "B, Lq, H, D"))
     if alibi_slopes is not None:
         _require_slopes(alibi_slopes, q)
-    indices = cache_seqlens, cache_batch_idx, cache_leftpad, block_table
-    has_rotary = rotary_cos is not None or rotary_sin is not None
-    if k is not None or v is not None:
-        rotary = (rotary_cos, rotary_sin, rotary_interleaved) if has_rotary else None
-        q, cache = _kv_cache.extended(q, k, v, k_cache, v_cache, indices, rotary, options)
-    elif has_rotary:
-        raise ValueError("rotary_cos and rotary_sin need new keys and values, but k and v are None")
-    else:
-        cache = _kv_cache.checked(q, k_cache, v_cache, indices, options)
-    out, lse = cache.attend(q, return_softmax_lse, options)
-    return (out, _flash_lse(lse)) if return_softmax_lse else out
+    rotary = Rotary(cos, sin, interleaved)
+    q, cache = _kv_cache.updated(q, (k, v), (k_cache, v_cache), indices, rotary, options)
+    out, lse = cache.attend(q, return_lse, options)
+    return (out, _flash_lse(lse)) if return_lse else out
 
 
 def _options(
@@ -206,27 +229,12 @@ def _options(
     softcap: float,
     alibi_slopes: Tensor | None,
 ) -> dict[str, Any]:
-    scale = None if scale is None else _finite("softmax_scale", scale)
-    softcap = _finite("softcap", softcap)
-    left, right = _window(window)
-    options: dict[str, Any] = {
-        "causal": bool(causal), "window_left": left, "window_right": right, "scale": scale,
-        "softcap": softcap if softcap > 0 else 0.0,
-    }  # fmt: skip
+    options = score_options(scale, causal, window, softcap)
     if dropout_p != 0:
         options["dropout"] = dropout_p
     if alibi_slopes is not None:
         options["alibi_slopes"] = require_tensor("alibi_slopes", alibi_slopes)
     return options
-
-
-def _window(size: Any) -> tuple[int, ...]:
-    """The usual case is told apart in a tenth of the time that `sides` takes."""
-    if type(size) is tuple and len(size) == 2:
-        left, right = size
-        if type(left) is type(right) is int and -1 <= left < 2**31 and -1 <= right < 2**31:
-            return size
-    return sides("window_size", size, ("left", "right"), least=-1)
 
 
 def _require_slopes(slopes: Tensor, q: Tensor) -> None:
@@ -237,17 +245,6 @@ def _require_slopes(slopes: Tensor, q: Tensor) -> None:
         raise TypeError(f"alibi_slopes must be float32, got {slopes.dtype}")
     if slopes.device != q.device:
         raise ValueError(f"alibi_slopes must be on q's device {q.device}, got {slopes.device}")
-
-
-def _finite(name: str, value: float) -> float:
-    """Attention would refuse the others too, but only after a cache is written."""
-    if type(value) is not float:
-        if not is_number(value):
-            raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-        value = float(value)
-    if not abs(value) < math.inf:
-        raise ValueError(f"{name} must be finite, got {value}")
-    return value
 
 
 def _offsets(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> dict[str, Any]:
@@ -299,8 +296,8 @@ def _attend_packed_on_pages(
     require_shape("v", v, require_axes("k", k, "pages, page_size, Hkv, D").shape)
     lengths = require_axes("cu_seqlens_k", cu_seqlens_k, "B + 1").diff()
     require_shape("cu_seqlens_q", cu_seqlens_q, cu_seqlens_k.shape)
-    table = _kv_cache.require_table(table, lengths.shape[0])
-    return _kv_cache.attend_pages(q, k, v, table, lengths, cu_seqlens_q, return_lse, options)
+    pages = Pages(k, v, _kv_cache.require_table(table, lengths.shape[0], q))
+    return attend_pages(q, pages, lengths, cu_seqlens_q, return_lse, options)
 
 
 def _flash_lse(lse: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Attention over one sequence."""
+"""Attention over one sequence. As in FlashInfer, the wrappers for batches are here too."""
 
 import functools
 from typing import Any
@@ -14,11 +14,21 @@ from foveal.compat.flashinfer._attend import (
     attend,
     output_type,
     refuse_position_encoding,
+    require_layout,
     require_packed_bits,
     unpack_bits,
 )
+from foveal.compat.flashinfer._batch_prefill import (
+    BatchPrefillWithPagedKVCacheWrapper,
+    BatchPrefillWithRaggedKVCacheWrapper,
+)
 
-__all__ = ["single_prefill_with_kv_cache", "single_prefill_with_kv_cache_return_lse"]
+__all__ = [
+    "BatchPrefillWithPagedKVCacheWrapper",
+    "BatchPrefillWithRaggedKVCacheWrapper",
+    "single_prefill_with_kv_cache",
+    "single_prefill_with_kv_cache_return_lse",
+]
 
 _KV_AXES = {"NHD": "Lk, Hkv, D", "HND": "Hkv, Lk, D"}
 
@@ -53,10 +63,9 @@ def single_prefill_with_kv_cache(
     refuse_position_encoding(pos_encoding_mode)
     if kv_cache_sf is not None:
         raise NotImplementedError("kv_cache_sf is given, but foveal has no FP4 caches")
-    if kv_layout not in _KV_AXES:
-        raise ValueError(f"kv_layout must be 'NHD' or 'HND', got {kv_layout!r}")
+    axes = _KV_AXES[require_layout(kv_layout)]
     require_axes("q", q, "Lq, H, D")
-    k, v = (require_axes(name, x, _KV_AXES[kv_layout]) for name, x in (("k", k), ("v", v)))
+    k, v = (require_axes(name, x, axes) for name, x in (("k", k), ("v", v)))
     if kv_layout == "HND":
         k, v = k.transpose(0, 1), v.transpose(0, 1)
     if k_scale is not None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from foveal import BlockMask
-from foveal._frameworks import dtype_name, float_type_name, framework_of
+from foveal._frameworks import float_type_name
 from foveal.compat._forward_only import forward_only
 from foveal.compat._indices import IndexCheck, is_readable, require_range
 from foveal.compat._tensors import require_axes, require_shape, require_tensor
@@ -15,9 +15,12 @@ from foveal.compat.flashinfer._attend import (
     NO_BACKWARD,
     Scale,
     attend,
+    checked_buffer,
     output_type,
     refuse_position_encoding,
     require_packed_bits,
+    require_planned,
+    torch_type,
 )
 from foveal.compat.flashinfer._gathered import GatheredKeys
 from foveal.compat.flashinfer._sage import SageScales
@@ -147,9 +150,9 @@ class BlockSparseAttentionWrapper:
         sage_scales = None
         if q_scale is not None or k_scale is not None or v_scale is not None:
             sage_scales = SageScales(q_scale, k_scale, v_scale, q_shape, kv_shape)
-        q_dtype = _torch_type("q_data_type", q_data_type)
-        kv_dtype = _torch_type("kv_data_type", kv_data_type or q_data_type)
-        out_dtype = _torch_type("o_data_type", o_data_type)
+        q_dtype = torch_type("q_data_type", q_data_type)
+        kv_dtype = torch_type("kv_data_type", kv_data_type or q_data_type)
+        out_dtype = torch_type("o_data_type", o_data_type)
         float_type_name("o_data_type", out_dtype)
         self._plan = _Plan(
             mask=pattern,
@@ -179,14 +182,14 @@ class BlockSparseAttentionWrapper:
     ) -> Any:
         """Takes q [M, H, D] and k and v [N, Hkv, D]. Returns o, or (o, lse)."""
         plan = self._planned()
-        _require_planned("q", q, plan.q_shape, plan.q_dtype)
-        _require_planned("k", k, plan.kv_shape, plan.kv_dtype)
-        _require_planned("v", v, plan.kv_shape, plan.kv_dtype)
+        require_planned("q", q, plan.q_shape, plan.q_dtype)
+        require_planned("k", k, plan.kv_shape, plan.kv_dtype)
+        require_planned("v", v, plan.kv_shape, plan.kv_dtype)
         if plan.sage_scales is not None:
             q, k, v = plan.sage_scales.dequantized(q, k, v)
-        out = _buffer("out", out, q, plan.q_shape, plan.out_dtype or output_type(q))
+        out = checked_buffer("out", out, q, plan.q_shape, plan.out_dtype or output_type(q))
         if return_lse or lse is not None:
-            lse = _buffer("lse", lse, q, plan.q_shape[:-1], torch.float32)
+            lse = checked_buffer("lse", lse, q, plan.q_shape[:-1], torch.float32)
         options = {"mask": plan.mask, "scale": plan.scale, "softcap": plan.softcap}
         attend((q, k, v), (scale_q, scale_k, scale_v), out, lse, self._is_vsa, **options)
         return (out, lse) if return_lse else out
@@ -222,13 +225,6 @@ class BlockSparseAttentionWrapper:
         return self._plan
 
 
-def _torch_type(name: str, dtype: str | torch.dtype) -> torch.dtype:
-    result = getattr(torch, dtype_name(dtype), None)
-    if not isinstance(result, torch.dtype):
-        raise TypeError(f"{name} must be a torch dtype or the name of one, got {dtype!r}")
-    return result
-
-
 def _require_bsr(indptr: Any, indices: Any, rows: int, columns: int) -> tuple[Tensor, Tensor]:
     require_shape("indptr", indptr, (rows + 1,))
     require_axes("indices", indices, "nnz")
@@ -240,20 +236,3 @@ def _require_bsr(indptr: Any, indices: Any, rows: int, columns: int) -> tuple[Te
 def _without_padding(indices: Tensor, columns: int) -> Tensor:
     """foveal would skip a negative column. To FlashInfer it is as bad as one past the last."""
     return indices.masked_fill(indices < 0, columns)
-
-
-def _require_planned(
-    name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None
-) -> None:
-    if require_shape(name, tensor, shape).dtype != dtype and dtype is not None:
-        raise TypeError(f"{name} must be {dtype}, as planned, got {tensor.dtype}")
-
-
-def _buffer(
-    name: str, given: Tensor | None, q: Tensor, shape: tuple[int, ...], dtype: torch.dtype
-) -> Tensor:
-    if given is None:
-        return q.new_empty(shape, dtype=dtype)
-    _require_planned(name, given, shape, dtype)
-    framework_of("q", q).adopt_output(name, given)
-    return given
