@@ -1,4 +1,4 @@
-"""python -m foveal --version | info | check [pattern] | bench [arguments]"""
+"""python -m foveal --version | info | check [pattern] | bench [arguments] | transformers serve"""
 
 import argparse
 import importlib.metadata
@@ -92,6 +92,11 @@ def main(argv: list[str]) -> int:
         from foveal import bench
 
         return bench.main(argv[1:])
+    if argv[:1] == ["transformers"]:
+        from foveal.integrations import _transformers_serve
+
+        _transformers_serve.main(argv[1:])
+        return 0
 
     parser = argparse.ArgumentParser(prog="python -m foveal")
     parser.add_argument("--version", action="version", version=f"foveal {foveal.__version__}")
@@ -100,6 +105,7 @@ def main(argv: list[str]) -> int:
     check = commands.add_parser("check", help="check every operation against the fp64 reference")
     _add_check_arguments(check)
     commands.add_parser("bench", help="time foveal against its peers (see bench --help)")
+    commands.add_parser("transformers", help="run `transformers serve ...` with foveal's attention")
     arguments = parser.parse_args(argv)
 
     if arguments.command == "info":

@@ -25,6 +25,7 @@ from foveal.integrations._transformers_documents import (
 )
 from foveal.integrations._transformers_mask import Visibility
 from foveal.integrations._transformers_models import is_image_or_audio_layer
+from foveal.integrations._transformers_pages import STEP
 
 _SIGNS = ("position_ids", "cu_seq_lens_q", "seq_idx")  # of packing
 
@@ -217,6 +218,8 @@ def call_with_documents(
     call: Callable[..., Any], model: Any, args: Any, kwargs: dict[str, Any], attends: bool
 ) -> Any:
     """Calls a model. `attends` says whether its softmax attention is foveal's."""
+    if STEP in kwargs:  # continuous batching keeps its requests apart itself
+        return call(model, *args, **kwargs)
     kwargs.pop(KEYWORD, None)  # an inner model may have other tokens, and looks for itself
     if running.documents is not None:
         running.documents.reached.add(id(model))

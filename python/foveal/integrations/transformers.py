@@ -10,6 +10,7 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, masking_utils
 
 import foveal
+from foveal.integrations import _transformers_batching as batching
 from foveal.integrations import _transformers_blocks as blocks
 from foveal.integrations._transformers_delta import call_routed, is_routing, route_delta_rule
 from foveal.integrations._transformers_documents import KEYWORD, running
@@ -22,6 +23,7 @@ from foveal.integrations._transformers_models import (
     why_not_served,
 )
 from foveal.integrations._transformers_packing import call_with_documents, leave_to_documents
+from foveal.integrations._transformers_pages import STEP, STORED_LAYER
 
 __all__ = ["NAME", "attention_forward", "route_delta_rule"]
 
@@ -34,9 +36,9 @@ UNSUPPORTED = {
     "indices": "attention over selected keys",
     "sinks": "a sink for each token",
     "head_mask": "a mask over heads",
-    "block_table": "a paged cache",
-    "read_index": "a paged cache",
 }
+# Nor can it read these without a step of continuous batching, which tells it the cache's layout.
+PAGED = ("block_table", "read_index")
 
 
 def unsupported(argument: str, what: str) -> NotImplementedError:
@@ -52,6 +54,9 @@ def refuse_unsupported(kwargs: dict[str, Any]) -> None:
     for argument, what in UNSUPPORTED.items():
         if kwargs.get(argument) is not None:
             raise unsupported(argument, what)
+    for argument in PAGED:
+        if kwargs.get(argument) is not None and STEP not in kwargs:
+            raise unsupported(argument, "a paged cache outside continuous batching")
 
 
 def visibility_of(
@@ -153,6 +158,16 @@ def attention_forward(
 ) -> tuple[torch.Tensor, None]:
     """The attention interface: takes [B, H, S, D] and returns [B, S, H, D], and no weights."""
     refuse_unsupported(kwargs)
+    if (step := kwargs.get(STEP)) is not None:
+        if position_bias is not None or block_indices is not None:
+            name = "block_indices" if position_bias is None else "position_bias"
+            raise batching.refusal(f"{type(module).__name__} passes {name}")
+        layer = kwargs.get(STORED_LAYER, getattr(module, "layer_idx", None))
+        if layer is None:
+            raise batching.refusal(f"{type(module).__name__} has no layer_idx")
+        scores = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+        return step.attend(layer, (query, key, value), kwargs, **scores)[None], None
+
     documents = kwargs.get(KEYWORD)
     if documents is None and isinstance(attention_mask, Visibility):
         documents = attention_mask.documents
@@ -307,3 +322,4 @@ PreTrainedModel.get_correct_attn_implementation = choose_implementation  # type:
 masking_utils._preprocess_mask_arguments = read_mask_arguments
 AttentionInterface.register(NAME, attention_forward)
 AttentionMaskInterface.register(NAME, mask_forward)
+batching.register(NAME)
