@@ -8,7 +8,7 @@ CMAKE_ARGS ?=
 # A file stays on one worker, so its models and processes are set up once.
 PYTEST_ARGS ?= --numprocesses auto --maxprocesses 4 --dist loadfile
 # The serving engines that the tests start. Each has two groups in pyproject.toml.
-ENGINES ?= vllm
+ENGINES ?= sglang vllm
 
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
