@@ -12,6 +12,7 @@ from foveal._block_mask import BlockMask
 from foveal._delta_backward import DeltaGradients, delta_rule_backward, delta_saved_size
 from foveal._delta_rule import Bounded, Softplus, delta_rule
 from foveal._info import Info, info, set_cpu_threads
+from foveal._latents import Latents
 from foveal._launches import Launch, trace
 from foveal._paged import append_kv, paged_attention, select_blocks
 from foveal._pending import raise_pending_errors
@@ -31,6 +32,7 @@ __all__ = [
     "DeltaGradients",
     "Gradients",
     "Info",
+    "Latents",
     "Launch",
     "Quantized",
     "ShortConvGradients",
