@@ -10,6 +10,7 @@
 #include "foveal/error.h"           // IWYU pragma: export
 #include "foveal/extend_cache.h"    // IWYU pragma: export
 #include "foveal/info.h"            // IWYU pragma: export
+#include "foveal/latent.h"          // IWYU pragma: export
 #include "foveal/latents.h"         // IWYU pragma: export
 #include "foveal/paged.h"           // IWYU pragma: export
 #include "foveal/pending_errors.h"  // IWYU pragma: export

@@ -12,6 +12,7 @@ from foveal._block_mask import BlockMask
 from foveal._delta_backward import DeltaGradients, delta_rule_backward, delta_saved_size
 from foveal._delta_rule import Bounded, Softplus, delta_rule
 from foveal._info import Info, info, set_cpu_threads
+from foveal._latent import append_latent, latent_attention
 from foveal._latents import Latents
 from foveal._launches import Launch, trace
 from foveal._paged import append_kv, paged_attention, select_blocks
@@ -41,6 +42,7 @@ __all__ = [
     "VideoGradients",
     "__version__",
     "append_kv",
+    "append_latent",
     "attention",
     "attention_backward",
     "attention_state",
@@ -48,6 +50,7 @@ __all__ = [
     "delta_rule_backward",
     "delta_saved_size",
     "info",
+    "latent_attention",
     "merge",
     "paged_attention",
     "quantize",

@@ -1,5 +1,6 @@
 """A paged cache with one head, and which of its rows each token sees."""
 
+import sys
 from dataclasses import KW_ONLY, dataclass
 
 from foveal._attention import Window, window_sides
@@ -10,6 +11,8 @@ from foveal._quantize import Quantized, unpack_quantized
 # The names of src/binding/latent_fields.h.
 LATENT_ARRAYS = ("cache", "cache_scale", "block_table", "seq_lens", "tokens", "counts")
 LATENT_OPTIONS = "SymInt? window_left, SymInt? window_right, SymInt? ratio"
+_NAMES = (*LATENT_ARRAYS, "window_left", "window_right", "ratio")
+EXTRA_NAMES = tuple(sys.intern(f"extra_{name}") for name in _NAMES)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,17 +46,21 @@ class Latents:
 
 
 def unpack_latents(
-    call: Arguments, name: str, keys: Latents, framework: Framework, like: Array, prefix: str = ""
+    call: Arguments,
+    name: str,
+    keys: Latents,
+    framework: Framework,
+    like: Array,
+    names: tuple[str, ...] = _NAMES,
 ) -> None:
-    """Adds the members of the argument `name` to a call, with `prefix` before their names."""
+    """Adds the members of the argument `name` to a call, under `names`."""
     if not isinstance(keys, Latents):
         raise TypeError(f"{name} must be a foveal.Latents, got {type(keys).__name__}")
-    call[prefix + "cache"] = keys.cache
-    unpack_quantized(call, prefix + "cache", prefix + "cache_scale", framework, like)
-    call[prefix + "block_table"] = keys.block_table
-    call[prefix + "seq_lens"] = keys.seq_lens
-    call[prefix + "tokens"] = keys.tokens
-    call[prefix + "counts"] = keys.counts
-    call[prefix + "ratio"] = keys.ratio
+    if keys.cache is None:
+        raise TypeError(f"{name}.cache must be an array, got None")
+    cache, scale, table, lengths, tokens, counts, left, right, ratio = names
+    call[cache], call[table], call[lengths] = keys.cache, keys.block_table, keys.seq_lens
+    call[tokens], call[counts], call[ratio] = keys.tokens, keys.counts, keys.ratio
+    unpack_quantized(call, cache, scale, framework, like)
     if keys.window is not None:
-        call[prefix + "window_left"], call[prefix + "window_right"] = window_sides(keys.window)
+        call[left], call[right] = window_sides(keys.window)

@@ -14,6 +14,7 @@ add_library(foveal_api OBJECT
   extend_cache.cpp
   index_values.cpp
   info.cpp
+  latent.cpp
   latent_inputs.cpp
   merge.cpp
   outputs.cpp

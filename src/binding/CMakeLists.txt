@@ -15,7 +15,8 @@ endif()
 find_package(tvm_ffi CONFIG REQUIRED)
 
 add_library(foveal_binding OBJECT arguments.cpp caller_context.cpp direct.cpp errors.cpp exports.cpp
-                                  operations.cpp torch_tensors.cpp trace_exports.cpp xla_handler.cpp)
+                                  latent_operations.cpp operations.cpp torch_tensors.cpp
+                                  trace_exports.cpp xla_handler.cpp)
 target_link_libraries(foveal_binding PUBLIC foveal_options tvm_ffi::shared PRIVATE Python::Module)
 
 # One self-contained file, so that FOVEAL_LIBRARY can name a copy of it anywhere.

@@ -7,12 +7,13 @@ add_library(
                     key_gradients.cpp mask_gradient.cpp merge.cpp paged_attention.cpp quantize.cpp
                     select_blocks.cpp short_conv.cpp thread_pool.cpp video.cpp video_backward.cpp
                     video_parts.cpp)
+target_sources(foveal_cpu PRIVATE append_latent.cpp latent_attention.cpp)
 target_link_libraries(foveal_cpu PUBLIC foveal_options PRIVATE Threads::Threads)
 
 # Compiles simd/ once more, into the namespace foveal::cpu::<name>. Further arguments are flags.
 function(foveal_add_instruction_set name lanes)
   set(target foveal_cpu_${name})
-  add_library(${target} OBJECT simd/kernels.cpp)
+  add_library(${target} OBJECT simd/kernels.cpp simd/latent_rows.cpp)
   target_link_libraries(${target} PRIVATE foveal_options)
   target_compile_definitions(${target} PRIVATE FOVEAL_ISA=${name} FOVEAL_LANES=${lanes})
   target_compile_options(${target} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})

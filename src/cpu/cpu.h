@@ -6,6 +6,7 @@
 #include "core/delta_backward_problem.h"
 #include "core/delta_problem.h"
 #include "core/extend_problem.h"
+#include "core/latent_problem.h"
 #include "core/merge_problem.h"
 #include "core/paged_problem.h"
 #include "core/quantize_problem.h"
@@ -26,6 +27,8 @@ void paged_attention(const PagedProblem& problem);
 void select_blocks(const SelectProblem& problem);
 void append_kv(const AppendProblem& problem);
 void extend_cache(const ExtendProblem& problem);
+void latent_attention(const LatentProblem& problem);
+void append_latent(const AppendLatentProblem& problem);
 void short_conv(const ShortConvProblem& problem);
 void short_conv_backward(const ShortConvBackwardProblem& problem);
 

@@ -11,6 +11,7 @@
 #include "core/delta_backward_problem.h"
 #include "core/delta_problem.h"
 #include "core/extend_problem.h"
+#include "core/latent_problem.h"
 #include "core/merge_problem.h"
 #include "core/paged_problem.h"
 #include "core/quantize_problem.h"
@@ -61,6 +62,10 @@ void delta_rule_backward(const DeltaBackwardProblem& problem, const Context& con
 void paged_attention(const PagedProblem& problem, const Context& context);
 void select_blocks(const SelectProblem& problem, const Context& context);
 void append_kv(const AppendProblem& problem, const Context& context);
+
+// Queries and new rows are 16-bit, and there is at least one.
+void latent_attention(const LatentProblem& problem, const Context& context);
+void append_latent(const AppendLatentProblem& problem, const Context& context);
 
 // Tokens are 16-bit, and there is a sequence.
 void extend_cache(const ExtendProblem& problem, const Context& context);

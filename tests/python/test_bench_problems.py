@@ -26,6 +26,7 @@ from foveal.bench import (  # noqa: E402
     dense_contenders,
     harness,
     latency,
+    latent,
     paged,
     paged_contenders,
     paged_problem,
@@ -100,7 +101,13 @@ CONVS = {
     "packed": replace(CONV, tokens=(2, 19)),
     "backward": replace(CONV, tokens=(2, 19), backward=True),
 }
+LATENTS = {
+    "dense": latent.Shape(4, (70, 9), 2, e4m3=True),
+    "lists": latent.Shape(4, (90,), 9, last=656, topk=16, alike=True),
+    "v4": latent.Shape(4, (200, 9), last=584, topk=16, ratio=4),
+}
 CASES = [
+    *(latent.case(f"latent {name}", shape) for name, shape in LATENTS.items()),
     *(dense.case(name, shape) for name, (shape, _) in DENSE.items()),
     *(backward.dense(f"backward {name}", shape) for name, (shape, _) in DENSE.items()),
     *(blocks.case(name, shape, "dense", WHOLE) for name, shape in BLOCKS.items()),

@@ -1,6 +1,7 @@
 """foveal.jax under jit, against the fp64 reference."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import subprocess
@@ -165,6 +166,23 @@ def test_paged_step_updates_a_donated_cache_in_place(platform):
         assert_same(new, reference.appended(rows, old, slots)[0])
     assert_same(blocks, reference.select_blocks(index_q, index_cache, *batch, topk=2))
     assert_close(out, reference.paged_attention(q, *updated, *batch, blocks=blocks))
+
+
+@with_emulator
+def test_a_latent_step(platform):
+    q, x, slots = normal(2, 4, 576), normal(40, 576, seed=2), np.arange(40, dtype=np.int32)
+    empty = np.zeros((3, 16, 1, 656), np.uint8)
+    keys = foveal.Latents(empty, indices([0, 1, 2]), indices(40), window=(20, 0))
+    options = {"scale": 0.05, "request_tokens": 2}
+
+    @jax.jit
+    def step(keys):
+        keys = dataclasses.replace(keys, cache=fj.append_latent(x, keys.cache, slots))
+        return keys, fj.latent_attention((q[..., :512], q[..., 512:]), keys, **options)
+
+    keys, out = jax.tree.map(np.asarray, step(keys))
+    assert_same(keys.cache[:2], reference.packed_latents(x[:32].reshape(2, 16, 576), 656))
+    assert_close(out, reference.latent_attention(q, keys, **options))
 
 
 def test_narrow_values_and_an_fp8_cache_of_keys_alone(platform):

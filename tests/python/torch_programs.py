@@ -9,7 +9,15 @@ from torch_support import coin_flips, gaussians, integers, torch
 # isort: split
 import foveal
 from foveal import BlockMask, Quantized, State
-from foveal.compat import fastvideo_kernel, fla, flash_attn, flash_attn_interface, flashinfer, vllm
+from foveal.compat import (
+    fastvideo_kernel,
+    fla,
+    flash_attn,
+    flash_attn_interface,
+    flash_mla,
+    flashinfer,
+    vllm,
+)
 
 D = 64
 
@@ -122,6 +130,29 @@ def paged(q, k, k_cache, v_cache, index_cache, table, lengths, offsets, slots):
     return blocks, sparse, out, narrow, rounded, lists, step, again, k_cache
 
 
+def latent_inputs(device, length):
+    pages, tokens = -(-length // 64), length // 32
+    q, x, plain = gaussians(device, (tokens, 4, 576), (tokens, 576), (pages, 64, 1, 576))
+    packed = torch.zeros(pages, 64, 1, 656, dtype=torch.uint8, device=device)
+    indices = [list(range(pages))], [length], [0, tokens], list(range(length - tokens, length))
+    return q, x, plain, packed, *(integers(each, device) for each in indices)
+
+
+def latent(q, x, plain, packed, table, lengths, offsets, slots):
+    foveal.append_latent((x[:, :512], x[:, 512:]), packed, slots)
+    lists = torch.stack([slots, slots - 1, slots // 8], -1)
+    window = foveal.Latents(packed, table, lengths, window=(9, 0))
+    pooled = foveal.Latents(packed, table, lengths, tokens=lists, ratio=4)
+    options = {"scale": 0.1, "cu_seqlens_q": offsets}
+    both = foveal.latent_attention(q, window, pooled, return_lse=True, **options)
+    dense = foveal.latent_attention(
+        (q[..., :512], q[..., 512:]), foveal.Latents(plain, table, lengths), **options
+    )
+    peer = flash_mla.flash_mla_sparse_fwd(q, plain.flatten(0, 1), lists[:, None], 0.1)
+    step = flash_mla.flash_mla_with_kvcache(q[None, :1], packed, table, lengths, 512, None)
+    return *both, dense, *peer, *step
+
+
 def conv_inputs(device, length):
     floats = gaussians(device, (length, 32), (24, 4), (24,), (2, 24, 3))
     return *floats, integers([0, 7, length], device), integers([1, -1], device)
@@ -183,6 +214,7 @@ PROGRAMS = {
     "conv": (conv, conv_inputs, 4),
     "conv_buffers": (conv_buffers, conv_inputs, 0),
     "paged": (paged, paged_inputs, 0),
+    "latent": (latent, latent_inputs, 0),
     "delta": (delta, delta_inputs, 0),
     "delta_training": (delta_training, delta_inputs, 5),
     "delta_buffers": (delta_buffers, delta_inputs, 0),

@@ -5,6 +5,7 @@ from foveal._backward import ATTENTION_BACKWARD, VIDEO_BACKWARD
 from foveal._delta_backward import DELTA_BACKWARD
 from foveal._delta_rule import DELTA_RULE
 from foveal._extend_cache import CHECK_CACHE, EXTEND
+from foveal._latent import APPEND_LATENT, LATENT
 from foveal._operation import EAGER_OPS
 from foveal._paged import APPEND, ATTEND, RANK, SELECT
 from foveal._quantize import QUANTIZE, QUANTIZE_BY
@@ -33,6 +34,7 @@ _FORWARD = (
     (results.quantize, QUANTIZE, QUANTIZE.outputs, "ScalarType dtype, SymInt[] scale_shape"),
     (results.quantize_by, QUANTIZE_BY, QUANTIZE_BY.outputs, "ScalarType dtype"),
     (results.paged_attention, ATTEND, ATTEND.outputs, ""),
+    (results.latent_attention, LATENT, ("out", "lse"), ""),
     (results.select_blocks, SELECT, ("out",), ""),
     (
         short_conv.short_conv,
@@ -59,6 +61,7 @@ _BACKWARD = (
 OPERATIONS = (
     ATTENTION, ATTENTION_BACKWARD, VIDEO, VIDEO_BACKWARD, QUANTIZE, QUANTIZE_BY, ATTEND, SELECT,
     RANK, APPEND, EXTEND, CHECK_CACHE, DELTA_RULE, DELTA_BACKWARD, SHORT_CONV, SHORT_CONV_BACKWARD,
+    LATENT, APPEND_LATENT,
 )  # fmt: skip
 
 for allocate, operation, outputs, options in _FORWARD:

@@ -9,6 +9,7 @@ from torch import Tensor
 from foveal._delta_backward import empty_gradients, is_on_gpu, saved_size
 from foveal._delta_rule import empty_state
 from foveal._frameworks import framework_of
+from foveal._latent import VALUE_CHANNELS
 from foveal._paged import empty_lists
 from foveal._torch.registry import Call
 from foveal._video import empty_selection
@@ -56,6 +57,10 @@ def quantize_by(call: Call) -> Buffers:
 def paged_attention(call: Call) -> Buffers:
     shape = [*call.q.shape][:-1] + [*call.v_cache.shape][-1:]
     return {"out": _empty(call.q, shape), "lse": per_row(call.q)}
+
+
+def latent_attention(call: Call) -> Buffers:
+    return {"out": _empty(call.q, [*call.q.shape[:-1], VALUE_CHANNELS]), "lse": per_row(call.q)}
 
 
 def select_blocks(call: Call) -> Buffers:

@@ -16,6 +16,7 @@ from foveal.check import (
     conv_cases,
     delta_cases,
     fp8_cases,
+    latent,
     masks,
     medium_cases,
     paged,
@@ -431,4 +432,4 @@ def all_cases() -> list[Case]:
     cases += fp8_cases.all_cases(borrowed, [*large(), *block_cases.large()])
     cases += [*short_keys_cases.all_cases(), *medium_cases.all_cases(), *conv_cases.all_cases()]
     cases += [*quantize_case.all_cases(), *paged.all_cases(), *delta_cases.all_cases()]
-    return [*cases, *backward.all_cases()]
+    return [*cases, *latent.all_cases(), *backward.all_cases()]

@@ -19,9 +19,11 @@ from foveal.jax._custom_call import trace
 __all__ = [
     "State",
     "append_kv",
+    "append_latent",
     "attention",
     "attention_state",
     "delta_rule",
+    "latent_attention",
     "merge",
     "paged_attention",
     "quantize",
@@ -118,6 +120,22 @@ def append_kv(k: Array, v: Array | None, k_cache: Any, v_cache: Any, slots: Arra
     return _forward_only(append_kv, k=k, v=v, k_cache=k_cache, v_cache=v_cache, slots=slots)
 
 
+def latent_attention(
+    q: Any, keys: foveal.Latents, extra: foveal.Latents | None = None, **options: Any
+) -> Any:
+    return _forward_only(foveal.latent_attention, q=q, keys=keys, extra=extra, **options)
+
+
+def append_latent(x: Any, cache: Any, slots: Array) -> Any:
+    """Returns the new cache."""
+
+    def append_latent(**cells: Any) -> Any:
+        foveal.append_latent(**cells)
+        return cells["cache"]
+
+    return _forward_only(append_latent, x=x, cache=cache, slots=slots)
+
+
 def delta_rule(q: Array, k: Array, v: Array, g: Array, beta: Array, **options: Any) -> Any:
     """Returns (out, state), and then the new `chunk_states` and `step_states` if they are given.
 
@@ -160,6 +178,8 @@ def _register_containers() -> None:
     """Makes them pytrees, so that they pass into and out of `jit`. `Quantized` is one already."""
     register = jax.tree_util.register_dataclass
     register(foveal.BlockMask, ARRAY_NAMES, ("block", "shape", "kv_blocks"), PRIVATE_FIELDS)
+    indices = ("block_table", "seq_lens", "tokens", "counts")
+    register(foveal.Latents, ("cache", *indices), ("window", "ratio"))
     register(foveal.Softplus, ("A_log", "dt_bias"), ())
     register(foveal.Bounded, ("A_log", "dt_bias"), ("lower_bound",))
     _register_state(foveal.State)

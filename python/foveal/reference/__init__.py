@@ -12,6 +12,7 @@ from foveal.reference.delta import delta_rule, delta_rule_results
 from foveal.reference.delta_backward import delta_rule_backward
 from foveal.reference.dense import attention, attention_state
 from foveal.reference.dropout import dropout_mask
+from foveal.reference.latent import latent_attention, latent_values, packed_latents
 from foveal.reference.paged import appended, block_scores, paged_attention, select_blocks
 from foveal.reference.quantization import dequantize, quantize
 from foveal.reference.state import State, merge
@@ -30,10 +31,13 @@ __all__ = [
     "delta_rule_results",
     "dequantize",
     "dropout_mask",
+    "latent_attention",
+    "latent_values",
     "mask_from_blocks",
     "mask_from_bsr",
     "mask_from_indices",
     "merge",
+    "packed_latents",
     "paged_attention",
     "quantize",
     "relative_error",

@@ -1,4 +1,4 @@
-// The one source that is compiled for each instruction set. See vector.h for what it may call.
+// This source is compiled for each instruction set. See vector.h for what it may call.
 #include "cpu/kernels.h"
 
 #include "cpu/simd/backward_rows.h"

@@ -60,6 +60,8 @@ void paged_attention(const PagedProblem& /*problem*/, const Context& /*context*/
 void select_blocks(const SelectProblem& /*problem*/, const Context& /*context*/) { refuse(); }
 void append_kv(const AppendProblem& /*problem*/, const Context& /*context*/) { refuse(); }
 void extend_cache(const ExtendProblem& /*problem*/, const Context& /*context*/) { refuse(); }
+void latent_attention(const LatentProblem& /*problem*/, const Context& /*context*/) { refuse(); }
+void append_latent(const AppendLatentProblem& /*problem*/, const Context& /*context*/) { refuse(); }
 void short_conv(const ShortConvProblem& /*problem*/, const Context& /*context*/) { refuse(); }
 void short_conv_backward(const ShortConvBackwardProblem& /*problem*/, const Context& /*context*/) {
   refuse();

@@ -16,6 +16,7 @@
 #include "core/delta_problem.h"
 #include "core/extend_problem.h"
 #include "core/head_padding.h"
+#include "core/latent_problem.h"
 #include "core/merge_problem.h"
 #include "core/paged_problem.h"
 #include "core/quantize_problem.h"
@@ -39,6 +40,7 @@
 #include "kernels/delta/backward/launch.h"
 #include "kernels/dispatch/devices.h"
 #include "kernels/dispatch/routes.h"
+#include "kernels/latent/launch.h"
 #include "kernels/paged/append.h"
 #include "kernels/paged/extend.h"
 #include "kernels/paged/launch.h"
@@ -218,6 +220,18 @@ void extend_cache(const ExtendProblem& problem, const Context& context) {
   const Stay stay(problem.device, "q", context);
   const trace::RouteScope scope("paged/extend");
   paged::launch_extend(problem, stay.target().num_sms, context);
+}
+
+void latent_attention(const LatentProblem& problem, const Context& context) {
+  const Stay stay(problem.device, "q", context);
+  const trace::RouteScope scope("latent/sm80");
+  latent::sm80::launch(problem, stay.target(), stay.call(Operation::latent_attention).log, context);
+}
+
+void append_latent(const AppendLatentProblem& problem, const Context& context) {
+  const Stay stay(problem.places.device, "x", context);
+  const trace::RouteScope scope("latent/append");
+  latent::launch_append(problem, stay.call(Operation::append_latent).log, context);
 }
 
 void short_conv(const ShortConvProblem& problem, const Context& context) {

@@ -11,7 +11,7 @@ import numpy as np
 from foveal._tracing import torch
 from foveal.check.case import BackEnd, Case
 from foveal.check.compare import allowing_for_chance
-from foveal.check.soak import attention, conv, delta, paged, video
+from foveal.check.soak import attention, conv, delta, latent, paged, video
 from foveal.check.soak.device import FencedDevice
 from foveal.check.soak.dice import SIZES, Dice
 
@@ -29,6 +29,8 @@ OPERATIONS: dict[str, tuple[Callable[[Dice, str], Case], int]] = {
     "select_blocks": (paged.select_blocks, 1),
     "append_kv": (paged.append_kv, 1),
     "extend_cache": (paged.extend_cache, 1),
+    "latent": (latent.latent, 3),
+    "append_latent": (latent.append_latent, 1),
     "quantize": (paged.quantize, 1),
     "short_conv": (conv.short_conv, 1),
     "short_conv_backward": (conv.short_conv_backward, 1),

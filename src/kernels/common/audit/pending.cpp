@@ -27,6 +27,8 @@ constexpr std::array kOperationNames{"attention",
                                      "select_blocks",
                                      "rank_blocks",
                                      "append_kv",
+                                     "latent_attention",
+                                     "append_latent",
                                      "delta_rule_backward",
                                      "short_conv",
                                      "short_conv_backward",
@@ -61,6 +63,15 @@ constexpr std::array kFaultTexts{
     "step_slots had a sequence write a slot that another one used"};
 static_assert(kFaultTexts.size() == kFaults);
 static_assert(kFaults * sizeof(std::uint32_t) <= arch::kHostPageBytes);
+
+// Lists of tokens have the faults of a block mask's lists, under their own names.
+const char* text_of(Operation operation, Fault fault) {
+  if (operation == Operation::latent_attention && fault == Fault::counts)
+    return "counts had a count below 0, or above the length of a list";
+  if (operation == Operation::latent_attention && fault == Fault::indices)
+    return "tokens named a row past the table's last column, or past the cache's last slot";
+  return kFaultTexts.at(static_cast<std::size_t>(fault));
+}
 
 // A stamp is a call's number times this, plus 1 more than its operation. A call in a graph has the
 // number 0.
@@ -133,9 +144,10 @@ void raise_recorded(int device) {
   if (log == logs().of_device.end()) return;
   std::string message;
   for (const auto& [stamp, fault] : log->second.take()) {
-    message += std::string("in an earlier call of ") +
-               kOperationNames.at(stamp % kStampsPerCall - 1) +
-               " on cuda:" + std::to_string(device) + ", " + kFaultTexts.at(fault) + "; ";
+    const std::uint32_t operation = stamp % kStampsPerCall - 1;
+    message += std::string("in an earlier call of ") + kOperationNames.at(operation) +
+               " on cuda:" + std::to_string(device) + ", " +
+               text_of(static_cast<Operation>(operation), static_cast<Fault>(fault)) + "; ";
   }
   if (message.empty()) return;
   throw PendingError(message +

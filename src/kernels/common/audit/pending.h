@@ -19,6 +19,8 @@ enum class Operation : std::uint8_t {
   select_blocks,
   rank_blocks,
   append_kv,
+  latent_attention,
+  append_latent,
   delta_rule_backward,
   short_conv,
   short_conv_backward,

@@ -1,0 +1,7 @@
+#include "kernels/latent/sm80/kernel.cuh"
+
+namespace foveal::gpu::latent::sm80 {
+
+template void launch_pieces<Packed656>(const Params&, void*);
+
+}  // namespace foveal::gpu::latent::sm80
