@@ -1,15 +1,14 @@
-// An FP8 cache. A loader warp widens its keys to the queries' type, which is exact, and the
-// consumers put any scales on the products.
+// An FP8 cache. Its keys land in the later half of a tile's panels, and are widened in place to the
+// queries' type, which is exact. The consumers put any scales on the products.
 #pragma once
 
 #include <cstdint>
 
-#include "arch/sm80/async_copy.cuh"
 #include "arch/sm80/memory.cuh"
 #include "arch/sm80/thread.cuh"
 #include "core/half.h"
-#include "core/paged_problem.h"
 #include "core/views.h"
+#include "foveal/tensor.h"
 #include "tile/dequantize.cuh"
 #include "tile/elements.cuh"
 #include "tile/fragments.cuh"
@@ -18,58 +17,55 @@
 
 namespace foveal::gpu::indexer {
 
-// Calls `visit(key, chunk)` for this lane's runs of 16 channels, by the first of the two chunks
-// that each fills. Eight lanes take half a panel of two keys, so no banks clash.
-template <int Keys, int HeadDim, class Visit>
-FOVEAL_DEVICE void for_own_runs(const Visit& visit) {
+// The chunk of a tile's row at which its stored bytes start.
+template <int HeadDim>
+inline constexpr int kFirstStoredChunk = HeadDim / tile::kChunkBytes;
+
+// Eight lanes take one chunk of eight keys, so no banks clash.
+template <class Stored, int Count, class T, int Keys, int HeadDim>
+FOVEAL_DEVICE void widen_from(tile::SharedTile<T, Keys, HeadDim>& keys, int first_key) {
+  constexpr int kAtOnce = 4;                                   // chunks in a lane
+  constexpr int kLaneChunks = kFirstStoredChunk<HeadDim> / 4;  // of one key
+  constexpr int kStepKeys = kAtOnce / kLaneChunks * tile::kSwizzleRows;
   const int lane = tile::lane_index();
-  const int own_key = (lane >> 2 & 1) + 2 * (lane >> 4);
-  const int own_chunk = 2 * (lane & 3) + (lane & 8);
-#pragma unroll 2
-  for (int first = 0; first < Keys; first += tile::kSwizzleRows) {
+  const auto chunk_of = [&](int i) { return i % kLaneChunks * 4 + lane / tile::kSwizzleRows; };
+#pragma unroll 1
+  for (int first = first_key; first < first_key + Count; first += kStepKeys) {
+    const auto place = [&](int i, int chunk) {
+      const int skipped = first + i / kLaneChunks * tile::kSwizzleRows;
+      return keys.chunk(lane % tile::kSwizzleRows, chunk) + skipped * tile::kPanelChunks;
+    };
+    arch::Bytes16 stored[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < HeadDim / 64; ++i)
-      visit(first + i % 2 * 4 + own_key, i / 2 * 2 * tile::kPanelChunks + own_chunk);
-  }
-}
-
-template <class Stored, class T, int Keys, int HeadDim>
-FOVEAL_DEVICE void widen_in_place(tile::SharedTile<T, Keys, HeadDim>& keys) {
-  for_own_runs<Keys, HeadDim>([&](int key, int chunk) {
-    const arch::Bytes16 stored = *keys.chunk(key, chunk);
+    for (int i = 0; i < kAtOnce; ++i)
+      stored[i] = arch::load_shared(place(i, kFirstStoredChunk<HeadDim> + chunk_of(i)));
+    arch::sync_warp();
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int i = 0; i < 2 * kAtOnce; ++i) {
+      const std::uint32_t* const words = stored[i / 2].words + i % 2 * 2;
       arch::Bytes16 wide;
-      tile::dequantize<Stored, 0x3210>(stored.words[2 * half], wide.words[0], wide.words[1]);
-      tile::dequantize<Stored, 0x3210>(stored.words[2 * half + 1], wide.words[2], wide.words[3]);
+      tile::dequantize<Stored, 0x3210>(words[0], wide.words[0], wide.words[1]);
+      tile::dequantize<Stored, 0x3210>(words[1], wide.words[2], wide.words[3]);
       tile::convert<Half, T>(wide.words);
-      *keys.chunk(key, chunk + half) = wide;
-    }
-  });
-}
-
-// A whole warp fills a tile, and its scales, with a page's keys from `first_key`. Each lane widens
-// only what it has copied itself.
-template <class T, int Keys, int HeadDim>
-FOVEAL_DEVICE void load_fp8_keys(tile::SharedTile<T, Keys, HeadDim>& keys, float (&scales)[Keys],
-                                 const SelectProblem& problem, int page, int first_key) {
-  const Rows& cache = problem.keys;
-  const char* const start =
-      static_cast<const char*>(cache.data) + cache.strides.offset(page, first_key, 0);
-  for_own_runs<Keys, HeadDim>([&](int key, int chunk) {
-    arch::copy_async(keys.chunk(key, chunk), start + key * cache.strides.token + 8 * chunk,
-                     8 * chunk < problem.head_dim);
-  });
-  arch::commit_copies();
-  if (problem.key_scale.data != nullptr) {
-#pragma unroll
-    for (int key = 0; key < Keys; key += tile::kWarpThreads) {
-      const int own = key + tile::lane_index();
-      scales[own] = problem.key_scale.at(page, first_key + own, 0);
+      arch::store_shared(place(i / 2, 2 * chunk_of(i / 2) + i % 2), wide);
     }
   }
-  arch::wait_for_copies<0>();
-  cache.dtype == E4M3::kDType ? widen_in_place<E4M3>(keys) : widen_in_place<E5M2>(keys);
+}
+
+// A whole warp calls it, once `Count` keys have landed.
+template <int Count, class Tile>
+FOVEAL_DEVICE void widen(Tile& keys, int first_key, DType stored) {
+  stored == E4M3::kDType ? widen_from<E4M3, Count>(keys, first_key)
+                         : widen_from<E5M2, Count>(keys, first_key);
+}
+
+// A whole warp copies those of a page's `Count` keys from `first_key`, if there are any.
+template <int Count>
+FOVEAL_DEVICE void copy_scales(float* target, const Scales& scales, int page, int first_key) {
+  if (scales.data == nullptr) return;
+#pragma unroll
+  for (int key = 0; key < Count; key += tile::kWarpThreads)
+    target[key + tile::lane_index()] = scales.at(page, first_key + key + tile::lane_index(), 0);
 }
 
 // For tile::scale_keys, from the scale of the products' first key.

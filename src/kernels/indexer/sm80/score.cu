@@ -71,6 +71,27 @@ struct Storage {
 };
 
 template <class Shared>
+FOVEAL_DEVICE void load_fp8_keys(typename Shared::Stage& stage, float* scales,
+                                 const SelectProblem& problem, int page, int first_key) {
+  constexpr int kRowChunks = kFirstStoredChunk<Shared::kHeadDim>;
+  const Rows& keys = problem.keys;
+  const int chunk = tile::lane_index() % kRowChunks;
+  const char* const source = static_cast<const char*>(keys.data) +
+                             keys.strides.offset(page, first_key, 0) + chunk * tile::kChunkBytes;
+#pragma unroll 4
+  for (int first = 0; first < Shared::kStageKeys; first += tile::kWarpThreads / kRowChunks) {
+    const int key = first + tile::lane_index() / kRowChunks;
+    arch::copy_async(stage.chunk(key, kRowChunks + chunk), source + key * keys.strides.token,
+                     chunk * tile::kChunkBytes < problem.head_dim);
+  }
+  arch::commit_copies();
+  copy_scales<Shared::kStageKeys>(scales, problem.key_scale, page, first_key);
+  arch::wait_for_copies<0>();
+  arch::sync_warp();
+  widen<Shared::kStageKeys>(stage, 0, keys.dtype);
+}
+
+template <class Shared>
 FOVEAL_DEVICE void load_keys(const Selection& selection, Shared& shared, int own_slot) {
   const Rows& keys = selection.problem.keys;
   tile::RingCursor<kSlots> cursor;
@@ -81,8 +102,8 @@ FOVEAL_DEVICE void load_keys(const Selection& selection, Shared& shared, int own
       if (at.slot != own_slot) continue;
       shared.key_ring.wait_empty(at);
       if (page >= 0 && is_fp8(keys.dtype)) {
-        load_fp8_keys(shared.stages[own_slot], shared.scales[own_slot], selection.problem, page,
-                      key);
+        load_fp8_keys<Shared>(shared.stages[own_slot], shared.scales[own_slot], selection.problem,
+                              page, key);
       } else if (page >= 0) {
         tile::copy_rows_in_warp<Shared::kStageKeys>(
             shared.stages[own_slot], 0,

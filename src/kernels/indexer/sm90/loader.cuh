@@ -34,17 +34,18 @@ struct KeyMap {
 struct MappedParams : KeyMap, ScoreParams {};
 
 // Calls `visit(panel, key, origin)` for each box of a page, in the order of their addresses.
-template <class Page, class Visit>
-FOVEAL_DEVICE void for_each_box(const MappedParams& params, int page, const Visit& visit) {
+template <int Panels, class Visit>
+FOVEAL_DEVICE void for_each_box(const MappedParams& params, int page, int panel_columns,
+                                const Visit& visit) {
 #pragma unroll 1
   for (int key = 0; key < kListBlockKeys; key += box_keys(params.warpgroups)) {
 #pragma unroll
-    for (int panel = 0; panel < Page::kPanels; ++panel)
-      visit(panel, key, arch::BoxOrigin{{panel * Page::kPanelColumns, key, 0, 0, page}});
+    for (int panel = 0; panel < Panels; ++panel)
+      visit(panel, key, arch::BoxOrigin{{panel * panel_columns, key, 0, 0, page}});
   }
 }
 
-template <class Shared>
+template <class Shared, bool Fp8>
 class Loader {
  public:
   FOVEAL_DEVICE Loader(const MappedParams& params, Shared& shared)
@@ -59,26 +60,31 @@ class Loader {
   using Page = typename Shared::Page;
   // On their way at once, where memory is the limit. More would only queue, and favour some blocks.
   static constexpr int kStreamedPages = (Shared::kSlots + 1) / 2;
+  static constexpr int kPacking = Fp8 ? 2 : 1;
+  static constexpr int kPanels = Page::kPanels / kPacking;  // that it fills: the last ones
 
   FOVEAL_DEVICE void load_page(int page, PageNote note) {
     const auto at = cursor_.take();
-    arch::Barrier& full = shared_.page_ring.full[at.slot];
+    arch::Barrier& full = Fp8 ? shared_.fp8_landed[at.slot] : shared_.page_ring.full[at.slot];
     shared_.page_ring.wait_empty(at);
-    if (params_.warpgroups == 1 && started_++ >= kStreamedPages)
+    if (!Fp8 && params_.warpgroups == 1 && started_++ >= kStreamedPages)
       shared_.page_ring.wait_full(oldest_.take());
     if (!arch::elect_one()) return;
     shared_.notes[at.slot] = page < 0 ? PageNote::absent : note;
     if (page < 0) return arch::arrive(full);
-    arch::arrive_expecting(full, sizeof(Page));
-    for_each_box<Page>(params_, page, [&](int panel, int key, const arch::BoxOrigin& origin) {
-      void* const rows = shared_.pages[at.slot].panel_row(panel, key);
-      // With one warpgroup a request has one tile, so nothing reads the page again.
-      if (params_.warpgroups == 1) {
-        arch::stream_box(rows, params_.key_map, origin, full);
-      } else {
-        arch::load_box(rows, params_.key_map, origin, full);
-      }
-    });
+    arch::arrive_expecting(full, sizeof(Page) / kPacking);
+    for_each_box<kPanels>(params_, page, Page::kPanelColumns * kPacking,
+                          [&](int panel, int key, const arch::BoxOrigin& origin) {
+                            void* const rows = shared_.pages[at.slot].panel_row(
+                                Page::kPanels - kPanels + panel, key);
+                            // With one warpgroup a request has one tile, so nothing reads the page
+                            // again.
+                            if (params_.warpgroups == 1) {
+                              arch::stream_box(rows, params_.key_map, origin, full);
+                            } else {
+                              arch::load_box(rows, params_.key_map, origin, full);
+                            }
+                          });
   }
 
   const MappedParams& params_;
@@ -88,24 +94,26 @@ class Loader {
   std::int64_t started_ = 0;
 };
 
-// An FP8 cache takes this many warps in the loader's place. Each has its own slots.
-inline constexpr int kFp8Loaders = 3;
+// These warps share each page of an FP8 cache, between the loader and the consumers.
+inline constexpr int kWideners = 2;
 
 template <class Shared>
-FOVEAL_DEVICE void load_fp8_pages(const Selection& selection, Shared& shared, int loader) {
-  static_assert(Shared::kSlots % kFp8Loaders == 0);
+FOVEAL_DEVICE void widen_pages(const Selection& selection, Shared& shared, int widener) {
+  constexpr int kOwnKeys = kListBlockKeys / kWideners;
+  const SelectProblem& problem = selection.problem;
+  const int first_key = widener * kOwnKeys;
   tile::RingCursor<Shared::kSlots> cursor;
-  for_each_page(selection, shared, [&](int page, PageNote note) {
+  for_each_page(selection, shared, [&](int page, PageNote /*note*/) {
     const auto at = cursor.take();
-    if (at.slot % kFp8Loaders != loader) return;
-    shared.page_ring.wait_empty(at);
-    if (page >= 0)
-      load_fp8_keys(shared.pages[at.slot], shared.scales[at.slot], selection.problem, page, 0);
+    if (page >= 0 && problem.key_scale.data != nullptr) {
+      shared.page_ring.wait_empty(at);
+      copy_scales<kOwnKeys>(shared.scales[at.slot] + first_key, problem.key_scale, page, first_key);
+    }
+    arch::wait(shared.fp8_landed[at.slot], at.lap_parity);
+    if (page >= 0) widen<kOwnKeys>(shared.pages[at.slot], first_key, problem.keys.dtype);
     arch::fence_async_proxy();
     arch::sync_warp();
-    if (tile::lane_index() != 0) return;
-    shared.notes[at.slot] = page < 0 ? PageNote::absent : note;
-    arch::arrive(shared.page_ring.full[at.slot]);
+    if (tile::lane_index() == 0) arch::arrive(shared.page_ring.full[at.slot]);
   });
 }
 

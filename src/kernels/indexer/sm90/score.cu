@@ -6,7 +6,7 @@
 //
 //   warp 0            planner    cuts this block's share of the work into portions   planner.cuh
 //   warp 1            loader     pages of keys, with notes                         loader.cuh
-//   warps 1 to 3      the same for an FP8 cache, in turns
+//   warps 2 and 3     wideners   turn the pages of an FP8 cache into 16 bits       fp8_keys.cuh
 //   warp 3            audits the indices                                           audit/paged.cuh
 //   warpgroups 1...   consumers  products, maxima, and lists or stored scores      consumer.cuh
 //
@@ -14,6 +14,7 @@
 //   portion_ring.full   planner                  loader, consumers  portions[slot]
 //   portion_ring.empty  loader, consumer warps   planner
 //   page_ring.full    loader and its bytes     consumers, loader  pages[slot], notes[slot]
+//   fp8_landed        for FP8, the loader      wideners           they then arrive at `full`
 //   page_ring.empty   consumer warps           loader
 #include "arch/launch.cuh"
 #include "arch/sm80/thread.cuh"
@@ -46,10 +47,12 @@ void score_kernel(const FOVEAL_GRID_CONSTANT MappedParams params) {
   const int last_warp = score_threads(params.warpgroups) / tile::kWarpThreads - 1;
   const bool fp8 = is_fp8(params.selection.problem.keys.dtype);
   if (warp == last_warp && arch::elect_one()) {
-    if (!fp8) arch::prefetch_tensor_map(params.key_map);
+    arch::prefetch_tensor_map(params.key_map);
     const int consumer_warps = params.warpgroups * tile::kWarpgroupWarps;
-    shared.portion_ring.init(consumer_warps + (fp8 ? kFp8Loaders : 1));
-    shared.page_ring.init(consumer_warps);
+    shared.portion_ring.init(consumer_warps + 1 + (fp8 ? kWideners : 0));
+    shared.page_ring.init(consumer_warps, fp8 ? kWideners : 1);
+    for (int slot = 0; fp8 && slot < Shared::kSlots; ++slot)
+      arch::init_barrier(shared.fp8_landed[slot], 1);
     arch::publish_barriers();
   }
   if (warp == 2) prefetch_table(params);
@@ -61,8 +64,9 @@ void score_kernel(const FOVEAL_GRID_CONSTANT MappedParams params) {
   if (warp < tile::kWarpgroupWarps) {
     arch::shrink_registers<Shared::kProducerRegisters>();
     if (warp == 0) Planner<Shared>(params, shared).run();
-    if (warp == 1 && !fp8) Loader<Shared>(params, shared).run();
-    if (warp > 0 && fp8) load_fp8_pages(params.selection, shared, warp - 1);
+    if (warp == 1 && !fp8) Loader<Shared, false>(params, shared).run();
+    if (warp == 1 && fp8) Loader<Shared, true>(params, shared).run();
+    if (warp > 1 && fp8) widen_pages(params.selection, shared, warp - 2);
     if (warp == 3)
       audit::check(params.selection.problem, params.selection.log, audit::Team::across_blocks());
   } else {
@@ -94,9 +98,7 @@ void launch_typed(const MappedParams& params, int thread_blocks, void* stream) {
 void launch_score(const ScoreParams& params, int thread_blocks, void* stream) {
   const SelectProblem& problem = params.selection.problem;
   const RowsShape cache{problem.batch.pages, kListBlockKeys, 1, problem.head_dim};
-  MappedParams mapped{{}, params};
-  if (!is_fp8(problem.keys.dtype))
-    mapped.key_map = key_map(problem.keys, cache, box_keys(params.warpgroups));
+  const MappedParams mapped{{key_map(problem.keys, cache, box_keys(params.warpgroups))}, params};
   if (problem.q.dtype == DType::float16) {
     launch_typed<Half>(mapped, thread_blocks, stream);
   } else {

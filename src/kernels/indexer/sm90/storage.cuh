@@ -1,5 +1,6 @@
 #pragma once
 
+#include "arch/sm90/barrier.cuh"
 #include "core/paged_problem.h"
 #include "kernels/indexer/params.h"
 #include "kernels/indexer/storage.cuh"
@@ -36,6 +37,7 @@ struct Storage {
   Portion portions[kPortionSlots];
   PageNote notes[kSlots];
   tile::Ring<kSlots> page_ring;
+  arch::Barrier fp8_landed[kSlots];
   tile::Ring<kPortionSlots> portion_ring;
 };
 

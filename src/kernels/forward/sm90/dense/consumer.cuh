@@ -44,6 +44,10 @@ class Consumer {
     turns_.await();
     finish_first_scores(start_next_item());
     while (rows().work.exists()) {
+      if (!kFp8 && !Shared::kUnions && has_no_rows()) [[unlikely]] {
+        sit_out_item();
+        continue;
+      }
       weigh_every_tile();
       finish_item();
     }
@@ -81,6 +85,33 @@ class Consumer {
   }
 
   [[nodiscard]] FOVEAL_DEVICE bool noted(int flags) const { return (note_.flags & flags) != 0; }
+
+  [[nodiscard]] FOVEAL_DEVICE bool has_no_rows() const {
+    const WarpRows own = rows();
+    return arch::any_lane(own.warpgroup() * params_.plan.warpgroup_tokens >= own.work.tokens);
+  }
+
+  // Takes an item's turns, but leaves the tensor cores to the warpgroups that have rows.
+  FOVEAL_DEVICE void sit_out_item() {
+    const WorkCursor item = work_at_;
+    while (true) {
+      const Cursor v_at = cursor_.take();
+      shared_.kv_ring.wait_full(v_at);
+      shared_.kv_ring.release(v_at);
+      arch::sync_warp();
+      turns_.await();
+      if (arch::any_lane(noted(TileNote::kLast))) break;
+      const Cursor k_at = cursor_.take();
+      turns_.pass();
+      shared_.kv_ring.wait_full(k_at);
+      note_ = shared_.notes[k_at.slot];
+      release_keys(k_at);
+      arch::sync_warp();
+    }
+    const Cursor k_at = start_next_item();
+    shared_.work_ring.release(item);
+    finish_first_scores(k_at);
+  }
 
   // Ends a turn with the next item's first Q K^T.
   FOVEAL_DEVICE Cursor start_next_item() {
@@ -245,6 +276,10 @@ class Consumer {
   template <int Pending>
   FOVEAL_DEVICE void finish_scores(Cursor k_at) {
     tile::await_product<Pending>(scores_);
+    release_keys(k_at);
+  }
+
+  FOVEAL_DEVICE void release_keys(Cursor k_at) {
     shared_.kv_ring.release(k_at);
     if (!Shared::kQInRegisters && noted(TileNote::kLast)) shared_.q_ring.release(q_cursor_.take());
   }
