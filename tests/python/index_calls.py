@@ -243,6 +243,8 @@ CALLS = {
     "drafts-prefixes": paged([2, 1], [130, 5], entries=[1, 0], window=1, prefixes=True),
     "prefill": paged(17, [50, 17], page_size=16, window=17),
     "prefill-mixed": paged([50, 0, 1], [60, 9, 20], page_size=16, prefixes=True),
+    "prefill-invariant": paged([20, 0, 1], [60, 9, 20], page_size=48, batch_invariant=True),
+    "prefill-not-causal": paged(17, [50, 17], page_size=16, prefixes=True, causal=False),
     "prefill-lists": paged(17, [260], entries=[2, 0, 1], window=110),
     "prefill-lists-mixed": paged(
         [40, 1], [180, 200], entries=[1, 0, JUNK], stop_at_live_count=True

@@ -11,11 +11,6 @@ namespace foveal::gpu::paged {
 // prefill route leaves the requests of up to this many rows to decode.
 inline constexpr int kShortRows = 16;
 
-// But if a row's bits must not depend on its request's size, one kernel takes them all.
-constexpr int short_rows_of(const PagedProblem& problem) {
-  return problem.batch_invariant ? 0 : kShortRows;
-}
-
 // Each route's queries and output are as `mappable` leaves them.
 void launch(const PagedProblem& problem, const Call& call);
 

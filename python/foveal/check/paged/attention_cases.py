@@ -192,7 +192,7 @@ def invariant() -> Iterator[Paged]:
     options: dict[str, Options] = {
         "decode": DECODE,
         "drafts": {"requests": decode(258, 0, 2, rows=4), "group": 7, "page_size": 16},
-        "margins": {"margins": (3, 70), "head_dim": 64, "page_size": 4, **MIXED},
+        "head-64-margins": {"margins": (3, 70), "head_dim": 64, "page_size": 4, **MIXED},
         "keeps-padding": {"margins": (3, 70), "keep_padding": True, "head_dim": 96, **MIXED},
         "full-table": {"requests": [(30, 208), (1, 208)], "page_size": 16, "spare_columns": 0},
         "window": {"window": 100, "page_size": 48, "sinks": "float32", **MIXED},

@@ -8,6 +8,7 @@
 #include "kernels/common/route.h"
 #include "kernels/paged/as_attention.h"
 #include "kernels/paged/launch.h"
+#include "kernels/paged/prefill/finish.h"
 
 namespace foveal::gpu::paged::prefill {
 
@@ -22,10 +23,13 @@ inline bool fits(const PagedProblem& problem, const Target& /*target*/) {
 
 template <auto kLaunchPaged>
 void launch(const PagedProblem& problem, const Call& call) {
+  if (problem.batch_invariant) {  // one kernel takes the requests of every size
+    kLaunchPaged(as_attention(problem), problem.batch, 0, false, call.unaudited());
+    return launch_finish(problem, call);
+  }
   // A merge writes every row, padding included.
   const bool may_split = !problem.batch.cu_seqlens_q.present() || problem.writes_padding;
-  kLaunchPaged(as_attention(problem), problem.batch, short_rows_of(problem), may_split,
-               call.unaudited());
+  kLaunchPaged(as_attention(problem), problem.batch, kShortRows, may_split, call.unaudited());
   audit_prefill(problem, call);
   // Last, since a merge leaves arbitrary values in its rows.
   decode::sm80::kShortRequests.run(problem, call);

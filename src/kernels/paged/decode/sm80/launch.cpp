@@ -225,7 +225,7 @@ void launch(const PagedProblem& problem, const Call& call) {
 }
 
 void launch_short(const PagedProblem& problem, const Call& call) {
-  if (problem.batch.cu_seqlens_q.present()) launch_packed(problem, call, short_rows_of(problem));
+  if (problem.batch.cu_seqlens_q.present()) launch_packed(problem, call, kShortRows);
 }
 
 using enum Needs;

@@ -13,8 +13,7 @@
 #include "kernels/common/audit/paged.cuh"
 #include "kernels/paged/decode/sm80/kernels.h"
 #include "kernels/paged/decode/sm80/params.h"
-#include "kernels/paged/decode/sm80/results.cuh"
-#include "tile/elements.cuh"
+#include "kernels/paged/padding.cuh"
 #include "tile/warp.cuh"
 
 namespace foveal::gpu::paged::decode::sm80 {
@@ -151,28 +150,6 @@ FOVEAL_DEVICE void cut_batch(const Params& params) {
   }
 }
 
-// A block takes a token at a time.
-FOVEAL_DEVICE void write_padding(const PagedProblem& problem, int block, int blocks) {
-  const PagedBatch& batch = problem.batch;
-  const int begin = batch.cu_seqlens_q.clamped(0, 0, batch.tokens);
-  const int owned = batch.cu_seqlens_q.clamped(batch.requests, begin, batch.tokens) - begin;
-  const Rows& out = problem.outputs.out;
-  const RowScalars& lse = problem.outputs.lse;
-  for (int index = block; index < batch.tokens - owned; index += blocks) {
-    const int token = index < begin ? index : index + owned;
-    for (int head = arch::thread_index() / tile::kWarpThreads; head < problem.heads;
-         head += kCutWarps) {
-      for (int channel = tile::lane_index() * kQuadChannels; channel < problem.value_dim;
-           channel += tile::kWarpThreads * kQuadChannels) {
-        tile::store_as<kQuadChannels>(out.data, out.dtype,
-                                      out.strides.offset(0, token, head) + channel, {});
-      }
-      if (lse.data != nullptr && tile::lane_index() == 0)
-        lse.data[lse.strides.offset(0, token, head)] = -kInfinity;
-    }
-  }
-}
-
 FOVEAL_KERNEL(kCutThreads, 1) void split_kv_kernel(const FOVEAL_GRID_CONSTANT Params params) {
   arch::wait_for_previous_kernel();
   arch::allow_next_kernel();
@@ -182,19 +159,14 @@ FOVEAL_KERNEL(kCutThreads, 1) void split_kv_kernel(const FOVEAL_GRID_CONSTANT Pa
     audit::check_requests(params.problem.batch, params.log, {tile::warp_index(), kCutWarps},
                           params.length_fault);
   } else {
-    write_padding(params.problem, arch::block_index() - 2, arch::block_count() - 2);
+    write_padding<kCutWarps>(params.problem, arch::block_index() - 2, arch::block_count() - 2);
   }
 }
 
 }  // namespace
 
 void launch_split_kv(const Params& params, int num_sms, void* stream) {
-  constexpr int kBlockTokens = 16;
-  const PagedProblem& problem = params.problem;
-  const int padding_blocks = problem.writes_padding && problem.batch.cu_seqlens_q.present()
-                                 ? std::min(ceil_div(problem.batch.tokens, kBlockTokens), num_sms)
-                                 : 0;
-  arch::launch<split_kv_kernel>({.blocks = 2 + padding_blocks,
+  arch::launch<split_kv_kernel>({.blocks = 2 + padding_blocks(params.problem, num_sms),
                                  .threads = kCutThreads,
                                  .shared_bytes = sizeof(SplitStorage),
                                  .overlap_previous = true},
