@@ -21,7 +21,7 @@ SIZES = {
 GROUPED = SIZES | {"num_key_value_heads": 2, "head_dim": 64}
 DENSE = {"mlp_layer_types": ["dense"] * 2}
 QWEN = GROUPED | {
-    "vocab_size": 4,  # so that a draft from the prompt's n-grams is often right
+    "vocab_size": 6,  # so that a draft from the prompt's n-grams is often right
     "layer_types": ["linear_attention", "full_attention"],
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 2,
@@ -30,7 +30,7 @@ QWEN = GROUPED | {
 }
 KDA = {"head_dim": 32, "num_heads": 2, "short_conv_kernel_size": 4}
 KIMI = SIZES | DENSE | {"num_key_value_heads": 4, "mla_use_nope": True, "first_k_dense_replace": 2}
-KIMI |= {"vocab_size": 4}
+KIMI |= {"vocab_size": 6}
 # vLLM reads the names of the original checkpoint's configuration.
 MIMO = {"head_dim": 64, "v_head_dim": 32, "num_key_value_heads": 1, "sliding_window": 9}
 MIMO |= {"swa_head_dim": 64, "swa_v_head_dim": 32, "swa_num_key_value_heads": 2}
