@@ -69,6 +69,11 @@ void write_async(Block& block, const arch::Barrier& barrier, int bytes,
   defer(std::move(finish), &signalled);
 }
 
+void hold_for_write(const arch::Barrier& barrier, std::function<void()> write) {
+  ++find(this_block(), barrier).missing_bytes;
+  write_async(this_block(), barrier, 1, std::move(write));
+}
+
 }  // namespace foveal::emulator
 
 namespace foveal::arch {

@@ -11,4 +11,7 @@ namespace foveal::emulator {
 void write_async(Block& block, const arch::Barrier& barrier, int bytes,
                  std::function<void()> write);
 
+// Calls `write` at some later time. The barrier's phase does not complete before.
+void hold_for_write(const arch::Barrier& barrier, std::function<void()> write);
+
 }  // namespace foveal::emulator

@@ -1,9 +1,11 @@
+#include "arch/sm80/barrier.cuh"
 #include "arch/sm80/memory.cuh"
 
 #include <cstdint>
 #include <vector>
 
 #include "arch/sm80/async_copy.cuh"
+#include "arch/sm90/gather.cuh"
 #include "arch/sm90/memory.cuh"
 #include "device.h"
 
@@ -144,6 +146,38 @@ TEST_F(Memory, AsyncCopiesLandByGroupAndFillWithZeros) {
   EXPECT_EQ(words.read(), tabulate<std::uint32_t>(256, [](int i) {
               const int row = i / 4 ^ 31;
               return row % 3 != 0 ? 4 * row + i % 4 + 1 : 0;
+            }));
+}
+
+struct Gathered {
+  Bytes16 rows[32];
+  float numbers[32];
+  arch::Barrier landed;
+};
+
+FOVEAL_KERNEL(32, 1) void reverse_through_a_barrier(std::uint32_t* words) {
+  auto& shared = arch::shared_storage<Gathered>();
+  const int lane = arch::thread_index();
+  if (lane == 0) arch::init_barrier(shared.landed, 1);
+  arch::publish_barriers();
+  arch::sync_warp();
+  arch::copy_async(&shared.rows[lane], words + 4 * lane);
+  arch::copy_float_async(&shared.numbers[lane], reinterpret_cast<float*>(words) + 128 + lane,
+                         lane % 3 != 0);
+  arch::report_copies(shared.landed);
+  arch::sync_warp();
+  if (lane == 0) arch::arrive(shared.landed);
+  arch::wait(shared.landed, 0);
+  arch::store_global(words + 4 * lane, arch::load_shared(&shared.rows[31 - lane]));
+  reinterpret_cast<float*>(words)[128 + lane] = shared.numbers[31 - lane];
+}
+
+TEST_F(Memory, ABarrierWaitsForReportedCopies) {
+  const DeviceArray<std::uint32_t> words(tabulate<std::uint32_t>(160, [](int i) { return i + 1; }));
+  run<reverse_through_a_barrier>({.shared_bytes = sizeof(Gathered)}, words.data());
+  EXPECT_EQ(words.read(), tabulate<std::uint32_t>(160, [](int i) {
+              if (i < 128) return 4 * (i / 4 ^ 31) + i % 4 + 1;
+              return (159 - i) % 3 != 0 ? 128 + (159 - i) + 1 : 0;
             }));
 }
 

@@ -1,4 +1,4 @@
-"""What only the GPU's decode kernel can get wrong: its splits, its rounds and fp16's range."""
+"""What only the GPU's decode can get wrong: its splits, its rounds and fp16's range."""
 
 import numpy as np
 import pytest
@@ -26,12 +26,14 @@ SPLIT = {
 @pytest.mark.parametrize("name", SPLIT)
 def test_splits_for_a_whole_gpu(kernels, monkeypatch, name):
     monkeypatch.setenv("FOVEAL_EMULATOR_SMS", "132")
+    monkeypatch.setenv("FOVEAL_KERNELS", "portable")
     with takes(kernels, "paged/decode/sm80"):
         PagedCase(name, kv_heads=1, **SPLIT[name]).run(kernels.device)
 
 
 def test_more_requests_than_are_cut_at_once(kernels, monkeypatch):
     monkeypatch.setenv("FOVEAL_EMULATOR_SMS", "16")
+    monkeypatch.setenv("FOVEAL_KERNELS", "portable")
     requests = decode(2500, *ragged(280, 30, 1), 3000, 5)
     case = PagedCase("many", requests=requests, kv_heads=1, head_dim=32, page_size=8)
     with takes(kernels, "paged/decode/sm80"):
@@ -44,22 +46,29 @@ def test_a_list_longer_than_a_round(kernels):
         PagedCase("long", lists=drawn(200, negative=5, future=3), **shape).run(kernels.device)
 
 
+each_route = pytest.mark.parametrize("rows", [1, 40], ids=["decode", "batch"])
+
+
 def assert_matches(case, kernels, arrays):
-    with takes(kernels, "paged/decode/sm80"):
+    with takes(kernels, "paged/decode/sm80" if case.request_tokens == 1 else "paged/batch/sm90"):
         compare(case.results(kernels.device, arrays), case.expected(arrays), BOUNDS[case.dtype], 0)
 
 
+@each_route
 @pytest.mark.parametrize("exponent", [-70, 70])
-def test_an_fp8_cache_keeps_the_range_of_bfloat16_queries(kernels, exponent):
-    case = PagedCase("queries", fp8="e4m3", scale=2.0**-exponent / 11)
+def test_an_fp8_cache_keeps_the_range_of_bfloat16_queries(kernels, exponent, rows):
+    requests = decode(300, 77, 640, rows=rows)
+    case = PagedCase("queries", fp8="e4m3", scale=2.0**-exponent / 11, requests=requests)
     arrays = case.inputs()
     arrays["q"] *= 2.0**exponent
     assert_matches(case, kernels, arrays)
 
 
+@each_route
 @pytest.mark.parametrize("size", [1e-15, 1e15])
-def test_scales_of_values_may_be_anything(kernels, size):
-    case = PagedCase("values", fp8="e5m2", scales=PER_SLOT, value_size=size, group=16)
+def test_scales_of_values_may_be_anything(kernels, size, rows):
+    shape = {"requests": decode(300, 77, 640, rows=rows), "group": 16}
+    case = PagedCase("values", fp8="e5m2", scales=PER_SLOT, value_size=size, **shape)
     arrays = case.inputs()
     scales = arrays["v_cache_scale"]
     rng = np.random.default_rng(0)

@@ -20,7 +20,8 @@ SPLIT = {
 @pytest.mark.parametrize("name", SPLIT)
 def test_splits_for_a_whole_gpu(kernels, monkeypatch, name):
     monkeypatch.setenv("FOVEAL_EMULATOR_SMS", "132")
-    with takes(kernels, "paged/prefill/sm90"):
+    monkeypatch.setenv("FOVEAL_KERNELS", "portable")
+    with takes(kernels, "paged/prefill/sm80"):
         PagedCase(name, kv_heads=1, **SPLIT[name]).run(kernels.device)
 
 
@@ -30,4 +31,4 @@ def test_keys_and_values_share_a_ring(kernels, monkeypatch, order, head_dim):
     monkeypatch.setenv("FOVEAL_EMULATOR_ORDER", order)
     shape = {"requests": [(100, 901), (70, 75)], "page_size": 16, "kv_heads": 1}
     with takes(kernels, "paged/prefill/sm90"):
-        PagedCase("ring", head_dim=head_dim, **shape).run(kernels.device)
+        PagedCase("ring", head_dim=head_dim, batch_invariant=True, **shape).run(kernels.device)

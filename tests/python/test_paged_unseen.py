@@ -80,6 +80,7 @@ PREFILL = {"requests": [(150, 200), (70, 430)], "shared_pages": 2, "margins": (1
 DRAFTS = {"requests": decode(133, 300, 258, rows=8), "shared_pages": 2}
 TOKENS = {"requests": decode(133, 300, 258), "shared_pages": 2}
 EARLY_ROWS = {"requests": [(40, 200), (70, 430)], "prefix_lens": [101, 250], "shared_pages": 2}
+PREFIX = {"requests": decode(*range(600, 680, 10)), "shared_pages": 5, "spare_columns": 2000}
 SOME = {"lists": abandoning(ranked(2))}
 ALIKE = {"lists": abandoning(ranked(3, own=0, common=1)), "group": 16}
 FEW = {"lists": mostly_empty(ranked(2))}
@@ -103,18 +104,20 @@ ROUTES = {
     "unlisted": PREFILL | {"window": 50},
     "prefill that sees nothing": BLIND | {"requests": [(40, 90)]},
     "unlisted, early rows": EARLY_ROWS,
+    "shared prefix": PREFIX,
+    "shared prefix, FP8": PREFIX | FP8,
     "unlisted, FP8": EARLY_ROWS | FP8 | {"window": 50, "page_size": 16},
 }
 
 
 def route_of(name, case):
     hopper = has_hopper_kernels()
-    if name.startswith("drafts"):
+    if name.startswith("drafts") or (name.startswith("shared") and not hopper):
         return "paged/decode/sm80"
     if name == "single":
         return "paged/decode/sm90" if hopper else "paged/decode/sm80"
     if not case.lists:
-        return "paged/prefill/sm90" if hopper and not case.fp8 else "paged/prefill/sm80"
+        return "paged/batch/sm90" if hopper else "paged/prefill/sm80"
     if not hopper or case.window is not None:
         return "paged/topk_prefill/sm80"
     return "paged/topk_prefill/sm90" + "/unions" * name.startswith("united")

@@ -114,7 +114,14 @@ ROUTES = [
         ({"batch_invariant": True}, "paged/decode/sm80"),
         ({"batch_invariant": True, "lists": None}, "paged/prefill/sm90"),
     ),
-    (PROMPT, "paged/prefill/sm90", "paged/prefill/sm80", ({"fp8": "e4m3"}, "paged/prefill/sm80")),
+    (
+        PROMPT,
+        "paged/batch/sm90",
+        "paged/prefill/sm80",
+        ({"fp8": "e4m3", "page_size": 1}, "paged/batch/sm90"),
+        ({"requests": decode(*[50] * 8), "spare_columns": 2000}, "paged/batch/sm90"),
+        ({"batch_invariant": True}, "paged/prefill/sm90"),
+    ),
     (
         TOPK,
         "paged/topk_prefill/sm90/unions",

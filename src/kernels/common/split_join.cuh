@@ -43,19 +43,19 @@ struct SplitLanes {
 
   // `next()` loads this lane's next split: its first, and then every 2^shift-th. This goes through
   // its instructions even if there are no splits.
-  template <tile::LogBase Base, class Next>
+  template <tile::LogBase Base, int AtOnce = kSplitsAtOnce, class Next>
   FOVEAL_DEVICE Quad join_splits(int splits, const Next& next) const {
     int count = (splits - first_split() + (1 << shift) - 1) >> shift;
     Quad total;
 #pragma unroll 1
     do {
-      Quad parts[kSplitsAtOnce + 1];
+      Quad parts[AtOnce + 1];
 #pragma unroll
-      for (int i = 0; i < kSplitsAtOnce; ++i)
+      for (int i = 0; i < AtOnce; ++i)
         if (i < count) parts[i] = next();
-      parts[kSplitsAtOnce] = total;
+      parts[AtOnce] = total;
       total = join<Base>(parts);
-      count -= kSplitsAtOnce;
+      count -= AtOnce;
     } while (count > 0);
 #pragma unroll 1
     for (int distance = warp_quads(); distance < tile::kWarpThreads; distance *= 2)

@@ -26,6 +26,10 @@ namespace decode::sm90 {
 extern const Route<PagedProblem> kRoute;
 }
 
+namespace batch {
+extern const Route<PagedProblem> kSm90;
+}
+
 namespace prefill {
 extern const Route<PagedProblem> kSm80;
 extern const Route<PagedProblem> kSm90;

@@ -209,6 +209,59 @@ def invariant() -> Iterator[Paged]:
         yield Paged(f"invariant-{name}", batch_invariant=True, **option)
 
 
+def _searched(case: Paged) -> Paged:
+    """Only a batch that may be large is searched for shared prefixes."""
+    padding = max(8 - len(case.requests), 0)
+    return replace(
+        case,
+        requests=[*case.requests, *decode(*[0] * padding, rows=case.requests[0][0])],
+        prefix_lens=case.prefix_lens and [*case.prefix_lens, *[0] * padding],
+        spare_columns=200_000 // case.page_size,
+    )
+
+
+def prefixes() -> Iterator[Paged]:
+    """On Hopper, requests whose tables begin alike read those pages together."""
+    small: Options = {"page_size": 16, "kv_heads": 1}
+    alike: Options = {"shared_pages": 40, **small}
+    steps: Options = {"requests": decode(700, 641, 900, 650), **alike}
+    options: dict[str, Options] = {
+        "decode": {"kv_heads": 2},
+        "everything": {"alibi": "bh", "softcap": 3.0, "sinks": "float32", "margins": (1, 2)},
+        "e4m3": {"fp8": "e4m3", "scales": ("h", "h")},
+        "e5m2-slot": {"fp8": "e5m2", "scales": PER_SLOT},
+        "page-1": {"page_size": 1, "shared_pages": 601},
+        "indices-64": {"index_dtype": "int64", "index_layout": UNALIGNED},
+        "page-48": {"page_size": 48, "shared_pages": 13, "head_dim": 256},
+        "window": {"window": 400},
+        "whole-tables": {"requests": decode(640, 640, 600)},
+        "drafts-within-it": {"requests": decode(700, 580, 643, rows=7), "group": 3},
+        "drafts-not-causal": {"requests": decode(700, 580, rows=7), "causal": False},
+        "given-positions": {"prefix_lens": [699, 300, 100, 660]},
+        "some-too-short": {"requests": decode(700, 100, 0, 300, 900, 270, 520)},
+        "several-tiles": {"requests": decode(*range(640, 700, 3), rows=2), "group": 7},
+        "mixed": {"requests": [(1, 700), (90, 800), (0, 700), (3, 660), (20, 700), (1, 900)]},
+    }
+    for name, option in options.items():
+        yield Paged(f"prefix-{name}", **(steps | option))
+    samples = [(index % 3, slice(20 + 25 * (index % 3))) for index in range(8)]
+    yield Paged("prefix-groups", requests=decode(*range(1150, 1230, 10)), forks=samples, **small)
+    tree = [(0, slice(0)), (0, slice(17)), (0, slice(70)), (1, slice(40)), (2, slice(72))]
+    yield Paged("prefix-tree", requests=decode(*[1200] * 5), forks=tree, **small)
+    # The tables agree wherever one would look first.
+    holed = [(0, slice(0)), (0, slice(1, None)), (0, slice(1, None, 2)), (0, slice(50))]
+    yield Paged("prefix-only-in-places", requests=decode(*[1100] * 4), forks=holed, **small)
+
+
+def slices() -> Iterator[Paged]:
+    """Hopper takes 512 requests at a time."""
+    tiny: Options = {"kv_heads": 1, "head_dim": 16, "page_size": 16, "alibi": "bh"}
+    lengths = ragged(520, 40, 6)
+    yield Paged("slices-equal", requests=decode(*lengths, rows=3), group=11, **tiny)
+    mixed = [*decode(*lengths), (50, 90)]
+    yield Paged("slices-mixed", requests=mixed, margins=(2, 3), **tiny)
+
+
 def paged_tiles() -> Iterator[Paged]:
     """Without lists, prefill's tiles of 64, 96 or 128 keys are put together from pages."""
     requests = [(40, 333), (1, 90), (70, 256)]
@@ -317,9 +370,12 @@ def all_cases() -> list[Paged]:
     listed += [replace(case, lists=ranked(16, common=1)) for case in large()]
     cases = _typed("paged", [*common, *large(), *page_sizes(), *windows(), *paged_tiles()])
     cases += _typed("paged", [*later_keys(), *value_sizes(), *invariant()])
+    cases += _typed("paged", [*map(_searched, prefixes()), *slices()])
     cases += _typed("topk", [*listed, *with_own_lists, *copied])
     for size, fp8 in ((64, "e5m2"), (256, "e4m3")):
         cases.append(Paged(f"head-{size}-{fp8}", head_dim=size, fp8=fp8).named("paged", "float16"))
+    for size, dtype in itertools.product((64, 96, 128, 256), ("bfloat16", "float16")):
+        cases.append(Paged(f"head-{size}-mixed", head_dim=size, **MIXED).named("paged", dtype))
     alike = Paged("union-head-128", lists=ranked(2), requests=[(48, 300)], group=16, kv_heads=1)
     cases += [alike.named("topk", dtype) for dtype in ("bfloat16", "float16")]
     wide = Paged("group-200", requests=[(2, 130)], group=200, kv_heads=1, lists=fixed(1))

@@ -31,6 +31,8 @@ class BatchCase(Case):
     prefix_lens: Sequence[int] | None = None
     page_size: int = paged.BLOCK_KEYS
     shared_pages: int = 0  # the first ones, which all requests have in common
+    # For each request: an earlier one, and the columns in which it then takes that one's pages.
+    forks: Sequence[tuple[int, slice]] = ()
     spare_columns: int = 2  # of the table, past the longest request
     index_dtype: str = "int32"
     q_layout: Layout = ROW_MAJOR
@@ -75,6 +77,9 @@ class BatchCase(Case):
         for row, count in zip(table, self.page_counts, strict=True):
             row[:count], free = free[:count], free[count:]
             row[: min(count, len(shared))] = shared[:count]
+        for index, (parent, taken) in enumerate(self.forks):
+            count = min(self.page_counts[index], self.page_counts[parent])
+            table[index, :count][taken] = table[parent, :count][taken]
 
         rows = [count for count, _ in self.requests]
         values: dict[str, Any] = {"block_table": table}

@@ -87,9 +87,25 @@ def _attention(dice: Dice, page_size: int) -> Options:
     return call | {"lse": dice.chance(0.6), "keep_padding": dice.chance(0.1)}
 
 
+def _forks(dice: Dice, call: Options) -> list[tuple[int, slice]]:
+    """Most requests begin as one of the first few does, and some are like it only in places."""
+    columns = max(keys for _, keys in call["requests"]) // call["page_size"]
+    prompts = [dice.between(0, columns + 1) for _ in range(3)]
+
+    def fork(index: int) -> tuple[int, slice]:
+        taken = slice(dice.pick(0, 0, 0, 0, 1), dice.pick(*prompts, dice.between(0, columns)))
+        return dice.between(0, dice.pick(index, min(index, 2))), taken
+
+    return [fork(index) for index in range(len(call["requests"]))]
+
+
 def paged(dice: Dice, name: str) -> PagedCase:
     call = _attention(dice, _page_size(dice))
     right = dice.maybe(0.4, dice.count(max(rows for rows, _ in call["requests"]) + 1))
+    if dice.chance(0.4):
+        call["forks"] = _forks(dice, call)
+        # Only a batch that may be large is searched for shared prefixes.
+        call["spare_columns"] = 2**21 // (call["page_size"] * len(call["requests"]))
     return PagedCase(name, causal=dice.chance(0.75), window_right=right, **call)
 
 

@@ -60,8 +60,8 @@ constexpr std::array kBackward{&backward::sm90::kOneTile, &backward::sm90::kOneP
                                &backward::sm90::kTwoPass, &backward::sm80::kRoute};
 constexpr std::array kPaged{&paged::decode::sm90::kRoute, &paged::topk_prefill::kUnions,
                             &paged::topk_prefill::kSm90,  &paged::topk_prefill::kSm80,
-                            &paged::prefill::kSm90,       &paged::prefill::kSm80,
-                            &paged::decode::sm80::kRoute};
+                            &paged::prefill::kSm90,       &paged::batch::kSm90,
+                            &paged::prefill::kSm80,       &paged::decode::sm80::kRoute};
 constexpr std::array kIndexer{&indexer::kRank, &indexer::kFp32, &indexer::kSm90};
 constexpr std::array kDelta{&delta::chunked::kSm90, &delta::kRecurrent};
 constexpr std::array kDeltaBackward{&delta::backward::chunked::kSm90, &delta::backward::kRecurrent};

@@ -15,8 +15,8 @@
 #include "kernels/paged/decode/sm80/params.h"
 #include "kernels/paged/decode/sm80/products.cuh"
 #include "kernels/paged/decode/sm80/storage.cuh"
-#include "tile/dequantize.cuh"
 #include "tile/elements.cuh"
+#include "tile/fitted_queries.cuh"
 #include "tile/fragments.cuh"
 #include "tile/key_scales.cuh"
 #include "tile/logits.cuh"
@@ -52,7 +52,7 @@ class WarpRows {
       load_row(row, static_cast<const std::uint16_t*>(problem.q.data) +
                         share_.offset(params_.plan, problem.q.strides, tile_row(row)));
     }
-    if (S::kFp8 && problem.q.dtype == BFloat16::kDType) convert_queries();
+    if (S::kFp8 && problem.q.dtype == BFloat16::kDType) tile::fit_to_half(queries_, score_scale_);
   }
 
   FOVEAL_DEVICE void attend(const Storage<S>& storage, int slot, int parity) {
@@ -101,27 +101,6 @@ class WarpRows {
         queries_.steps[2 * index + i / 2][2 * (i % 2) + row] =
             arch::choose_bits(exists ? ~0U : 0, bits.words[i], 0);
       }
-    }
-  }
-
-  // From bf16 to fp16. With the gain, that is exact down to 2^-31 of a row's largest element.
-  FOVEAL_DEVICE void convert_queries() {
-#pragma unroll
-    for (int row = 0; row < tile::kThreadRows; ++row) {
-      const auto element = [&](int group, int side) {
-        return tile::unpack<BFloat16>(queries_.steps[group / 2][2 * (group % 2) + row], side);
-      };
-      float largest = 0;
-#pragma unroll
-      for (int group = 0; group < 2 * kQuerySteps; ++group) {
-        largest = arch::max(largest,
-                            arch::max(arch::abs(element(group, 0)), arch::abs(element(group, 1))));
-      }
-      const float gain = tile::gain_for(tile::max_over_lanes<tile::kRowLanes>(largest));
-#pragma unroll
-      for (int group = 0; group < 2 * kQuerySteps; ++group)
-        queries_.set(row, group, element(group, 0) * gain, element(group, 1) * gain);
-      score_scale_[row] *= tile::inverse_of(gain);
     }
   }
 

@@ -1,4 +1,7 @@
 #include "kernels/forward/sm90/dense/launch.h"
+
+#include <cstdint>
+
 #include "core/paged_problem.h"
 #include "kernels/common/route.h"
 #include "kernels/paged/as_attention.h"
@@ -8,8 +11,18 @@
 namespace foveal::gpu::paged::prefill {
 namespace {
 
+// The dense kernel loses less between its items, which counts if they are many and all prefill.
+bool is_long_prefill(const PagedProblem& problem, const Target& target) {
+  constexpr int kLeastTokens = 1024;  // for each request
+  constexpr int kLeastSmRows = 8 * 128;
+  const std::int64_t tokens = problem.batch.tokens;
+  return tokens >= std::int64_t{kLeastTokens} * problem.batch.requests &&
+         tokens * problem.heads >= std::int64_t{kLeastSmRows} * target.num_sms;
+}
+
 bool dense_fits(const PagedProblem& problem, const Target& target) {
-  return fits(problem, target) && dense::reads_cache(as_attention(problem), problem.batch);
+  return (problem.batch_invariant || is_long_prefill(problem, target)) && fits(problem, target) &&
+         dense::reads_cache(as_attention(problem), problem.batch);
 }
 
 using enum Needs;

@@ -1,0 +1,7 @@
+#include "kernels/paged/batch/sm90/kernel.cuh"
+
+namespace foveal::gpu::paged::batch {
+
+template void launch_attention<128>(const Params& params, int blocks, void* stream);
+
+}  // namespace foveal::gpu::paged::batch
