@@ -49,7 +49,7 @@ LOADS = {
 }
 
 
-def write_model(folder: Path, sizes: Mapping[str, Any] = MODEL) -> None:
+def write_model(folder: Path, sizes: Mapping[str, Any]) -> None:
     """vLLM's own dummy weights are so small that attention would be uniform."""
     config = transformers.MistralConfig(
         **sizes, architectures=["MistralForCausalLM"], dtype="bfloat16"
@@ -95,15 +95,17 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--backend", help="such as FOVEAL or FLASH_ATTN; default: vLLM's choice")
     parser.add_argument("--kv-cache-dtype", default="auto", help="such as fp8")
     parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
+    parser.add_argument("--layers", type=int, default=MODEL["num_hidden_layers"], help="32 is all")
     parser.add_argument("--rounds", type=int, default=3, help="timed, after one that is not")
     parser.add_argument("--engine", type=json.loads, default={}, help="JSON: options of vllm.LLM")
     arguments = parser.parse_args(argv)
-    if arguments.rounds < 1:
-        parser.error(f"--rounds must be at least 1, got {arguments.rounds}")
+    for name in ("layers", "rounds"):
+        if (count := getattr(arguments, name)) < 1:
+            parser.error(f"--{name} must be at least 1, got {count}")
 
     choice = {"attention_backend": arguments.backend, "kv_cache_dtype": arguments.kv_cache_dtype}
     with tempfile.TemporaryDirectory() as folder:
-        write_model(Path(folder), MODEL)
+        write_model(Path(folder), MODEL | {"num_hidden_layers": arguments.layers})
         engine = vllm.LLM(folder, **ENGINE | choice | arguments.engine)
         for name in arguments.loads:
             load = LOADS[name]

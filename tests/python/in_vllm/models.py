@@ -55,6 +55,7 @@ CONFIGS = {
     "MiMoV2Flash": SIZES | DENSE | MIMO,
     "MiniMaxM3VL": SIZES | DENSE | MINIMAX,
     "Mistral": GROUPED,
+    "Mistral-scales": GROUPED,
     "OlmoHybrid": QWEN | {"head_dim": 32},
     "Qwen3_5": QWEN,
 }
@@ -86,7 +87,25 @@ def build(name, folder):
         )
     if name == "KimiLinear-K3":
         turn_into_k3(model, folder)
+    if name == "Mistral-scales":
+        add_cache_scales(folder)
     return model
+
+
+def add_cache_scales(folder):
+    """One for each KV head. The values grow too, so that FP8 would saturate without them."""
+
+    def rescale(weights):
+        for name, weight in weights.items():
+            yield name, weight * (2**12 if "v_proj" in name else 2**-12 if "o_proj" in name else 1)
+            if "v_proj" in name:
+                for kind, scales in {"q": [1.0] * 4, "k": [0.1, 3.0], "v": [100.0, 300.0]}.items():
+                    scale = torch.tensor(scales).view(-1, 1, 1)
+                    yield name.replace("v_proj.weight", f"{kind}_scale"), scale
+
+    scheme = {"type": "float", "num_bits": 8, "strategy": "attn_head", "symmetric": True}
+    method = {"quant_method": "compressed-tensors", "format": "dense", "config_groups": {}}
+    edit(folder, {"quantization_config": method | {"kv_cache_scheme": scheme}}, rescale)
 
 
 def turn_into_k3(model, folder):

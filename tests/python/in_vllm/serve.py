@@ -70,31 +70,40 @@ def random_prompts(lengths, vocabulary):
     return [[*draw(0, 512)[: max(length - 5, 0)], *draw(length, 5)][:length] for length in lengths]
 
 
+def greedy(count):
+    return vllm.SamplingParams(
+        temperature=0, max_tokens=count, logprobs=0, ignore_eos=True, detokenize=False
+    )
+
+
+def chosen_in(result):
+    output = result.outputs[0]
+    pairs = zip(output.logprobs, output.token_ids, strict=True)
+    return list(output.token_ids), [step[token].logprob for step, token in pairs]
+
+
+def errors_of(logprobs, tokens, expected_logits):
+    expected = expected_logits.log_softmax(-1)[range(len(tokens)), tokens]
+    return (expected - torch.tensor(logprobs)).abs().tolist()
+
+
 def generate(engine, reference, prompts, new_tokens):
     """The last prompt comes later, so that it can find its prefix in the cache."""
-    sampling = vllm.SamplingParams(
-        temperature=0, max_tokens=new_tokens, logprobs=0, ignore_eos=True, detokenize=False
-    )
     requests = [{"prompt_token_ids": prompt} for prompt in prompts]
     results = [
         result
         for batch in (requests[:-1], requests[-1:])
-        for result in engine.generate(batch, sampling, use_tqdm=False)
+        for result in engine.generate(batch, greedy(new_tokens), use_tqdm=False)
     ]
     report = collections.defaultdict(list)
     for prompt, result in zip(prompts, results, strict=True):
-        tokens = list(result.outputs[0].token_ids)
-        logprobs = [
-            step[t].logprob for step, t in zip(result.outputs[0].logprobs, tokens, strict=True)
-        ]
+        tokens, logprobs = chosen_in(result)
         logits = reference(torch.tensor([prompt + tokens[:-1]]), use_cache=False).logits
-        expected = logits[0, len(prompt) - 1 :].log_softmax(-1)
+        expected = logits[0, -new_tokens:]
         report["tokens"].append(tokens)
         report["logprobs"].append(logprobs)
         report["expected_tokens"].append(expected.argmax(-1).tolist())
-        report["errors"] += (
-            (expected[range(new_tokens), tokens] - torch.tensor(logprobs)).abs().tolist()
-        )
+        report["errors"] += errors_of(logprobs, tokens, expected)
         report["cached_tokens"].append(result.num_cached_tokens)
     counters = {each.name: each.value for each in engine.get_metrics() if hasattr(each, "value")}
     report["drafts"] = counters.get("vllm:spec_decode_num_draft_tokens", 0)
@@ -113,12 +122,34 @@ def encode(engine, reference, prompts):
     return {"errors": errors}
 
 
+def transcribe(engine, reference, seconds, new_tokens):
+    """Tones of these lengths."""
+    sounds = [torch.arange(0, 1600 * length**2, 0.1 * length).sin().numpy() for length in seconds]
+    requests = [
+        {"prompt": "<|startoftranscript|>", "multi_modal_data": {"audio": (sound, 16000)}}
+        for sound in sounds
+    ]
+    features = transformers.AutoFeatureExtractor.from_pretrained(reference.name_or_path)
+    errors = []
+    for sound, result in zip(sounds, engine.generate(requests, greedy(new_tokens)), strict=True):
+        heard = features(sound, sampling_rate=16000, return_tensors="pt").input_features
+        tokens, logprobs = chosen_in(result)
+        logits = reference(
+            heard, decoder_input_ids=torch.tensor([result.prompt_token_ids + tokens])
+        ).logits
+        errors += errors_of(logprobs, tokens, logits[0, -1 - new_tokens : -1])
+    return {"errors": errors}
+
+
 def serve(folder, model, prompts=(70, 1, 23, 75), new_tokens=5, environment=(), **options):
     """`model` is a tiny one with prompts of these lengths, or a pretrained one with these texts."""
     if model in models.CONFIGS:
         reference = models.build(model, folder)
         prompts = random_prompts(prompts, reference.config.vocab_size)
         options = {"model": str(folder), "skip_tokenizer_init": True, **options}
+    elif "whisper" in model:
+        reference = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(model)
+        options = {"model": model, **options}
     else:
         auto = transformers.AutoModelForCausalLM if new_tokens else transformers.AutoModel
         reference = auto.from_pretrained(model, dtype=torch.float32)
@@ -130,7 +161,9 @@ def serve(folder, model, prompts=(70, 1, 23, 75), new_tokens=5, environment=(), 
         try:
             with recording_calls() as calls:
                 report = {}
-                if prompts and new_tokens:
+                if "whisper" in model:
+                    report = transcribe(engine, reference, prompts, new_tokens)
+                elif prompts and new_tokens:
                     report = generate(engine, reference, prompts, new_tokens)
                 elif prompts:
                     report = encode(engine, reference, prompts)
