@@ -72,6 +72,12 @@ void append_kv(const AppendProblem& /*problem*/, const Context& /*context*/) { +
 void extend_cache(const ExtendProblem& /*problem*/, const Context& /*context*/) {
   ++record.launches;
 }
+void latent_attention(const LatentProblem& /*problem*/, const Context& /*context*/) {
+  ++record.launches;
+}
+void append_latent(const AppendLatentProblem& /*problem*/, const Context& /*context*/) {
+  ++record.launches;
+}
 void short_conv(const ShortConvProblem& /*problem*/, const Context& /*context*/) {
   ++record.launches;
 }

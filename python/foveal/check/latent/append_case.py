@@ -73,7 +73,7 @@ class AppendLatentCase(Case):
 
     def _rounded(self, x: HostArray, cache: foveal.Quantized) -> HostArray:
         if self.form.last in PACKINGS:
-            return latent_values(packed_latents(x[None], self.form.last))[0]
+            return latent_values(packed_latents(x[None], self.form.last)).squeeze(0)
         if self.form.e4m3:
             codes: HostArray = reference.quantize(x, scale=cache.scale)[0]
             return codes
