@@ -62,9 +62,7 @@ class Consumer {
   static constexpr bool kOverlaps = kEarlySteps < kSteps;
 
   [[nodiscard]] FOVEAL_DEVICE int warpgroup() const { return warp_ >> 2; }
-  [[nodiscard]] FOVEAL_DEVICE bool noted(int flags) const {
-    return note_.has<Shared::kLoaders>(flags);
-  }
+  [[nodiscard]] FOVEAL_DEVICE bool noted(int flags) const { return note_.has(flags); }
 
   [[nodiscard]] FOVEAL_DEVICE WarpRows rows() const {
     return {params_, shared_.work[work_slot_], shared_.row_places + warp_ * tile::kWarpRows,
@@ -274,7 +272,7 @@ class Consumer {
   bool paired_ = false;
   Cursor cursor_;
   tile::Turns<kWarpgroups> turns_;
-  TileNote note_{};  // of the tile whose scores came last
+  typename Shared::Note note_{};  // of the tile whose scores came last
 
   tile::Operand<T, Shared::kHeadDim> queries_{};
   tile::Accumulator<Shared::kTileKeys> scores_{};

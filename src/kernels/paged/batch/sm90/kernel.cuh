@@ -3,7 +3,7 @@
 //
 //   warp 0            planner    turns tickets into items                  planner.cuh
 //   warp 1            scout      prefetches their queries and entries      scout.cuh
-//   warps 4 to 7      loaders    some keys of each tile                    loader.cuh
+//   from warp 7 down  loaders    some keys of each tile                    loader.cuh
 //   warps 4 to 7      wideners   instead, while warps 2 and 3 load FP8     widener.cuh
 //   warpgroups 2, 3   consumers  64 rows each: products, softmax, results  consumer.cuh
 //

@@ -62,7 +62,7 @@ bool has_small_counts(const PagedProblem& problem) {
       std::int64_t{std::min(batch.requests, kMostRequests) + kMostGroups} * problem.kv_heads;
   return batch.most_keys() < kMostCount &&
          std::int64_t{batch.tokens} * problem.heads < kMostCount &&
-         jobs * (batch.most_keys() / kGrain + 8) < kMostCount &&
+         jobs * (batch.most_keys() / kGrain + 16) < kMostCount &&
          jobs * (most_rows(problem) / kTileRows + 1) < kMostCount &&
          std::in_range<std::uint32_t>(column_bytes(batch)) && has_narrow_offsets(problem, 0) &&
          has_narrow_offsets(problem, 1);
@@ -196,9 +196,11 @@ void launch_slice(const Params& params, Padding padding, int blocks, void* strea
 // Small keys are over sooner, and many rows take longer to load and store.
 int unit_grains(const PagedProblem& problem) {
   const bool small_keys = problem.head_dim * size_of(problem.k.rows.dtype) <= 128;
-  const bool many_rows =
-      problem.batch.tokens / problem.batch.requests * (problem.heads / problem.kv_heads) > 16;
-  return (small_keys ? 2 : 1) * (many_rows ? 2 : 1);
+  const int rows =
+      problem.batch.tokens / problem.batch.requests * (problem.heads / problem.kv_heads);
+  // With more rows than a tile, the average says nothing of the narrow jobs.
+  const int for_rows = rows > kTileRows || rows <= 16 ? 0 : rows / 12;
+  return (small_keys ? 5 : 3) + for_rows;
 }
 
 int narrow_side(std::int64_t keys) {

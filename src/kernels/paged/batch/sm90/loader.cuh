@@ -14,7 +14,6 @@
 #include "arch/sm90/barrier.cuh"
 #include "arch/sm90/gather.cuh"
 #include "arch/sm90/tma.cuh"
-#include "arch/sm90/wgmma.cuh"
 #include "core/geometry.h"
 #include "core/paged_problem.h"
 #include "kernels/common/audit/log.h"
@@ -45,6 +44,7 @@ class Loader {
   static constexpr int kRuns = kTileKeys / kRunKeys / Shared::kLoaders;
   // Long enough for the planner to draw a ticket, and for its first entries to arrive.
   static constexpr int kNoticeTiles = 3;
+  static constexpr std::uint32_t kNoChunk = ~0U;
   using Tile = typename Shared::Loaded;
 
   // What does not change within an item.
@@ -79,10 +79,10 @@ class Loader {
   }
 
   [[nodiscard]] FOVEAL_DEVICE Run run_at(int key, StoredIndex entry) const {
-    // Or the compiler tests the entry as soon as it is asked for, a tile too early.
-    auto high = static_cast<std::uint32_t>(entry.high);
-    arch::pin(high);
-    const int page = StoredIndex{entry.low, static_cast<int>(high)}.below(batch().pages);
+    // In one comparison, or ptxas tests the high word as soon as it is asked for, a tile too early.
+    const std::uint64_t value =
+        std::uint64_t{static_cast<unsigned>(entry.high)} << 32 | static_cast<unsigned>(entry.low);
+    const int page = value < static_cast<unsigned>(batch().pages) ? entry.low : -1;
     return {page, batch().slot_of(key), arch::ballot(page >= 0)};
   }
 
@@ -126,47 +126,50 @@ class Loader {
     }
   }
 
-  // Side 0 is K, and side 1 is V. They go together, since they are often neighbours in DRAM.
+  // Side 0 is K, and side 1 is V. They are often neighbours in DRAM, so they go together,
+  // unless they are gathered from L2 and K must not wait.
   FOVEAL_DEVICE void load_tiles(const Source& source, const Run (&runs)[kRuns], int first_key,
                                 int flags) {
     auto& ring = shared_.load_ring();
     const int slot = cursor_.slot;
     ring.wait_empty(cursor_.take());
-    ring.wait_empty(cursor_.take());
+    const auto values_at = cursor_.take();
+    if (source.streams || params_.box_keys > 0) ring.wait_empty(values_at);
     int bytes = 0;
 #pragma unroll
-    for (int index = 0; index < kRuns; ++index) {
-      const Run& run = runs[index];
-      const int row = first_row(index);
-      if (is_in_boxes(run)) {
-        bytes += sizeof(Tile) / (kTileKeys / kRunKeys);
-        for_each_box(
-            run, source, [&](int side, int panel, int first, const arch::BoxOrigin& origin) {
-              arch::load_box_once(shared_.loaded(slot + side).panel_row(panel, row + first),
-                                  params_.maps[side], origin, ring.full[slot + side],
-                                  source.streams);
-            });
-        continue;
-      }
-      if (Shared::kFp8 && params_.scales_vary) gather_scales(row, source.head, run);
+    for (int run = 0; run < kRuns; ++run) {
+      if (!is_in_boxes(runs[run])) continue;
+      bytes += sizeof(Tile) / (kTileKeys / kRunKeys);
+      load_boxes(slot, first_row(run), source, runs[run]);
+    }
 #pragma unroll
-      for (int side = 0; side < 2; ++side) {
-        gather(shared_.loaded(slot + side), row, params_.caches[side], source.head, run);
+    for (int side = 0; side < 2; ++side) {
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        if (is_in_boxes(runs[run])) continue;
+        if (side == 1) ring.wait_empty(values_at);
+        gather(shared_.loaded(slot + side), first_row(run), params_.caches[side], source.head,
+               runs[run]);
+        if (side == 0 && Shared::kFp8 && params_.scales_vary)
+          gather_scales(first_row(run), source.head, runs[run]);
         arch::report_copies(ring.full[slot + side]);
       }
+      arch::sync_warp();
+      if (arch::elect_one()) {
+        if (side == 0) write_note(slot, runs, first_key, flags);
+        arch::arrive_expecting(ring.full[slot + side], bytes);
+      }
+      arch::sync_warp();
     }
-    arch::sync_warp();
-    if (arch::elect_one()) {
-      TileNote& note = shared_.loaded_note(slot);
-      note.first_key = first_key;
-      reinterpret_cast<std::uint8_t*>(&note.flags)[index_] = static_cast<std::uint8_t>(flags);
+  }
+
+  FOVEAL_DEVICE void write_note(int slot, const Run (&runs)[kRuns], int first_key, int flags) {
+    auto& note = shared_.loaded_note(slot);
+    note.first_key = first_key;
+    reinterpret_cast<std::uint8_t*>(&note.flags)[index_] = static_cast<std::uint8_t>(flags);
 #pragma unroll
-      for (int run = 0; run < kRuns; ++run)
-        shared_.extras[extras_.slot].present[index_ * kRuns + run] = runs[run].present;
-      arch::arrive_expecting(ring.full[slot], bytes);
-      arch::arrive_expecting(ring.full[slot + 1], bytes);
-    }
-    arch::sync_warp();
+    for (int run = 0; run < kRuns; ++run)
+      shared_.extras[extras_.slot].present[index_ * kRuns + run] = runs[run].present;
   }
 
   // Whether each box has all its keys, or none.
@@ -174,10 +177,8 @@ class Loader {
     return params_.box_keys > 0 && ((run.present ^ run.present << 1) & params_.inner_keys) == 0;
   }
 
-  // One lane calls `visit(side, panel, first row, origin)`. Page -1 is out of the map's bounds, and
-  // arrives as zeros.
-  template <class Visit>
-  FOVEAL_DEVICE void for_each_box(const Run& run, const Source& source, const Visit& visit) const {
+  // Page -1 is out of the map's bounds, and arrives as zeros.
+  FOVEAL_DEVICE void load_boxes(int slot, int row, const Source& source, const Run& run) const {
     constexpr int kHalf = kRunKeys / 2;
     const int pages[2] = {tile::uniform(run.page), arch::shuffle(run.page, kHalf)};
     const int slots[2] = {tile::uniform(run.slot), arch::shuffle(run.slot, kHalf)};
@@ -188,8 +189,11 @@ class Loader {
 #pragma unroll
         for (int i = 0; i < 2 * Tile::kPanels; ++i) {
           const int panel = i % Tile::kPanels;
-          visit(i / Tile::kPanels, panel, box * kHalf,
-                {{panel * Tile::kPanelColumns, slots[box], 0, source.head, pages[box]}});
+          const int side = i / Tile::kPanels;
+          arch::load_box_once(
+              shared_.loaded(slot + side).panel_row(panel, row + box * kHalf), params_.maps[side],
+              {{panel * Tile::kPanelColumns, slots[box], 0, source.head, pages[box]}},
+              shared_.load_ring().full[slot + side], source.streams);
         }
       }
     }
@@ -206,20 +210,22 @@ class Loader {
         arch::shuffle(tile::lane_index(), tile::lane_index()) & (tile::kWarpThreads - 1);
     const int own_row = static_cast<int>(lane / kRowLanes);
     const int own_chunk = static_cast<int>(lane % kRowLanes);
-    const std::uint32_t own_offset = std::max(run.page, 0) * cache.page_stride +
-                                     run.slot * cache.slot_stride + head * cache.head_stride;
-    const std::uint32_t present = run.present >> own_row;
+    const std::uint32_t own_offset = run.page < 0 ? kNoChunk
+                                                  : run.page * cache.page_stride +
+                                                        run.slot * cache.slot_stride +
+                                                        head * cache.head_stride;
 #pragma unroll
     for (int row = 0; row < kRunKeys; row += tile::kWarpThreads / kRowLanes) {
-      const arch::Bytes16* const source = static_cast<const arch::Bytes16*>(cache.data) +
-                                          (arch::shuffle(own_offset, own_row + row) + own_chunk);
+      const std::uint32_t offset = arch::shuffle(own_offset, own_row + row);
+      const auto* const source =
+          static_cast<const arch::Bytes16*>(cache.data) + (offset + own_chunk);
       arch::Bytes16* const destination =
           target.chunk(row % tile::kSwizzleRows + own_row, own_chunk) +
           (first_row + row / tile::kSwizzleRows * tile::kSwizzleRows) * tile::kPanelChunks;
 #pragma unroll
       for (int chunk = 0; chunk < kRowChunks; chunk += kRowLanes) {
         arch::copy_async(destination + chunk * kTileKeys, source + chunk,
-                         (present >> row & 1) != 0 && own_chunk + chunk < cache.row_chunks);
+                         offset != kNoChunk && own_chunk + chunk < cache.row_chunks);
       }
     }
   }

@@ -34,7 +34,7 @@ struct Config {
 };
 
 constexpr Config config_for(int head_dim, bool fp8) {
-  if (head_dim <= 64) return fp8 ? Config{64, 128, 4, 8, 2, 4} : Config{64, 192, 8, 0, 3, 6};
+  if (head_dim <= 64) return fp8 ? Config{64, 128, 4, 8, 2, 4} : Config{64, 192, 8, 0, 6, 6};
   const int padded = head_dim <= 96 ? 96 : 128;
   if (head_dim <= 128)
     return fp8 ? Config{padded, 128, 4, 4, 2, 4} : Config{padded, 128, 6, 0, 4, 4};

@@ -2,10 +2,10 @@
 //
 // Narrow jobs read each key once, so their units lie end to end on a line, and the first tickets
 // are equal stretches of it. They get a share of the blocks by their cost, and so run beside the
-// wide jobs. The end of a long line goes in short stretches, last, to whichever blocks are early.
-// Those blocks that read the same keys must do so together, so a wide job's tickets are
-// single items, longest first. Its units are cut into pieces if they are too long for one block, or
-// would leave the last wave thin.
+// wide jobs. The end of a long line goes last, in ever shorter stretches, to whichever blocks are
+// early. Blocks that read the same keys must do so together, so a wide job's tickets are single
+// items, longest first. Its units are cut into pieces if they are too long for one block, or would
+// leave the last wave thin.
 #pragma once
 
 #include <algorithm>
@@ -26,6 +26,8 @@ constexpr int quotient(int number, int divisor) {
   return static_cast<int>(static_cast<unsigned>(number) / static_cast<unsigned>(divisor));
 }
 
+inline constexpr int kLeastShortStretch = 12;
+
 struct Schedule {
   // A narrow job's place on the line, in grains. A wide job's items lie beyond its end.
   Span places[kMostJobs];
@@ -33,7 +35,7 @@ struct Schedule {
   int long_stretches;
   int long_stretch;  // its length
   int stretches;
-  int short_stretch;
+  float taper;  // by how much each short stretch is longer than the next
   int wide_items;
   Span tail;  // these are cut further
   int tail_pieces;
@@ -46,13 +48,22 @@ struct Schedule {
 
   [[nodiscard]] constexpr int start_of(int stretch) const {
     const int long_ones = std::min(stretch, int{long_stretches});
-    return std::min(long_ones * long_stretch + (stretch - long_ones) * short_stretch, int{line});
+    const int short_ones = stretch - long_ones;
+    const int steps = short_ones * (2 * (stretches - long_stretches) - 1 - short_ones) / 2;
+    const int start = long_ones * long_stretch + short_ones * kLeastShortStretch +
+                      static_cast<int>(taper * static_cast<float>(steps));
+    return stretch == stretches ? line : std::min(start, int{line});
   }
 
   [[nodiscard]] constexpr int stretch_at(int place) const {
-    const int beyond = place - long_stretches * long_stretch;
-    return (beyond < 0 ? 0 : long_stretches) +
-           quotient(beyond < 0 ? place : beyond, beyond < 0 ? long_stretch : short_stretch);
+    int stretch = quotient(place, long_stretch);
+    if (stretch < long_stretches) return stretch;
+    stretch = long_stretches;
+    for (int end = stretches; end - stretch > 1;) {
+      const int middle = (stretch + end) / 2;
+      (start_of(middle) <= place ? stretch : end) = middle;
+    }
+    return stretch;
   }
 };
 
@@ -109,7 +120,10 @@ struct Scheduler {
       plan_wide(params, jobs, schedule, line, wide_jobs);
     } else if (tile::lane_index() == 0) {
       // On a spare SM, the merge can start early and fetch its code.
-      cut_line(params, schedule, line, std::max(arch::block_count() - 1, 1), kPartsAlone);
+      const int blocks = std::max(arch::block_count() - 1, 1);
+      // With few units, equal stretches end together, and more would only add partial results.
+      const bool is_uneven = jobs.count * params.kv_heads.value() >= 3 * blocks;
+      cut_line(params, schedule, line, blocks, is_uneven ? kPartsAlone : kMaxTokens);
     }
   }
 
@@ -118,10 +132,10 @@ struct Scheduler {
   static constexpr float kPartialGrains = 6;  // to write one and merge it
   // Blocks that finish their stretch early go on to the wide jobs, but nobody helps a late one.
   static constexpr float kNarrowBias = 1.25F;
+  static constexpr float kBiasWithManyWaves = 1.55F;
 
   static constexpr int kPartsAlone = 8;   // see `cut_line`
   static constexpr int kPartsBeside = 6;  // wide jobs
-  static constexpr int kLeastShortStretch = 16;
 
   // One part in `parts` goes to short stretches, if there is a counter to draw them from.
   FOVEAL_DEVICE static void cut_line(const Params& params, Schedule& schedule, int line, int blocks,
@@ -132,13 +146,15 @@ struct Scheduler {
     const int start = has_end ? line - line / parts : line;
     const int stretch = std::max(quotient(start + blocks - 1, blocks), params.unit_grains + 2);
     schedule.line = line;
-    schedule.long_stretch = schedule.short_stretch = stretch;
+    schedule.long_stretch = stretch;
+    schedule.taper = 0;
     schedule.stretches = schedule.long_stretches = quotient(start + stretch - 1, stretch);
     if (has_end) [[unlikely]] {
       const int rest = std::max(line - schedule.stretches * stretch, 0);
-      schedule.short_stretch =
-          std::max(quotient(rest + all_blocks - 1, all_blocks), int{kLeastShortStretch});
-      schedule.stretches += quotient(rest + schedule.short_stretch - 1, schedule.short_stretch);
+      const int count = std::min(ceil_div(rest, 2 * kLeastShortStretch), all_blocks);
+      schedule.stretches += count;
+      schedule.taper = static_cast<float>(std::max(rest - count * kLeastShortStretch, 0)) *
+                       arch::reciprocal(static_cast<float>(std::max(count * (count - 1) / 2, 1)));
     }
     schedule.wide_items = 0;
     schedule.tail = {};
@@ -171,7 +187,10 @@ struct Scheduler {
     longest = tile::max_over_lanes<tile::kWarpThreads>(longest);
 
     const int all_blocks = arch::block_count();
-    const float narrow = kNarrowBias * static_cast<float>(line);
+    const bool has_many_waves =
+        3 * longest * static_cast<float>(all_blocks) < cost + static_cast<float>(line);
+    const float narrow =
+        (has_many_waves ? kBiasWithManyWaves : kNarrowBias) * static_cast<float>(line);
     const int share =
         static_cast<int>(static_cast<float>(all_blocks) * narrow * arch::reciprocal(narrow + cost));
     if (lane == 0)

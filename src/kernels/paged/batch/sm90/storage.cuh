@@ -51,7 +51,7 @@ struct alignas(16) Work {
 };
 
 // Travels with each tile of K.
-struct alignas(8) TileNote {
+struct TileNote {
   enum Flag : std::uint8_t {
     kLast = 1,   // of its item
     kEdge = 2,   // some row does not see some key
@@ -60,16 +60,21 @@ struct alignas(8) TileNote {
   };
 
   static constexpr int kExtrasShift = 4;
+};
 
+template <int Loaders>
+struct alignas(8) NoteOf : TileNote {
+  using Bytes = std::conditional_t<(Loaders > 4), std::uint64_t, std::uint32_t>;
+
+  Bytes flags;  // one from each loader: its flags, and above them the place of the extras
   int first_key;
-  std::uint32_t
-      flags;  // a byte from each loader: its flags, and above them the place of the extras
 
-  [[nodiscard]] constexpr int extras() const { return (flags & 0xFF) >> kExtrasShift; }
+  [[nodiscard]] constexpr int extras() const {
+    return static_cast<int>(flags & 0xFF) >> kExtrasShift;
+  }
 
-  template <int Loaders>
-  [[nodiscard]] constexpr bool has(int wanted) const {
-    return (flags & wanted * (0x01010101U >> (32 - 8 * Loaders))) != 0;
+  [[nodiscard]] constexpr bool has(unsigned wanted) const {
+    return (flags & wanted * (~Bytes{} / 0xFF >> 8 * (sizeof(Bytes) - Loaders))) != 0;
   }
 };
 
@@ -101,6 +106,7 @@ struct Storage {
   using Stage = tile::SharedTile<E4M3, kTileKeys, HeadDim>;
   using Loaded = std::conditional_t<Fp8, Stage, Tile>;
   using QTile = tile::SharedTile<T, tile::kWarpgroupRows, HeadDim>;
+  using Note = NoteOf<kLoaders>;
   using Extras = TileExtras<kTileKeys, Fp8>;
   struct Nothing {};
 
@@ -122,8 +128,8 @@ struct Storage {
   Work work[kWorkSlots];
   RowPlace row_places[kTileRows];
   Extras extras[kExtras];
-  TileNote notes[kSlots];
-  TileNote stage_notes[kStages];
+  Note notes[kSlots];
+  Note stage_notes[kStages];
   bool has_matches;
 
   tile::Ring<kSlots> kv_ring;
@@ -146,7 +152,7 @@ struct Storage {
       return slots[slot];
   }
 
-  FOVEAL_DEVICE TileNote& loaded_note(int slot) { return Fp8 ? stage_notes[slot] : notes[slot]; }
+  FOVEAL_DEVICE Note& loaded_note(int slot) { return Fp8 ? stage_notes[slot] : notes[slot]; }
 };
 
 // How a warp follows the planner. `visit` also gets the item's place in the ring.

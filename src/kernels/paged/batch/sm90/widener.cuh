@@ -91,7 +91,7 @@ FOVEAL_DEVICE void run_widener(const Params& params, Shared& shared, int warp) {
       shared.stage_ring.wait_full(from);
       widen<Fp8>(shared, to.slot, from.slot, warp, [&] { shared.kv_ring.wait_empty(to); });
       if (warp == 0 && left % 2 == 0) {
-        const TileNote note = shared.notes[to.slot] = shared.stage_notes[from.slot];
+        const auto note = shared.notes[to.slot] = shared.stage_notes[from.slot];
         if (params.scales_vary) apply_gain(gain, shared.extras[note.extras()]);
       }
       arch::fence_async_proxy();
