@@ -37,6 +37,7 @@ OPERATIONS = {
     "Video Sparse Attention": "^vsa-",
     "Paged attention": "^paged-",
     "Paged top-k attention and its indexer": "^(topk|index)-",
+    "Lightning indexer": "^dsa-index-",
     "Latent attention": "^(mla|dsa|v4)-",
     "Delta rule": "^(kda|gdn)",
     "Dense attention": "",

@@ -15,6 +15,7 @@
 #include "foveal/paged.h"           // IWYU pragma: export
 #include "foveal/pending_errors.h"  // IWYU pragma: export
 #include "foveal/quantize.h"        // IWYU pragma: export
+#include "foveal/select_tokens.h"   // IWYU pragma: export
 #include "foveal/short_conv.h"      // IWYU pragma: export
 #include "foveal/tensor.h"          // IWYU pragma: export
 #include "foveal/trace.h"           // IWYU pragma: export

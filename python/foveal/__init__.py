@@ -19,6 +19,7 @@ from foveal._paged import append_kv, paged_attention, select_blocks
 from foveal._pending import raise_pending_errors
 from foveal._quantize import Quantized, quantize
 from foveal._sdpa import scaled_dot_product_attention
+from foveal._select_tokens import select_tokens
 from foveal._short_conv import ShortConvGradients, short_conv, short_conv_backward
 from foveal._state import State, merge
 from foveal._version import __version__
@@ -57,6 +58,7 @@ __all__ = [
     "raise_pending_errors",
     "scaled_dot_product_attention",
     "select_blocks",
+    "select_tokens",
     "set_cpu_threads",
     "short_conv",
     "short_conv_backward",

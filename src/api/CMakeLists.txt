@@ -25,6 +25,7 @@ add_library(foveal_api OBJECT
   pending_errors.cpp
   quantize.cpp
   select_blocks.cpp
+  select_tokens.cpp
   short_conv.cpp
   tensor.cpp
   trace.cpp

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "binding/latent_fields.h"
 #include "binding/operation.h"
 #include "foveal/attention.h"
 #include "foveal/backward.h"
@@ -15,6 +16,7 @@
 #include "foveal/extend_cache.h"
 #include "foveal/paged.h"
 #include "foveal/quantize.h"
+#include "foveal/select_tokens.h"
 #include "foveal/short_conv.h"
 #include "foveal/video.h"
 
@@ -233,6 +235,23 @@ FOVEAL_OPERATION(rank_blocks) {
   FOVEAL_FIELDS(args.scores, args.rows.cu_seqlens_q, args.rows.prefix_lens, args.out);
   selection_options(table, args.rows, args.selection);
   table.run(foveal::rank_blocks, args);
+}
+
+FOVEAL_OPERATION(select_tokens) {
+  SelectTokensArgs args;
+  FOVEAL_FIELDS(args.index_q, args.weights);
+  latent_arrays(table, args.keys);
+  FOVEAL_FIELDS(args.rows.cu_seqlens_q, args.out, args.rows.request_tokens, args.topk);
+  latent_options(table, args.keys);
+  table.run(foveal::select_tokens, args);
+}
+
+FOVEAL_OPERATION(score_tokens) {
+  ScoreTokensArgs args;
+  FOVEAL_FIELDS(args.index_q, args.weights);
+  table.field("cache", CacheField{&args.cache});
+  FOVEAL_FIELDS(args.scale, args.block_table, args.starts, args.ends, args.scores, args.from_start);
+  table.run(foveal::score_tokens, args);
 }
 
 FOVEAL_OPERATION(append_kv) {

@@ -7,7 +7,7 @@ add_library(
                     key_gradients.cpp mask_gradient.cpp merge.cpp paged_attention.cpp quantize.cpp
                     select_blocks.cpp short_conv.cpp thread_pool.cpp video.cpp video_backward.cpp
                     video_parts.cpp)
-target_sources(foveal_cpu PRIVATE append_latent.cpp latent_attention.cpp)
+target_sources(foveal_cpu PRIVATE append_latent.cpp latent_attention.cpp select_tokens.cpp)
 target_link_libraries(foveal_cpu PUBLIC foveal_options PRIVATE Threads::Threads)
 
 # Compiles simd/ once more, into the namespace foveal::cpu::<name>. Further arguments are flags.

@@ -11,6 +11,7 @@
 #include "core/paged_problem.h"
 #include "core/quantize_problem.h"
 #include "core/short_conv_problem.h"
+#include "core/token_problem.h"
 #include "core/video_problem.h"
 
 namespace foveal::cpu {
@@ -25,6 +26,7 @@ void delta_rule(const DeltaProblem& problem);
 void delta_rule_backward(const DeltaBackwardProblem& problem);
 void paged_attention(const PagedProblem& problem);
 void select_blocks(const SelectProblem& problem);
+void select_tokens(const TokenProblem& problem);  // and `score_tokens`
 void append_kv(const AppendProblem& problem);
 void extend_cache(const ExtendProblem& problem);
 void latent_attention(const LatentProblem& problem);

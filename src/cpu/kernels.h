@@ -15,6 +15,7 @@
 #include "core/paged_problem.h"
 #include "core/quantize_problem.h"
 #include "core/short_conv_problem.h"
+#include "core/token_problem.h"
 #include "core/video_problem.h"
 #include "cpu/short_conv_task.h"
 
@@ -136,6 +137,14 @@ struct ScoreTask {
   const int* pages;
 };
 
+// One token against some keys, each at a page and slot of the cache.
+struct TokenTask {
+  int token;
+  const RowIndex* places;
+  int count;
+  float* scores;
+};
+
 // A delta-rule task starts at a multiple of this many rows: whole panels at any width.
 inline constexpr int kDeltaRowStep = 32;
 
@@ -207,6 +216,9 @@ struct Kernels {
 
   std::size_t score_workspace_bytes;
   void (*score_blocks)(const SelectProblem& problem, const ScoreTask& task, void* workspace);
+
+  std::size_t token_workspace_bytes;
+  void (*score_tokens)(const TokenProblem& problem, const TokenTask& task, void* workspace);
 
   std::size_t delta_workspace_bytes;
   void (*delta_rule)(const DeltaProblem& problem, const DeltaTask& task, void* workspace);

@@ -16,6 +16,7 @@
 #include "core/paged_problem.h"
 #include "core/quantize_problem.h"
 #include "core/short_conv_problem.h"
+#include "core/token_problem.h"
 #include "core/video_problem.h"
 #include "foveal/context.h"
 #include "foveal/tensor.h"
@@ -66,6 +67,9 @@ void append_kv(const AppendProblem& problem, const Context& context);
 // Queries and new rows are 16-bit, and there is at least one.
 void latent_attention(const LatentProblem& problem, const Context& context);
 void append_latent(const AppendLatentProblem& problem, const Context& context);
+
+// And `score_tokens`. Queries and keys are 16-bit or e4m3, and there is a token.
+void select_tokens(const TokenProblem& problem, const Context& context);
 
 // Tokens are 16-bit, and there is a sequence.
 void extend_cache(const ExtendProblem& problem, const Context& context);

@@ -68,6 +68,9 @@ void paged_attention(const PagedProblem& /*problem*/, const Context& /*context*/
 void select_blocks(const SelectProblem& /*problem*/, const Context& /*context*/) {
   ++record.launches;
 }
+void select_tokens(const TokenProblem& /*problem*/, const Context& /*context*/) {
+  ++record.launches;
+}
 void append_kv(const AppendProblem& /*problem*/, const Context& /*context*/) { ++record.launches; }
 void extend_cache(const ExtendProblem& /*problem*/, const Context& /*context*/) {
   ++record.launches;

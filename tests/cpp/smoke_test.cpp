@@ -123,6 +123,20 @@ TEST_P(Smoke, Quantize) {
   expect_rows(args.out, {-448, 1.5});
 }
 
+// The request's last key is on page 0, and has the largest product.
+TEST_P(Smoke, SelectTokens) {
+  const Tensor cache = filled({2, 2, 1, 128}, 1);
+  append_kv({filled({1, 1, 128}, 2), {}, cache, {}, integers({0})});
+  const Tensor table = Tensor::contiguous(integers({1, 0}).data, DType::int32, {1, 2});
+  const Tensor best = filled({1, 1}, -7, DType::int32);
+  select_tokens({.index_q = filled({1, 1, 128}, 1),
+                 .weights = filled({1, 1}, 1, DType::float32),
+                 .keys = {.cache = cache, .block_table = table, .seq_lens = integers({3})},
+                 .out = best,
+                 .topk = 1});
+  expect_rows(best, {2});
+}
+
 // The request's second block is on page 0, and has the one key that is not zero.
 TEST_P(Smoke, AppendSelectAndAttend) {
   const Tensor k_cache = filled({2, 128, 1, 8}, 0);

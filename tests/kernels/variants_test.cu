@@ -1,4 +1,5 @@
 #include "arch/sm80/variants.cuh"
+#include "arch/sm80/warp_sum.cuh"
 
 #include <algorithm>
 #include <cstdint>
@@ -47,6 +48,16 @@ TEST_F(Variants, LanesFindThoseWithTheirValue) {
   const DeviceArray<std::uint32_t> lanes(32, 0);
   run<match_remainders>({}, lanes.data());
   EXPECT_EQ(lanes.read(), tabulate<std::uint32_t>(32, [](int i) { return 0x49249249U << i % 3; }));
+}
+
+FOVEAL_KERNEL(32, 1) void sum_lanes(int* const sums) {
+  sums[arch::thread_index()] = arch::sum_over_warp(arch::thread_index() - 20);
+}
+
+TEST_F(Variants, EveryLaneGetsTheWarpsSum) {
+  const DeviceArray<int> sums(32, 0);
+  run<sum_lanes>({}, sums.data());
+  EXPECT_EQ(sums.read(), std::vector<int>(32, -144));
 }
 
 }  // namespace

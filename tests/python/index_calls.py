@@ -13,6 +13,7 @@ from ml_dtypes import float8_e4m3fn
 import foveal
 from foveal import BlockMask
 from foveal._paged import paged_attention_into, rank_blocks_into, select_blocks_into
+from foveal._select_tokens import score_tokens_into
 from support import zeros
 
 JUNK = 9999
@@ -158,6 +159,27 @@ def selection(rows, keys, *, dtype=None, only_scores=False):
     return Call("select_blocks", select_blocks_into, arrays, indices, options)
 
 
+def index_inputs(count):
+    q, cache = zeros(count, 1, 128, dtype=float8_e4m3fn), zeros(3, 128, 132, dtype=np.uint8)
+    return {"index_q": q, "weights": floats(count, 1), "cache": cache}
+
+
+def token_selection(rows, keys, ratio=1):
+    def select(index_q, weights, cache, block_table, seq_lens, **options):
+        keys = foveal.Latents(cache, block_table, seq_lens, ratio=ratio)
+        foveal.select_tokens(index_q, weights, keys, topk=2, **options)
+
+    count, indices, options = requests(rows, keys)
+    indices["seq_lens"] = indices["seq_lens"] * ratio
+    return Call("select_tokens", select, index_inputs(count), indices, options)
+
+
+def token_scores():
+    indices = {"block_table": [[0, 2, JUNK], [JUNK] * 3], "ends": [129, 5, 0, 0]}
+    arrays = index_inputs(4) | {"scores": floats(4, 257)}
+    return Call("score_tokens", score_tokens_into, arrays, indices)
+
+
 def ranking():
     arrays = {"scores": floats(5, 1, 2), "out": zeros(5, 1, 2, dtype=np.int32)}
     indices = {"cu_seqlens_q": [0, 3, 3, 4], "prefix_lens": [253, JUNK, 0]}
@@ -253,6 +275,9 @@ CALLS = {
     "select-scores": selection([2, 0, 1], [257, 9, 128], only_scores=True),
     "select-fp32": selection([2, 1], [129, 5], dtype=np.float32),
     "rank": ranking(),
+    "tokens": token_selection(1, [300, 0, 128]),
+    "tokens-packed": token_selection([2, 0, 1], [257, 9, 128], ratio=2),
+    "token-scores": token_scores(),
     "append-one": append(1),
     "append": append(5, heads=3),
     "append-many": append(70),

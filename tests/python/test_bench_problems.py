@@ -30,6 +30,7 @@ from foveal.bench import (  # noqa: E402
     paged,
     paged_contenders,
     paged_problem,
+    tokens,
     video,
     video_contenders,
     video_problem,
@@ -119,6 +120,7 @@ CASES = [
     backward.video("backward layer", VIDEOS["layer"]),
     *(paged.case(f"paged {name}", *each) for name, each in PAGED.items()),
     paged.against_contiguous("paged contiguous", replace(PREFILL, topk=None)),
+    tokens.case("tokens", tokens.Shape(4, 2, 3, 200, topk=20)),
     *(delta.case(f"delta {name}", shape) for name, shape in DELTAS.items()),
     delta_backward.case("delta backward gdn", DELTAS["gdn"]),
     delta_backward.case("delta backward packed", delta.packed(KDA, (70, 1, 9))),
@@ -269,3 +271,10 @@ def test_each_damaged_gradient_of_the_delta_rule_is_caught(shape):
     for index, damage in enumerate([1.05] * 6 + [float("nan")] * 2):
         wrong = [x * (damage if at == index else 1) for at, x in enumerate(right)]
         assert not work.problem.error_of(*wrong) <= work.problem.tolerance
+
+
+def test_a_list_without_the_best_tokens_is_caught():
+    problem = tokens.Problem(tokens.Shape(4, 1, 2, 200, topk=20), "cpu")
+    right = tokens.ours(problem)()
+    for wrong in ((right + 1) % 199, right.clamp(min=100)):
+        assert status_of(lambda _, wrong=wrong: lambda: wrong, problem) == "wrong"

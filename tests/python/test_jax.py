@@ -14,6 +14,7 @@ import pytest
 import foveal
 from foveal import reference
 from foveal.check.case import gaussian
+from foveal.check.paged.token_case import TokenCase
 from support import assert_close, assert_lse_close, assert_same, emulated, indices, qkv
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -183,6 +184,14 @@ def test_a_latent_step(platform):
     keys, out = jax.tree.map(np.asarray, step(keys))
     assert_same(keys.cache[:2], reference.packed_latents(x[:32].reshape(2, 16, 576), 656))
     assert_close(out, reference.latent_attention(q, keys, **options))
+
+
+def test_select_tokens(platform):
+    case = TokenCase("jax", requests=[(2, 90), (1, 70)], heads=4, ratio=2)
+    q, weights, cache, table, lengths, offsets = case.inputs().values()
+    keys = foveal.Latents(cache, table, lengths, ratio=2)
+    lists = jax.jit(lambda *x: fj.select_tokens(*x, topk=5, cu_seqlens_q=offsets))(q, weights, keys)
+    assert_same(lists, reference.select_tokens(q, weights, keys, topk=5, cu_seqlens_q=offsets))
 
 
 def test_narrow_values_and_an_fp8_cache_of_keys_alone(platform):

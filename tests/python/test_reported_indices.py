@@ -27,7 +27,8 @@ def refused_on_the_cpu(call, dtype):
         with _library.using(CPU_LIBRARY):
             call.run(lambda x: x, dtype)
     except ValueError as error:
-        return re.match(r"\w+", str(error))[0]
+        name = re.match(r"(?:keys\.)?(\w+)", str(error))[1]
+        return "seq_lens" if name == "ends" else name
     return None
 
 

@@ -14,6 +14,7 @@ from foveal.check.paged.attention_case import PagedCase
 from foveal.check.paged.batch import decode
 from foveal.check.paged.lists import ranked
 from foveal.check.paged.select_case import SelectCase
+from foveal.check.paged.token_case import TokenCase
 from foveal.check.patterns import Pattern, uneven
 from foveal.check.video_case import VideoCase
 from support import emulated, takes
@@ -137,6 +138,15 @@ ROUTES = [
         ({"dtype": "float32"}, "indexer/fp32"),
         ({"fp8": "e4m3"}, "indexer/sm90"),
         ({"form": "ranking", "prefix_lens": [299, 76, 639]}, "indexer/rank"),
+    ),
+    (
+        TokenCase("tokens"),
+        "indexer/tokens/sm90",
+        "indexer/tokens/sm80",
+        ({"fp8_queries": False}, "indexer/tokens/sm80"),
+        ({"heads": 65}, "indexer/tokens/sm80"),
+        ({"page_size": 16}, "indexer/tokens/sm80"),
+        ({"form": "flat"}, "indexer/tokens/sm90"),
     ),
     (
         DELTA,

@@ -10,6 +10,7 @@ from torch_support import coin_flips, gaussians, integers, torch
 import foveal
 from foveal import BlockMask, Quantized, State
 from foveal.compat import (
+    deep_gemm,
     fastvideo_kernel,
     fla,
     flash_attn,
@@ -153,6 +154,16 @@ def latent(q, x, plain, packed, table, lengths, offsets, slots):
     return *both, dense, *peer, *step
 
 
+def indexer(q, k, k_cache, v_cache, index_cache, table, lengths, offsets, slots):
+    keys, weights = foveal.Latents(index_cache, table, lengths, ratio=2), q[..., 0].float()
+    chosen = foveal.select_tokens(q, weights, keys, topk=9, cu_seqlens_q=offsets)
+    kv = index_cache[0].to(torch.float8_e4m3fn), index_cache[0, :, 0].float()
+    out = torch.empty_like(chosen)
+    foveal.select_tokens(q, weights, keys, topk=9, cu_seqlens_q=offsets, out=out)
+    scores = deep_gemm.fp8_mqa_logits(q, kv, weights, slots % 7, slots % 100)
+    return chosen, out, scores.clamp(min=-99)
+
+
 def conv_inputs(device, length):
     floats = gaussians(device, (length, 32), (24, 4), (24,), (2, 24, 3))
     return *floats, integers([0, 7, length], device), integers([1, -1], device)
@@ -215,6 +226,7 @@ PROGRAMS = {
     "conv_buffers": (conv_buffers, conv_inputs, 0),
     "paged": (paged, paged_inputs, 0),
     "latent": (latent, latent_inputs, 0),
+    "indexer": (indexer, paged_inputs, 0),
     "delta": (delta, delta_inputs, 0),
     "delta_training": (delta_training, delta_inputs, 5),
     "delta_buffers": (delta_buffers, delta_inputs, 0),

@@ -9,6 +9,7 @@ from foveal._latent import APPEND_LATENT, LATENT
 from foveal._operation import EAGER_OPS
 from foveal._paged import APPEND, ATTEND, RANK, SELECT
 from foveal._quantize import QUANTIZE, QUANTIZE_BY
+from foveal._select_tokens import SCORE_TOKENS, SELECT_TOKENS
 from foveal._short_conv import SHORT_CONV, SHORT_CONV_BACKWARD
 from foveal._torch import eager_attention, gradients, merge, results, short_conv
 from foveal._torch.registry import define_backward, define_functional, define_mutating
@@ -36,6 +37,7 @@ _FORWARD = (
     (results.paged_attention, ATTEND, ATTEND.outputs, ""),
     (results.latent_attention, LATENT, ("out", "lse"), ""),
     (results.select_blocks, SELECT, ("out",), ""),
+    (results.select_tokens, SELECT_TOKENS, ("out",), ""),
     (
         short_conv.short_conv,
         SHORT_CONV,
@@ -61,7 +63,7 @@ _BACKWARD = (
 OPERATIONS = (
     ATTENTION, ATTENTION_BACKWARD, VIDEO, VIDEO_BACKWARD, QUANTIZE, QUANTIZE_BY, ATTEND, SELECT,
     RANK, APPEND, EXTEND, CHECK_CACHE, DELTA_RULE, DELTA_BACKWARD, SHORT_CONV, SHORT_CONV_BACKWARD,
-    LATENT, APPEND_LATENT,
+    LATENT, APPEND_LATENT, SELECT_TOKENS, SCORE_TOKENS,
 )  # fmt: skip
 
 for allocate, operation, outputs, options in _FORWARD:

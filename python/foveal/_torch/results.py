@@ -11,6 +11,7 @@ from foveal._delta_rule import empty_state
 from foveal._frameworks import framework_of
 from foveal._latent import VALUE_CHANNELS
 from foveal._paged import empty_lists
+from foveal._select_tokens import empty_token_lists
 from foveal._torch.registry import Call
 from foveal._video import empty_selection
 
@@ -65,6 +66,11 @@ def latent_attention(call: Call) -> Buffers:
 
 def select_blocks(call: Call) -> Buffers:
     return {"out": empty_lists(framework_of("index_q", call.index_q), call.index_q, call.topk)}
+
+
+def select_tokens(call: Call) -> Buffers:
+    framework = framework_of("index_q", call.index_q)
+    return {"out": empty_token_lists(framework, call.index_q, call.topk)}
 
 
 def delta_rule(call: Call) -> Buffers:

@@ -31,6 +31,7 @@ from foveal.bench import (
     portable,
     report,
     sweeps,
+    tokens,
     training,
     video,
 )
@@ -38,8 +39,8 @@ from foveal.bench.case import OURS, Case, Measurement, Result, is_peer
 from foveal.bench.harness import first_line
 
 FAMILIES = (
-    dense, video, blocks, paged, latent, conv, delta, backward, delta_backward, hybrid_layer,
-    training, portable, latency,
+    dense, video, blocks, paged, latent, tokens, conv, delta, backward, delta_backward,
+    hybrid_layer, training, portable, latency,
 )  # fmt: skip
 CASES: list[Case] = [case for family in FAMILIES for case in family.CASES]
 DEFAULT_ROUNDS, SWEEP_ROUNDS = 24, 8

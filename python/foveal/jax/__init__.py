@@ -28,6 +28,7 @@ __all__ = [
     "paged_attention",
     "quantize",
     "select_blocks",
+    "select_tokens",
     "short_conv",
     "video_sparse_attention",
 ]
@@ -108,6 +109,11 @@ def select_blocks(
 ) -> Array:
     arrays = {"index_q": index_q, "index_cache": index_cache, "block_table": block_table}
     return _forward_only(foveal.select_blocks, **arrays, seq_lens=seq_lens, **options)
+
+
+def select_tokens(index_q: Array, weights: Array, keys: foveal.Latents, **options: Any) -> Array:
+    arrays = {"index_q": index_q, "weights": weights, "keys": keys}
+    return _forward_only(foveal.select_tokens, **arrays, **options)
 
 
 def append_kv(k: Array, v: Array | None, k_cache: Any, v_cache: Any, slots: Array) -> Any:

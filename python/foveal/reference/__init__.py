@@ -16,6 +16,7 @@ from foveal.reference.latent import latent_attention, latent_values, packed_late
 from foveal.reference.paged import appended, block_scores, paged_attention, select_blocks
 from foveal.reference.quantization import dequantize, quantize
 from foveal.reference.state import State, merge
+from foveal.reference.tokens import select_tokens
 from foveal.reference.video import coarse_scores, top_blocks, video_sparse_attention
 
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "quantize",
     "relative_error",
     "select_blocks",
+    "select_tokens",
     "short_conv",
     "short_conv_backward",
     "to_numpy",

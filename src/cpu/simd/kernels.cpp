@@ -12,6 +12,7 @@
 #include "cpu/simd/quantize_rows.h"
 #include "cpu/simd/short_conv_rows.h"
 #include "cpu/simd/task_rows.h"
+#include "cpu/simd/token_scores.h"
 #include "cpu/simd/video_tiles.h"
 #include "cpu/thread_pool.h"
 
@@ -53,6 +54,12 @@ static_assert(alignof(BlockScoresKernel) <= kWorkspaceAlignment);
 
 void score_blocks(const SelectProblem& problem, const ScoreTask& task, void* memory) {
   static_cast<BlockScoresKernel*>(memory)->run(problem, task);
+}
+
+static_assert(alignof(TokenScoresKernel) <= kWorkspaceAlignment);
+
+void score_tokens(const TokenProblem& problem, const TokenTask& task, void* memory) {
+  static_cast<TokenScoresKernel*>(memory)->run(problem, task);
 }
 
 static_assert(alignof(DeltaKernel) <= kWorkspaceAlignment);
@@ -99,6 +106,8 @@ constinit const Kernels kKernels{.instruction_set = FOVEAL_NAME_OF(FOVEAL_ISA),
                                  .store_conv_sums = store_conv_sums,
                                  .score_workspace_bytes = sizeof(BlockScoresKernel),
                                  .score_blocks = score_blocks,
+                                 .token_workspace_bytes = sizeof(TokenScoresKernel),
+                                 .score_tokens = score_tokens,
                                  .delta_workspace_bytes = sizeof(DeltaKernel),
                                  .delta_rule = delta_rule,
                                  .delta_backward_workspace_bytes = sizeof(DeltaBackwardWorkspace),

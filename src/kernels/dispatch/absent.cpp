@@ -13,6 +13,7 @@
 #include "core/paged_problem.h"
 #include "core/quantize_problem.h"
 #include "core/short_conv_problem.h"
+#include "core/token_problem.h"
 #include "core/video_problem.h"
 #include "core/views.h"
 #include "foveal/context.h"
@@ -59,6 +60,7 @@ void delta_rule_backward(const DeltaBackwardProblem& /*problem*/, const Context&
 void paged_attention(const PagedProblem& /*problem*/, const Context& /*context*/) { refuse(); }
 void select_blocks(const SelectProblem& /*problem*/, const Context& /*context*/) { refuse(); }
 void append_kv(const AppendProblem& /*problem*/, const Context& /*context*/) { refuse(); }
+void select_tokens(const TokenProblem& /*problem*/, const Context& /*context*/) { refuse(); }
 void extend_cache(const ExtendProblem& /*problem*/, const Context& /*context*/) { refuse(); }
 void latent_attention(const LatentProblem& /*problem*/, const Context& /*context*/) { refuse(); }
 void append_latent(const AppendLatentProblem& /*problem*/, const Context& /*context*/) { refuse(); }

@@ -21,6 +21,7 @@
 #include "core/paged_problem.h"
 #include "core/quantize_problem.h"
 #include "core/short_conv_problem.h"
+#include "core/token_problem.h"
 #include "core/trace.h"
 #include "core/video_problem.h"
 #include "core/views.h"
@@ -40,6 +41,7 @@
 #include "kernels/delta/backward/launch.h"
 #include "kernels/dispatch/devices.h"
 #include "kernels/dispatch/routes.h"
+#include "kernels/indexer/tokens/launch.h"
 #include "kernels/latent/launch.h"
 #include "kernels/paged/append.h"
 #include "kernels/paged/extend.h"
@@ -210,6 +212,13 @@ void select_blocks(const SelectProblem& problem, const Context& context) {
   run(call.routes.indexer, problem, call);
 }
 
+void select_tokens(const TokenProblem& problem, const Context& context) {
+  const Stay stay(problem.device, "index_q", context);
+  run(stay.target().hopper ? hopper_token_routes() : portable_token_routes(),
+      indexer::tokens::Problem{problem},
+      stay.call(problem.spans.present() ? Operation::score_tokens : Operation::select_tokens));
+}
+
 void append_kv(const AppendProblem& problem, const Context& context) {
   const Stay stay(problem.device, "k", context);
   const trace::RouteScope scope("paged/append");
@@ -266,6 +275,7 @@ std::vector<std::string> kernel_names() {
        {has_hopper_kernels() ? &hopper_routes() : &portable_routes(), &portable_routes()})
     add_tables(routes->attention, routes->backward, routes->paged, routes->indexer, routes->delta,
                routes->delta_backward);
+  add_tables(has_hopper_kernels() ? hopper_token_routes() : portable_token_routes());
   add(video::kForward);
   add(video::kBackward);
   std::ranges::sort(names);

@@ -6,4 +6,6 @@ namespace foveal::gpu {
 
 const Routes& hopper_routes(bool /*general*/) { return portable_routes(); }
 
+Table<indexer::tokens::Problem> hopper_token_routes() { return portable_token_routes(); }
+
 }  // namespace foveal::gpu

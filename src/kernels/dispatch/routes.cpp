@@ -8,6 +8,7 @@
 #include "kernels/forward/short_keys/launch.h"
 #include "kernels/forward/sm80/launch.h"
 #include "kernels/indexer/launch.h"
+#include "kernels/indexer/tokens/launch.h"
 #include "kernels/paged/launch.h"
 
 namespace foveal::gpu {
@@ -20,6 +21,7 @@ constexpr std::array kBackward{&backward::sm80::kSinglePass, &backward::sm80::kR
 constexpr std::array kPaged{&paged::topk_prefill::kSm80, &paged::prefill::kSm80,
                             &paged::decode::sm80::kRoute};
 constexpr std::array kIndexer{&indexer::kRank, &indexer::kFp32, &indexer::kSm80};
+constexpr std::array kTokens{&indexer::tokens::kSm80};
 constexpr std::array kDelta{&delta::chunked::kSm80, &delta::kRecurrent};
 constexpr std::array kDeltaBackward{&delta::backward::chunked::kSm80, &delta::backward::kRecurrent};
 
@@ -29,5 +31,7 @@ constexpr Routes kRoutes{kAttention, kFineStage, kBackward,     kPaged,
 }  // namespace
 
 const Routes& portable_routes() { return kRoutes; }
+
+Table<indexer::tokens::Problem> portable_token_routes() { return kTokens; }
 
 }  // namespace foveal::gpu

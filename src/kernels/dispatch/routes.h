@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/common/route.h"
+#include "kernels/indexer/tokens/launch.h"
 
 namespace foveal::gpu {
 
@@ -10,5 +11,9 @@ const Routes& portable_routes();
 // A build without sm_90a has the portable ones here too.
 // If `general`, `attention` goes without its kernels for special shapes.
 const Routes& hopper_routes(bool general = false);
+
+// The same for `select_tokens`.
+Table<indexer::tokens::Problem> portable_token_routes();
+Table<indexer::tokens::Problem> hopper_token_routes();
 
 }  // namespace foveal::gpu

@@ -11,7 +11,7 @@ import numpy as np
 from foveal._tracing import torch
 from foveal.check.case import BackEnd, Case
 from foveal.check.compare import allowing_for_chance
-from foveal.check.soak import attention, conv, delta, latent, paged, video
+from foveal.check.soak import attention, conv, delta, latent, paged, tokens, video
 from foveal.check.soak.device import FencedDevice
 from foveal.check.soak.dice import SIZES, Dice
 
@@ -27,6 +27,7 @@ OPERATIONS: dict[str, tuple[Callable[[Dice, str], Case], int]] = {
     "paged": (paged.paged, 2),
     "paged_lists": (paged.paged_lists, 3),
     "select_blocks": (paged.select_blocks, 1),
+    "select_tokens": (tokens.select_tokens, 1),
     "append_kv": (paged.append_kv, 1),
     "extend_cache": (paged.extend_cache, 1),
     "latent": (latent.latent, 3),

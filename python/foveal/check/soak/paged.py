@@ -17,7 +17,7 @@ from foveal.check.soak.dice import GROUPS, Dice
 from foveal.reference.paged import BLOCK_KEYS
 
 
-def _batch(dice: Dice, page_size: int) -> Options:
+def batch_options(dice: Dice, page_size: int) -> Options:
     """Decode, drafts, prefill or all of them, with requests that are padding."""
     kind = dice.pick("decode", "drafts", "prefill", "prefill", "mixed")
     count = dice.count(4) if kind == "prefill" else dice.amount(dice.size.sequences)
@@ -66,13 +66,13 @@ def _cache(dice: Dice, fp8: str | None) -> Options:
     }
 
 
-def _page_size(dice: Dice) -> int:
+def any_page_size(dice: Dice) -> int:
     return int(dice.pick(16, 64, 128, 2 ** dice.between(0, 9), 16 * dice.between(1, 33)))
 
 
 def _attention(dice: Dice, page_size: int) -> Options:
     fp8 = dice.fp8() if dice.chance(0.3) else None
-    call = _batch(dice, page_size) | _cache(dice, fp8)
+    call = batch_options(dice, page_size) | _cache(dice, fp8)
     call["value_dim"] = dice.maybe(0.15, min(dice.head_dim(16), call["head_dim"]))
     call["batch_invariant"] = dice.chance(0.15)
     call["kv_heads"], call["group"] = _heads(dice, call, (*GROUPS, 16, 16, 24), most=16)
@@ -100,7 +100,7 @@ def _forks(dice: Dice, call: Options) -> list[tuple[int, slice]]:
 
 
 def paged(dice: Dice, name: str) -> PagedCase:
-    call = _attention(dice, _page_size(dice))
+    call = _attention(dice, any_page_size(dice))
     right = dice.maybe(0.4, dice.count(max(rows for rows, _ in call["requests"]) + 1))
     if dice.chance(0.4):
         call["forks"] = _forks(dice, call)
@@ -125,7 +125,7 @@ def paged_lists(dice: Dice, name: str) -> PagedCase:
 
 
 def select_blocks(dice: Dice, name: str) -> SelectCase:
-    call = _batch(dice, BLOCK_KEYS)
+    call = batch_options(dice, BLOCK_KEYS)
     topk = dice.pick(16, dice.count(8), dice.count(40))
     form: Form = dice.pick(*get_args(Form)) if dice.chance(0.5) else "lists"
     if form == "ranking":  # which has no lengths, so it takes each request's first position
@@ -149,7 +149,7 @@ def select_blocks(dice: Dice, name: str) -> SelectCase:
 
 def append_kv(dice: Dice, name: str) -> AppendCase:
     cache = _cache(dice, dice.fp8() if dice.chance(0.6) else None)
-    tokens, head_dim, page_size = dice.length(), dice.head_dim(16), _page_size(dice)
+    tokens, head_dim, page_size = dice.length(), dice.head_dim(16), any_page_size(dice)
     narrow = min(dice.head_dim(16), head_dim)
     heads = math.prod(dice.heads(0, 4 * (tokens + page_size) * head_dim))
     return AppendCase(

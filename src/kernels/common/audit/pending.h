@@ -18,6 +18,8 @@ enum class Operation : std::uint8_t {
   paged_attention,
   select_blocks,
   rank_blocks,
+  select_tokens,
+  score_tokens,
   append_kv,
   latent_attention,
   append_latent,

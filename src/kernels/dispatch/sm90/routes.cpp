@@ -13,6 +13,7 @@
 #include "kernels/forward/sm90/dense/launch.h"
 #include "kernels/forward/sm90/medium/launch.h"
 #include "kernels/indexer/launch.h"
+#include "kernels/indexer/tokens/launch.h"
 #include "kernels/paged/launch.h"
 
 namespace foveal::gpu {
@@ -63,6 +64,7 @@ constexpr std::array kPaged{&paged::decode::sm90::kRoute, &paged::topk_prefill::
                             &paged::prefill::kSm90,       &paged::batch::kSm90,
                             &paged::prefill::kSm80,       &paged::decode::sm80::kRoute};
 constexpr std::array kIndexer{&indexer::kRank, &indexer::kFp32, &indexer::kSm90};
+constexpr std::array kTokens{&indexer::tokens::kSm90, &indexer::tokens::kSm80};
 constexpr std::array kDelta{&delta::chunked::kSm90, &delta::kRecurrent};
 constexpr std::array kDeltaBackward{&delta::backward::chunked::kSm90, &delta::backward::kRecurrent};
 
@@ -76,5 +78,7 @@ constexpr Routes kGeneralRoutes = routes_with(std::span(kAttention).subspan(kSpe
 }  // namespace
 
 const Routes& hopper_routes(bool general) { return general ? kGeneralRoutes : kRoutes; }
+
+Table<indexer::tokens::Problem> hopper_token_routes() { return kTokens; }
 
 }  // namespace foveal::gpu
