@@ -233,8 +233,8 @@ void extend_cache(const ExtendProblem& problem, const Context& context) {
 
 void latent_attention(const LatentProblem& problem, const Context& context) {
   const Stay stay(problem.device, "q", context);
-  const trace::RouteScope scope("latent/sm80");
-  latent::sm80::launch(problem, stay.target(), stay.call(Operation::latent_attention).log, context);
+  latent::launch(problem, stay.target(), stay.target().hopper ? hopper_latent_choice() : nullptr,
+                 stay.call(Operation::latent_attention).log, context);
 }
 
 void append_latent(const AppendLatentProblem& problem, const Context& context) {

@@ -8,4 +8,6 @@ const Routes& hopper_routes(bool /*general*/) { return portable_routes(); }
 
 Table<indexer::tokens::Problem> hopper_token_routes() { return portable_token_routes(); }
 
+latent::LauncherChoice hopper_latent_choice() { return nullptr; }
+
 }  // namespace foveal::gpu

@@ -3,6 +3,7 @@
 
 #include "kernels/common/route.h"
 #include "kernels/indexer/tokens/launch.h"
+#include "kernels/latent/launch.h"
 
 namespace foveal::gpu {
 
@@ -15,5 +16,8 @@ const Routes& hopper_routes(bool general = false);
 // The same for `select_tokens`.
 Table<indexer::tokens::Problem> portable_token_routes();
 Table<indexer::tokens::Problem> hopper_token_routes();
+
+// Null in a build without sm_90a.
+latent::LauncherChoice hopper_latent_choice();
 
 }  // namespace foveal::gpu

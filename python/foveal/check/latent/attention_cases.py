@@ -93,11 +93,28 @@ def _models() -> Iterator[LatentCase]:
     yield LatentCase("tiny", form=V32, value_size=1e-12)
 
 
+def _wide() -> Iterator[LatentCase]:
+    """Hopper has a kernel for tiles of 64 rows on a 16-bit cache."""
+    for last, dtype in itertools.product((576, 512), ("bfloat16", "float16")):
+        yield LatentCase(f"wide-head-count-64-{last}", form=Format(last), heads=64, dtype=dtype)
+    options: dict[str, Options] = {
+        "lists": {"heads": 96, "keys": Source(topk=200, counts=True), "pair": True},
+        "drafts": {"requests": decode(150, 2, 0, 64, rows=3), "sinks": "float32"},
+        "mixed": {"requests": MIXED, "margins": (1, 2), "heads": 40},
+        "prefill": {"requests": ((50, 90),), "keys": WINDOW, "extra": Source(ratio=8), "heads": 8},
+        "slots": {"heads": 33, "keys": Source(topk=70, slots=True)},
+        "peaked": {"heads": 64, "score_size": 30, "requests": decode(700)},
+    }
+    for name, option in options.items():
+        yield LatentCase(f"wide-{name}", **option)
+
+
 def _large() -> Iterator[LatentCase]:
     options: dict[str, Options] = {
         "one": {"requests": decode(9000), "keys": Source(page_size=64)},
         "ragged": {"requests": decode(5000, *range(0, 400, 13)), "form": V32},
         "lists": {"requests": ((300, 900), (1, 2000)), "keys": Source(topk=256), "form": V32},
+        "plain": {"requests": ((150, 900), (1, 5000)), "heads": 64, "keys": Source(page_size=64)},
         "wide": {"requests": decode(700, 3000, rows=2), "heads": 128, "form": V4},
     }
     for name, option in options.items():
@@ -109,5 +126,5 @@ def all_cases() -> list[LatentCase]:
     shapes = (LatentCase(name, form=next(forms), **options) for name, options in _shapes().items())
     return [
         replace(case, name=f"latent-{case.name}/{SHORT_NAMES[case.dtype]}")
-        for case in (*_instances(), *shapes, *_models(), *_large())
+        for case in (*_instances(), *shapes, *_models(), *_wide(), *_large())
     ]

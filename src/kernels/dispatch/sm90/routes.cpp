@@ -81,4 +81,6 @@ const Routes& hopper_routes(bool general) { return general ? kGeneralRoutes : kR
 
 Table<indexer::tokens::Problem> hopper_token_routes() { return kTokens; }
 
+latent::LauncherChoice hopper_latent_choice() { return latent::hopper_launcher; }
+
 }  // namespace foveal::gpu

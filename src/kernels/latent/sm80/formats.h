@@ -14,7 +14,6 @@ struct Plain {
   static constexpr int kPitch = 1168;
   static constexpr int kRopeOffset = 1024;
   static constexpr int kRopeBytes = 128;
-  static constexpr int kMostStages = 2;
 };
 
 struct PlainCodes {
@@ -23,7 +22,6 @@ struct PlainCodes {
   static constexpr int kPitch = 592;
   static constexpr int kRopeOffset = 512;
   static constexpr int kRopeBytes = 64;
-  static constexpr int kMostStages = 4;
 };
 
 // Rows of 528 bytes are these without the RoPE channels.
@@ -33,7 +31,6 @@ struct Packed656 {
   static constexpr int kPitch = 656;
   static constexpr int kRopeOffset = 528;
   static constexpr int kRopeBytes = 128;
-  static constexpr int kMostStages = 4;
 };
 
 // Its bf16 channels are values too, so to the kernel it has no RoPE channels.
@@ -43,7 +40,6 @@ struct Packed584 {
   static constexpr int kPitch = 592;
   static constexpr int kRopeOffset = 576;
   static constexpr int kRopeBytes = 0;
-  static constexpr int kMostStages = 4;
 };
 
 template <class Format>

@@ -13,8 +13,8 @@
 #include "arch/sm80/thread.cuh"
 #include "core/half.h"
 #include "core/latent_problem.h"
+#include "kernels/latent/params.h"
 #include "kernels/latent/sm80/formats.h"
-#include "kernels/latent/sm80/params.h"
 #include "kernels/latent/sm80/storage.cuh"
 #include "tile/dequantize.cuh"
 #include "tile/elements.cuh"
@@ -29,14 +29,14 @@ class Products {
   using Shared = Storage<Format, Rows>;
   static constexpr int kSets = Rows / kRowStep;
 
-  // `row_of(rows, row)` is the address of a row of q or of its RoPE part, or null.
-  template <class RowOf>
-  FOVEAL_DEVICE void load_queries(const LatentProblem& problem, const RowOf& row_of) {
+  FOVEAL_DEVICE void load_queries(const Params& params, const Piece& piece) {
+    const LatentProblem& problem = params.problem;
 #pragma unroll
     for (int set = 0; set < kSets; ++set) {
       const int row = set * kRowStep + group();
-      const std::uint16_t* const latent = row_of(problem.q, row);
-      const std::uint16_t* const rope = problem.has_rope() ? row_of(problem.q_rope, row) : nullptr;
+      const std::uint16_t* const latent = query_row(params, piece, problem.q, row);
+      const std::uint16_t* const rope =
+          problem.has_rope() ? query_row(params, piece, problem.q_rope, row) : nullptr;
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
         const bool is_rope = slice == kRopeSlice;
@@ -47,14 +47,11 @@ class Products {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           const int channel = first + (codes ? 4 * member() + 2 * i : 2 * member() + 8 * i);
-          q_[slice][set][i] =
-              source != nullptr ? *reinterpret_cast<const std::uint32_t*>(source + channel) : 0;
+          if (source != nullptr)
+            q_[slice][set][i] = *reinterpret_cast<const std::uint32_t*>(source + channel);
         }
       }
     }
-#pragma unroll
-    for (int i = 0; i < kValueSlices * kSets * 4; ++i)
-      values_[i / 4 / kSets][i / 4 % kSets][i % 4] = 0;
   }
 
   // bf16 queries that meet codes become fp16, at the top of its range.
@@ -86,38 +83,56 @@ class Products {
   FOVEAL_DEVICE void score(const LatentProblem& problem, Shared& shared, int step, int stage,
                            int source) const {
     const bool is_half = problem.q.dtype == Half::kDType;
+    // Each product waits for the one before it, so both tiles of keys go at once if there is room.
+    constexpr int kTiles = kSets <= 2 ? 2 : 1;
 #pragma unroll
-    for (int first_key = 0; first_key < kStepKeys; first_key += kTileKeys) {
-      const std::byte* const rows = lane_row(shared, stage, first_key);
-      float scores[kSets][4] = {};
-      const auto scale_by = [&](float (&target)[kSets][4], int half) {
+    for (int first = 0; first < kStepKeys; first += kTiles * kTileKeys) {
+      float scores[kTiles][kSets][4] = {};
+      const auto each_tile = [&](const auto& function) {
 #pragma unroll
-        for (int i = 0; i < 4; i += 2) {
-          const float scale =
-              scale_of(shared, step, stage, source, first_key + group() + 4 * i, half);
-#pragma unroll
-          for (int j = 0; j < 2 * kSets; ++j) target[j / 2][i + j % 2] *= scale;
-        }
+        for (int i = 0; i < kTiles; ++i) function(i, first + i * kTileKeys);
       };
-      score_half(scores, rows, 0, is_half);
+      const auto add_half = [&](auto& target, int half) {
+        each_tile([&](int i, int key) {
+          score_half(target[i], lane_row(shared, stage, key), half, is_half);
+        });
+      };
+      const auto scale = [&](auto& target, int half) {
+        each_tile([&](int tile_idx, int key) {
+#pragma unroll
+          for (int i = 0; i < 4; i += 2) {
+            const float factor = scale_of(shared, step, stage, source, key + group() + 4 * i, half);
+#pragma unroll
+            for (int j = 0; j < 2 * kSets; ++j) target[tile_idx][j / 2][i + j % 2] *= factor;
+          }
+        });
+      };
+      add_half(scores, 0);
       if constexpr (kHasE8m0<Format>) {
-        float later[kSets][4] = {};
-        score_half(later, rows, 1, is_half);
-        scale_by(scores, 0);
-        scale_by(later, 1);
+        float later[kTiles][kSets][4] = {};
+        add_half(later, 1);
+        scale(scores, 0);
+        scale(later, 1);
+        each_tile([&](int tile_idx, int /*key*/) {
 #pragma unroll
-        for (int i = 0; i < 4 * kSets; ++i) scores[i / 4][i % 4] += later[i / 4][i % 4];
+          for (int i = 0; i < 4 * kSets; ++i)
+            scores[tile_idx][i / 4][i % 4] += later[tile_idx][i / 4][i % 4];
+        });
       } else {
-        score_half(scores, rows, 1, is_half);
-        if constexpr (kHasCodes<Format> && !kRopeIsCodes) scale_by(scores, 0);
-        if (problem.has_rope()) score_rope(scores, shared, stage, first_key, is_half);
-        if constexpr (kRopeIsCodes) scale_by(scores, 0);
+        add_half(scores, 1);
+        if constexpr (kHasCodes<Format> && !kRopeIsCodes) scale(scores, 0);
+        if (problem.has_rope())
+          each_tile([&](int i, int key) { score_rope(scores[i], shared, stage, key, is_half); });
+        if constexpr (kRopeIsCodes) scale(scores, 0);
       }
+      each_tile([&](int tile_idx, int key) {
 #pragma unroll
-      for (int i = 0; i < 4 * kSets; ++i) {
-        const int row = i / 4 * kRowStep + 2 * member() + i % 2;
-        shared.scores[warp()][row][first_key + group() + i % 4 / 2 * 8] = scores[i / 4][i % 4];
-      }
+        for (int i = 0; i < 4 * kSets; ++i) {
+          const int row = i / 4 * kRowStep + 2 * member() + i % 2;
+          shared.scores[warp()][row][key + group() + i % 4 / 2 * 8] =
+              scores[tile_idx][i / 4][i % 4];
+        }
+      });
     }
   }
 
@@ -156,16 +171,15 @@ class Products {
     }
   }
 
-  // Calls `store(row, channel, low, high)` for each pair of neighbouring channels, times the row's
-  // factor. `place_of(row)` is passed on in the row's stead.
-  template <class PlaceOf, class Store>
-  FOVEAL_DEVICE void store_values(const Shared& shared, const PlaceOf& place_of,
-                                  const Store& store) const {
+  // Calls `store(target, channel, low, high)` for each pair of neighbouring channels, times the
+  // row's factor.
+  template <class Store>
+  FOVEAL_DEVICE void store_values(const Shared& shared, const Store& store) const {
 #pragma unroll
     for (int i = 0; i < 2 * kSets; ++i) {
       const int row = i / 2 * kRowStep + 2 * member() + i % 2;
       const float factor = shared.row_factors[row];
-      const auto place = place_of(row);
+      void* const target = shared.rows.targets[row];
 #pragma unroll
       for (int slice = 0; slice < kValueSlices; ++slice) {
         float low = values_[slice][i / 2][i % 2] * factor;
@@ -178,7 +192,7 @@ class Products {
           high = is_odd ? high : received;
           channel = is_odd ? group() + 7 : group();
         }
-        store(place, first_channel(slice) + channel, low, high);
+        if (target != nullptr) store(target, first_channel(slice) + channel, low, high);
       }
     }
   }
@@ -345,8 +359,8 @@ class Products {
 
   int warp_ = tile::warp_index();
   int lane_ = tile::lane_index();
-  std::uint32_t q_[kSlices][kSets][2];
-  float values_[kValueSlices][kSets][4];
+  std::uint32_t q_[kSlices][kSets][2] = {};
+  float values_[kValueSlices][kSets][4] = {};
 };
 
 }  // namespace foveal::gpu::latent::sm80

@@ -9,8 +9,8 @@
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
 #include "core/latent_problem.h"
+#include "kernels/latent/params.h"
 #include "kernels/latent/sm80/formats.h"
-#include "kernels/latent/sm80/params.h"
 #include "kernels/latent/sm80/storage.cuh"
 #include "tile/elements.cuh"
 #include "tile/row_result.cuh"
@@ -66,7 +66,7 @@ class Softmax {
   FOVEAL_DEVICE void weigh(Storage<Format, Rows>& shared, int source, int first_key) {
     const int first = arch::thread_index() % kLanes * kKeys;
     const auto factors = tile::load_vector<kWarps>(shared.score_factors[row()]);
-    const Span seen = shared.row_keys[source][row()];
+    const Span seen = shared.rows.keys[source][row()];
     float logits[kKeys] = {};
 #pragma unroll
     for (int warp = 0; warp < kWarps; ++warp) {

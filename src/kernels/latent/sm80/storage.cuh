@@ -1,18 +1,17 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
+#include "arch/sm80/barrier.cuh"
 #include "core/geometry.h"
+#include "kernels/latent/params.h"
+#include "kernels/latent/pieces.cuh"
+#include "kernels/latent/rows.cuh"
 #include "kernels/latent/sm80/formats.h"
-#include "kernels/latent/sm80/params.h"
-#include "kernels/latent/sm80/pieces.cuh"
 
 namespace foveal::gpu::latent::sm80 {
 
-// The addresses of this many steps' rows are looked up together.
-inline constexpr int kLookupSteps = 8;
 inline constexpr int kRingSteps = 2 * kLookupSteps;
 
 // A row of scores. With the padding, a warp stores its fragments without a bank conflict.
@@ -30,7 +29,7 @@ struct Bookkeeping {
   alignas(16) float level_gains[kStepKeys];
 
   alignas(16) float row_factors[Rows];  // for the values so far
-  Span row_keys[kSources][Rows];
+  RowNotes<Rows> rows;
 
   alignas(16) const std::byte* addresses[kRingSteps][kStepKeys];  // null if nobody sees the key
   std::uint64_t e8m0_scales[kHasE8m0<Format> ? kRingSteps : 1][kStepKeys];
@@ -41,12 +40,10 @@ struct Bookkeeping {
 
 template <class Format, int Rows>
 struct Storage : Bookkeeping<Format, Rows> {
-  static constexpr int kMostBytes = 99 * 1024;
-  static constexpr int kStageBytes = kStepKeys * Format::kPitch;
-  static constexpr int kStages = std::min<int>(
-      Format::kMostStages, (kMostBytes - sizeof(Bookkeeping<Format, Rows>) - 128) / kStageBytes);
-  static_assert(kStages >= 2);
+  static constexpr int kStages = kHasCodes<Format> ? 3 : 2;
+  static_assert(kStages <= kLookupSteps);
 
+  arch::Barrier landed[kStages];  // only for Hopper's copies of whole rows
   alignas(128) std::byte stages[kStages][kStepKeys][Format::kPitch];
 };
 

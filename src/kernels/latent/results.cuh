@@ -4,10 +4,10 @@
 #include "arch/sm80/thread.cuh"
 #include "core/arithmetic.h"
 #include "core/latent_problem.h"
-#include "kernels/latent/sm80/params.h"
+#include "kernels/latent/params.h"
 #include "tile/row_result.cuh"
 
-namespace foveal::gpu::latent::sm80 {
+namespace foveal::gpu::latent {
 
 FOVEAL_DEVICE void store_scalar(const RowScalars& target, int token, int head, float value) {
   if (target.data != nullptr) target.data[target.strides.offset(0, token, head)] = value;
@@ -28,4 +28,4 @@ FOVEAL_DEVICE float finish_row(const LatentProblem& problem, const RowState& sta
   return result.factor;
 }
 
-}  // namespace foveal::gpu::latent::sm80
+}  // namespace foveal::gpu::latent

@@ -8,13 +8,17 @@
 #include "core/latent_problem.h"
 #include "kernels/common/audit/log.h"
 
-namespace foveal::gpu::latent::sm80 {
+namespace foveal::gpu::latent {
 
-inline constexpr int kWarps = 4;
+inline constexpr int kWarps = 4;  // that plan and load
 inline constexpr int kThreads = kWarps * 32;
-inline constexpr int kBlocksPerSm = 2;
+inline constexpr int kNarrowBlocksPerSm = 2;
 inline constexpr int kStepKeys = 32;
-inline constexpr int kRowStep = 8;  // a tile's rows are 1, 2 or 4 times this
+inline constexpr int kRowStep = 8;  // a narrow tile's rows are 1, 2 or 4 times this
+inline constexpr int kWideRows = 64;
+
+// Starting and finishing a unit take about as long as this many steps.
+inline constexpr int kUnitCost = 1;
 
 // Of a row's keys so far. Logits are in base 2, and the weights are 2^(logit - reference).
 struct alignas(16) RowState {
@@ -39,7 +43,8 @@ struct Params {
   Divisor head_sets;
   int most_shares;
   int busy_shares;        // they reach every SM
-  int least_share_steps;  // below which a split does not pay
+  int least_steps_shift;  // a share of fewer steps than 2^shift does not pay
+  int regular_cost;       // of every unit, if the host knows it; or else 0
 
   // These are null if no unit may be split. A unit's entry is that of its first token, or else of
   // its first share.
@@ -59,10 +64,14 @@ struct Params {
   }
 };
 
-// One for each kind of cache. See formats.h.
+namespace sm80 {
+
+// One for each kind of cache in sm80/formats.h.
 template <class Format>
 void launch_pieces(const Params& params, void* stream);
 
+}  // namespace sm80
+
 void launch_merge(const Params& params, int num_sms, void* stream);
 
-}  // namespace foveal::gpu::latent::sm80
+}  // namespace foveal::gpu::latent

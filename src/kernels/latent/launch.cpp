@@ -7,16 +7,17 @@
 #include "core/arithmetic.h"
 #include "core/half.h"
 #include "core/latent_problem.h"
+#include "core/trace.h"
 #include "kernels/common/alignment.h"
 #include "kernels/common/scratch.h"
+#include "kernels/latent/params.h"
 #include "kernels/latent/sm80/formats.h"
-#include "kernels/latent/sm80/params.h"
 
-namespace foveal::gpu::latent::sm80 {
+namespace foveal::gpu::latent {
 namespace {
 
-constexpr int kMostRows = 4 * kRowStep;
-constexpr int kBlockSharedBytes = 99 * 1024;
+constexpr int kMostNarrowRows = 4 * kRowStep;
+constexpr int kBlockSharedBytes = 99 * 1024;  // at most, of a narrow tile
 
 bool any_source(const LatentProblem& problem, auto predicate) {
   return std::any_of(problem.sources.begin(), problem.sources.begin() + problem.source_count,
@@ -24,16 +25,16 @@ bool any_source(const LatentProblem& problem, auto predicate) {
 }
 
 // Tokens share a tile only if they see nearly the same rows, in the same order.
-void plan_tiles(Params& params) {
+void plan_tiles(Params& params, int most_rows) {
   const LatentProblem& problem = params.problem;
   const PagedBatch& batch = problem.sources[0].batch;
-  const int head_sets = ceil_div(problem.heads, kMostRows);
+  const int head_sets = ceil_div(problem.heads, most_rows);
   const int tile_heads = ceil_div(problem.heads, head_sets);
   int tokens = 1;
   if (!problem.batch_invariant &&
       !any_source(problem, [](const LatentKeys& keys) { return keys.lists.present(); })) {
     const int usual = ceil_div(batch.tokens, std::max(batch.requests, 1));
-    tokens = ceil_div(usual, ceil_div(usual, kMostRows / tile_heads));
+    tokens = ceil_div(usual, ceil_div(usual, most_rows / tile_heads));
   }
   const auto rows = static_cast<unsigned>(std::max(tokens * tile_heads, kRowStep));
   params.tile_rows = static_cast<int>(std::bit_ceil(rows));
@@ -50,14 +51,35 @@ int aligned_shares(int room, int units) {
   return shares >= kLeastUse * room && (units <= room || units % shares == 0) ? shares : room;
 }
 
+// Lists and short windows take about as long whatever the lengths are.
+int regular_cost(const Params& params) {
+  constexpr int kShortWindow = 1024;
+  const LatentProblem& problem = params.problem;
+  if (problem.sources[0].batch.cu_seqlens_q.present()) return 0;
+  int cost = kUnitCost;
+  for (int i = 0; i < problem.source_count; ++i) {
+    const LatentKeys& keys = problem.sources[i];
+    const std::int64_t window =
+        std::int64_t{keys.window_left} + keys.window_right + params.unit_tokens.value();
+    if (!keys.lists.present() && window > kShortWindow) return 0;
+    cost +=
+        ceil_div(keys.lists.present() ? keys.lists.length : static_cast<int>(window), kStepKeys);
+  }
+  return std::int64_t{cost} * problem.tokens() < kMaxTokens ? cost : 0;
+}
+
 void plan_shares(Params& params, const Target& target) {
   const PagedBatch& batch = params.problem.sources[0].batch;
+  const int head_sets = params.head_sets.value();
   const int units = std::max(ceil_div(batch.tokens, params.unit_tokens.value()), batch.requests);
-  const int busy = std::max(target.num_sms / params.head_sets.value(), 1);
-  const int blocks = target.num_sms * target.resident_blocks(kBlockSharedBytes, kBlocksPerSm);
-  params.most_shares = aligned_shares(std::max(blocks / params.head_sets.value(), 1), units);
-  params.busy_shares = std::min(aligned_shares(busy, units), params.most_shares);
-  params.least_share_steps = params.tile_rows / kRowStep;
+  const int resident = params.tile_rows == kWideRows
+                           ? 1
+                           : target.resident_blocks(kBlockSharedBytes, kNarrowBlocksPerSm);
+  params.most_shares = aligned_shares(std::max(target.num_sms * resident / head_sets, 1), units);
+  params.busy_shares =
+      std::min(aligned_shares(std::max(target.num_sms / head_sets, 1), units), params.most_shares);
+  params.least_steps_shift = std::countr_zero(static_cast<unsigned>(params.tile_rows / kRowStep));
+  params.regular_cost = regular_cost(params);
 }
 
 void allocate_partials(Params& params, const Context& context) {
@@ -71,27 +93,34 @@ void allocate_partials(Params& params, const Context& context) {
   params.split_units = reinterpret_cast<SplitUnit*>(params.partial_states + rows);
 }
 
-auto launcher_for(const LatentCache& cache) {
+PieceLauncher portable_launcher(const LatentCache& cache) {
   switch (cache.format) {
     case LatentFormat::plain:
-      return cache.dtype == Half::kDType ? launch_pieces<Plain<Half>>
-                                         : launch_pieces<Plain<BFloat16>>;
+      return cache.dtype == Half::kDType ? sm80::launch_pieces<sm80::Plain<Half>>
+                                         : sm80::launch_pieces<sm80::Plain<BFloat16>>;
     case LatentFormat::e4m3:
-      return launch_pieces<PlainCodes>;
+      return sm80::launch_pieces<sm80::PlainCodes>;
     case LatentFormat::bytes_584:
-      return launch_pieces<Packed584>;
+      return sm80::launch_pieces<sm80::Packed584>;
     default:
-      return launch_pieces<Packed656>;
+      return sm80::launch_pieces<sm80::Packed656>;
   }
 }
 
 }  // namespace
 
-void launch(const LatentProblem& problem, const Target& target, const audit::Log& log,
-            const Context& context) {
+void launch(const LatentProblem& problem, const Target& target, LauncherChoice hopper,
+            const audit::Log& log, const Context& context) {
   Params params{};
   params.problem = problem;
   params.log = log;
+  const LatentCache& cache = problem.sources[0].cache;
+  const bool may_be_wide =
+      hopper != nullptr && cache.format == LatentFormat::plain && !problem.batch_invariant;
+  plan_tiles(params, may_be_wide ? kWideRows : kMostNarrowRows);
+  const PieceLauncher special = hopper != nullptr ? hopper(cache, params.tile_rows) : nullptr;
+  const trace::RouteScope scope(special != nullptr ? "latent/sm90" : "latent/sm80");
+
   const RowsShape shape{1, problem.tokens(), problem.heads, kLatentChannels};
   params.problem.q = mappable(problem.q, shape, context);
   if (problem.has_rope()) {
@@ -107,13 +136,12 @@ void launch(const LatentProblem& problem, const Target& target, const audit::Log
     params.problem.sources[0].batch.requests = 1;
     params.problem.sources[0].batch.request_tokens = shape.tokens;
   }
-  plan_tiles(params);
   plan_shares(params, target);
   const bool may_split = !problem.batch_invariant && params.most_shares > 1;
   if (may_split) allocate_partials(params, context);
-  launcher_for(problem.sources[0].cache)(params, context.stream);
+  (special != nullptr ? special : portable_launcher(cache))(params, context.stream);
   if (may_split) launch_merge(params, target.num_sms, context.stream);
   if (!writes_in_place) copy_rows(params.problem.out, problem.out, shape, context);
 }
 
-}  // namespace foveal::gpu::latent::sm80
+}  // namespace foveal::gpu::latent
