@@ -270,13 +270,16 @@ class Products {
                                     bool is_half) const {
     Fragment keys;
     arch::load_matrices(keys, address);
-    if (!kHasCodes<Format> || !is_half) return multiply<Element>(scores, keys, slice);
+    if (kHasCodes<Format> && is_half) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      keys[i] =
-          arch::pack<Half>(tile::unpack<BFloat16>(keys[i], 0), tile::unpack<BFloat16>(keys[i], 1));
+      for (int i = 0; i < 4; ++i) {
+        keys[i] = arch::pack<Half>(tile::unpack<BFloat16>(keys[i], 0),
+                                   tile::unpack<BFloat16>(keys[i], 1));
+      }
+      multiply<Half>(scores, keys, slice);
+    } else {
+      multiply<Element>(scores, keys, slice);
     }
-    multiply<Half>(scores, keys, slice);
   }
 
   FOVEAL_DEVICE void score_half(float (&scores)[kSets][4], const std::byte* rows, int half,
