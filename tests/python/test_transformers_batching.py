@@ -216,6 +216,33 @@ def test_graphs_and_overlapped_steps_are_the_default_on_a_gpu(kind, monkeypatch)
     assert len(replays) >= 15
 
 
+@pytest.mark.gpu
+def test_the_first_batch_waits_for_the_reset_after_the_warm_up(monkeypatch):
+    """On a busy GPU the reset could run late, and erase that batch's inputs."""
+    inputs_class = transformers.generation.continuous_batching.input_outputs.ContinuousBatchingIOs
+    clear, late = inputs_class._reset_static_tensors, []
+
+    def clear_late(io, full_reset=False):
+        if overtook and io.input_ids.is_cuda:  # after the warm-up's batches
+            torch.cuda._sleep(200_000_000)
+            late.append(torch.cuda.current_stream().record_event())
+        clear(io, full_reset)
+
+    def prepare(io, *arguments, **options):
+        overtook.append(bool(late) and not late[-1].query())
+        return prepare_batch(io, *arguments, **options)
+
+    prepare_batch, overtook = inputs_class.prepare_batch_tensors, []
+    monkeypatch.setattr(inputs_class, "_reset_static_tensors", clear_late)
+    ours, stock = pair("mistral", MODELS["mistral"] | {"head_dim": 64, "sliding_window": 40})
+    ours.to("cuda", torch.float16)
+    monkeypatch.setattr(inputs_class, "prepare_batch_tensors", prepare)
+    results = generate(ours, prompts((150, 3)), settings(16, max_batch_tokens=128))
+    assert late
+    assert not any(overtook)
+    assert_scored_as_by(stock, results, tolerance=0.1)
+
+
 def save_tiny_model(folder):
     tokenizers = pytest.importorskip("tokenizers")
     words = tokenizers.models.WordLevel({f"w{number}": number for number in range(64)}, "w0")

@@ -195,6 +195,13 @@ def _wrap_steps() -> None:
             most = io.read_index_storage.shape[1] // pages.page_size + io.max_requests_per_batch + 1
             io.read_index_storage = io.read_index_storage[:, :most]
 
+    @wraps(inputs_class, "reset")
+    def finish_reset(stock: Any, io: Any) -> None:
+        """transformers 5.17 clears the inputs on a stream that the next batch ignores."""
+        stock(io)
+        if hasattr(io.cache, _PAGES) and io.input_ids.is_cuda:
+            torch.cuda.current_stream(io.input_ids.device).synchronize()
+
     @wraps(inputs_class, "prepare_batch_tensors")
     def prepare(stock: Any, io: Any, *args: Any, **kwargs: Any) -> Any:
         if (pages := getattr(io.cache, _PAGES, None)) is None:
