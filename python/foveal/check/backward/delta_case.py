@@ -1,7 +1,9 @@
 """A call of `delta_rule_backward`, described by data."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import ml_dtypes
@@ -29,6 +31,9 @@ _PARAMETER_ALLOWANCE = 2.5  # their gradients are sums that cancel
 # large as the other gradients, times log decays of up to `kHeadGateFloor`. So their size counts as
 # at least this share of d_v's.
 _CANCELLED = 4e-3
+# In a random call one token may carry such a sum, and its products with q and d_out may cancel by
+# chance, which their errors do not. So the terms of this many other draws count too.
+_REDRAWS = 4
 _RUN = 16  # of numbers that are judged together, where a row has only one
 
 
@@ -51,7 +56,7 @@ class DeltaBackwardCase(DeltaCase):
         expected = reference.delta_rule_backward(**self._arguments(inputs))
         results = self.call(device, {n: self._spread(n, x) for n, x in arrays.items()})
 
-        redrawn = cache(lambda: self._with_other_gradients(inputs))
+        redrawn = cache(lambda: self._redrawn(inputs, 1))
         errors = []
         for name in self._wanted(arrays):
             actual, wanted = results[f"d_{name}"], self._spread(name, expected[name])
@@ -61,7 +66,12 @@ class DeltaBackwardCase(DeltaCase):
                 floor = 0 if self.many_heads else self._size_of_terms(name, arrays, expected["g"])
                 floor = max(floor, _CANCELLED * float(np.linalg.norm(expected["v"])))
                 bound = max(bounds[1], _PARAMETER_ALLOWANCE * bound)
-                _compare_sums(f"d_{name}", to_numpy(actual), wanted, floor, bound)
+                draws = _REDRAWS if is_allowing_for_chance() else 0
+                others = (
+                    self._size_of_terms(name, arrays, self._redrawn(inputs, turn, "q")["g"])
+                    for turn in range(1, draws + 1)
+                )
+                _compare_sums(f"d_{name}", to_numpy(actual), wanted, chain([floor], others), bound)
                 continue
             bound = max(bounds[0], bound)
             row_floor: Any = 0
@@ -105,12 +115,12 @@ class DeltaBackwardCase(DeltaCase):
         self.repeat(lambda: DELTA_BACKWARD.run(call), device, outputs)
         return read_results(placed, outputs)
 
-    def _with_other_gradients(self, inputs: Arrays) -> dict[str, Floats]:
-        """The reference for another draw: the results' gradients move on by one value channel."""
+    def _redrawn(self, inputs: Arrays, turn: int, *also: str) -> dict[str, Floats]:
+        """The reference for another draw: the results' gradients move on by `turn` channels."""
         turned = {
-            name: np.roll(np.asarray(x), 1, -1 if name == "d_out" else -2)
+            name: np.roll(np.asarray(x), turn, -2 if name == "d_final_state" else -1)
             for name, x in inputs.items()
-            if name.startswith("d_")
+            if name.startswith("d_") or name in also
         }
         return reference.delta_rule_backward(**self._arguments(inputs | turned))
 
@@ -177,8 +187,13 @@ def _in_runs(numbers: Floats) -> Floats:
     return padded.reshape(len(padded) // _RUN, _RUN)
 
 
-def _compare_sums(name: str, actual: Floats, wanted: Floats, terms: float, bound: float) -> None:
-    size = max(float(np.linalg.norm(wanted)), terms / 2, 1e-10)
-    error = float(np.linalg.norm(actual - wanted)) / size
-    if not error <= bound:
-        raise Mismatch(f"{name} has relative error {error:.2e}, above {bound:.1e}")
+def _compare_sums(
+    name: str, actual: Floats, wanted: Floats, terms: Iterable[float], bound: float
+) -> None:
+    """The error must be small beside the sums themselves, or beside one size of their terms."""
+    for each in terms:
+        size = max(float(np.linalg.norm(wanted)), each / 2, 1e-10)
+        error = float(np.linalg.norm(actual - wanted)) / size
+        if error <= bound:
+            return
+    raise Mismatch(f"{name} has relative error {error:.2e}, above {bound:.1e}")
