@@ -24,7 +24,7 @@ SCHEDULES = {
     "a thin wave before shorter jobs": (4, {"requests": [(40, 100), (130, 4000), (33, 40)]}),
     "short stretches last": (2, {"requests": [*decode(*ragged(12, 900, 1), 4000), (70, 600)]}),
     "many items in a stretch": (2, {"requests": [(9, 1), *decode(*ragged(90, 70, 2))]}),
-    "gaps in the line": (3, {"requests": [(1, 70), *[(0, 9)] * 70, (40, 50), (1, 300)] * 2}),
+    "gaps in the line": (3, {"requests": [(1, 70), *[(0, 9)] * 70, (100, 110), (1, 300)] * 2}),
     "kept padding": (24, {"requests": [(60, 2500)], "margins": (2, 3), "keep_padding": True}),
 }
 PREFIXES = {

@@ -71,6 +71,7 @@ class PlacedCache:
 
     def read(self) -> tuple[HostArray, bool]:
         """The stored elements, and whether the padding is as it was."""
-        bits = np.asarray(self.placed.read("cache").view(f"i{self._padded.itemsize}"))
-        kept = np.array_equal(bits[:, self._page :], self._padded.view(bits.dtype)[:, self._page :])
+        self.placed.read("cache")
+        bits = np.asarray(self.placed.bits())  # as values, FP8's NaN would lose its sign on a GPU
+        kept = bool((bits[:, self._page :] == -1).all())
         return self._pages(bits.view(self._padded.dtype)), kept
