@@ -33,7 +33,7 @@ bool has_room_to_merge(const Config& config, int item_tiles, int splits) {
 
 double time_of(const dense::Workload& work, const Plan& plan, int item_tiles, int splits,
                int num_sms) {
-  constexpr double kMergeTime = 3;
+  constexpr double kMergeTime = 1.5;
   constexpr double kLoadedBytesPerMicrosecond = 4e6;
   // SMs come in groups of uneven size that no cluster can span.
   const int places = splits <= 2 ? num_sms : std::max(num_sms * 3 / 4, 1);
@@ -54,8 +54,8 @@ double time_of(const dense::Workload& work, const Plan& plan, int item_tiles, in
                                .tile_time = turn,
                                .item_time = turn + restart + (splits > 1 ? kMergeTime : 0)};
   const double time = work.time(shape, splits, places) - restart;
-  if (splits == 1) return time;
-  // Items with the same keys then load them at the same time, so each waits for DRAM.
+  if (splits == 1 || width % kPanelChannels == 0) return time;
+  // Rows that straddle L2's lines load slowly when several items want them at the same time.
   const auto bytes = static_cast<double>(work.items(tokens) * work.lengths.keys * 4 *
                                          round_up(width, kPanelChannels));
   return std::max(time, dense::kStartTime + kMergeTime + bytes / kLoadedBytesPerMicrosecond);

@@ -1,5 +1,6 @@
 #include "kernels/forward/sm90/dense/launch.h"
 
+#include <algorithm>
 #include <cstdint>
 
 #include "core/paged_problem.h"
@@ -20,9 +21,16 @@ bool is_long_prefill(const PagedProblem& problem, const Target& target) {
          tokens * problem.heads >= std::int64_t{kLeastSmRows} * target.num_sms;
 }
 
+// The batch kernel pads such heads to 256, and its prefill then takes three times as long.
+bool has_own_instance(const PagedProblem& problem) {
+  const int widest = std::max(problem.head_dim, problem.value_dim);
+  return widest > 128 && widest <= 192;
+}
+
 bool dense_fits(const PagedProblem& problem, const Target& target) {
-  return (problem.batch_invariant || is_long_prefill(problem, target)) && fits(problem, target) &&
-         dense::reads_cache(as_attention(problem), problem.batch);
+  return (problem.batch_invariant || has_own_instance(problem) ||
+          is_long_prefill(problem, target)) &&
+         fits(problem, target) && dense::reads_cache(as_attention(problem), problem.batch);
 }
 
 using enum Needs;
