@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "api/paged_indices.h"
 #include "api/paged_inputs.h"
 #include "core/fail.h"
 
@@ -110,7 +111,7 @@ void check_list(const LatentKeys& keys, const LatentNames& names, int request_id
     }
     if (keys.has_table() && value >= visible.begin && value < visible.end) {
       const int row = static_cast<int>(value);
-      require_pages(keys, names.block_table, request_idx, {row, row + 1});
+      require_pages(keys.batch, names.block_table, request_idx, {row, row + 1});
     }
   }
 }
@@ -204,18 +205,6 @@ LatentKeys latent_keys(const Latents& latents, const LatentNames& names, const Q
   return keys;
 }
 
-void require_pages(const LatentKeys& keys, const char* table_name, int request_idx, Span rows) {
-  if (rows.size() <= 0) return;
-  const PagedBatch& batch = keys.batch;
-  const int last = batch.column_of(rows.end - 1);
-  for (int column = batch.column_of(rows.begin); column <= last; ++column) {
-    if (batch.page(request_idx, column) >= 0) continue;
-    fail(ErrorKind::value, table_name, "[", request_idx, ", ", column, "] is ",
-         batch.table_entry(request_idx, column), ", but must be from 0 to ", batch.pages - 1,
-         ", the cache's last page");
-  }
-}
-
 void check_index_values(const LatentKeys& keys, const Latents& latents, const LatentNames& names,
                         const IndexReader& reader, bool skips_bad_entries) {
   const PagedBatch& batch = keys.batch;
@@ -246,7 +235,7 @@ void check_index_values(const LatentKeys& keys, const Latents& latents, const La
     }
     if (!entries) {
       require_pages(
-          host, names.block_table, index,
+          host.batch, names.block_table, index,
           {host.visible_rows(request, 0).begin, host.visible_rows(request, rows.count - 1).end});
       continue;
     }

@@ -38,9 +38,6 @@ LatentCache latent_cache(const Argument& cache, const char* scale_name, const Te
 LatentKeys latent_keys(const Latents& latents, const LatentNames& names, const QueryRows& rows,
                        const Argument& queries, Backend backend, const Outputs& outputs);
 
-// The table, which the host can read, must name a page for each of a request's `rows`.
-void require_pages(const LatentKeys& keys, const char* table_name, int request_idx, Span rows);
-
 // Only the values that a call reads must make sense. With `skips_bad_entries`, so need not a
 // list's.
 void check_index_values(const LatentKeys& keys, const Latents& latents, const LatentNames& names,

@@ -49,14 +49,7 @@ class HostBatch {
   }
 
   void require_pages(int request_idx, int first_key, int end_key) const {
-    if (first_key >= end_key) return;
-    const int last = batch_.column_of(end_key - 1);
-    for (int column = batch_.column_of(first_key); column <= last; ++column) {
-      if (batch_.page(request_idx, column) >= 0) continue;
-      fail(ErrorKind::value, "block_table[", request_idx, ", ", column, "] is ",
-           batch_.table_entry(request_idx, column), ", but must be from 0 to ", batch_.pages - 1,
-           ", the cache's last page");
-    }
+    api::require_pages(batch_, "block_table", request_idx, {first_key, end_key});
   }
 
  private:
@@ -88,6 +81,17 @@ void check_list(const PagedProblem& problem, const BlockLists& lists, const Host
 }
 
 }  // namespace
+
+void require_pages(const PagedBatch& batch, const char* table_name, int request_idx, Span keys) {
+  if (keys.begin >= keys.end) return;
+  const int last = batch.column_of(keys.end - 1);
+  for (int column = batch.column_of(keys.begin); column <= last; ++column) {
+    if (batch.page(request_idx, column) >= 0) continue;
+    fail(ErrorKind::value, table_name, "[", request_idx, ", ", column, "] is ",
+         batch.table_entry(request_idx, column), ", but must be from 0 to ", batch.pages - 1,
+         ", the cache's last page");
+  }
+}
 
 void check_index_values(const PagedProblem& problem, const PagedAttentionArgs& args,
                         const IndexReader& reader) {

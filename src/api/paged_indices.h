@@ -3,10 +3,14 @@
 #pragma once
 
 #include "api/index_values.h"
+#include "core/geometry.h"
 #include "core/paged_problem.h"
 #include "foveal/paged.h"
 
 namespace foveal::api {
+
+// The table, which is on the host, must name a page for each of these keys of a request.
+void require_pages(const PagedBatch& batch, const char* table_name, int request_idx, Span keys);
 
 void check_index_values(const PagedProblem& problem, const PagedAttentionArgs& args,
                         const IndexReader& reader);

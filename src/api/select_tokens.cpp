@@ -10,6 +10,7 @@
 #include "api/index_values.h"
 #include "api/latent_inputs.h"
 #include "api/outputs.h"
+#include "api/paged_indices.h"
 #include "api/paged_inputs.h"
 #include "core/arithmetic.h"
 #include "core/fail.h"
@@ -185,7 +186,7 @@ void check_spans(TokenProblem problem, const ScoreTokensArgs& args, const IndexR
     const Span keys = spans.of(token);
     ends.require_within(token, std::max(spans.most_end(keys.begin), keys.begin),
                         "as there are no more keys, or no more columns in scores");
-    if (table) require_pages(problem.keys, "block_table", token / batch.request_tokens, keys);
+    if (table) require_pages(problem.keys.batch, "block_table", token / batch.request_tokens, keys);
   }
 }
 
